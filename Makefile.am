@@ -1,0 +1,37 @@
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) -I$(top_srcdir)/include $(FABRIC_CFLAGS) $(SODIUM_CFLAGS) $(CMOCKA_CFLAGS)
+AM_CFLAGS = -std=gnu11 -Wall -Wextra -Wmissing-prototypes -Wstrict-prototypes -Wshadow -fvisibility=hidden \
+	$(WERROR_CFLAGS) $(SANITIZER_CFLAGS)
+
+providerdir = $(libdir)/libfabric
+
+bin_PROGRAMS =
+lib_LTLIBRARIES =
+provider_LTLIBRARIES =
+noinst_LTLIBRARIES =
+check_PROGRAMS =
+check_LTLIBRARIES =
+dist_man_MANS =
+TESTS =
+CLEANFILES =
+EXTRA_DIST = LICENSE
+
+# Every test speaks TAP: the C ones through cmocka, the rest through bats.
+TAP_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/build-aux/tap-driver.sh
+TEST_EXTENSIONS = .bats
+LOG_DRIVER = $(TAP_DRIVER)
+BATS_LOG_DRIVER = $(TAP_DRIVER)
+BATS_LOG_COMPILER = $(BATS) --tap
+AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZERS)' CMOCKA_MESSAGE_OUTPUT=TAP;
+
+include rstream/base/Makemodule.am
+include rstream/link/Makemodule.am
+include rstream/stream/Makemodule.am
+include rstream/socket/Makemodule.am
+include preload/Makemodule.am
+include util/Makemodule.am
+include sockets_prov/Makemodule.am
+include rxd/Makemodule.am
+include tools/Makemodule.am
+include tests/Makemodule.am

@@ -1,0 +1,41 @@
+AC_PREREQ([2.69])
+AC_INIT([fabsock], [0.1.0])
+AC_CONFIG_SRCDIR([rstream/link/link.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIR([m4])
+AC_CONFIG_HEADERS([config.h])
+AC_REQUIRE_AUX_FILE([tap-driver.sh])
+AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall -Wno-portability])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AC_PROG_AWK
+AM_PROG_AR
+LT_INIT([disable-static pic-only])
+
+m4_ifndef([PKG_CHECK_MODULES], [m4_fatal([pkg.m4 is missing: install the package pkg-config])])
+PKG_PROG_PKG_CONFIG
+AS_IF([test -z "$PKG_CONFIG"], [AC_MSG_ERROR([pkg-config is missing: install the package pkg-config])])
+PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
+	[AC_MSG_ERROR([libfabric 1.17 or later is missing: install the package libfabric-dev])])
+PKG_CHECK_MODULES([SODIUM], [libsodium], [],
+	[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])
+PKG_CHECK_MODULES([CMOCKA], [cmocka], [],
+	[AC_MSG_WARN([make check needs cmocka: install the package libcmocka-dev])])
+AC_PATH_PROG([BATS], [bats], [bats])
+AS_IF([test "$BATS" = bats], [AC_MSG_WARN([make check needs bats: install the package bats])])
+
+AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
+AS_IF([test "$enable_werror" = yes], [WERROR_CFLAGS=-Werror])
+AC_SUBST([WERROR_CFLAGS])
+
+AC_ARG_ENABLE([sanitizers],
+	[AS_HELP_STRING([--enable-sanitizers@<:@=LIST@:>@], [build with -fsanitize=LIST (address,undefined)])])
+AS_CASE([$enable_sanitizers], [yes], [SANITIZERS=address,undefined], [no], [], [SANITIZERS=$enable_sanitizers])
+AS_IF([test -n "$SANITIZERS"],
+	[SANITIZER_CFLAGS="-fsanitize=$SANITIZERS -fno-sanitize-recover=all -fno-omit-frame-pointer"])
+AC_SUBST([SANITIZERS])
+AC_SUBST([SANITIZER_CFLAGS])
+
+AC_CONFIG_FILES([Makefile])
+AC_OUTPUT

@@ -1,0 +1,31 @@
+/* Time is monotonic nanoseconds everywhere. */
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+#define NEVER UINT64_MAX
+
+static inline uint64_t clock_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+static inline struct timespec clock_timespec(uint64_t time)
+{
+	return (struct timespec){ .tv_sec = time / SECOND, .tv_nsec = time % SECOND };
+}
+
+/* The time from now to the deadline, or 0 when it has passed. */
+static inline uint64_t clock_left(uint64_t deadline)
+{
+	uint64_t now = deadline ? clock_now() : 0;
+
+	return deadline > now ? deadline - now : 0;
+}

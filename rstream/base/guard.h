@@ -1,0 +1,50 @@
+/*
+ * The guard marks a thread as inside the library. There, libc calls (libfabric's) pass the interposer, and the
+ * program's signal handlers are put off until the guard is left: a handler that does I/O or jumps out never finds a
+ * lock held or a step half done.
+ */
+#pragma once
+
+#include <signal.h>
+#include <time.h>
+
+#include "rstream/base/common.h"
+
+/* What the handlers that were put off mean for a call that waits. */
+enum interruption { INTERRUPT_NONE, INTERRUPT_RESTART, INTERRUPT_FAIL };
+
+struct guard {
+	volatile unsigned depth;
+	volatile enum interruption interrupted;
+	bool vforked; /* a vfork child ran on this thread, and its descriptors are not the table's */
+	bool touched_kernel; /* this thread may have made another descriptor ready */
+	volatile uint64_t held; /* signals put off, blocked until the guard is left */
+	volatile uint64_t masked; /* signals put off that only a call's own mask let in */
+	struct timespec timeout; /* of the coming sleep; a signal zeroes it, so none is slept through */
+	const char *handler_frame;
+};
+
+extern THREAD_LOCAL struct guard guard;
+
+void guard_deliver(void);
+
+static inline void guard_enter(void)
+{
+	guard.depth++;
+	atomic_signal_fence(memory_order_seq_cst);
+}
+
+/* Runs the handlers that were put off, which may never return. */
+static inline void guard_leave(void)
+{
+	atomic_signal_fence(memory_order_seq_cst);
+	if (--guard.depth == 0 && unlikely(guard.interrupted))
+		guard_deliver();
+}
+
+typedef int sigaction_function(int, const struct sigaction *, struct sigaction *);
+
+/* sigaction, with the program's handler installed behind the guard. */
+int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real);
+bool guard_has_handlers(void);
+bool guard_in_handler(void);

@@ -1,0 +1,101 @@
+#include "rstream/base/hidden.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/resource.h>
+
+#include "rstream/base/sys.h"
+
+/* Higher numbers would only grow the kernel's table, which every fork copies. */
+enum { CEILING = 1 << 15, SHARE = 8, MARGIN = 8 };
+
+struct lock hidden_lock;
+static _Atomic uint64_t bitmap[CEILING / 64];
+static _Atomic int count, crowded_from = INT_MAX, crowded_until;
+
+static int copy_high(int fd)
+{
+	struct rlimit limit;
+
+	if (sys(prlimit64, 0, RLIMIT_NOFILE, NULL, &limit))
+		return -EMFILE;
+
+	int top = least(limit.rlim_cur, CEILING), floor = top - top / SHARE;
+	long high = count < top / SHARE ? sys(fcntl, fd, F_DUPFD_CLOEXEC, floor) : -EMFILE;
+
+	if (high >= top)
+		sys(close, high);
+	if (high < 0 || high >= top)
+		return -EMFILE;
+	crowded_from = limit.rlim_cur < CEILING + CEILING / SHARE ? floor - MARGIN : INT_MAX;
+	crowded_until = top;
+	bitmap[high / 64] |= UINT64_C(1) << high % 64;
+	count++;
+	return high;
+}
+
+int hidden_adopt(long fd)
+{
+	if (fd < 0)
+		return fd;
+
+	int high = copy_high(fd);
+
+	sys(close, fd);
+	return high;
+}
+
+int hidden_copy(int fd)
+{
+	lock(&hidden_lock);
+	int high = copy_high(fd);
+
+	unlock(&hidden_lock);
+	return high;
+}
+
+static void drop(int fd)
+{
+	bitmap[fd / 64] &= ~(UINT64_C(1) << fd % 64);
+	count--;
+	sys(close, fd);
+}
+
+void hidden_close(int *fd)
+{
+	if (*fd < 0)
+		return;
+	lock(&hidden_lock);
+	if (hidden_is(*fd))
+		drop(*fd);
+	unlock(&hidden_lock);
+	*fd = -1;
+}
+
+bool hidden_is(int fd)
+{
+	return (unsigned)fd < CEILING && load_relaxed(&count) && load_relaxed(&bitmap[fd / 64]) >> fd % 64 & 1;
+}
+
+int hidden_next(unsigned fd)
+{
+	for (; fd < CEILING && count; fd = (fd | 63) + 1) {
+		uint64_t rest = bitmap[fd / 64] >> fd % 64;
+
+		if (rest)
+			return fd + __builtin_ctzll(rest);
+	}
+	return -1;
+}
+
+bool hidden_crowded_by(int fd)
+{
+	return fd >= load_relaxed(&crowded_from) && fd < crowded_until && count;
+}
+
+void hidden_drop_all(void)
+{
+	for (int fd = hidden_next(0); fd >= 0; fd = hidden_next(fd))
+		drop(fd);
+}

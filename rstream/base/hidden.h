@@ -1,0 +1,34 @@
+/* The library's own descriptors: close-on-exec, high, an eighth of the limit at most, and out of the program's way. */
+#pragma once
+
+#include "rstream/base/lock.h"
+
+/*
+ * A new descriptor has the lowest free number until it is moved. This lock is held for that moment, and by the calls of
+ * the program that could hit it.
+ */
+extern struct lock hidden_lock;
+
+/* Evaluates a call that returns a descriptor or a negative errno, and hides the descriptor. */
+#define HIDDEN(call)                                                                                                   \
+	({                                                                                                             \
+		lock(&hidden_lock);                                                                                    \
+		int hidden_fd = hidden_adopt(call);                                                                    \
+		unlock(&hidden_lock);                                                                                  \
+		hidden_fd;                                                                                             \
+	})
+
+/* With hidden_lock: moves fd high and returns its new number, or closes it and returns -EMFILE. Errors pass through. */
+int hidden_adopt(long fd);
+/* A hidden duplicate of one of the program's descriptors, or -EMFILE. */
+int hidden_copy(int fd);
+/* Closes *fd if it is not negative, and sets it to -1. */
+void hidden_close(int *fd);
+
+bool hidden_is(int fd);
+/* The first hidden descriptor from fd on, or -1. */
+int hidden_next(unsigned fd);
+/* Whether a descriptor that the program was just given shows that it is about to need our numbers. */
+bool hidden_crowded_by(int fd);
+/* Closes them all, with hidden_lock held or in a fork child. */
+void hidden_drop_all(void);

@@ -1,0 +1,52 @@
+/* Paths, and why a stream is not on a faster one. The numbers cross the wire and the status table: only append. */
+#pragma once
+
+enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_OFI, PATH_COUNT };
+
+/* X(constant, name for programs, words for people) */
+#define REASONS(X)                                                                                                     \
+	X(NONE, "none", "it is on the first transport that it may use")                                                \
+	X(NOT_BUSY, "not-busy", "it has not been busy")                                                                \
+	X(UPGRADING, "upgrading", "it is busy and its upgrade is under way")                                           \
+	X(NO_PEER, "no-peer", "the peer did not answer: it runs without fabsock, is not busy, or cannot upgrade")      \
+	X(STRANGER, "stranger", "the process that answered belongs to another user than the peer's socket")            \
+	X(VERSION, "version", "the peer runs a fabsock with other formats")                                            \
+	X(NO_TRANSPORT, "no-transport", "the two ends have no transport in common")                                    \
+	X(NO_LIBFABRIC, "no-libfabric", "libfabric could not be loaded")                                               \
+	X(NO_PROVIDER, "no-provider", "libfabric has no such provider or device for this address")                     \
+	X(MEMLOCK, "memlock", "registered memory ran out: raise RLIMIT_MEMLOCK (ulimit -l)")                           \
+	X(LINK_FAILED, "link-failed", "its link failed or stalled")                                                    \
+	X(NO_KEY, "no-key", "the peer is on another host and there is no key file: run fabsock keygen")                \
+	X(BAD_KEY, "bad-key", "the key file is damaged or of an unknown version")                                      \
+	X(OPEN_KEY, "open-key", "other users can read the key file: chmod 600 it")                                     \
+	X(WRONG_KEY, "wrong-key", "the peer's key is not ours")                                                        \
+	X(NO_SODIUM, "no-libsodium", "libsodium could not be loaded")                                                  \
+	X(NETWORK, "network", "the peer's address is outside FABSOCK_NETWORKS")                                        \
+	X(PORT, "port", "its ports are outside FABSOCK_PORTS")                                                         \
+	X(SLOW_READER, "slow-reader", "the reader left a full window unread, and the kernel buffers more")             \
+	X(IDLE, "idle", "it has been idle")                                                                            \
+	X(MEMORY, "memory", "ring memory ran out: see FABSOCK_MEMORY")                                                 \
+	X(DESCRIPTORS, "descriptors", "descriptors ran short: raise RLIMIT_NOFILE (ulimit -n)")                        \
+	X(NO_THREAD, "no-thread", "the process may not start a thread")                                                \
+	X(PRIVILEGES, "privileges", "the process made a call that an extra thread would disturb")                      \
+	X(SECCOMP, "seccomp", "the process installed a seccomp filter")                                                \
+	X(SHARED, "shared", "more than one process uses it")                                                           \
+	X(EXEC, "exec", "another program inherited it")                                                                \
+	X(PASSED, "passed", "its descriptor was sent to another process")                                              \
+	X(STDIO, "stdio", "it is used through stdio, or as descriptor 0, 1 or 2")                                      \
+	X(ASYNC_IO, "async-io", "the process uses AIO or io_uring")                                                    \
+	X(EPOLL, "epoll", "it is in an epoll set that is nested, shared or inherited")                                 \
+	X(FEATURE, "feature", "it uses a socket feature that only the kernel has")                                     \
+	X(CLOSED, "closed", "one end has shut it down or closed it")                                                   \
+	X(PEER_DIED, "peer-died", "the peer's process died")                                                           \
+	X(PEER_BROKEN, "peer-broken", "the peer broke the protocol")                                                   \
+	X(PEER_LEFT, "peer-left", "the peer went back to kernel TCP; its own status says why")                         \
+	X(REQUESTED, "requested", "the program asked for kernel TCP")
+
+#define REASON_CONSTANT(constant, name, words) REASON_##constant,
+enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };
+
+/* These take any number, and answer "unknown" for one that they do not know. */
+const char *path_name(unsigned path);
+const char *reason_name(unsigned reason);
+const char *reason_words(unsigned reason);

@@ -1,0 +1,39 @@
+/* The FABSOCK_* settings, copied from the environment once, because programs overwrite it. Nothing here allocates. */
+#pragma once
+
+#include "rstream/base/common.h"
+#include "rstream/base/reason.h"
+#include "rstream/base/tuple.h"
+
+enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024 };
+
+/* Two ends have a transport in common when all these bytes are equal. */
+struct transport {
+	uint8_t path; /* enum path */
+	char provider[PROVIDER_NAME_SIZE]; /* for PATH_OFI; padded with zeros */
+};
+
+struct settings {
+	struct transport transports[MAX_TRANSPORTS]; /* FABSOCK_TRANSPORT */
+	unsigned transport_count;
+	uint32_t upgrade_after; /* FABSOCK_UPGRADE_AFTER, in calls; 128 */
+	uint32_t upgrade_wait; /* FABSOCK_UPGRADE_WAIT, in milliseconds; 0 */
+	uint32_t spin; /* FABSOCK_SPIN, the longest spin before a sleep, in microseconds; 50 */
+	uint32_t idle; /* FABSOCK_IDLE, seconds without traffic before a stream gives up its link; 30 */
+	uint64_t memory; /* FABSOCK_MEMORY, bytes of rings in this process; 4G */
+	bool require; /* FABSOCK_REQUIRE */
+	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; both 0 for any port */
+	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
+	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */
+	uint32_t test_churn; /* FABSOCK_TEST_CHURN: hand back within so many microseconds, and never back off */
+};
+
+extern struct settings settings;
+
+/* Fills `settings` from the environment. On a bad one it returns false, with a line naming it and the valid values. */
+bool settings_load(char *error, size_t size);
+
+/* REASON_NONE, or REASON_PORT or REASON_NETWORK when FABSOCK_PORTS or a FABSOCK_NETWORKS that is set rules it out. */
+enum reason settings_exclude(const struct tuple *tuple);
+/* Whether FABSOCK_NETWORKS is set. If not, only peers on this host and on directly connected networks are tried. */
+bool settings_name_networks(void);

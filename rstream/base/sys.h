@@ -1,0 +1,36 @@
+/*
+ * The library's own system calls. sys(read, fd, ...) returns the result or a negative errno. It leaves errno alone, is
+ * no cancellation point, and passes no interposer, ours included.
+ */
+#pragma once
+
+#include <sys/syscall.h>
+
+#define sys(name, ...) SYS_PADDED(SYS_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0, 0)
+#define SYS_PADDED(number, a, b, c, d, e, f, ...)                                                                      \
+	sys_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
+
+static inline long sys_call(long number, long a, long b, long c, long d, long e, long f)
+{
+#if defined(__clang_analyzer__)
+	/* The analyser does not see the kernel fill a buffer through assembly. */
+	extern long syscall(long, ...);
+	return syscall(number, a, b, c, d, e, f);
+#elif defined(__x86_64__)
+	register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+
+	__asm__ volatile("syscall"
+			 : "+a"(number)
+			 : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+			 : "rcx", "r11", "memory");
+	return number;
+#elif defined(__aarch64__)
+	register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
+	register long x3 __asm__("x3") = d, x4 __asm__("x4") = e, x5 __asm__("x5") = f;
+
+	__asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5) : "memory");
+	return x0;
+#else
+#error "fabsock runs on x86-64 and AArch64"
+#endif
+}

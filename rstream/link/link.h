@@ -1,0 +1,62 @@
+/*
+ * A link carries both directions of one upgraded stream under a credit window: the writer may be one window ahead of
+ * what the peer's application has consumed, and keeps every byte until then. Offsets count from the link's start.
+ *
+ * The stream copies bytes in and out of the rings itself, and calls everything here with its own lock held. No call
+ * blocks, and none calls back.
+ */
+#pragma once
+
+#include "rstream/base/common.h"
+#include "rstream/base/reason.h"
+
+enum { LINK_WINDOW = 256 << 10, LINK_SMALLEST_WINDOW = 4 << 10 };
+
+enum link_state {
+	LINK_CONNECTING,
+	LINK_UP,
+	LINK_DOWN, /* failed or closed by the peer; what has arrived can still be read */
+	LINK_CORRUPT, /* the peer broke the protocol */
+};
+
+struct link {
+	const struct link_ops *ops;
+	/* The byte at an offset is at ring[(offset - origin) & (window - 1)]. Only the link moves an origin. */
+	uint8_t *tx_ring, *rx_ring;
+	uint64_t tx_origin, rx_origin;
+	uint64_t written; /* moved by publish */
+	uint64_t acked; /* consumed by the peer's application, as far as is known; acked <= written <= acked + window */
+	uint64_t received; /* consumed <= received <= consumed + window */
+	uint64_t consumed; /* moved by release */
+	uint32_t window; /* a power of two, the same at both ends */
+	enum link_state state;
+	enum reason failure; /* why it is LINK_DOWN */
+};
+
+struct link_ops {
+	/*
+	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False, with
+	 * nothing changed, when the direction is frozen or the link is not up.
+	 */
+	bool (*publish)(struct link *link, size_t length);
+	/*
+	 * Adds `length` to `consumed` and credits the peer, at the latest when a quarter of the window is owed. False, with
+	 * nothing changed, when the peer has frozen the direction.
+	 */
+	bool (*release)(struct link *link, size_t length);
+	/* Bring `acked`, or `received`, and `state` up to date. They make no system call. */
+	void (*refresh_tx)(struct link *link);
+	void (*refresh_rx)(struct link *link);
+	/* Frees the link, whatever its state. */
+	void (*close)(struct link *link);
+};
+
+static inline size_t link_room(const struct link *link)
+{
+	return link->window - (link->written - link->acked);
+}
+
+static inline size_t link_unread(const struct link *link)
+{
+	return link->received - link->consumed;
+}
