@@ -36,11 +36,12 @@ static void put_off(int number, siginfo_t *info, ucontext_t *context)
 {
 	int flags = dispositions[number].flags;
 	uint64_t bit = UINT64_C(1) << (number - 1);
+	long process = sys(getpid), thread = sys(gettid);
 
 	sys(rt_sigprocmask, SIG_BLOCK, &bit, NULL, sizeof bit);
 	if (flags & SA_RESETHAND)
 		reinstall(number);
-	sys(rt_tgsigqueueinfo, sys(getpid), sys(gettid), number, info);
+	sys(rt_tgsigqueueinfo, process, thread, number, info);
 	if (sigismember(&context->uc_sigmask, number)) {
 		guard.masked |= bit;
 	} else {
