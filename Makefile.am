@@ -28,6 +28,7 @@ AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZE
 include rstream/base/Makemodule.am
 include rstream/link/Makemodule.am
 include rstream/stream/Makemodule.am
+include rstream/stream/remote.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am
 include util/Makemodule.am
@@ -35,3 +36,5 @@ include sockets_prov/Makemodule.am
 include rxd/Makemodule.am
 include tools/Makemodule.am
 include tests/Makemodule.am
+include tests/fuzz/Makemodule.am
+include tests/remote/Makemodule.am
