@@ -5,12 +5,17 @@
 #include "rstream/base/reason.h"
 #include "rstream/base/tuple.h"
 
-/* All of these keep errno, allocate nothing, hold no descriptor between calls, and cost one branch when not asked for. */
+/* All of these keep errno, allocate nothing, hold no descriptor between calls, and cost one branch when not asked for.
+ */
 
 /* One line of the trace. The tuple may be NULL. */
 void log_trace(const struct tuple *tuple, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* One line on stderr, whatever the settings: for a bad setting and for FABSOCK_REQUIRE. */
 void log_alert(const struct tuple *tuple, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Writes "192.0.2.1:80" or "[2001:db8::1]:80", and returns `text`. */
+enum { ENDPOINT_NAME_SIZE = INET6_ADDRSTRLEN + 8 };
+const char *endpoint_name(const struct in6_addr *address, uint16_t port, char text[ENDPOINT_NAME_SIZE]);
 
 bool report_wanted(void);
 /* Counts one end of a stream: under the last link that it had, or else under PATH_KERNEL and its reason. */

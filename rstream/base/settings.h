@@ -3,9 +3,11 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
+#include "rstream/base/report.h"
 #include "rstream/base/tuple.h"
 
-enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024 };
+enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 512 };
+enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64 };
 
 /* Two ends have a transport in common when all these bytes are equal. */
 struct transport {
@@ -13,9 +15,20 @@ struct transport {
 	char provider[PROVIDER_NAME_SIZE]; /* for PATH_OFI; padded with zeros */
 };
 
+struct network {
+	struct in6_addr address; /* IPv4 is mapped */
+	uint8_t bits;
+	bool excluded;
+};
+
+struct port_range {
+	uint16_t first, last;
+	bool excluded;
+};
+
 struct settings {
 	struct transport transports[MAX_TRANSPORTS]; /* FABSOCK_TRANSPORT */
-	unsigned transport_count;
+	unsigned transport_count; /* 0 for FABSOCK_TRANSPORT=kernel */
 	uint32_t upgrade_after; /* FABSOCK_UPGRADE_AFTER, in calls; 128 */
 	uint32_t upgrade_wait; /* FABSOCK_UPGRADE_WAIT, in milliseconds; 0 */
 	uint32_t spin; /* FABSOCK_SPIN, the longest spin before a sleep, in microseconds; 50 */
@@ -26,12 +39,25 @@ struct settings {
 	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
 	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */
 	uint32_t test_churn; /* FABSOCK_TEST_CHURN: hand back within so many microseconds, and never back off */
+	struct network networks[MAX_NETWORKS]; /* FABSOCK_NETWORKS */
+	struct port_range ports[MAX_PORT_RANGES]; /* FABSOCK_PORTS */
+	unsigned network_count, port_count;
+	bool log; /* FABSOCK_LOG; on by default when there is a log file */
+	char log_file[SETTING_PATH_SIZE]; /* FABSOCK_LOG_FILE; absolute, or empty for stderr */
+	struct report_address report; /* FABSOCK_REPORT, set by `fabsock run --report` */
 };
 
 extern struct settings settings;
 
-/* Fills `settings` from the environment. On a bad one it returns false, with a line naming it and the valid values. */
+/*
+ * Fills `settings` from the environment, and joins the report if one is named. On a bad setting it returns false, with
+ * a line naming it and the valid values; SETTINGS_ERROR_SIZE holds any such line.
+ */
 bool settings_load(char *error, size_t size);
+
+/* Writes the name that FABSOCK_TRANSPORT uses, and returns `text`. The transport may hold any bytes. */
+enum { TRANSPORT_NAME_SIZE = PROVIDER_NAME_SIZE + 8 };
+const char *transport_name(const struct transport *transport, char text[TRANSPORT_NAME_SIZE]);
 
 /* REASON_NONE, or REASON_PORT or REASON_NETWORK when FABSOCK_PORTS or a FABSOCK_NETWORKS that is set rules it out. */
 enum reason settings_exclude(const struct tuple *tuple);
