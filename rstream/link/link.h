@@ -60,3 +60,18 @@ static inline size_t link_unread(const struct link *link)
 {
 	return link->received - link->consumed;
 }
+
+/* A writer that found the window full is woken once no more than this is outstanding. */
+static inline bool link_is_roomy(const struct link *link, uint64_t outstanding)
+{
+	return link->window - outstanding >= link->window / 3;
+}
+
+/* Where the byte at an offset lies. *length is cut to what follows it before the ring wraps. */
+static inline uint8_t *link_span(const struct link *link, uint8_t *ring, uint64_t from_origin, size_t *length)
+{
+	size_t at = from_origin & (link->window - 1);
+
+	*length = least(*length, link->window - at);
+	return ring + at;
+}

@@ -1,0 +1,16 @@
+/*
+ * Memory shared with a peer. It is mapped at addresses that stay readable for good, so a waiter may glance at a word of
+ * it without a lock, and finds zeros or another mapping once it is gone. A fork child does not inherit it.
+ */
+#pragma once
+
+#include "rstream/base/common.h"
+
+enum { SHARED_LARGEST = 4096 + (512 << 10) };
+
+/* A hidden memfd, sealed at this size and with mode 0600, or a negative errno. */
+int shared_create(const char *name, size_t size);
+/* Maps a descriptor from shared_create, ours or the peer's. NULL unless it is sealed at exactly this size. */
+void *shared_map(int fd, size_t size);
+void shared_unmap(void *memory);
+void shared_forget(void);

@@ -1,0 +1,45 @@
+/* The control channel's messages: all of one size, little-endian. docs/formats/control.md describes them. */
+#pragma once
+
+#include "rstream/link/fabric.h"
+#include "rstream/stream/handback.h"
+
+enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
+
+enum message_type {
+	MESSAGE_MAILBOX, /* same host: carries the channel's shared page */
+	MESSAGE_BELL, /* same host: carries the socket that rings bell `number` */
+	MESSAGE_SEEK, /* this end of a connection is mine, and busy */
+	MESSAGE_REFUSE, /* to a seek: there will be no offer, for `reason` */
+	MESSAGE_OFFER, /* from the end that connected: a link of window `number`; on shm it carries the memory */
+	MESSAGE_ACCEPT,
+	MESSAGE_DECLINE, /* to an offer or an accept: the link was never used */
+	MESSAGE_NOTICE,
+	MESSAGE_TYPES,
+};
+
+struct message {
+	uint8_t version, type;
+	uint16_t reason;
+	uint32_t number;
+	uint64_t to, from; /* the stream's handles at the receiver and at the sender */
+	union {
+		struct __attribute__((packed)) {
+			uint8_t local[16], peer[16]; /* the connection as the sender sees it */
+			uint64_t inode; /* of the sender's socket, on the same host */
+			uint16_t local_port, peer_port;
+			union __attribute__((packed)) {
+				uint32_t transports[MAX_TRANSPORTS]; /* seek: their codes, then zeros */
+				struct __attribute__((packed)) {
+					uint32_t transport;
+					struct fabric_invitation invitation;
+				};
+			};
+		};
+		struct notice notice;
+		uint8_t bytes[MESSAGE_SIZE - 24];
+	};
+};
+
+_Static_assert(sizeof(struct message) == MESSAGE_SIZE, "the message's layout is the wire format");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");

@@ -1,0 +1,39 @@
+/* The rendezvous with another host. Service thread only, except for remote_seal. Nothing here blocks. */
+#pragma once
+
+#include "rstream/base/common.h"
+#include "rstream/base/reason.h"
+#include "rstream/base/tuple.h"
+
+enum { REMOTE_MAC_SIZE = 16 };
+
+struct remote_search; /* one stream's search for the process at its other end */
+struct remote_session; /* the keys and counters of one control channel */
+
+/*
+ * Called from the loop, with no lock held, when a search has authenticated a connection. The callee owns the session
+ * and the descriptor, which is hidden, non-blocking, has TCP_NODELAY, is not watched by the loop, and has been read
+ * exactly to the end of the handshake. It may stop the search.
+ */
+typedef void remote_found(void *owner, int fd, struct remote_session *session);
+
+/* REASON_NONE when this peer may be tried: there is a key and libsodium, and its network is allowed. */
+enum reason remote_allowed(const struct tuple *anchor);
+
+/* The search goes on, with back-off, until it is stopped. `connector` is true at the end that called connect. */
+struct remote_search *remote_search_start(const struct tuple *anchor, bool connector, remote_found *found, void *owner,
+					  enum reason *why);
+/* Why it has found nothing so far: REASON_NO_PEER, REASON_WRONG_KEY, REASON_VERSION... */
+enum reason remote_search_reason(const struct remote_search *search);
+void remote_search_stop(struct remote_search *search);
+
+/* Each counts its messages, so the caller seals them in the order that it sends them, under one lock. */
+void remote_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[REMOTE_MAC_SIZE]);
+bool remote_verify(struct remote_session *session, const void *message, size_t size,
+		   const uint8_t mac[REMOTE_MAC_SIZE]);
+void remote_session_free(struct remote_session *session);
+
+/* When the service thread ends, with no search or session left: closes every descriptor and cancels every timer. */
+void remote_shut_down(void);
+/* In a fork child: forgets everything. The caller closes the hidden descriptors. */
+void remote_forget(void);
