@@ -9,7 +9,9 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define ARRAY_LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+#ifndef container_of /* libfabric has the same */
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#endif
 #define EXPORT __attribute__((visibility("default")))
 /* The other models may call malloc on first use, which a hook must never do. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))

@@ -1,0 +1,438 @@
+#include "rstream/link/fabric.h"
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/log.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/endpoint.h"
+#include "rstream/link/opener.h"
+
+enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
+
+_Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries the invitation's token");
+
+struct fabric_link {
+	struct link link;
+	void *owner;
+	struct fabric_link *next_closed;
+	struct endpoint endpoint;
+};
+
+/* A transport, opened for one local address. */
+struct port {
+	struct port *next;
+	struct transport transport;
+	struct domain domain;
+};
+
+/* Only the service thread changes the list of ports, so it alone may read it without the lock. */
+static struct fabric {
+	struct lock lock;
+	struct port *ports;
+	struct fabric_link *closed;
+	_Atomic int wait_set;
+	int bell; /* in the wait set, for work that no provider knows of */
+	bool rung;
+} fabric = { .wait_set = -1, .bell = -1 };
+
+static struct fabric_link *fabric_link_of(struct link *link)
+{
+	return container_of(link, struct fabric_link, link);
+}
+
+static void ring_bell(void)
+{
+	if (!fabric.rung)
+		sys(write, fabric.bell, &(uint64_t){ 1 }, sizeof(uint64_t));
+	fabric.rung = true;
+}
+
+static void silence_bell(void)
+{
+	if (fabric.rung)
+		sys(read, fabric.bell, &(uint64_t){ 0 }, sizeof(uint64_t));
+	fabric.rung = false;
+}
+
+/* A thread that is already asleep has to hear of a post that failed, or that must be tried again. */
+static void flush(struct endpoint *endpoint)
+{
+	bool was_refused = endpoint->is_refused;
+
+	transfer_flush(endpoint);
+	if (unlikely((endpoint->is_refused && !was_refused) || (endpoint->error && endpoint->is_changed)))
+		ring_bell();
+}
+
+static void refresh_state(struct link *link)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	link->state = load_acquire(&endpoint->state);
+	if (unlikely(link->state > LINK_UP))
+		link->failure = opener_reason(endpoint->domain, endpoint->error);
+}
+
+static void refresh_tx(struct link *link)
+{
+	refresh_state(link);
+	link->acked = load_acquire(&fabric_link_of(link)->endpoint.acked);
+}
+
+static void refresh_rx(struct link *link)
+{
+	refresh_state(link);
+	link->received = load_acquire(&fabric_link_of(link)->endpoint.received);
+}
+
+static bool publish(struct link *link, size_t length)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	if (load_relaxed(&endpoint->state) != LINK_UP)
+		return false;
+	lock(&fabric.lock);
+	endpoint->window.written = link->written += length;
+	flush(endpoint);
+	unlock(&fabric.lock);
+	return true;
+}
+
+static bool release(struct link *link, size_t length)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	store_release(&endpoint->consumed, link->consumed += length);
+	if (window_bytes_are_due(link->window, link->consumed - load_acquire(&endpoint->credited))) {
+		lock(&fabric.lock);
+		flush(endpoint);
+		unlock(&fabric.lock);
+	}
+	return true;
+}
+
+/* This may run in a signal handler, so the service thread does the freeing. */
+static void close_link(struct link *link)
+{
+	struct fabric_link *self = fabric_link_of(link);
+
+	lock(&fabric.lock);
+	transfer_abandon(&self->endpoint);
+	self->next_closed = fabric.closed;
+	fabric.closed = self;
+	ring_bell();
+	unlock(&fabric.lock);
+}
+
+static const struct link_ops operations = {
+	.publish = publish,
+	.release = release,
+	.refresh_tx = refresh_tx,
+	.refresh_rx = refresh_rx,
+	.close = close_link,
+};
+
+static void destroy_link(struct fabric_link *self)
+{
+	endpoint_close(&self->endpoint);
+	free(self);
+}
+
+static struct domain *find_domain(const struct transport *transport, const struct tuple *anchor)
+{
+	union address local = address_from(&anchor->local, anchor->scope, 0);
+	struct domain *found = NULL;
+
+	for (struct port *port = fabric.ports; port && !found; port = port->next)
+		if (!port->domain.broken && !memcmp(&port->transport, transport, sizeof *transport) &&
+		    address_same_host(&port->domain.local, &local))
+			found = &port->domain;
+	return found;
+}
+
+static bool open_wait_set(void)
+{
+	struct epoll_event event = { .events = EPOLLIN };
+
+	if (fabric.wait_set >= 0)
+		return true;
+
+	int set = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC)),
+	    bell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+
+	if (set < 0 || bell < 0 || sys(epoll_ctl, set, EPOLL_CTL_ADD, bell, &event)) {
+		hidden_close(&set);
+		hidden_close(&bell);
+		return false;
+	}
+	fabric.bell = bell;
+	fabric.wait_set = set;
+	return true;
+}
+
+enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor)
+{
+	union address local = address_from(&anchor->local, anchor->scope, 0);
+
+	lock(&fabric.lock);
+	bool is_open = find_domain(transport, anchor);
+
+	unlock(&fabric.lock);
+	if (is_open)
+		return REASON_NONE;
+	if (!open_wait_set())
+		return REASON_DESCRIPTORS;
+
+	struct port *port = calloc(1, sizeof *port);
+	enum reason why = port ? opener_open(&port->domain, transport, &local, fabric.wait_set) : REASON_MEMORY;
+
+	if (why) {
+		free(port);
+		return why;
+	}
+	port->transport = *transport;
+	port->domain.trailing_send |= settings.test_iwarp;
+	lock(&fabric.lock);
+	port->next = fabric.ports;
+	fabric.ports = port;
+	unlock(&fabric.lock);
+	return REASON_NONE;
+}
+
+static int invite(struct endpoint *endpoint, struct fabric_invitation *invitation)
+{
+	int error = domain_listen(endpoint->domain, settings.side_port_first, settings.side_port_last);
+	uint16_t port = htons(address_port(&endpoint->domain->local));
+
+	if (error)
+		return error;
+	if (sys(getrandom, endpoint->own.token, FABRIC_TOKEN_SIZE, 0) != FABRIC_TOKEN_SIZE)
+		return -EIO;
+	/* Only the port is told: the host is the anchor's, so a peer cannot send us anywhere else. */
+	*invitation = (struct fabric_invitation){ .address_length = sizeof port };
+	memcpy(invitation->address, &port, sizeof port);
+	memcpy(invitation->token, endpoint->own.token, FABRIC_TOKEN_SIZE);
+	return 0;
+}
+
+static int follow(struct endpoint *endpoint, const struct tuple *anchor, const struct fabric_invitation *invitation)
+{
+	uint16_t port;
+
+	memcpy(&port, invitation->address, sizeof port);
+	if (invitation->address_length != sizeof port || !port)
+		return -EPROTO;
+
+	union address peer = address_from(&anchor->peer, anchor->scope, ntohs(port));
+
+	memcpy(endpoint->own.token, invitation->token, FABRIC_TOKEN_SIZE);
+	return endpoint_connect(endpoint, &peer);
+}
+
+static int create_link(struct domain *domain, const struct fabric_request *request, struct fabric_link **created)
+{
+	struct fabric_link *self = malloc(sizeof *self);
+	int error = self ? endpoint_open(&self->endpoint, domain, request->window) : -ENOBUFS;
+
+	if (error) {
+		free(self);
+		return error;
+	}
+	self->owner = request->owner;
+	self->link = (struct link){
+		.ops = &operations,
+		.tx_ring = self->endpoint.rings->tx,
+		.rx_ring = self->endpoint.rings->rx,
+		.window = request->window,
+		.state = LINK_CONNECTING,
+	};
+	*created = self;
+	return 0;
+}
+
+/* Makes an invitation if `made` is given, and else follows `given`. */
+static struct link *start_link(const struct fabric_request *request, struct fabric_invitation *made,
+			       const struct fabric_invitation *given, enum reason *why)
+{
+	struct fabric_link *self = NULL;
+
+	lock(&fabric.lock);
+	struct domain *domain = find_domain(request->transport, request->anchor);
+	int error = domain ? create_link(domain, request, &self) : -FI_ENODEV;
+
+	if (!error && (error = made ? invite(&self->endpoint, made) : follow(&self->endpoint, request->anchor, given)))
+		destroy_link(self);
+	*why = !domain ? REASON_NO_PROVIDER : opener_reason(domain, error);
+	unlock(&fabric.lock);
+	if (error)
+		log_trace(request->anchor, "no %s link: error %d", path_name(request->transport->path), -error);
+	return error ? NULL : &self->link;
+}
+
+struct link *fabric_listen(const struct fabric_request *request, struct fabric_invitation *invitation, enum reason *why)
+{
+	return start_link(request, invitation, NULL, why);
+}
+
+struct link *fabric_connect(const struct fabric_request *request, const struct fabric_invitation *invitation,
+			    enum reason *why)
+{
+	return start_link(request, NULL, invitation, why);
+}
+
+static struct endpoint *find_invited(struct domain *domain, const struct greeting *greeting)
+{
+	struct endpoint *endpoint;
+
+	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
+		if (!endpoint->fid && endpoint->state == LINK_CONNECTING &&
+		    greeting_has_token(greeting, endpoint->own.token))
+			break;
+	return endpoint;
+}
+
+static void answer_request(struct domain *domain, const struct domain_event *event)
+{
+	struct greeting greeting;
+	struct endpoint *endpoint =
+		greeting_decode(&greeting, event->data, event->length) ? NULL : find_invited(domain, &greeting);
+
+	if (endpoint)
+		endpoint_accept(endpoint, event->request, &greeting);
+	else
+		fi_reject(domain->passive, event->request->handle, NULL, 0);
+	domain->library.freeinfo(event->request);
+}
+
+static bool serve_events(struct domain *domain)
+{
+	struct domain_event event;
+	int count = 0;
+
+	for (; count < EVENT_BATCH && domain_next_event(domain, &event); count++) {
+		if (event.kind == DOMAIN_REQUEST)
+			answer_request(domain, &event);
+		else
+			endpoint_dispatch(domain, &event);
+	}
+	return count;
+}
+
+static void close_ports(bool all)
+{
+	for (struct port **place = &fabric.ports, *port; (port = *place);) {
+		if ((all || port->domain.broken) && !port->domain.endpoint_count) {
+			*place = port->next;
+			domain_close(&port->domain);
+			free(port);
+		} else {
+			place = &port->next;
+		}
+	}
+}
+
+static bool free_closed_links(void)
+{
+	bool any = fabric.closed;
+
+	for (struct fabric_link *self; (self = fabric.closed); destroy_link(self))
+		fabric.closed = self->next_closed;
+	return any;
+}
+
+static bool serve_connections(void)
+{
+	bool happened = false;
+
+	silence_bell();
+	for (struct port *port = fabric.ports; port; port = port->next)
+		happened |= serve_events(&port->domain);
+	happened |= free_closed_links();
+	close_ports(false);
+	return happened;
+}
+
+static size_t take_owners(void *owners[OWNER_BATCH])
+{
+	struct endpoint *endpoint;
+	size_t count = 0;
+
+	for (struct port *port = fabric.ports; port; port = port->next)
+		while (count < OWNER_BATCH && (endpoint = transfer_next_changed(&port->domain)))
+			owners[count++] = container_of(endpoint, struct fabric_link, endpoint)->owner;
+	return count;
+}
+
+bool fabric_progress(void (*changed)(void *owner), bool connections)
+{
+	void *owners[OWNER_BATCH];
+
+	lock(&fabric.lock);
+	bool happened = connections && serve_connections();
+
+	/* A domain without links costs a spinning thread nothing. */
+	for (struct port *port = fabric.ports; port; port = port->next)
+		if (connections || port->domain.endpoint_count)
+			happened |= transfer_progress(&port->domain);
+	for (;;) {
+		size_t count = take_owners(owners);
+
+		unlock(&fabric.lock);
+		for (size_t i = 0; i < count; i++)
+			changed(owners[i]);
+		happened |= count > 0;
+		if (count < OWNER_BATCH)
+			return happened;
+		lock(&fabric.lock);
+	}
+}
+
+int fabric_wait_fd(void)
+{
+	return fabric.wait_set;
+}
+
+uint64_t fabric_may_sleep(void)
+{
+	uint64_t longest = NEVER;
+
+	lock(&fabric.lock);
+	for (struct port *port = fabric.ports; port && longest; port = port->next) {
+		struct domain *domain = &port->domain;
+
+		if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
+			longest = 0;
+		else if (!TAILQ_EMPTY(&domain->refused))
+			longest = MILLISECOND;
+	}
+	unlock(&fabric.lock);
+	return longest;
+}
+
+void fabric_shut_down(void)
+{
+	lock(&fabric.lock);
+	free_closed_links();
+	close_ports(true);
+	if (!fabric.ports) {
+		int set = atomic_exchange(&fabric.wait_set, -1);
+
+		hidden_close(&set);
+		hidden_close(&fabric.bell);
+		fabric.rung = false;
+	}
+	unlock(&fabric.lock);
+}
+
+void fabric_forget(void)
+{
+	fabric = (struct fabric){ .wait_set = -1, .bell = -1 };
+	opener_forget();
+}

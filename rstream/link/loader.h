@@ -1,0 +1,12 @@
+/* Loads libfabric and the bundled providers into a program that knows nothing of them. One thread at a time. */
+#pragma once
+
+#include "rstream/base/reason.h"
+#include "rstream/link/library.h"
+
+/* libfabric with all the providers that it finds. */
+enum reason loader_open_stock(struct library *library);
+/* PATH_SOCKETS or PATH_RXD alone, which spares the start-up of every other provider. */
+enum reason loader_open_bundled(struct library *library, enum path path);
+/* In a fork child. */
+void loader_forget(void);

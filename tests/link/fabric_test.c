@@ -1,0 +1,380 @@
+/* Both ends of fabric links in one process. Usage: fabric_test [TRANSPORT [ADDRESS]] */
+#include <arpa/inet.h>
+#include <dirent.h>
+#include <poll.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/link/fabric.h"
+
+#include <cmocka.h>
+
+#define PATIENCE (60 * SECOND)
+
+/* An end is refreshed only when fabric_progress names it, so a missing call shows as a hang. */
+struct end {
+	struct link *link;
+	bool changed;
+};
+
+static struct tuple anchor;
+static const struct transport *transport = settings.transports;
+
+static void note_change(void *owner)
+{
+	((struct end *)owner)->changed = true;
+}
+
+static struct link *look_at(struct end *end)
+{
+	if (end->changed) {
+		end->link->ops->refresh_tx(end->link);
+		end->link->ops->refresh_rx(end->link);
+	}
+	end->changed = false;
+	return end->link;
+}
+
+/* Sleeps as the service thread does, so a lost wake-up fails the test. */
+static void await_progress(void)
+{
+	for (uint64_t deadline = clock_now() + PATIENCE; !fabric_progress(note_change, true);) {
+		struct pollfd wait = { .fd = fabric_wait_fd(), .events = POLLIN };
+		struct timespec timeout = clock_timespec(least(fabric_may_sleep(), PATIENCE));
+
+		ppoll(&wait, 1, &timeout, NULL);
+		assert_true(clock_now() < deadline);
+	}
+}
+
+static void await_state(struct end *end, enum link_state state)
+{
+	while (look_at(end)->state < state)
+		await_progress();
+	assert_int_equal(end->link->state, state);
+}
+
+static void invite(struct end *end, uint32_t window, struct fabric_invitation *invitation)
+{
+	enum reason why;
+
+	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
+	*end = (struct end){
+		fabric_listen(&(struct fabric_request){ transport, &anchor, window, end }, invitation, &why), false
+	};
+	assert_string_equal(reason_name(why), "none");
+}
+
+static enum reason follow(struct end *end, uint32_t window, const struct fabric_invitation *invitation)
+{
+	enum reason why;
+
+	end->changed = false;
+	end->link = fabric_connect(&(struct fabric_request){ transport, &anchor, window, end }, invitation, &why);
+	return why;
+}
+
+static void connect_pair(struct end pair[2], uint32_t window)
+{
+	struct fabric_invitation invitation;
+
+	invite(&pair[0], window, &invitation);
+	assert_int_equal(follow(&pair[1], window, &invitation), REASON_NONE);
+	await_state(&pair[0], LINK_UP);
+	await_state(&pair[1], LINK_UP);
+}
+
+static void close_ends(struct end *ends, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		ends[i].link->ops->close(ends[i].link);
+}
+
+static uint8_t byte_at(uint64_t offset, size_t stream)
+{
+	return offset + offset / 251 + stream * 7;
+}
+
+static size_t write_some(struct link *link, size_t stream, size_t length)
+{
+	length = least(length, link_room(link));
+	for (uint64_t at = link->written; at < link->written + length; at++)
+		link->tx_ring[(at - link->tx_origin) & (link->window - 1)] = byte_at(at, stream);
+	assert_true(!length || link->ops->publish(link, length));
+	return length;
+}
+
+static size_t read_some(struct link *link, size_t stream, size_t length)
+{
+	length = least(length, link_unread(link));
+	for (uint64_t at = link->consumed; at < link->consumed + length; at++)
+		if (link->rx_ring[(at - link->rx_origin) & (link->window - 1)] != byte_at(at, stream))
+			fail_msg("byte %ju is wrong", (uintmax_t)at);
+	assert_true(!length || link->ops->release(link, length));
+	return length;
+}
+
+/* Every end sends until it has written `total`, in pieces of up to 2^bits bytes. */
+static void exchange(struct end *ends, size_t count, uint64_t total, int bits)
+{
+	unsigned seed = 1;
+
+	for (size_t done = 0; done < count;) {
+		size_t moved = 0;
+
+		done = 0;
+		for (size_t i = 0; i < count; i++) {
+			struct link *link = look_at(&ends[i]);
+			size_t piece = 1 + rand_r(&seed) % (1 << rand_r(&seed) % (bits + 1));
+
+			assert_int_equal(link->state, LINK_UP);
+			moved += write_some(link, i, least(piece, total - link->written));
+			moved += read_some(link, i ^ 1, 1 + rand_r(&seed) % (1 << bits));
+			done += link->consumed == total;
+		}
+		if (!moved && done < count)
+			await_progress();
+	}
+}
+
+static void exchange_on_new_pair(uint32_t window, uint64_t total, int bits)
+{
+	struct end pair[2];
+
+	connect_pair(pair, window);
+	exchange(pair, 2, total, bits);
+	close_ends(pair, 2);
+}
+
+static void loading_leaves_handlers_and_environment_alone(void **state)
+{
+	struct sigaction before[SIGSYS], after;
+	char **environment = environ;
+	uint8_t code[16];
+
+	(void)state;
+	memcpy(code, munmap, sizeof code);
+	for (int number = 1; number < SIGSYS; number++)
+		sigaction(number, NULL, &before[number]);
+	exchange_on_new_pair(LINK_WINDOW, 100, 4);
+	for (int number = 1; number < SIGSYS; number++) {
+		sigaction(number, NULL, &after);
+		assert_ptr_equal(after.sa_handler, before[number].sa_handler);
+	}
+	assert_ptr_equal(environ, environment);
+	assert_memory_equal(code, munmap, sizeof code);
+}
+
+static void bytes_cross_both_ways_in_any_pieces(void **state)
+{
+	(void)state;
+	exchange_on_new_pair(LINK_WINDOW, 4 << 20, 18);
+	exchange_on_new_pair(LINK_SMALLEST_WINDOW, 200000, 12);
+	exchange_on_new_pair(LINK_WINDOW, 300000, 3);
+	exchange_on_new_pair(1 << 20, 3 << 20, 20);
+}
+
+static void more_links_than_one_completion_queue_holds(void **state)
+{
+	static struct end ends[100];
+
+	(void)state;
+	for (size_t i = 0; i < ARRAY_LENGTH(ends); i += 2)
+		connect_pair(&ends[i], LINK_SMALLEST_WINDOW);
+	exchange(ends, ARRAY_LENGTH(ends), 10000, 10);
+	close_ends(ends + 2, ARRAY_LENGTH(ends) - 2);
+	exchange(ends, 2, 50000, 10);
+	close_ends(ends, 2);
+}
+
+static void what_arrived_outlives_the_peer(void **state)
+{
+	(void)state;
+	for (int closer = 0; closer < 2; closer++) {
+		struct end pair[2], *reader = &pair[!closer];
+
+		connect_pair(pair, LINK_WINDOW);
+		write_some(pair[closer].link, 0, 1000);
+		while (!link_unread(look_at(reader)))
+			await_progress();
+		close_ends(&pair[closer], 1);
+		await_state(reader, LINK_DOWN);
+		assert_int_equal(reader->link->failure, REASON_LINK_FAILED);
+		assert_int_equal(read_some(reader->link, 0, 2000), 1000);
+		assert_false(reader->link->ops->publish(reader->link, 1));
+		close_ends(reader, 1);
+	}
+}
+
+static void a_reused_ring_holds_nothing_of_its_last_stream(void **state)
+{
+	static const uint8_t zeros[LINK_SMALLEST_WINDOW];
+	struct end pair[2];
+
+	(void)state;
+	exchange_on_new_pair(LINK_SMALLEST_WINDOW, 10000, 10);
+	await_progress();
+	connect_pair(pair, LINK_SMALLEST_WINDOW);
+	assert_memory_equal(pair[0].link->rx_ring, zeros, sizeof zeros);
+	close_ends(pair, 2);
+}
+
+static void only_the_right_token_joins_and_only_once(void **state)
+{
+	struct fabric_invitation invitation, wrong;
+	struct end ends[4];
+
+	(void)state;
+	invite(&ends[0], LINK_WINDOW, &invitation);
+	wrong = invitation;
+	wrong.token[3] ^= 1;
+	follow(&ends[2], LINK_WINDOW, &wrong);
+	await_state(&ends[2], LINK_DOWN);
+	wrong.address_length = FABRIC_ADDRESS_SIZE + 1;
+	assert_int_equal(follow(&ends[1], LINK_WINDOW, &wrong), REASON_PEER_BROKEN);
+	follow(&ends[1], LINK_WINDOW, &invitation);
+	await_state(&ends[1], LINK_UP);
+	await_state(&ends[0], LINK_UP);
+	follow(&ends[3], LINK_WINDOW, &invitation);
+	await_state(&ends[3], LINK_DOWN);
+	exchange(ends, 2, 1000, 8);
+	close_ends(ends, 4);
+}
+
+static void ends_with_different_windows_do_not_connect(void **state)
+{
+	struct fabric_invitation invitation;
+	struct end pair[2];
+
+	(void)state;
+	invite(&pair[0], LINK_WINDOW, &invitation);
+	follow(&pair[1], LINK_WINDOW / 2, &invitation);
+	await_state(&pair[0], LINK_CORRUPT);
+	await_state(&pair[1], LINK_DOWN);
+	close_ends(pair, 2);
+}
+
+static void a_writer_that_overruns_the_window_is_caught(void **state)
+{
+	struct end pair[2];
+
+	(void)state;
+	connect_pair(pair, LINK_SMALLEST_WINDOW);
+	pair[1].link->ops->publish(pair[1].link, LINK_SMALLEST_WINDOW + 1);
+	await_state(&pair[0], LINK_CORRUPT);
+	assert_true(link_unread(pair[0].link) <= LINK_SMALLEST_WINDOW);
+	close_ends(pair, 2);
+}
+
+static void links_survive_a_fork(void **state)
+{
+	struct end pair[2];
+	int gate[2];
+
+	(void)state;
+	connect_pair(pair, LINK_WINDOW);
+	exchange(pair, 2, LINK_WINDOW, 16);
+	assert_int_equal(pipe(gate), 0);
+
+	pid_t child = fork();
+
+	if (!child) {
+		fabric_forget();
+		close(gate[1]);
+		_exit(read(gate[0], gate, 1));
+	}
+	close(gate[0]);
+	exchange(pair, 2, 3 * LINK_WINDOW, 16);
+	close(gate[1]);
+	assert_int_equal(waitpid(child, NULL, 0), child);
+	close_ends(pair, 2);
+}
+
+static void the_passive_endpoint_keeps_to_the_side_ports(void **state)
+{
+	struct fabric_invitation invitation;
+	struct end end;
+
+	(void)state;
+	settings.side_port_first = 20000 + getpid() % 10000;
+	settings.side_port_last = settings.side_port_first + 20;
+	invite(&end, LINK_WINDOW, &invitation);
+	assert_in_range(invitation.address[0] << 8 | invitation.address[1], settings.side_port_first,
+			settings.side_port_last);
+	settings.side_port_first = settings.side_port_last = 0;
+	close_ends(&end, 1);
+}
+
+static int count_entries(const char *path)
+{
+	DIR *folder = opendir(path);
+	int count = 0;
+
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+static void shutting_down_leaves_no_descriptor_or_thread(void **state)
+{
+	int descriptors = count_entries("/proc/self/fd"), threads = count_entries("/proc/self/task");
+
+	(void)state;
+	exchange_on_new_pair(LINK_WINDOW, 100, 4);
+	fabric_shut_down();
+	assert_int_equal(fabric_wait_fd(), -1);
+	assert_int_equal(count_entries("/proc/self/fd"), descriptors);
+	assert_int_equal(count_entries("/proc/self/task"), threads);
+}
+
+static void a_missing_provider_is_named(void **state)
+{
+	(void)state;
+	assert_int_equal(fabric_prepare(&(struct transport){ PATH_OFI, "absent" }, &anchor), REASON_NO_PROVIDER);
+}
+
+static int shut_down(void **state)
+{
+	(void)state;
+	fabric_shut_down();
+	return 0;
+}
+
+int main(int count, char **arguments)
+{
+#define TEST(function) cmocka_unit_test_teardown(function, shut_down)
+	const struct CMUnitTest tests[] = {
+		TEST(loading_leaves_handlers_and_environment_alone),
+		TEST(bytes_cross_both_ways_in_any_pieces),
+		TEST(more_links_than_one_completion_queue_holds),
+		TEST(what_arrived_outlives_the_peer),
+		TEST(a_reused_ring_holds_nothing_of_its_last_stream),
+		TEST(only_the_right_token_joins_and_only_once),
+		TEST(ends_with_different_windows_do_not_connect),
+		TEST(a_writer_that_overruns_the_window_is_caught),
+		TEST(links_survive_a_fork),
+		TEST(the_passive_endpoint_keeps_to_the_side_ports),
+		TEST(shutting_down_leaves_no_descriptor_or_thread),
+		TEST(a_missing_provider_is_named),
+	};
+	const char *name = count > 1 ? arguments[1] : "ofi:tcp";
+	const char *address = count > 2 ? arguments[2] : "::ffff:127.0.0.1";
+	char error[200] = "that is no address";
+
+	setenv("FABSOCK_TRANSPORT", name, 1);
+	if (inet_pton(AF_INET6, address, &anchor.local) != 1 || !settings_load(error, sizeof error)) {
+		fprintf(stderr, "%s\n", error);
+		return 1;
+	}
+	anchor.peer = anchor.local;
+	return cmocka_run_group_tests_name(name, tests, NULL, NULL);
+}
