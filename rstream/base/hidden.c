@@ -14,6 +14,16 @@ struct lock hidden_lock;
 static _Atomic uint64_t bitmap[CEILING / 64];
 static _Atomic int count, crowded_from = INT_MAX, crowded_until;
 
+int hidden_top(uint64_t limit)
+{
+	return least(limit, CEILING);
+}
+
+int hidden_floor(int top)
+{
+	return top - top / SHARE;
+}
+
 static int copy_high(int fd)
 {
 	struct rlimit limit;
@@ -21,7 +31,7 @@ static int copy_high(int fd)
 	if (sys(prlimit64, 0, RLIMIT_NOFILE, NULL, &limit))
 		return -EMFILE;
 
-	int top = least(limit.rlim_cur, CEILING), floor = top - top / SHARE;
+	int top = hidden_top(limit.rlim_cur), floor = hidden_floor(top);
 	long high = count < top / SHARE ? sys(fcntl, fd, F_DUPFD_CLOEXEC, floor) : -EMFILE;
 
 	if (high >= top)

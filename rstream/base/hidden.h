@@ -25,6 +25,10 @@ int hidden_copy(int fd);
 /* Closes *fd if it is not negative, and sets it to -1. */
 void hidden_close(int *fd);
 
+/* Under this RLIMIT_NOFILE they lie from the floor to below the top, where `fabsock status` knows them. */
+int hidden_top(uint64_t limit);
+int hidden_floor(int top);
+
 bool hidden_is(int fd);
 /* The first hidden descriptor from fd on, or -1. */
 int hidden_next(unsigned fd);

@@ -1,0 +1,36 @@
+/* What the parts of the fabsock command share. */
+#pragma once
+
+#include <getopt.h>
+#include <limits.h>
+
+#include "rstream/base/common.h"
+
+enum { EXIT_USAGE = 2 };
+
+/* argv[0] is the part's name. Each returns the exit status. */
+int run_main(int argc, char **argv);
+int status_main(int argc, char **argv);
+int doctor_main(int argc, char **argv);
+int bench_main(int argc, char **argv);
+
+/* Prints "fabsock PART: message" on stderr. */
+void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+__attribute__((noreturn)) void fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* getopt_long that answers 'h' with the usage and exits on a bad option. `letters` begins with ":" or "+:". */
+int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *usage);
+/* Exits on a bad setting. */
+void load_settings(void);
+
+/* reallocarray that exits when memory runs out. */
+void *resize(void *items, size_t count, size_t size);
+
+/* Writes "812 B" or "1.50 GB", and returns `text`. */
+enum { AMOUNT_SIZE = 24 };
+const char *amount(double bytes, char text[AMOUNT_SIZE]);
+
+/* Finds libfabsock-preload.so, in the build tree or where it was installed. */
+bool find_preload(char path[PATH_MAX]);
+/* Adds it to LD_PRELOAD, or exits. */
+void use_preload(void);

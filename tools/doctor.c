@@ -1,0 +1,418 @@
+/* fabsock doctor */
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <glob.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "rstream/base/guard.h"
+#include "rstream/base/log.h"
+#include "rstream/base/settings.h"
+#include "rstream/link/fabric.h"
+#include "rstream/stream/remote_crypto.h"
+#include "rstream/stream/remote_key.h"
+#include "rstream/stream/remote_route.h"
+#include "tools/command.h"
+#include "tools/tcp_table.h"
+
+enum { USUAL_WMEM_MAX = 212992, USUAL_DESCRIPTORS = 1024, AMPLE_MEMLOCK = 64 << 20 };
+/* A NOTE is worth knowing, but stands in the way of nothing that was asked about. */
+enum verdict { OK, NOTE, PROBLEM };
+
+static const char usage[] = "Usage: fabsock doctor [HOST]\n"
+			    "\n"
+			    "Checks the library, the settings, libfabric and its providers, RDMA devices,\n"
+			    "limits and the key. Says which transport a busy stream would take, on this host\n"
+			    "and to HOST, and how to mend each problem. It sends nothing to HOST; to try the\n"
+			    "real path, use fabsock bench.\n"
+			    "\n"
+			    "The exit status is 1 if there is a problem.\n";
+
+struct patient {
+	const char *host;
+	struct tuple anchor; /* to HOST, or else from and to an address of this host */
+	bool remote; /* HOST is not this host */
+	bool has_devices;
+	enum reason here, away; /* what rules out every transport on this host, and to others */
+};
+
+static unsigned problems;
+
+__attribute__((format(printf, 3, 4))) static void say(enum verdict verdict, const char *subject, const char *format,
+						      ...)
+{
+	static const char *const labels[] = { "ok", "note", "PROBLEM" };
+	va_list values;
+
+	problems += verdict == PROBLEM;
+	printf("%-8s %-12s ", labels[verdict], subject);
+	va_start(values, format);
+	vprintf(format, values);
+	va_end(values);
+	putchar('\n');
+}
+
+__attribute__((format(printf, 1, 2))) static void mend(const char *format, ...)
+{
+	va_list values;
+
+	printf("%22smend: ", "");
+	va_start(values, format);
+	vprintf(format, values);
+	va_end(values);
+	putchar('\n');
+}
+
+static const char *first_line(const char *folder, const char *name, char *text, size_t size)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/%s", folder, name);
+	FILE *file = fopen(path, "re");
+
+	if (!file || !fgets(text, size, file))
+		*text = '\0';
+	if (file)
+		fclose(file);
+	text[strcspn(text, "\n")] = '\0';
+	return text;
+}
+
+static void check_installation(void)
+{
+	char path[PATH_MAX], error[SETTINGS_ERROR_SIZE];
+
+	if (find_preload(path)) {
+		say(OK, "library", "%s", path);
+	} else {
+		say(PROBLEM, "library", "libfabsock-preload.so is missing");
+		mend("make && sudo make install");
+	}
+	if (settings_load(error, sizeof(error))) {
+		say(OK, "settings", "all are valid");
+		return;
+	}
+	say(PROBLEM, "settings", "%s", error);
+	mend("unset %.*s", (int)strcspn(error, ": "), error);
+}
+
+static enum reason check_kernel(void)
+{
+	struct tcp_table table;
+	int error = tcp_table_read(&table, getpid()), memfd = memfd_create("fabsock-doctor", MFD_CLOEXEC);
+
+	free(table.connections);
+	if (memfd >= 0)
+		close(memfd);
+	if (access("/proc/self/fd", F_OK)) {
+		say(PROBLEM, "kernel", "/proc is not mounted");
+		mend("sudo mount -t proc proc /proc");
+	} else if (error) {
+		say(PROBLEM, "kernel", "sock_diag, which tells whose a socket is, fails: %s", strerror(-error));
+		mend("sudo modprobe tcp_diag");
+	} else if (memfd < 0) {
+		say(PROBLEM, "kernel", "memfd_create fails");
+		mend("allow memfd_create in the seccomp profile");
+	} else {
+		say(OK, "kernel", "/proc, sock_diag and memfd_create work");
+	}
+	return error ? REASON_STRANGER : memfd < 0 ? REASON_MEMORY : REASON_NONE;
+}
+
+static void check_device(const char *port)
+{
+	const char *name = port + strlen("/sys/class/infiniband/");
+	char state[32], layer[32];
+	bool active = strstr(first_line(port, "state", state, sizeof(state)), "ACTIVE");
+
+	say(active ? OK : NOTE, "RDMA", "%s: %s, state %s", name, first_line(port, "link_layer", layer, sizeof(layer)),
+	    state);
+	if (!active)
+		mend("sudo ip link set DEVICE up (see rdma link); InfiniBand also needs a subnet manager");
+}
+
+static bool check_devices(void)
+{
+	glob_t ports;
+
+	if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports)) {
+		say(NOTE, "RDMA", "no device; only the hardware transport needs one");
+		return false;
+	}
+	for (size_t index = 0; index < ports.gl_pathc; index++)
+		check_device(ports.gl_pathv[index]);
+	globfree(&ports);
+	if (access("/dev/infiniband/rdma_cm", R_OK | W_OK)) {
+		say(PROBLEM, "RDMA", "cannot open /dev/infiniband/rdma_cm: %s", strerror(errno));
+		mend("sudo apt-get install rdma-core && sudo modprobe rdma_ucm");
+	}
+	return true;
+}
+
+static void check_limits(const struct patient *patient)
+{
+	struct rlimit files, locked;
+	char text[32];
+	long wmem_max = atol(first_line("/proc/sys/net/core", "wmem_max", text, sizeof(text)));
+
+	getrlimit(RLIMIT_NOFILE, &files);
+	say(files.rlim_cur < USUAL_DESCRIPTORS ? NOTE : OK, "descriptors",
+	    "the limit is %lu; fabsock takes an eighth at most", files.rlim_cur);
+	if (files.rlim_cur < USUAL_DESCRIPTORS)
+		mend("ulimit -n %d", USUAL_DESCRIPTORS);
+
+	getrlimit(RLIMIT_MEMLOCK, &locked);
+	bool tight = patient->has_devices && locked.rlim_cur < AMPLE_MEMLOCK && geteuid();
+
+	say(tight ? PROBLEM : OK, "memlock", "%s; only the hardware transport locks memory",
+	    locked.rlim_cur == RLIM_INFINITY ? "unlimited" : amount(locked.rlim_cur, text));
+	if (tight)
+		mend("sudo prlimit --memlock=unlimited --pid $$");
+
+	if (wmem_max && wmem_max < USUAL_WMEM_MAX) {
+		say(NOTE, "wmem_max", "%ld makes the window small", wmem_max);
+		mend("sudo sysctl net.core.wmem_max=%d", USUAL_WMEM_MAX);
+	}
+}
+
+static enum reason check_key(const struct patient *patient)
+{
+	enum verdict if_missing = patient->remote ? PROBLEM : NOTE;
+	const char *path = settings.key_file;
+	struct key key;
+	enum reason reason = key_read(path, &key);
+
+	if (reason == REASON_NONE) {
+		say(OK, "key", "%s; other hosts need a copy of it", path);
+	} else if (reason == REASON_NO_KEY) {
+		say(if_missing, "key", "cannot read %s, so streams to other hosts stay on kernel TCP", path);
+		mend("fabsock keygen, and copy the file to the other hosts");
+	} else {
+		say(PROBLEM, "key", "%s: %s", path, reason_words(reason));
+		mend(reason == REASON_OPEN_KEY ? "chmod 600 '%s'" : "copy it again, or rm '%s' && fabsock keygen",
+		     path);
+	}
+	if (crypto_load()) {
+		say(OK, "libsodium", "loaded");
+		return reason;
+	}
+	say(if_missing, "libsodium", "cannot be loaded, so streams to other hosts stay on kernel TCP");
+	mend("sudo apt-get install libsodium23");
+	return reason ?: REASON_NO_SODIUM;
+}
+
+static struct in6_addr address_of(const struct sockaddr *address)
+{
+	struct in6_addr mapped = { .s6_addr32[2] = htonl(0xffff) };
+
+	if (address->sa_family == AF_INET6)
+		return ((const struct sockaddr_in6 *)address)->sin6_addr;
+	mapped.s6_addr32[3] = ((const struct sockaddr_in *)address)->sin_addr.s_addr;
+	return mapped;
+}
+
+/* Connecting a datagram socket asks for the route and sends nothing. */
+static bool route_to(const struct addrinfo *peer, struct tuple *anchor)
+{
+	struct sockaddr_in6 local = { 0 };
+	int fd = socket(peer->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+	bool routed = fd >= 0 && !connect(fd, peer->ai_addr, peer->ai_addrlen) &&
+		      !getsockname(fd, (struct sockaddr *)&local, &(socklen_t){ sizeof(local) });
+
+	if (fd >= 0)
+		close(fd);
+	if (routed)
+		*anchor = (struct tuple){ .local = address_of((struct sockaddr *)&local),
+					  .peer = address_of(peer->ai_addr),
+					  .scope = peer->ai_family == AF_INET6 ? local.sin6_scope_id : 0 };
+	return routed;
+}
+
+static void find_host(struct patient *patient)
+{
+	struct addrinfo hints = { .ai_socktype = SOCK_DGRAM }, *found;
+	struct tuple *anchor = &patient->anchor;
+	int error = getaddrinfo(patient->host ?: "127.0.0.1", "9", &hints, &found);
+
+	if (error)
+		fail(EXIT_FAILURE, "cannot find %s: %s", patient->host, gai_strerror(error));
+	const struct addrinfo *peer = found;
+
+	while (peer && !route_to(peer, anchor))
+		peer = peer->ai_next;
+	if (!peer)
+		fail(EXIT_FAILURE, "there is no route to %s", patient->host ?: "127.0.0.1; run: ip link set lo up");
+	freeaddrinfo(found);
+	patient->remote = !IN6_ARE_ADDR_EQUAL(&anchor->local, &anchor->peer) &&
+			  !(IN6_IS_ADDR_V4MAPPED(&anchor->peer) && anchor->peer.s6_addr[12] == IN_LOOPBACKNET);
+}
+
+static enum reason check_network(const struct patient *patient)
+{
+	char peer[INET6_ADDRSTRLEN];
+	const struct in6_addr *address = &patient->anchor.peer;
+	bool is_v4 = IN6_IS_ADDR_V4MAPPED(address);
+
+	/* Ports are a matter of each stream, not of the host. */
+	settings.port_count = 0;
+	enum reason reason = settings_exclude(&patient->anchor);
+
+	if (!reason && patient->remote && !settings_name_networks())
+		reason = route_check_direct(&patient->anchor);
+	if (!reason)
+		return reason;
+	inet_ntop(is_v4 ? AF_INET : AF_INET6, &address->s6_addr[is_v4 ? 12 : 0], peer, sizeof(peer));
+	say(patient->host ? PROBLEM : NOTE, "network", "%s is %s", peer,
+	    settings.network_count ? "outside FABSOCK_NETWORKS" : "not on a directly connected network");
+	mend("export FABSOCK_NETWORKS=%s", peer);
+	return reason;
+}
+
+static enum reason prepare(const struct transport *transport, const struct tuple *anchor)
+{
+	guard_enter();
+	enum reason reason = fabric_prepare(transport, anchor);
+
+	guard_leave();
+	return reason;
+}
+
+/* A NIC's provider serves only that NIC's addresses. Without a HOST, any of them will do. */
+static enum reason prepare_anywhere(const struct transport *transport, enum reason reason)
+{
+	struct ifaddrs *all;
+
+	if (getifaddrs(&all))
+		return reason;
+	for (const struct ifaddrs *each = all; each && reason; each = each->ifa_next) {
+		if (!each->ifa_addr || each->ifa_addr->sa_family != AF_INET || !(each->ifa_flags & IFF_UP))
+			continue;
+		struct tuple anchor = { .local = address_of(each->ifa_addr), .peer = address_of(each->ifa_addr) };
+
+		reason = prepare(transport, &anchor);
+	}
+	freeifaddrs(all);
+	return reason;
+}
+
+static void mend_transport(const struct transport *transport, enum reason reason)
+{
+	if (reason == REASON_NO_LIBFABRIC)
+		mend("sudo apt-get install libfabric1");
+	else if (reason == REASON_DESCRIPTORS)
+		mend("ulimit -n %d", USUAL_DESCRIPTORS);
+	else if (transport->path == PATH_HARDWARE)
+		mend("sudo apt-get install ibverbs-providers, and use the RDMA interface's address (see rdma link)");
+	else if (transport->path == PATH_OFI)
+		mend("choose a provider from: fi_info -t FI_EP_MSG");
+	else
+		mend("make && sudo make install");
+}
+
+static bool check_transport(const struct patient *patient, const struct transport *transport)
+{
+	char name[TRANSPORT_NAME_SIZE];
+
+	if (transport->path == PATH_SHM) {
+		say(OK, "shm", "serves programs in one network namespace");
+		return true;
+	}
+	enum reason reason = prepare(transport, &patient->anchor);
+
+	if (reason == REASON_NO_PROVIDER && !patient->host)
+		reason = prepare_anywhere(transport, reason);
+	transport_name(transport, name);
+	if (!reason) {
+		say(OK, name, "its provider opens");
+	} else if (transport->path == PATH_HARDWARE && !patient->has_devices) {
+		say(NOTE, name, "needs an RDMA device");
+	} else {
+		say(PROBLEM, name, "%s", reason_words(reason));
+		mend_transport(transport, reason);
+	}
+	return !reason;
+}
+
+/* Only a library that a transport has loaded is asked, since loading it here would skip the loader's precautions. */
+static void check_libfabric(void)
+{
+	void *library = dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	uint32_t (*version)(void) = library ? dlsym(library, "fi_version") : NULL;
+
+	if (version)
+		say(OK, "libfabric", "version %u.%u", version() >> 16, version() & 0xffff);
+	else
+		say(NOTE, "libfabric", "not loaded; shm works without it");
+}
+
+static void conclude(const char *place, const struct transport *transport, enum reason obstacle, bool asked)
+{
+	char name[TRANSPORT_NAME_SIZE];
+
+	if (transport && !obstacle) {
+		printf("%s, busy streams would use %s, if the peer runs under fabsock too.\n", place,
+		       transport_name(transport, name));
+		return;
+	}
+	printf("%s, streams would stay on kernel TCP: %s.\n", place,
+	       obstacle ? reason_words(obstacle) : "no transport in FABSOCK_TRANSPORT can serve them");
+	problems += asked && !problems;
+}
+
+static void check_transports(const struct patient *patient)
+{
+	const struct transport *here = NULL, *away = NULL;
+	char place[NI_MAXHOST];
+
+	for (const struct transport *each = settings.transports; each < settings.transports + settings.transport_count;
+	     each++) {
+		if (!check_transport(patient, each))
+			continue;
+		here = here ?: each;
+		if (!away && each->path != PATH_SHM)
+			away = each;
+	}
+	check_libfabric();
+	putchar('\n');
+	snprintf(place, sizeof(place), "To %s", patient->remote ? patient->host : "other hosts");
+	if (!patient->remote)
+		conclude("On this host", here, patient->here, true);
+	if (patient->remote || !patient->host)
+		conclude(place, away, patient->away, patient->remote);
+}
+
+int doctor_main(int argc, char **argv)
+{
+	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
+
+	next_option(argc, argv, ":h", options, usage);
+	if (argc - optind > 1)
+		fail(EXIT_USAGE, "name one host at most; see fabsock doctor --help");
+	struct patient patient = { .host = argv[optind] };
+
+	find_host(&patient);
+	check_installation();
+	/* The rest would describe settings that no program would get. */
+	if (problems)
+		return EXIT_FAILURE;
+	patient.here = check_kernel();
+	patient.has_devices = check_devices();
+	check_limits(&patient);
+	patient.away = check_key(&patient);
+	enum reason network = check_network(&patient);
+
+	patient.here = patient.here ?: network;
+	if (patient.remote)
+		patient.away = patient.away ?: network;
+	check_transports(&patient);
+	return problems != 0;
+}

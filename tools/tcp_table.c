@@ -1,0 +1,177 @@
+#include "tools/tcp_table.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/inet_diag.h>
+#include <linux/nsfs.h>
+#include <linux/rtnetlink.h>
+#include <linux/sock_diag.h>
+#include <linux/tcp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "rstream/base/sys.h"
+#include "tools/command.h"
+
+/* <netinet/tcp.h> has these, but cannot be included beside the kernel's full tcp_info. */
+enum { ESTABLISHED = 1, FIN_WAIT1 = 4, FIN_WAIT2, CLOSE_WAIT = 8, LAST_ACK, CLOSING = 11 };
+enum { GOT_FIN = 1 << CLOSE_WAIT | 1 << LAST_ACK | 1 << CLOSING };
+enum { CONNECTED = 1 << ESTABLISHED | 1 << FIN_WAIT1 | 1 << FIN_WAIT2 | GOT_FIN };
+
+static int open_namespace(pid_t pid)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/%d/ns/net", pid);
+	return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+ino_t tcp_namespace_of(pid_t pid)
+{
+	struct stat file = { 0 };
+	int fd = open_namespace(pid);
+
+	if (fd >= 0) {
+		fstat(fd, &file);
+		close(fd);
+	}
+	return file.st_ino;
+}
+
+static long open_diag(void)
+{
+	return sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+}
+
+/* Enters the namespace, through its user namespace if need be, and replaces the descriptor by a socket of it. */
+static int replace_by_diag(int namespace)
+{
+	if (sys(setns, namespace, CLONE_NEWNET)) {
+		long user = sys(ioctl, namespace, NS_GET_USERNS);
+
+		sys(setns, user, CLONE_NEWUSER);
+		sys(close, user);
+		if (sys(setns, namespace, CLONE_NEWNET))
+			return EPERM;
+	}
+	long diag = open_diag();
+
+	if (diag < 0)
+		return -diag;
+	sys(dup3, diag, namespace, O_CLOEXEC);
+	sys(close, diag);
+	return 0;
+}
+
+/* There is no way back from a user namespace, so a child that shares our descriptors goes there. */
+static int open_diag_beside(pid_t pid)
+{
+	int fd = open_namespace(pid), status = 0;
+
+	if (fd < 0)
+		return -errno;
+	long child = sys(clone, CLONE_FILES | SIGCHLD);
+
+	if (child == 0)
+		sys(exit_group, replace_by_diag(fd));
+	if (child > 0 && waitpid(child, &status, 0) == child && !status)
+		return fd;
+	close(fd);
+	return child < 0 ? child : -EPERM;
+}
+
+static struct in6_addr mapped(int family, const uint32_t words[4])
+{
+	struct in6_addr address = { .s6_addr32 = { 0, 0, htonl(0xffff), words[0] } };
+
+	if (family == AF_INET6)
+		memcpy(&address, words, sizeof(address));
+	return address;
+}
+
+static void add_connection(struct tcp_table *table, const struct nlmsghdr *header)
+{
+	const struct inet_diag_msg *found = NLMSG_DATA(header);
+	int length = header->nlmsg_len - NLMSG_LENGTH(sizeof(*found));
+	struct tcp_info info = { 0 };
+
+	for (struct rtattr *item = (struct rtattr *)(found + 1); RTA_OK(item, length); item = RTA_NEXT(item, length))
+		if (item->rta_type == INET_DIAG_INFO)
+			memcpy(&info, RTA_DATA(item), least(RTA_PAYLOAD(item), sizeof(info)));
+	table->connections = resize(table->connections, table->count + 1, sizeof(*table->connections));
+	table->connections[table->count++] = (struct tcp_connection){
+		.inode = found->idiag_inode,
+		.tuple = { .local = mapped(found->idiag_family, found->id.idiag_src),
+			   .peer = mapped(found->idiag_family, found->id.idiag_dst),
+			   .local_port = ntohs(found->id.idiag_sport),
+			   .peer_port = ntohs(found->id.idiag_dport) },
+		.sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans,
+		.received = info.tcpi_bytes_received - (info.tcpi_bytes_received && GOT_FIN >> found->idiag_state & 1),
+	};
+}
+
+static int dump_family(struct tcp_table *table, int diag, int family)
+{
+	struct {
+		struct nlmsghdr header;
+		struct inet_diag_req_v2 body;
+	} request = {
+		{ .nlmsg_len = sizeof(request),
+		  .nlmsg_type = SOCK_DIAG_BY_FAMILY,
+		  .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP },
+		{ .sdiag_family = family,
+		  .sdiag_protocol = IPPROTO_TCP,
+		  .idiag_ext = 1 << (INET_DIAG_INFO - 1),
+		  .idiag_states = CONNECTED },
+	};
+	alignas(struct nlmsghdr) char buffer[32768];
+
+	if (write(diag, &request, sizeof(request)) < 0)
+		return -errno;
+	for (ssize_t length; (length = read(diag, buffer, sizeof(buffer))) > 0;) {
+		for (struct nlmsghdr *header = (void *)buffer; NLMSG_OK(header, length);
+		     header = NLMSG_NEXT(header, length)) {
+			if (header->nlmsg_type == NLMSG_DONE || header->nlmsg_type == NLMSG_ERROR)
+				return *(int *)NLMSG_DATA(header);
+			add_connection(table, header);
+		}
+	}
+	return -errno;
+}
+
+int compare_inodes(const void *first, const void *second)
+{
+	uint64_t a = *(const uint64_t *)first, b = *(const uint64_t *)second;
+
+	return (a > b) - (a < b);
+}
+
+int tcp_table_read(struct tcp_table *table, pid_t pid)
+{
+	*table = (struct tcp_table){ .namespace = tcp_namespace_of(pid),
+				     .connections = resize(NULL, 0, sizeof(*table->connections)) };
+	int diag = table->namespace == tcp_namespace_of(getpid()) ? open_diag() : open_diag_beside(pid);
+
+	if (diag < 0)
+		return diag;
+	int error = dump_family(table, diag, AF_INET);
+
+	/* This fails on a kernel without IPv6. */
+	dump_family(table, diag, AF_INET6);
+	close(diag);
+	qsort(table->connections, table->count, sizeof(*table->connections), compare_inodes);
+	return error;
+}
+
+const struct tcp_connection *tcp_table_find(const struct tcp_table *table, uint64_t inode)
+{
+	return bsearch(&inode, table->connections, table->count, sizeof(*table->connections), compare_inodes);
+}
