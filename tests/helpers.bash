@@ -32,6 +32,9 @@ export XDG_CONFIG_HOME=$BATS_RUN_TMPDIR/config
 # Seconds that anything may take. It is generous because the machine may be loaded.
 DEADLINE=${DEADLINE:-60}
 
+# What `isolate` puts in front of commands.
+INSIDE=()
+
 # fail MESSAGE...
 fail() {
 	echo "$*" >&2
@@ -48,7 +51,7 @@ need() {
 
 # limited COMMAND...: runs it with the deadline.
 limited() {
-	timeout -k 5 "$DEADLINE" "$@"
+	"${INSIDE[@]}" timeout -k 5 "$DEADLINE" "$@"
 }
 
 # preloaded [NAME=VALUE...] COMMAND...: runs it under the preload, with the deadline.
@@ -73,7 +76,7 @@ free_port() {
 }
 
 is_listening() {
-	[[ $(ss -Htln "sport = :$1") ]]
+	[[ $("${INSIDE[@]}" ss -Htln "sport = :$1") ]]
 }
 
 # wait_for_port PORT: waits for a listener without connecting to it.
@@ -85,7 +88,7 @@ wait_for_port() {
 # Its output goes to $BATS_TEST_TMPDIR/NAME.log, which stop_all prints; bats shows that when the test has failed.
 start() {
 	local folder=${BATS_TEST_TMPDIR:-$BATS_FILE_TMPDIR}
-	setsid "${@:2}" >"$folder/$1.log" 2>&1 </dev/null 3>&- &
+	setsid "${INSIDE[@]}" "${@:2}" >"$folder/$1.log" 2>&1 </dev/null 3>&- &
 	STARTED=$!
 	echo "$STARTED $1" >>"$folder/started"
 }
@@ -121,13 +124,34 @@ stop_all() {
 
 # kernel_bytes PORT: what the kernel's open connections to or from PORT have received, both directions together.
 kernel_bytes() {
-	ss -Htin "sport = :$1 or dport = :$1" | grep -o 'bytes_received:[0-9]*' |
+	"${INSIDE[@]}" ss -Htin "sport = :$1 or dport = :$1" | grep -o 'bytes_received:[0-9]*' |
 		awk -F: '{ sum += $2 } END { printf "%.0f\n", sum }'
+}
+
+# From here on `limited`, `start` and their kin run in a new network namespace, whose loopback counts only this test.
+# Where none can be made they run as before, and `assert_off_kernel` skips.
+isolate() {
+	local make=(unshare -n) enter=(-n)
+	if ((EUID)); then
+		make=(unshare -cn --keep-caps) enter=(-nU --preserve-credentials)
+	fi
+	"${make[@]}" ip link set lo up 2>/dev/null || return 0
+	start namespace "${make[@]}" sh -c 'ip link set lo up && echo ready && exec sleep 3600'
+	wait_until grep -q ready "$BATS_TEST_TMPDIR/namespace.log"
+	INSIDE=(nsenter -t "$STARTED" "${enter[@]}")
 }
 
 # interface_bytes [INTERFACE]: what it has sent. Only in a network namespace of the test's own is that the test's.
 interface_bytes() {
-	awk -v name="${1:-lo}:" '$1 == name { print $10 }' /proc/net/dev
+	"${INSIDE[@]}" cat /proc/net/dev | awk -v name="${1:-lo}:" '$1 == name { print $10 }'
+}
+
+# assert_off_kernel BYTES [SINCE]: after `isolate`, loopback has carried less than half of the BYTES that the test has
+# moved, headers included. SINCE is an earlier figure from interface_bytes.
+assert_off_kernel() {
+	((${#INSIDE[@]})) || skip "the results are right, but the kernel's bytes cannot be counted without a namespace"
+	local carried=$(($(interface_bytes) - ${2:-0}))
+	((carried < $1 / 2)) || fail "the kernel carried $carried bytes, of $1"
 }
 
 # assert_contains TEXT PART

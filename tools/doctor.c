@@ -18,6 +18,7 @@
 #include "rstream/base/log.h"
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric.h"
+#include "rstream/link/loader.h"
 #include "rstream/stream/remote_crypto.h"
 #include "rstream/stream/remote_key.h"
 #include "rstream/stream/remote_route.h"
@@ -92,6 +93,7 @@ static void check_installation(void)
 	char path[PATH_MAX], error[SETTINGS_ERROR_SIZE];
 
 	if (find_preload(path)) {
+		loader_look_beside(path);
 		say(OK, "library", "%s", path);
 	} else {
 		say(PROBLEM, "library", "libfabsock-preload.so is missing");

@@ -25,15 +25,21 @@ static bool stock_started;
 static char **program_environment, **our_environment;
 static char own_folder[PATH_MAX];
 
+void loader_look_beside(const char *library)
+{
+	if (realpath(library, own_folder))
+		*strrchr(own_folder, '/') = '\0';
+	else
+		own_folder[0] = '\0';
+}
+
 /* The name that we were loaded by may be relative, and the program may change its directory. */
 __attribute__((constructor)) static void find_own_folder(void)
 {
 	Dl_info self;
 
-	if (dladdr(own_folder, &self) && self.dli_fname && realpath(self.dli_fname, own_folder))
-		*strrchr(own_folder, '/') = '\0';
-	else
-		own_folder[0] = '\0';
+	if (dladdr(own_folder, &self) && self.dli_fname)
+		loader_look_beside(self.dli_fname);
 }
 
 static bool asks_for_handlers(const char *variable)

@@ -8,5 +8,7 @@
 enum reason loader_open_stock(struct library *library);
 /* PATH_SOCKETS or PATH_RXD alone, which spares the start-up of every other provider. */
 enum reason loader_open_bundled(struct library *library, enum path path);
+/* The bundled providers are found from the place of the file that holds this code, or else of `library`. */
+void loader_look_beside(const char *library);
 /* In a fork child. */
 void loader_forget(void);
