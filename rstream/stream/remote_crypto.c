@@ -1,13 +1,14 @@
 #include "rstream/stream/remote_crypto.h"
 
 #include <dlfcn.h>
+#include <endian.h>
 #include <sodium/crypto_generichash_blake2b.h>
 #include <sodium/crypto_verify_16.h>
 #include <sys/random.h>
 
 #include "rstream/base/sys.h"
 
-static typeof(crypto_generichash_blake2b) *blake2b;
+static typeof(crypto_generichash_blake2b_salt_personal) *blake2b;
 static typeof(crypto_verify_16) *verify;
 
 /*
@@ -22,16 +23,19 @@ bool crypto_load(void)
 		void *library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 
 		if (library) {
-			blake2b = dlsym(library, "crypto_generichash_blake2b");
+			blake2b = dlsym(library, "crypto_generichash_blake2b_salt_personal");
 			verify = dlsym(library, "crypto_verify_16");
 		}
 	}
 	return blake2b && verify;
 }
 
-void crypto_hash(void *hash, size_t hash_size, const struct key *key, const void *data, size_t size)
+void crypto_hash(void *hash, size_t hash_size, const struct key *key, uint64_t salt, const void *data, size_t size)
 {
-	blake2b(hash, hash_size, data, size, key->bytes, sizeof key->bytes);
+	static const uint8_t personal[crypto_generichash_blake2b_PERSONALBYTES] = "fabsock";
+	const uint64_t padded[2] = { htole64(salt) };
+
+	blake2b(hash, hash_size, data, size, key->bytes, sizeof key->bytes, (const uint8_t *)padded, personal);
 }
 
 bool crypto_same_mac(const uint8_t one[MAC_SIZE], const uint8_t other[MAC_SIZE])
