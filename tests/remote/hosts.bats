@@ -1,0 +1,272 @@
+#!/usr/bin/env bats
+# Streams between two network namespaces. The firewall's counters prove which path carried the bytes.
+
+load ../helpers
+load hosts
+
+MB=$((1 << 20))
+GB=$((1 << 30))
+export DEADLINE=120
+
+setup() {
+	local why
+	need unshare nsenter ip nft
+	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
+	cd "$BATS_TEST_TMPDIR" || return
+	hosts_up
+	hosts_count
+	"$FABSOCK" keygen server.key
+	cp server.key client.key
+	declare -gA SETTINGS=() PROCESS=()
+	ADDRESS=$SERVER_IP SENDER=client RECEIVER=server
+}
+
+teardown() {
+	stop_all
+	hosts_down
+}
+
+both_set() {
+	SETTINGS[server]+=" $*" SETTINGS[client]+=" $*"
+}
+
+# start_traffic HOST listen|connect BYTES
+start_traffic() {
+	local action=(receive) settings
+	[[ $1 == "$RECEIVER" ]] || action=(send "$3" gate)
+	read -ra settings <<<"${SETTINGS[$1]:-}"
+	start "$1" nsenter --preserve-credentials -U -n -t "${HOSTS[$1]}" \
+		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" "${settings[@]}" \
+		"$BUILD/tests/remote/traffic" "$2" "$ADDRESS" "$PORT" "${action[@]}"
+	PROCESS[$1]=$STARTED
+}
+
+# begin BYTES: starts a transfer of at least that much, which goes on until `finish`.
+begin() {
+	start_traffic server listen "$1"
+	wait_until server_listens
+	start_traffic client connect "$1"
+}
+
+finish() {
+	touch gate
+	wait_until has_ended "${PROCESS[$RECEIVER]}"
+	wait_until has_ended "${PROCESS[$SENDER]}"
+	cat ./*.trace || true
+	[[ $(<"$SENDER.log") =~ ^[0-9]+\ [0-9a-f]{32}$ ]]
+	assert_equal "$(head -n 1 "$RECEIVER.log")" "$(<"$SENDER.log")"
+}
+
+has_counted() {
+	(($(counted "$RECEIVER" "$1") >= $2))
+}
+
+# flows_on COUNTER [BYTES]: waits until that much more has come that way.
+flows_on() {
+	wait_until has_counted "$1" $(($(counted "$RECEIVER" "$1") + ${2:-8 * MB}))
+}
+
+status_has() {
+	[[ $(on "$1" "$FABSOCK" status --json "${PROCESS[$1]}") == *"$2"* ]]
+}
+
+# says HOST path|reason VALUE
+says() {
+	wait_until status_has "$1" "\"$2\": \"$3\"" || { on "$1" "$FABSOCK" status; cat ./*.trace; false; }
+}
+
+# runs_on TRANSPORT COUNTER [BYTES]: that much comes over the transport, and next to nothing over the anchor meanwhile.
+runs_on() {
+	local before
+	says server path "$1"
+	says client path "$1"
+	flows_on "$2"
+	before=$(counted "$RECEIVER" anchor)
+	flows_on "$2" "${3:-32 * MB}"
+	assert_below $(($(counted "$RECEIVER" anchor) - before)) $(((${3:-32 * MB}) / 4))
+}
+
+# stays_on_kernel [SERVER'S REASON] [CLIENT'S REASON]
+stays_on_kernel() {
+	begin $((16 * MB))
+	[[ -z $1 ]] || says server reason "$1"
+	[[ -z $2 ]] || says client reason "$2"
+	flows_on anchor
+	finish
+	assert_below $(($(counted server tcp_side) + $(counted server udp_side))) 65536
+}
+
+# The whole gigabyte is to take the fast path, however long that needs to come up.
+upgrade_first() {
+	both_set FABSOCK_UPGRADE_AFTER=0 FABSOCK_UPGRADE_WAIT=60000
+}
+
+@test "1 GB moves on the default transport" {
+	upgrade_first
+	begin $GB
+	runs_on sockets tcp_side
+	finish
+	assert_below $((GB * 3 / 4)) "$(counted server tcp_side)"
+}
+
+@test "1 GB moves on rxd when 5% of the packets are lost" {
+	upgrade_first
+	both_set FABSOCK_TRANSPORT=rxd
+	# Otherwise the veth pair would pass, and the rule drop, whole batches of datagrams.
+	on client ip link set wire gso_max_segs 1
+	fault meta l4proto udp numgen random mod 100 '<' 5 drop
+	begin $GB
+	says server path rxd
+	finish
+	assert_below $((GB * 3 / 4)) "$(counted server udp_side)"
+}
+
+@test "1 GB arrives when UDP is cut, over the anchor and then the next transport" {
+	both_set FABSOCK_TRANSPORT=rxd,sockets
+	begin $GB
+	runs_on rxd udp_side
+	fault meta l4proto udp drop
+	flows_on anchor $MB
+	runs_on sockets tcp_side
+	finish
+}
+
+@test "1 GB arrives when the provider's connection is reset, over the anchor and then the next transport" {
+	begin $GB
+	runs_on sockets tcp_side
+	fault_on_link reject with tcp reset
+	runs_on rxd udp_side
+	finish
+}
+
+@test "a stream goes on when its only link falls silent" {
+	both_set FABSOCK_TRANSPORT=rxd
+	SENDER=server RECEIVER=client
+	begin $MB
+	runs_on rxd udp_side
+	fault meta l4proto udp drop
+	flows_on anchor
+	says server path kernel
+	finish
+}
+
+@test "1 GB moves to a peer without the library" {
+	SETTINGS[server]=LD_PRELOAD=
+	begin $GB
+	says client reason no-peer
+	finish
+	assert_below $GB "$(counted server anchor)"
+}
+
+@test "1 GB moves to a peer without the key" {
+	rm server.key
+	begin $GB
+	says server reason no-key
+	says client reason no-peer
+	finish
+	assert_below $GB "$(counted server anchor)"
+}
+
+@test "a client without the library is served" {
+	SETTINGS[client]=LD_PRELOAD=
+	stays_on_kernel no-peer ""
+}
+
+@test "both ends say when their keys differ" {
+	rm client.key
+	"$FABSOCK" keygen client.key
+	stays_on_kernel wrong-key wrong-key
+}
+
+@test "a key that others can read, or a damaged one, is not used" {
+	chmod 640 server.key
+	truncate -s 50 client.key
+	stays_on_kernel open-key bad-key
+}
+
+@test "a key that was copied with CRLF and trailing blanks works, from server to client" {
+	sed -i 's/$/  \r/' client.key
+	SENDER=server RECEIVER=client
+	begin $MB
+	runs_on sockets tcp_side
+	finish
+}
+
+@test "FABSOCK_NETWORKS and FABSOCK_PORTS rule streams out" {
+	SETTINGS=([server]=FABSOCK_NETWORKS=198.51.100.0/24 [client]="FABSOCK_PORTS=1-65535,!$PORT")
+	stays_on_kernel network port
+}
+
+# Puts the server's address behind a gateway, as the client sees it.
+route_to_server() {
+	ADDRESS=198.51.100.1
+	on server ip address add $ADDRESS/32 dev lo
+	on client ip route add 198.51.100.0/24 via "$SERVER_IP"
+}
+
+@test "a peer behind a router is not tried by default" {
+	route_to_server
+	stays_on_kernel no-peer network
+}
+
+@test "a peer behind a router is tried when FABSOCK_NETWORKS and FABSOCK_PORTS include it" {
+	route_to_server
+	both_set FABSOCK_NETWORKS=198.51.100.0/24,192.0.2.0/24 FABSOCK_PORTS=80,4000-6000
+	begin $MB
+	runs_on sockets tcp_side
+	finish
+}
+
+add_ipv6() {
+	on server ip address add "$1::1/64" dev wire nodad || skip "this kernel has no IPv6"
+	on client ip address add "$1::2/64" dev wire nodad
+}
+
+@test "IPv6 streams are accelerated" {
+	add_ipv6 2001:db8
+	ADDRESS=2001:db8::1
+	begin $MB
+	runs_on sockets tcp_side
+	finish
+}
+
+@test "link-local IPv6 streams are accelerated, on rxd" {
+	add_ipv6 fe80
+	both_set FABSOCK_TRANSPORT=rxd
+	ADDRESS=fe80::1%wire
+	begin $MB
+	runs_on rxd udp_side
+	finish
+}
+
+@test "ends whose lists differ agree on the transport that both have" {
+	SETTINGS=([server]="FABSOCK_TRANSPORT=shm,hardware,rxd" [client]="FABSOCK_TRANSPORT=hardware,sockets,rxd")
+	begin $MB
+	runs_on rxd udp_side
+	finish
+}
+
+@test "ends with no transport in common say so" {
+	SETTINGS=([server]=FABSOCK_TRANSPORT=rxd [client]=FABSOCK_TRANSPORT=sockets)
+	stays_on_kernel no-transport no-transport
+}
+
+# The rules of docs/hosts.md, and nothing else.
+close_firewalls() {
+	both_set FABSOCK_SIDE_PORTS=27000-27009
+	fault ct state established accept || skip "this kernel has no connection tracking"
+	fault meta l4proto '{ tcp, udp }' th dport 27000-27009 accept
+	on server nft add rule inet test faults tcp dport "$PORT" accept
+	on client nft add rule inet test faults udp sport 27000-27009 udp dport 32768-60999 accept
+	fault drop
+}
+
+@test "FABSOCK_SIDE_PORTS gets both transports through a firewall" {
+	close_firewalls
+	begin $MB
+	runs_on sockets tcp_side
+	read -r server_port client_port < <(link_ports)
+	on server nft insert rule inet test faults tcp sport "$client_port" tcp dport "$server_port" reject with tcp reset
+	runs_on rxd udp_side
+	finish
+}
