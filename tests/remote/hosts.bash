@@ -20,7 +20,7 @@ hosts_possible() {
 # hold HOST COMMAND...: the command makes the namespaces, and runs its further arguments in them.
 hold() {
 	local ready parent=$BASHPID
-	read -r ready < <("${@:2}" sh -c "echo \$\$; exec tail --pid=$parent -f /dev/null" 3>&- 2>&1)
+	read -r ready < <("${@:2}" sh -c "echo \$\$; exec tail --pid=$parent -f /dev/null >/dev/null" 3>&- 2>&1)
 	HOSTS[$1]=$ready
 }
 
