@@ -35,6 +35,7 @@ include util/Makemodule.am
 include sockets_prov/Makemodule.am
 include rxd/Makemodule.am
 include tools/Makemodule.am
+include man/Makemodule.am
 include tests/Makemodule.am
 include tests/fuzz/Makemodule.am
 include tests/remote/Makemodule.am

@@ -150,7 +150,7 @@ interface_bytes() {
 # moved, headers included. SINCE is an earlier figure from interface_bytes.
 assert_off_kernel() {
 	((${#INSIDE[@]})) || skip "the results are right, but the kernel's bytes cannot be counted without a namespace"
-	local carried=$(($(interface_bytes) - ${2:-0}))
+	local carried=$(($(interface_bytes lo) - ${2:-0}))
 	((carried < $1 / 2)) || fail "the kernel carried $carried bytes, of $1"
 }
 

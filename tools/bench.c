@@ -21,7 +21,7 @@
 #include "tools/command.h"
 #include "tools/measure.h"
 
-#define DEFAULT_PORT "7471"
+#define DEFAULT_PORT "7478"
 #define GREETING "fabsock-bench-1 "
 
 enum { LONGEST_SECONDS = 60, PATIENCE_SECONDS = 30, WORKER_SECONDS = 3 * LONGEST_SECONDS + 2 * PATIENCE_SECONDS };

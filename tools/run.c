@@ -36,7 +36,7 @@ static const char usage[] = "Usage: fabsock run [OPTION...] [--] COMMAND [ARGUME
 			    "  --memory SIZE          limit on each process's rings (default 4G)\n"
 			    "  --networks LIST        accelerate only these peers: 10.0.0.0/8,!10.0.0.7\n"
 			    "  --ports LIST           accelerate only these ports: 6379,8000-8999,!8080\n"
-			    "  --side-ports RANGE     ports for side channels between hosts: 47000-47999\n"
+			    "  --side-ports RANGE     ports for side channels between hosts: 27000-27099\n"
 			    "  --key-file FILE        the key that hosts share (see fabsock keygen)\n"
 			    "  --log                  trace decisions on stderr\n"
 			    "  --log-file FILE        trace decisions at the end of FILE\n"

@@ -179,7 +179,7 @@ static const struct setting {
 	  .read = read_networks },
 	{ "FABSOCK_PORTS", "a list of up to 64 ports from 1 to 65535, such as 6379, 8000-8999, !8080",
 	  .read = read_ports },
-	{ "FABSOCK_SIDE_PORTS", "one range of ports from 1 to 65535, such as 47000-47999", .read = read_side_ports },
+	{ "FABSOCK_SIDE_PORTS", "one range of ports from 1 to 65535, such as 27000-27099", .read = read_side_ports },
 	{ "FABSOCK_KEY_FILE", PATH, .path = settings.key_file },
 	{ "FABSOCK_LOG_FILE", PATH, .path = settings.log_file },
 	{ "FABSOCK_LOG", SWITCH, .on = &settings.log },
