@@ -27,6 +27,7 @@ AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZE
 
 include rstream/base/Makemodule.am
 include rstream/link/Makemodule.am
+include rstream/provider/Makemodule.am
 include rstream/stream/Makemodule.am
 include rstream/stream/remote.am
 include rstream/socket/Makemodule.am

@@ -18,6 +18,8 @@ PKG_PROG_PKG_CONFIG
 AS_IF([test -z "$PKG_CONFIG"], [AC_MSG_ERROR([pkg-config is missing: install the package pkg-config])])
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
 	[AC_MSG_ERROR([libfabric 1.17 or later is missing: install the package libfabric-dev])])
+dnl libfabric 2 dropped FI_EP_SOCK_STREAM.
+AM_CONDITIONAL([HAVE_SOCK_STREAM], [$PKG_CONFIG --exists 'libfabric < 2'])
 PKG_CHECK_MODULES([SODIUM], [libsodium], [],
 	[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [],

@@ -1,25 +1,8 @@
 #include "rstream/link/choice.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <string.h>
 
-#include "rstream/base/hidden.h"
-#include "rstream/base/sys.h"
 #include "rstream/link/window.h"
-
-bool choice_has_hardware(void)
-{
-	_Alignas(struct dirent64) char entries[512];
-	int folder = HIDDEN(sys(openat, AT_FDCWD, "/sys/class/infiniband", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-	long length = folder < 0 ? 0 : sys(getdents64, folder, entries, sizeof entries);
-
-	hidden_close(&folder);
-	for (long at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen)
-		if (entries[at + offsetof(struct dirent64, d_name)] != '.')
-			return true;
-	return false;
-}
 
 struct fi_info *choice_hints(const struct library *library, const char *provider)
 {

@@ -4,9 +4,6 @@
 #include "rstream/link/address.h"
 #include "rstream/link/library.h"
 
-/* Whether this machine has an RDMA device at all. It does not need libfabric. */
-bool choice_has_hardware(void);
-
 /* Hints that ask for all that a link needs, and admit every mode that it honours. The name may be NULL. */
 struct fi_info *choice_hints(const struct library *library, const char *provider);
 /* Whether a link fits the limits of what fi_getinfo returned for those hints. */

@@ -236,14 +236,18 @@ static int follow(struct endpoint *endpoint, const struct tuple *anchor, const s
 	return endpoint_connect(endpoint, &peer);
 }
 
-static int create_link(struct domain *domain, const struct fabric_request *request, struct fabric_link **created)
+static struct fabric_link *create_link(const struct fabric_request *request, enum reason *why)
 {
-	struct fabric_link *self = malloc(sizeof *self);
-	int error = self ? endpoint_open(&self->endpoint, domain, request->window) : -ENOBUFS;
+	struct domain *domain = find_domain(request->transport, request->anchor);
+	struct fabric_link *self = domain ? malloc(sizeof *self) : NULL;
 
-	if (error) {
+	if (!self) {
+		*why = domain ? REASON_MEMORY : REASON_NO_PROVIDER;
+		return NULL;
+	}
+	if ((*why = opener_reason(domain, endpoint_open(&self->endpoint, domain, request->window)))) {
 		free(self);
-		return error;
+		return NULL;
 	}
 	self->owner = request->owner;
 	self->link = (struct link){
@@ -253,38 +257,38 @@ static int create_link(struct domain *domain, const struct fabric_request *reque
 		.window = request->window,
 		.state = LINK_CONNECTING,
 	};
-	*created = self;
-	return 0;
+	return self;
 }
 
-/* Makes an invitation if `made` is given, and else follows `given`. */
-static struct link *start_link(const struct fabric_request *request, struct fabric_invitation *made,
-			       const struct fabric_invitation *given, enum reason *why)
+static struct link *keep_unless(int error, struct fabric_link *self, enum reason *why)
 {
-	struct fabric_link *self = NULL;
-
-	lock(&fabric.lock);
-	struct domain *domain = find_domain(request->transport, request->anchor);
-	int error = domain ? create_link(domain, request, &self) : -FI_ENODEV;
-
-	if (!error && (error = made ? invite(&self->endpoint, made) : follow(&self->endpoint, request->anchor, given)))
-		destroy_link(self);
-	*why = !domain ? REASON_NO_PROVIDER : opener_reason(domain, error);
-	unlock(&fabric.lock);
-	if (error)
-		log_trace(request->anchor, "no %s link: error %d", path_name(request->transport->path), -error);
-	return error ? NULL : &self->link;
+	if (!error)
+		return &self->link;
+	log_trace(NULL, "libfabric could not start a link: error %d", -error);
+	*why = opener_reason(self->endpoint.domain, error);
+	destroy_link(self);
+	return NULL;
 }
 
 struct link *fabric_listen(const struct fabric_request *request, struct fabric_invitation *invitation, enum reason *why)
 {
-	return start_link(request, invitation, NULL, why);
+	lock(&fabric.lock);
+	struct fabric_link *self = create_link(request, why);
+	struct link *link = self ? keep_unless(invite(&self->endpoint, invitation), self, why) : NULL;
+
+	unlock(&fabric.lock);
+	return link;
 }
 
 struct link *fabric_connect(const struct fabric_request *request, const struct fabric_invitation *invitation,
 			    enum reason *why)
 {
-	return start_link(request, NULL, invitation, why);
+	lock(&fabric.lock);
+	struct fabric_link *self = create_link(request, why);
+	struct link *link = self ? keep_unless(follow(&self->endpoint, request->anchor, invitation), self, why) : NULL;
+
+	unlock(&fabric.lock);
+	return link;
 }
 
 static struct endpoint *find_invited(struct domain *domain, const struct greeting *greeting)

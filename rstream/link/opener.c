@@ -1,12 +1,15 @@
 #include "rstream/link/opener.h"
 
+#include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/base/lock.h"
+#include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
+#include "rstream/base/sys.h"
 #include "rstream/link/choice.h"
 #include "rstream/link/loader.h"
 
@@ -55,6 +58,20 @@ static void wait_at_exit(void)
 	unlock(&opening);
 }
 
+/* Most machines have no RDMA device, and they are spared the loading of libfabric. */
+static bool has_rdma_device(void)
+{
+	_Alignas(struct dirent64) char entries[512];
+	int folder = HIDDEN(sys(openat, AT_FDCWD, "/sys/class/infiniband", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+	long length = folder < 0 ? 0 : sys(getdents64, folder, entries, sizeof entries);
+
+	hidden_close(&folder);
+	for (long at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen)
+		if (entries[at + offsetof(struct dirent64, d_name)] != '.')
+			return true;
+	return false;
+}
+
 static enum path bundled_path(const struct transport *transport, const char *name)
 {
 	if (transport->path == PATH_SOCKETS || !strcmp(name, "fabsock_sockets"))
@@ -73,7 +90,7 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 	bool hardware = transport->path == PATH_HARDWARE;
 	enum path bundled = bundled_path(transport, name);
 
-	if (hardware && (address_is_loopback(local) || !choice_has_hardware()))
+	if (hardware && (address_is_loopback(local) || !has_rdma_device()))
 		return REASON_NO_PROVIDER;
 	if (inherited_devices && (hardware || !strcmp(name, "verbs")))
 		return REASON_NO_PROVIDER;

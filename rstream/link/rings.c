@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 
 enum { MOST_SPARES = 8, WORDS_SIZE = sizeof(uint32_t) * 2 * RINGS_WORDS };
@@ -31,7 +30,7 @@ static void destroy(struct rings *rings)
 {
 	if (rings->local)
 		fi_close(&rings->local->fid);
-	pages_put(rings->rx, mapped_size(rings->window));
+	munmap(rings->rx, mapped_size(rings->window));
 	free(rings);
 }
 
@@ -39,7 +38,9 @@ static int create(struct rings_pool *pool, uint32_t window, struct rings **creat
 {
 	struct rings *rings = calloc(1, sizeof *rings);
 
-	if (!rings || !(rings->rx = pages_get(mapped_size(window)))) {
+	if (rings)
+		rings->rx = mmap(NULL, mapped_size(window), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (!rings || rings->rx == MAP_FAILED) {
 		free(rings);
 		return -ENOBUFS;
 	}

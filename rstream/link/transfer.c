@@ -170,6 +170,8 @@ static void take_word(struct endpoint *endpoint, uint32_t word)
 
 	if (!window_accept(window, word)) {
 		transfer_stop(endpoint, -EPROTO);
+	} else if (window->peer_has_left) {
+		transfer_stop(endpoint, -FI_ESHUTDOWN);
 	} else if (window->acked != load_relaxed(&endpoint->acked) ||
 		   window->received != load_relaxed(&endpoint->received)) {
 		store_release(&endpoint->acked, window->acked);

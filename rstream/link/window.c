@@ -61,7 +61,13 @@ bool window_next(const struct window *window, struct window_message *message)
 {
 	uint32_t length = sendable(window);
 
-	if (window->must_listen || (!length && !update_is_due(window)))
+	if (window->must_listen || window->has_left)
+		return false;
+	if (window->leaving && !length && window->credits > WINDOW_RESERVED) {
+		*message = (struct window_message){ .word = WINDOW_FAREWELL };
+		return true;
+	}
+	if (!length && !update_is_due(window))
 		return false;
 
 	uint32_t units = (window->consumed - window->credited) >> __builtin_ctz(window->size / WINDOW_UNITS);
@@ -79,6 +85,7 @@ void window_commit(struct window *window, const struct window_message *message)
 	window->owed -= receives_in(message->word);
 	window->credits--;
 	window->must_speak = false;
+	window->has_left = message->word == WINDOW_FAREWELL;
 }
 
 bool window_accept(struct window *window, uint32_t word)
@@ -87,6 +94,10 @@ bool window_accept(struct window *window, uint32_t word)
 
 	if (window->owed == window->receives)
 		return false;
+	if (word == WINDOW_FAREWELL) {
+		window->peer_has_left = true;
+		return true;
+	}
 	if (length > WINDOW_LONGEST_WRITE || length > room_before_wrap(window, window->received) ||
 	    window->received + length > window->credited + window->size)
 		return false;

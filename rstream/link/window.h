@@ -10,6 +10,7 @@ enum {
 	WINDOW_SMALLEST = 4 << 10,
 	WINDOW_LARGEST = 1 << 30,
 	WINDOW_LONGEST_WRITE = 256 << 10,
+	WINDOW_FAREWELL = (1 << 19) - 1, /* a word that no write has */
 	WINDOW_UNITS = 64, /* ring bytes come back in whole 64ths of the ring */
 	WINDOW_RESERVED = 2, /* credits that data may not use */
 	WINDOW_FEWEST_RECEIVES = 8,
@@ -25,6 +26,8 @@ struct window {
 	uint32_t credits, peer_receives; /* messages that we may send, now and at most */
 	uint32_t owed, receives; /* receives that the peer has used and not got back, and all of ours */
 	bool must_speak, must_listen; /* iWARP lets the accepting end send only after it has received */
+	/* A stream with no anchor ends with a farewell behind its last byte. */
+	bool leaving, has_left, peer_has_left;
 };
 
 struct window_message {

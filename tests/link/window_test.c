@@ -151,6 +151,24 @@ static void the_accepting_end_waits_to_be_spoken_to(void **state)
 	assert_int_equal(ends[0].window.received, 5);
 }
 
+static void the_farewell_follows_the_last_byte(void **state)
+{
+	struct end ends[2];
+
+	(void)state;
+	open_ends(ends, SIZE, RECEIVES, RECEIVES);
+	for (int i = 0; i < 100; i++) {
+		ends[0].window.written++;
+		send_one(&ends[0]);
+	}
+	ends[0].window.leaving = true;
+	assert_false(send_one(&ends[0]));
+	settle(ends);
+	assert_true(ends[1].window.peer_has_left);
+	assert_int_equal(ends[1].window.received, 100);
+	assert_int_equal(ends[0].wire[(ends[0].sent - 1) % WINDOW_MOST_RECEIVES], WINDOW_FAREWELL);
+}
+
 static void assert_refused(struct window *window, uint32_t word)
 {
 	struct window before;
@@ -234,6 +252,7 @@ int main(void)
 		cmocka_unit_test(an_exchange_costs_one_message_each_way),
 		cmocka_unit_test(writes_that_wait_for_credits_leave_together),
 		cmocka_unit_test(the_accepting_end_waits_to_be_spoken_to),
+		cmocka_unit_test(the_farewell_follows_the_last_byte),
 		cmocka_unit_test(words_that_break_a_rule_change_nothing),
 		cmocka_unit_test(a_greeting_has_the_documented_bytes),
 		cmocka_unit_test(bad_greetings_are_refused),

@@ -1,0 +1,158 @@
+/* Progress and waiting, across all the core domains of a fabric. */
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/provider/provider.h"
+
+int carrier_open(struct stream_fabric *fabric, const struct fi_info *info, struct carrier **opened)
+{
+	struct fi_info *core = info_find_core(info);
+
+	if (!core)
+		return -FI_EADDRNOTAVAIL;
+
+	struct carrier *carrier = calloc(1, sizeof *carrier);
+
+	if (!carrier) {
+		fi_freeinfo(core);
+		return -FI_ENOMEM;
+	}
+
+	int error = domain_open(&carrier->domain, &linked_library, core, fabric->wait_set);
+
+	if (error) {
+		free(carrier);
+		return error;
+	}
+	carrier->users = 1;
+	TAILQ_INSERT_TAIL(&fabric->carriers, carrier, in_fabric);
+	*opened = carrier;
+	return 0;
+}
+
+void carrier_release(struct stream_fabric *fabric, struct carrier *carrier)
+{
+	if (!carrier || --carrier->users)
+		return;
+	TAILQ_REMOVE(&fabric->carriers, carrier, in_fabric);
+	domain_close(&carrier->domain);
+	free(carrier);
+}
+
+static void report_changes(struct domain *domain)
+{
+	for (struct endpoint *endpoint; (endpoint = transfer_next_changed(domain));)
+		connection_changed(container_of(endpoint, struct connection, endpoint));
+}
+
+static void serve_events(struct carrier *carrier)
+{
+	struct domain_event event;
+
+	while (domain_next_event(&carrier->domain, &event)) {
+		if (event.kind != DOMAIN_REQUEST)
+			endpoint_dispatch(&carrier->domain, &event);
+		else if (carrier->listener)
+			listener_take_request(carrier->listener, &event);
+		else
+			fi_freeinfo(event.request);
+		report_changes(&carrier->domain);
+	}
+}
+
+void engine_progress(struct stream_fabric *fabric, bool with_events)
+{
+	struct carrier *carrier;
+
+	TAILQ_FOREACH(carrier, &fabric->carriers, in_fabric) {
+		if (with_events)
+			serve_events(carrier);
+		transfer_progress(&carrier->domain);
+		report_changes(&carrier->domain);
+	}
+}
+
+bool engine_may_sleep(struct stream_fabric *fabric)
+{
+	struct carrier *carrier;
+
+	engine_progress(fabric, true);
+	TAILQ_FOREACH(carrier, &fabric->carriers, in_fabric)
+		if (!TAILQ_EMPTY(&carrier->domain.refused) || !domain_may_sleep(&carrier->domain))
+			return false;
+	return true;
+}
+
+bool engine_wait(struct stream_fabric *fabric, struct waiter *waiter, uint64_t deadline)
+{
+	struct pollfd wait = { .fd = -1, .events = POLLIN };
+	uint64_t left = clock_left(deadline);
+
+	if (!left)
+		return false;
+	if (waiter_get_fd(fabric, waiter, &wait.fd))
+		left = least(left, MILLISECOND);
+	waiter_arm(waiter);
+
+	struct timespec timeout = clock_timespec(engine_may_sleep(fabric) ? least(left, 1000 * SECOND) : 0);
+
+	pthread_mutex_unlock(&fabric->lock);
+	ppoll(&wait, 1, &timeout, NULL);
+	pthread_mutex_lock(&fabric->lock);
+	return true;
+}
+
+static int open_waiter(struct stream_fabric *fabric, struct waiter *waiter)
+{
+	struct epoll_event event = { .events = EPOLLIN };
+
+	waiter->open = true;
+	waiter->set = epoll_create1(EPOLL_CLOEXEC);
+	waiter->bell = waiter->set < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (waiter->bell >= 0 && !epoll_ctl(waiter->set, EPOLL_CTL_ADD, waiter->bell, &event) &&
+	    !epoll_ctl(waiter->set, EPOLL_CTL_ADD, fabric->wait_set, &event))
+		return 0;
+
+	int error = -errno;
+
+	waiter_close(waiter);
+	return error;
+}
+
+int waiter_get_fd(struct stream_fabric *fabric, struct waiter *waiter, int *fd)
+{
+	int error = waiter->open ? 0 : open_waiter(fabric, waiter);
+
+	if (!error)
+		*fd = waiter->set;
+	return error;
+}
+
+void waiter_arm(struct waiter *waiter)
+{
+	if (waiter->rung)
+		eventfd_read(waiter->bell, &(eventfd_t){ 0 });
+	waiter->rung = false;
+	waiter->armed = waiter->open;
+}
+
+void waiter_wake(struct waiter *waiter)
+{
+	if (waiter->armed)
+		waiter->rung = !eventfd_write(waiter->bell, 1);
+	waiter->armed = false;
+}
+
+void waiter_close(struct waiter *waiter)
+{
+	if (waiter->open && waiter->set >= 0)
+		close(waiter->set);
+	if (waiter->open && waiter->bell >= 0)
+		close(waiter->bell);
+	*waiter = (struct waiter){ 0 };
+}

@@ -1,0 +1,208 @@
+/* The passive endpoint and its connection requests. */
+#include <stdlib.h>
+
+#include "rstream/provider/provider.h"
+
+static struct listener *listener_of(struct fid *fid)
+{
+	return container_of(fid, struct listener, fid.fid);
+}
+
+struct request *request_find(struct stream_fabric *fabric, const struct fid *handle)
+{
+	struct request *request;
+
+	TAILQ_FOREACH(request, &fabric->requests, in_fabric)
+		if (&request->fid == handle)
+			break;
+	return request;
+}
+
+void request_free(struct stream_fabric *fabric, struct request *request)
+{
+	TAILQ_REMOVE(&fabric->requests, request, in_fabric);
+	fi_freeinfo(request->core_info);
+	free(request);
+}
+
+void request_reject(struct stream_fabric *fabric, struct request *request)
+{
+	fi_reject(request->carrier->domain.passive, request->core_info->handle, NULL, 0);
+	request_free(fabric, request);
+}
+
+static struct fi_info *describe_request(const struct listener *listener, struct request *request)
+{
+	struct fi_info *info = fi_dupinfo(listener->info);
+	union address peer;
+
+	if (!info)
+		return NULL;
+	info->handle = &request->fid;
+	if (address_parse(&peer, request->core_info->dest_addr, request->core_info->dest_addrlen))
+		address_store(&peer, &info->dest_addr, &info->dest_addrlen);
+	return info;
+}
+
+void listener_take_request(struct listener *listener, const struct domain_event *event)
+{
+	struct request *request = calloc(1, sizeof *request);
+	struct fi_info *info;
+
+	if (!request) {
+		fi_reject(listener->carrier->domain.passive, event->request->handle, NULL, 0);
+		fi_freeinfo(event->request);
+		return;
+	}
+	request->fid.fclass = FI_CLASS_CONNREQ;
+	request->carrier = listener->carrier;
+	request->core_info = event->request;
+	TAILQ_INSERT_TAIL(&listener->fabric->requests, request, in_fabric);
+	if (!greeting_decode(&request->greeting, event->data, event->length) &&
+	    (info = describe_request(listener, request)))
+		events_post(listener->events, FI_CONNREQ, &listener->fid.fid, info, 0);
+	else
+		request_reject(listener->fabric, request);
+}
+
+static int start_listening(struct listener *listener)
+{
+	struct carrier *carrier;
+	union address name;
+
+	if (!listener->events)
+		return -FI_ENOEQ;
+	if (listener->carrier)
+		return -FI_EOPBADSTATE;
+	if (!address_parse(&name, listener->info->src_addr, listener->info->src_addrlen))
+		return -FI_EADDRNOTAVAIL;
+
+	int error = carrier_open(listener->fabric, listener->info, &carrier);
+
+	if (error)
+		return error;
+	carrier->domain.local = name;
+	if ((error = domain_listen(&carrier->domain, address_port(&name), address_port(&name)))) {
+		carrier_release(listener->fabric, carrier);
+		return error;
+	}
+	carrier->listener = listener;
+	listener->carrier = carrier;
+	return 0;
+}
+
+static int listen_for_requests(struct fid_pep *fid)
+{
+	struct listener *listener = listener_of(&fid->fid);
+
+	pthread_mutex_lock(&listener->fabric->lock);
+	int error = start_listening(listener);
+
+	pthread_mutex_unlock(&listener->fabric->lock);
+	return error;
+}
+
+static int reject(struct fid_pep *fid, struct fid *handle, const void *data, size_t length)
+{
+	struct stream_fabric *fabric = listener_of(&fid->fid)->fabric;
+
+	(void)data, (void)length;
+	pthread_mutex_lock(&fabric->lock);
+	struct request *request = request_find(fabric, handle);
+	int error = request ? 0 : -FI_EINVAL;
+
+	if (request)
+		request_reject(fabric, request);
+	pthread_mutex_unlock(&fabric->lock);
+	return error;
+}
+
+static int set_name(struct fid *fid, void *name, size_t length)
+{
+	struct listener *listener = listener_of(fid);
+	union address address;
+
+	if (listener->carrier)
+		return -FI_EOPBADSTATE;
+	if (!address_parse(&address, name, length))
+		return -FI_EINVAL;
+	return address_store(&address, &listener->info->src_addr, &listener->info->src_addrlen) ? 0 : -FI_ENOMEM;
+}
+
+static int get_name(struct fid *fid, void *name, size_t *length)
+{
+	struct listener *listener = listener_of(fid);
+	union address address;
+
+	if (listener->carrier)
+		address = listener->carrier->domain.local;
+	else
+		address_parse(&address, listener->info->src_addr, listener->info->src_addrlen);
+	return info_copy_address(&address, name, length);
+}
+
+static int bind_queue(struct fid *fid, struct fid *queue, uint64_t flags)
+{
+	(void)flags;
+	return events_bind(listener_of(fid)->fabric, &listener_of(fid)->events, queue);
+}
+
+static void stop_listening(struct stream_fabric *fabric, struct carrier *carrier)
+{
+	for (struct request *request = TAILQ_FIRST(&fabric->requests), *next; request; request = next) {
+		next = TAILQ_NEXT(request, in_fabric);
+		if (request->carrier == carrier)
+			request_reject(fabric, request);
+	}
+	fi_close(&carrier->domain.passive->fid);
+	carrier->domain.passive = NULL;
+	carrier->listener = NULL;
+	carrier_release(fabric, carrier);
+}
+
+static int close_listener(struct fid *fid)
+{
+	struct listener *listener = listener_of(fid);
+	struct stream_fabric *fabric = listener->fabric;
+
+	pthread_mutex_lock(&fabric->lock);
+	if (listener->carrier)
+		stop_listening(fabric, listener->carrier);
+	events_unbind(listener->events, fid);
+	fabric->users--;
+	pthread_mutex_unlock(&fabric->lock);
+	fi_freeinfo(listener->info);
+	free(listener);
+	return 0;
+}
+
+static struct fi_ops fid_operations = FID_OPERATIONS(close_listener, bind_queue, no_control);
+
+static struct fi_ops_cm operations = {
+	.size = offsetof(struct fi_ops_cm, join),
+	.setname = set_name,
+	.getname = get_name,
+	.listen = listen_for_requests,
+	.reject = reject,
+	UNSUPPORTED(fi_ops_cm, getpeer),
+	UNSUPPORTED(fi_ops_cm, connect),
+	UNSUPPORTED(fi_ops_cm, accept),
+	UNSUPPORTED(fi_ops_cm, shutdown),
+};
+
+int listener_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_pep **fid, void *context)
+{
+	struct listener *listener = calloc(1, sizeof *listener);
+
+	if (!listener || !(listener->info = fi_dupinfo(info))) {
+		free(listener);
+		return -FI_ENOMEM;
+	}
+	listener->fid = (struct fid_pep){ { FI_CLASS_PEP, context, &fid_operations }, &endpoint_options, &operations };
+	listener->fabric = container_of(fabric, struct stream_fabric, fid);
+	pthread_mutex_lock(&listener->fabric->lock);
+	listener->fabric->users++;
+	pthread_mutex_unlock(&listener->fabric->lock);
+	*fid = &listener->fid;
+	return 0;
+}

@@ -1,0 +1,23 @@
+#!/usr/bin/env bats
+# The link's C tests, on each provider that needs no device.
+
+load ../helpers
+
+# on_core NAME: the fabsock_rstream provider's tests.
+on_core() {
+	[[ -x $BUILD/tests/link/provider_test ]] || skip "this libfabric has no FI_EP_SOCK_STREAM"
+	FI_PROVIDER_PATH=$BUILD/rstream/provider/.libs:$BUILD/sockets_prov/.libs:$BUILD/rxd/.libs \
+		limited "$BUILD/tests/link/provider_test" "$1"
+}
+
+@test "links work on libfabric's tcp provider" {
+	limited "$BUILD/tests/link/fabric_test" ofi:tcp
+}
+
+@test "links work without CQ data, as on iWARP" {
+	FABSOCK_TEST_IWARP=1 limited "$BUILD/tests/link/fabric_test" ofi:tcp
+}
+
+@test "fabsock_rstream works on libfabric's tcp provider" {
+	on_core tcp
+}
