@@ -1,0 +1,168 @@
+#!/usr/bin/env bats
+# Runs inside the guest: see `make check-rdma`. The tag `short` marks what CI runs, and `siw` what also runs on iWARP.
+
+load ../helpers
+
+ADDRESS=192.0.2.1
+DEVICE=/sys/class/infiniband/rdma0
+MB=$((1 << 20))
+export DEADLINE=300
+
+setup() {
+	[[ ${RDMA_DEVICE:-} ]] || fail "these tests run only in the guest"
+	[[ -e $DEVICE ]] || rdma link add rdma0 type "$RDMA_DEVICE" netdev d0
+	[[ $RDMA_DEVICE != rxe ]] || echo 0 >"$DEVICE/ports/1/hw_counters/lifespan"
+	cd "$BATS_TEST_TMPDIR" || return
+	PORT=$(free_port)
+	PACKETS=$(device_packets)
+	export FABSOCK_TRANSPORT=hardware
+}
+
+teardown() {
+	stop_all
+	[[ ! -e trace ]] || tail -n 30 trace
+}
+
+device_packets() {
+	if [[ $RDMA_DEVICE == rxe ]]; then cat "$DEVICE/ports/1/hw_counters/sent_pkts"; else echo 0; fi
+}
+
+# device_has_sent PACKETS: since the test began. siw has no counters.
+device_has_sent() {
+	[[ $RDMA_DEVICE != rxe ]] || (($(device_packets) - PACKETS >= $1))
+}
+
+# conformance [NAME...]
+conformance() {
+	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=60 \
+		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
+	device_has_sent 100
+}
+
+# cases_in FILE...
+cases_in() {
+	(cd "$SOURCE/tests/conformance/cases" && sed -n '/^@case/{n;s/^def \([a-z0-9_]*\).*/\1/p}' "$@")
+}
+
+# begin_transfer [WRAPPER...]: a stream that flows until finish_transfer.
+begin_transfer() {
+	local traffic=(env FABSOCK_LOG_FILE="$PWD/trace" LD_PRELOAD="$PRELOAD" "$BUILD/tests/remote/traffic")
+	start receiver "$@" "${traffic[@]}" listen "$ADDRESS" "$PORT" receive
+	RECEIVER=$STARTED
+	wait_for_port "$PORT"
+	start sender "$@" "${traffic[@]}" connect "$ADDRESS" "$PORT" send "$MB" gate
+}
+
+finish_transfer() {
+	touch gate
+	wait_until has_ended "$RECEIVER"
+	wait_until has_ended "$STARTED"
+	[[ $(<sender.log) =~ ^[0-9]+\ [0-9a-f]{32}$ ]]
+	assert_equal "$(head -n 1 receiver.log)" "$(<sender.log)"
+}
+
+# Bytes cross the loopback interface, but not in the stream's own connection.
+has_left_the_kernel() {
+	local kernel interface
+	kernel=$(kernel_bytes "$PORT") interface=$(interface_bytes)
+	sleep 0.5
+	((kernel == $(kernel_bytes "$PORT") && $(interface_bytes) > interface + MB / 4))
+}
+
+is_on_rdma() {
+	(($(rdma resource show qp | grep -c 'type RC') == 2)) || return
+	if [[ $RDMA_DEVICE == rxe ]]; then device_has_sent 2000; else has_left_the_kernel; fi
+}
+
+kernel_has_carried() {
+	(($(kernel_bytes "$PORT") >= $1))
+}
+
+# bats test_tags=short, siw
+@test "links work on verbs" {
+	limited "$BUILD/tests/link/fabric_test" hardware "::ffff:$ADDRESS"
+	device_has_sent 1000
+}
+
+# bats test_tags=siw
+@test "fabsock_rstream works on verbs" {
+	[[ -x $BUILD/tests/link/provider_test ]] || skip "this libfabric has no FI_EP_SOCK_STREAM"
+	FI_PROVIDER_PATH=$BUILD/rstream/provider/.libs limited "$BUILD/tests/link/provider_test" verbs "$ADDRESS"
+	device_has_sent 1000
+}
+
+# bats test_tags=siw
+@test "the transfer and closing cases pass" {
+	local names
+	mapfile -t names < <(cases_in 1_transfer.py 2_closing.py)
+	conformance "${names[@]}"
+}
+
+@test "the waiting and process cases pass" {
+	local names
+	mapfile -t names < <(cases_in 3_waiting.py 4_processes.py)
+	conformance "${names[@]}"
+}
+
+# bats test_tags=short
+@test "Redis counts every request" {
+	need redis-server redis-benchmark redis-cli
+	start_preloaded redis redis-server --bind "$ADDRESS" --port "$PORT" --save '' --protected-mode no
+	wait_for_port "$PORT"
+	local total=0
+	until device_has_sent 10000; do
+		((total < 200000)) || fail "RDMA carried too little"
+		preloaded redis-benchmark -h "$ADDRESS" -p "$PORT" -q -c 4 -n 10000 incr counter
+		((total += 10000))
+	done
+	assert_equal "$(preloaded redis-cli -h "$ADDRESS" -p "$PORT" get counter)" "$total"
+}
+
+@test "nginx sends a file to curl" {
+	need nginx curl
+	local kind paths=
+	for kind in client_body proxy fastcgi uwsgi scgi; do
+		paths+="${kind}_temp_path $PWD/$kind; "
+	done
+	head -c "$MB" /dev/urandom >file
+	echo "daemon off; user root; pid $PWD/pid; error_log stderr; events {}
+		http { access_log off; sendfile on; root $PWD; $paths server { listen $ADDRESS:$PORT; } }" >nginx.conf
+	start_preloaded nginx nginx -e stderr -c "$PWD/nginx.conf"
+	wait_for_port "$PORT"
+	assert_equal "$(preloaded FABSOCK_UPGRADE_WAIT=60000 curl -sSf "http://$ADDRESS:$PORT/file?[1-100]" | cksum)" \
+		"$(for _ in {1..100}; do echo file; done | xargs cat | cksum)"
+	# A packet holds 4 KiB at most.
+	device_has_sent $((25 * MB / 4096))
+}
+
+# bats test_tags=short, siw
+@test "deleting the device in mid-transfer loses nothing" {
+	begin_transfer
+	wait_until is_on_rdma
+	local before
+	before=$(kernel_bytes "$PORT")
+	limited rdma link delete rdma0
+	wait_until kernel_has_carried $((before + 4 * MB))
+	finish_transfer
+}
+
+# bats test_tags=short
+@test "without locked memory a stream stays on the kernel, and the reason names the limit" {
+	begin_transfer setpriv --bounding-set -ipc_lock prlimit --memlock=65536
+	wait_until grep -q memlock trace
+	finish_transfer
+}
+
+@test "without locked memory a stream takes the next transport" {
+	FABSOCK_TRANSPORT=hardware,sockets begin_transfer setpriv --bounding-set -ipc_lock prlimit --memlock=65536
+	wait_until has_left_the_kernel
+	finish_transfer
+	assert_equal "$(device_packets)" "$PACKETS"
+}
+
+@test "without the device a stream takes the next transport" {
+	rdma link delete rdma0
+	FABSOCK_TRANSPORT=hardware,sockets begin_transfer
+	wait_until has_left_the_kernel
+	finish_transfer
+}
