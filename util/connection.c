@@ -1,0 +1,178 @@
+/* The life of a connection. */
+#include "util/connection.h"
+
+#include "util/event_queue.h"
+
+/* How long a peer that has connected may take to say what it wants. */
+#define PATIENCE (30 * SECOND)
+
+static void do_work(struct task *task)
+{
+	struct connection *connection = owner_of(task, struct connection, work);
+
+	if (!connection->failure)
+		connection_flush(connection);
+	if (connection->failure)
+		connection_abort(connection, connection->failure);
+	else if (connection->state == CONNECTION_REJECTING && list_empty(&connection->sending))
+		connection_close(connection, FI_ECANCELED);
+}
+
+static void lose_patience(struct timer *timer)
+{
+	connection_fail(owner_of(timer, struct connection, patience), FI_ETIMEDOUT);
+}
+
+static struct connection *create(struct fabric *fabric, struct channel *channel, struct list *owner)
+{
+	struct connection *connection = calloc(1, sizeof(*connection));
+
+	if (!connection)
+		return NULL;
+	connection->fabric = fabric;
+	connection->channel = channel;
+	connection->peer = channel->peer;
+	connection->patience.expired = lose_patience;
+	channel->connection = connection;
+	task_init(&connection->work, do_work);
+	list_init(&connection->held);
+	list_init(&connection->sending);
+	list_init(&connection->awaiting);
+	list_append(&fabric->connections, &connection->in_fabric);
+	list_append(owner, &connection->in_owner);
+	connection_init_input(connection);
+	return connection;
+}
+
+struct connection *connection_answer(struct fabric *fabric, struct channel *channel, struct list *owner)
+{
+	struct connection *connection = create(fabric, channel, owner);
+
+	if (connection)
+		timer_start(&fabric->loop, &connection->patience, loop_now() + PATIENCE);
+	return connection;
+}
+
+int connection_dial(struct endpoint *endpoint, struct channel *channel, enum frame_type type, const void *data,
+		    size_t length, struct connection **result)
+{
+	struct connection *connection = create(endpoint->domain->fabric, channel, &endpoint->connections);
+
+	if (!connection) {
+		channel->ops->close(channel);
+		return -FI_ENOMEM;
+	}
+	if (connection_greet(connection, type, data, length)) {
+		connection_close(connection, FI_ECANCELED);
+		return -FI_ENOMEM;
+	}
+	connection->endpoint = endpoint;
+	connection->dialled = true;
+	connection->state = type == FRAME_CONNECT ? CONNECTION_DIALLING : CONNECTION_OPEN;
+	*result = connection;
+	return 0;
+}
+
+void connection_reject(struct connection *connection, const void *data, size_t length)
+{
+	connection->state = CONNECTION_REJECTING;
+	if (!connection->channel || connection_greet(connection, FRAME_REJECT, data, length))
+		connection_close(connection, FI_ECANCELED);
+}
+
+void connection_fail(struct connection *connection, int error)
+{
+	if (!connection->failure)
+		connection->failure = error;
+	task_schedule(&connection->fabric->loop, &connection->work);
+}
+
+void channel_ended(struct channel *channel, int error)
+{
+	connection_fail(channel->connection, error ? -error : FI_ENOTCONN);
+}
+
+void channel_writable(struct channel *channel)
+{
+	struct connection *connection = channel->connection;
+
+	connection->blocked = false;
+	if (!list_empty(&connection->sending))
+		task_schedule(&connection->fabric->loop, &connection->work);
+}
+
+static void stop(struct connection *connection, int error)
+{
+	char peer[ADDRESS_TEXT_SIZE];
+
+	if (error != FI_ECANCELED && error != FI_ENOTCONN) {
+		address_print(&connection->peer, peer);
+		FI_WARN(connection->fabric->transport->provider, FI_LOG_EP_CTRL, "connection with %s ended: %s\n", peer,
+			fi_strerror(error));
+	}
+	peers_forget(connection);
+	connection_drop_output(connection, error);
+	connection_drop_input(connection, error);
+	task_cancel(&connection->work);
+	timer_stop(&connection->fabric->loop, &connection->patience);
+	if (connection->channel)
+		connection->channel->ops->close(connection->channel);
+	connection->channel = NULL;
+}
+
+void connection_close(struct connection *connection, int error)
+{
+	stop(connection, error);
+	list_remove(&connection->in_fabric);
+	list_remove(&connection->in_owner);
+	free(connection);
+}
+
+static void report_end(struct connection *connection, int error)
+{
+	struct endpoint *endpoint = connection->endpoint;
+	struct fi_eq_entry entry = { &endpoint->fid.fid, endpoint->fid.fid.context, 0 };
+
+	inbox_cancel_all(&endpoint->own_inbox, error == FI_ENOTCONN ? FI_ECANCELED : error);
+	if (error == FI_ECANCELED)
+		return;
+	if (connection->state == CONNECTION_DIALLING)
+		event_report_error(endpoint->events, entry, error == FI_ENOTCONN ? FI_ECONNREFUSED : error, NULL, 0);
+	else if (connection->state == CONNECTION_OPEN)
+		event_report_connection(endpoint->events, FI_SHUTDOWN, entry.fid, NULL, NULL, 0);
+}
+
+void connection_abort(struct connection *connection, int error)
+{
+	if (connection->state == CONNECTION_REQUESTED) {
+		stop(connection, error); /* fi_accept will tell */
+	} else if (connection->endpoint && connection->endpoint->type == FI_EP_MSG) {
+		stop(connection, error);
+		report_end(connection, error);
+		connection->state = CONNECTION_ENDED;
+	} else {
+		connection_close(connection, error);
+	}
+}
+
+bool connection_uses_region(const struct connection *connection, const struct region *region)
+{
+	list_for_each(node, &connection->sending)
+		if (grant_covers(&owner_of(node, struct operation, link)->grant, region))
+			return true;
+	return grant_covers(&connection->input.grant, region);
+}
+
+static bool any_posted_by(const struct list *operations, const struct endpoint *context)
+{
+	list_for_each(node, operations)
+		if (owner_of(node, struct operation, link)->notice.endpoint == context)
+			return true;
+	return false;
+}
+
+bool connection_serves(const struct connection *connection, const struct endpoint *context)
+{
+	return connection->input.receiver == context || any_posted_by(&connection->held, context) ||
+	       any_posted_by(&connection->sending, context) || any_posted_by(&connection->awaiting, context);
+}

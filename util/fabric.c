@@ -1,0 +1,139 @@
+#include "util/fabric.h"
+
+#include "util/connection.h"
+#include "util/event_queue.h"
+#include "util/object.h"
+#include "util/passive.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum { SPARE_LIMIT = 1024 };
+
+void fabric_hold(struct fabric *fabric, unsigned *parent_users)
+{
+	loop_lock(&fabric->loop);
+	++*parent_users;
+	loop_unlock(&fabric->loop);
+}
+
+int fabric_release(struct fabric *fabric, unsigned *parent_users, const unsigned *own_users)
+{
+	int error;
+
+	loop_lock(&fabric->loop);
+	error = *own_users ? -FI_EBUSY : 0;
+	*parent_users -= !error;
+	loop_unlock(&fabric->loop);
+	return error;
+}
+
+static void *progress_thread(void *argument)
+{
+	struct fabric *fabric = argument;
+	struct pollfd fds[] = { { fabric->stop_fd, POLLIN, 0 }, { fabric->loop.epoll_fd, POLLIN, 0 } };
+
+	while (poll(fds, 2, -1) < 0 || !fds[0].revents) {
+		loop_lock(&fabric->loop);
+		loop_survey(&fabric->loop);
+		loop_unlock(&fabric->loop);
+	}
+	return NULL;
+}
+
+static int start_thread(struct fabric *fabric)
+{
+	sigset_t all, before;
+	int error;
+
+	fabric->stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (fabric->stop_fd < 0)
+		return -errno;
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	error = pthread_create(&fabric->thread, NULL, progress_thread, fabric);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (error) {
+		close(fabric->stop_fd);
+		fabric->stop_fd = -1;
+	}
+	return -error;
+}
+
+int fabric_meet_progress(struct fabric *fabric, const struct fi_info *info)
+{
+	const struct fi_domain_attr *attr = info->domain_attr;
+	int error = 0;
+
+	if (!attr || (attr->data_progress != FI_PROGRESS_AUTO && attr->control_progress != FI_PROGRESS_AUTO))
+		return 0;
+	loop_lock(&fabric->loop);
+	if (fabric->stop_fd < 0)
+		error = start_thread(fabric);
+	loop_unlock(&fabric->loop);
+	return error;
+}
+
+static int close_fabric(struct fid *fid)
+{
+	struct fabric *fabric = owner_of(fid, struct fabric, fid.fid);
+	unsigned no_parent = 1;
+
+	if (fabric_release(fabric, &no_parent, &fabric->users))
+		return -FI_EBUSY;
+	if (fabric->stop_fd >= 0) {
+		eventfd_write(fabric->stop_fd, 1);
+		pthread_join(fabric->thread, NULL);
+		close(fabric->stop_fd);
+	}
+	/* What remains are requests that were neither accepted nor rejected. */
+	while (!list_empty(&fabric->connections))
+		connection_close(owner_of(list_pop(&fabric->connections), struct connection, in_fabric), FI_ECANCELED);
+	if (fabric->transport->close)
+		fabric->transport->close(fabric->network);
+	loop_close(&fabric->loop);
+	buffer_pool_drain(&fabric->operations);
+	buffer_pool_drain(&fabric->receives);
+	free(fabric->network);
+	free(fabric);
+	return 0;
+}
+
+static struct fi_ops object_ops = OBJECT_OPS(close_fabric, object_no_bind, object_no_control);
+
+static struct fi_ops_fabric fabric_ops = {
+	.size = sizeof(struct fi_ops_fabric),
+	.domain = domain_open,
+	.passive_ep = passive_open,
+	.eq_open = event_queue_open,
+	.wait_open = wait_set_open,
+	.trywait = wait_try,
+};
+
+int provider_open_fabric(const struct transport *transport, const struct fi_fabric_attr *attr,
+			 struct fid_fabric **result, void *context)
+{
+	struct fabric *fabric = calloc(1, sizeof(*fabric));
+	struct network *network = calloc(1, transport->network_size);
+	int error = fabric && network ? loop_open(&fabric->loop) : -FI_ENOMEM;
+
+	if (error) {
+		free(network);
+		free(fabric);
+		return error;
+	}
+	fabric->fid = (struct fid_fabric){ { FI_CLASS_FABRIC, context, &object_ops }, &fabric_ops, attr->api_version };
+	fabric->transport = transport;
+	fabric->network = network;
+	fabric->stop_fd = -1;
+	list_init(&fabric->connections);
+	buffer_pool_init(&fabric->operations, sizeof(struct operation), SPARE_LIMIT);
+	buffer_pool_init(&fabric->receives, sizeof(struct receive), SPARE_LIMIT);
+	network->loop = &fabric->loop;
+	if (transport->open)
+		transport->open(network);
+	*result = &fabric->fid;
+	return 0;
+}

@@ -1,0 +1,77 @@
+/* Matches arriving messages with posted receives, and keeps the unexpected ones within a budget. */
+#pragma once
+
+#include "util/address.h"
+#include "util/frame.h"
+#include "util/loop.h"
+#include "util/vector.h"
+
+struct endpoint;
+struct request;
+
+struct envelope {
+	struct endpoint *receiver;
+	union address source;
+	uint64_t length, tag, data;
+	bool tagged, has_data;
+};
+
+struct receive {
+	struct list link;
+	struct endpoint *poster;
+	void *context;
+	uint64_t flags, tag, ignore;
+	struct counter *counter; /* of deferred work, in place of the endpoint's */
+	bool tagged, directed, deferred;
+	bool used; /* a multi-receive buffer has taken a message */
+	unsigned filling; /* messages that are on their way into it */
+	union address source;
+	struct vector buffer; /* what is left of it */
+};
+
+/* A payload on its way in. Bytes beyond the sink are dropped. */
+struct arrival {
+	struct vector sink;
+	uint64_t remaining;
+	/* The rest is for messages. */
+	struct envelope envelope;
+	struct receive *receive;
+	void *start;
+	size_t fitted;
+	struct message *message; /* while it is unexpected */
+	struct task *resume; /* scheduled when a parked message may go on */
+};
+
+struct inbox {
+	struct list posted[2], unexpected[2]; /* plain and tagged */
+	struct list claimed, parked;
+	size_t posted_count, posted_limit;
+	size_t buffered, buffered_limit;
+	size_t multi_minimum;
+};
+
+enum admission { ADMITTED, PARKED, NO_MEMORY };
+
+static inline void arrival_address(struct arrival *arrival, const struct frame *frame, struct endpoint *receiver,
+				   const union address *source)
+{
+	bool tagged = frame->type == FRAME_TAGGED, has_data = frame->flags & FRAME_HAS_DATA;
+
+	arrival->envelope = (struct envelope){
+		receiver, *source, frame->length, tagged ? frame->tag : 0, has_data ? frame->data : 0, tagged, has_data
+	};
+}
+
+void inbox_init(struct inbox *inbox, size_t posted_limit, size_t buffered_limit);
+/*
+ * Finds a sink for the message in `arrival->envelope`. If there is none, the message is parked: peeks see it, but its
+ * bytes must stay with the sender until `resume` runs.
+ */
+enum admission inbox_begin(struct arrival *arrival);
+/* Ends what inbox_begin began; `error` is positive or 0. */
+void inbox_finish(struct arrival *arrival, int error);
+int inbox_post(struct endpoint *poster, const struct request *request);
+bool inbox_cancel(struct inbox *inbox, void *context);
+void inbox_cancel_all(struct inbox *inbox, int error);
+/* Drops the unexpected messages of an endpoint that has no arrival left. */
+void inbox_forget(struct inbox *inbox, const struct endpoint *receiver);

@@ -1,0 +1,12 @@
+/* Opening the sockets that the transports use. */
+#pragma once
+
+#include "util/address.h"
+
+/* Returns a non-blocking, close-on-exec socket that is bound to `local`, or a negative errno. Fills in the port. */
+int socket_open_bound(int type, union address *local);
+
+static inline int socket_set(int fd, int level, int name, int value)
+{
+	return setsockopt(fd, level, name, &value, sizeof(value));
+}
