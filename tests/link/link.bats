@@ -21,3 +21,13 @@ on_core() {
 @test "fabsock_rstream works on libfabric's tcp provider" {
 	on_core tcp
 }
+
+@test "links work on fabsock_sockets, over IPv4 and IPv6" {
+	limited "$BUILD/tests/link/fabric_test" sockets
+	grep -q ' lo$' /proc/net/if_inet6 || skip "there is no IPv6"
+	limited "$BUILD/tests/link/fabric_test" sockets ::1
+}
+
+@test "fabsock_rstream works on fabsock_sockets" {
+	on_core fabsock_sockets
+}
