@@ -2,10 +2,10 @@
 
 #include "util/place.h"
 
-static struct fi_provider provider;
+extern struct fi_provider sockets_provider;
 
 static const struct transport transport = {
-	.provider = &provider,
+	.provider = &sockets_provider,
 	.protocol = FI_PROV_SPECIFIC | 0x667301,
 	.extended = true,
 	.network_size = sizeof(struct sockets_network),
@@ -15,26 +15,10 @@ static const struct transport transport = {
 	.open_mailbox = udp_open_mailbox,
 };
 
-static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
-		    const struct fi_info *hints, struct fi_info **infos)
-{
-	return provider_getinfo(&transport, &(struct query){ version, node, service, flags, hints }, infos);
-}
-
-static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **result, void *context)
-{
-	return provider_open_fabric(&transport, attr, result, context);
-}
-
-static struct fi_provider provider = {
-	.version = PROVIDER_VERSION,
-	.name = "fabsock_sockets",
-	.getinfo = get_info,
-	.fabric = open_fabric,
-};
+PROVIDER_DEFINE(sockets_provider, "fabsock_sockets", transport);
 
 FI_EXT_INI
 {
-	provider.fi_version = fi_version();
-	return &provider;
+	sockets_provider.fi_version = fi_version();
+	return &sockets_provider;
 }

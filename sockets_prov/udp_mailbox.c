@@ -4,8 +4,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
-#include <unistd.h>
 
 enum { READ_ROUNDS = 64 };
 
@@ -57,18 +55,15 @@ static void close_mailbox(struct mailbox *mailbox)
 int udp_open_mailbox(struct network *network, const union address *local, struct mailbox **result)
 {
 	struct udp_mailbox *udp = calloc(1, sizeof(*udp));
-	int fd, error;
+	int error;
 
 	if (!udp)
 		return -ENOMEM;
 	udp->mailbox = (struct mailbox){ .local = *local, .send = send_datagram, .close = close_mailbox };
-	fd = socket_open_bound(SOCK_DGRAM, &udp->mailbox.local);
 	udp->network = sockets_network_of(network);
-	udp->watch = (struct watch){ .ready = ready, .fd = fd, .guessable = true };
-	error = fd < 0 ? fd : loop_watch(network->loop, &udp->watch, EPOLLIN);
+	udp->watch = (struct watch){ .ready = ready, .guessable = true };
+	error = socket_watch_datagrams(network->loop, &udp->watch, &udp->mailbox.local);
 	if (error) {
-		if (fd >= 0)
-			close(fd);
 		free(udp);
 		return error;
 	}

@@ -117,8 +117,12 @@ int provider_open_fabric(const struct transport *transport, const struct fi_fabr
 {
 	struct fabric *fabric = calloc(1, sizeof(*fabric));
 	struct network *network = calloc(1, transport->network_size);
-	int error = fabric && network ? loop_open(&fabric->loop) : -FI_ENOMEM;
+	int error = fabric && network ? 0 : -FI_ENOMEM;
 
+	if (!error && transport->open)
+		error = transport->open(network);
+	if (!error)
+		error = loop_open(&fabric->loop);
 	if (error) {
 		free(network);
 		free(fabric);
@@ -132,8 +136,6 @@ int provider_open_fabric(const struct transport *transport, const struct fi_fabr
 	buffer_pool_init(&fabric->operations, sizeof(struct operation), SPARE_LIMIT);
 	buffer_pool_init(&fabric->receives, sizeof(struct receive), SPARE_LIMIT);
 	network->loop = &fabric->loop;
-	if (transport->open)
-		transport->open(network);
 	*result = &fabric->fid;
 	return 0;
 }

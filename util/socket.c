@@ -1,6 +1,7 @@
 #include "util/socket.h"
 
 #include <errno.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 /* The kernel cuts it to net.core.rmem_max or wmem_max. */
@@ -22,5 +23,18 @@ int socket_open_bound(int type, union address *local)
 	if (!error)
 		return fd;
 	close(fd);
+	return error;
+}
+
+int socket_watch_datagrams(struct loop *loop, struct watch *watch, union address *local)
+{
+	int error;
+
+	watch->fd = socket_open_bound(SOCK_DGRAM, local);
+	if (watch->fd < 0)
+		return watch->fd;
+	error = loop_watch(loop, watch, EPOLLIN);
+	if (error)
+		close(watch->fd);
 	return error;
 }

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "util/address.h"
+#include "util/loop.h"
 
 /* Returns a non-blocking, close-on-exec socket that is bound to `local`, or a negative errno. Fills in the port. */
 int socket_open_bound(int type, union address *local);
+/* Gives the watch a new UDP socket, and adds it to the loop. */
+int socket_watch_datagrams(struct loop *loop, struct watch *watch, union address *local);
 
 static inline int socket_set(int fd, int level, int name, int value)
 {

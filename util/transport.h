@@ -73,17 +73,17 @@ struct query {
 /* A transport's state for one fabric starts with this. */
 struct network {
 	struct loop *loop;
+	unsigned spin_count; /* progress passes that a blocking call makes before it sleeps */
 };
 
 struct transport {
 	struct fi_provider *provider;
 	uint32_t protocol;
 	bool extended; /* offers scalable endpoints, shared contexts and address vectors, fences and triggers */
-	unsigned spin_count; /* progress passes that a blocking call makes before it sleeps */
 	size_t network_size;
 	int (*find_places)(const struct query *query, struct places *places);
-	/* Optional. */
-	void (*open)(struct network *network);
+	/* Optional. It allocates nothing, and the loop is not there yet. */
+	int (*open)(struct network *network);
 	/* Optional. Nothing else is left in the fabric, so this may wait for last bytes to be delivered. */
 	void (*close)(struct network *network);
 	int (*bind)(struct network *network, const union address *local, struct listener **listener);
@@ -94,11 +94,24 @@ struct transport {
 	int (*open_mailbox)(struct network *network, const union address *local, struct mailbox **mailbox);
 };
 
-#define PROVIDER_VERSION FI_VERSION(0, 1)
-
 struct fi_provider *fi_prov_ini(void);
 
 /* What a provider's getinfo and fabric calls come down to. */
 int provider_getinfo(const struct transport *transport, const struct query *query, struct fi_info **infos);
 int provider_open_fabric(const struct transport *transport, const struct fi_fabric_attr *attr,
 			 struct fid_fabric **result, void *context);
+
+/* Defines a struct fi_provider whose calls go to `transport`. */
+#define PROVIDER_DEFINE(variable, provider_name, transport)                                                            \
+	static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,                   \
+			    const struct fi_info *hints, struct fi_info **infos)                                       \
+	{                                                                                                              \
+		return provider_getinfo(&(transport), &(struct query){ version, node, service, flags, hints }, infos); \
+	}                                                                                                              \
+	static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **result, void *context)                 \
+	{                                                                                                              \
+		return provider_open_fabric(&(transport), attr, result, context);                                      \
+	}                                                                                                              \
+	struct fi_provider variable = {                                                                                \
+		.version = FI_VERSION(0, 1), .name = (provider_name), .getinfo = get_info, .fabric = open_fabric       \
+	}

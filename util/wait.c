@@ -124,7 +124,7 @@ int waiter_block(struct waiter *waiter, int timeout, bool (*done)(void *argument
 {
 	struct loop *loop = &waiter->fabric->loop;
 	uint64_t deadline = timeout < 0 ? NO_DEADLINE : loop_now() + timeout * MILLISECOND;
-	unsigned spins = waiter->fabric->transport->spin_count;
+	unsigned spins = waiter->fabric->network->spin_count;
 	int error = 0;
 
 	while (!error && !done(argument)) {

@@ -1,0 +1,58 @@
+#include "rxd/session.h"
+#include "util/place.h"
+
+static int find_places(const struct query *query, struct places *places)
+{
+	struct rxd_settings settings;
+	int error = rxd_settings_read(&settings);
+
+	if (error)
+		return error;
+	return *settings.carrier ? carrier_find_places(settings.carrier, query, places)
+				 : places_on_interfaces(query, places);
+}
+
+static int open_network(struct network *base)
+{
+	struct rxd_network *network = rxd_network_of(base);
+	int error = rxd_settings_read(&network->settings);
+
+	base->spin_count = network->settings.spin_count;
+	segment_pools_init(&network->pools);
+	list_init(&network->ports);
+	list_init(&network->unconfirmed);
+	list_init(&network->closing);
+	return error;
+}
+
+static void close_network(struct network *base)
+{
+	struct rxd_network *network = rxd_network_of(base);
+
+	session_close_all(network);
+	segment_pools_drain(&network->pools);
+	free(network->buffers);
+}
+
+static const struct transport transport = {
+	.provider = &rxd_provider,
+	.protocol = FI_PROV_SPECIFIC | 0x667302,
+	.network_size = sizeof(struct rxd_network),
+	.find_places = find_places,
+	.open = open_network,
+	.close = close_network,
+	.bind = port_bind,
+	.connect = session_connect,
+};
+
+PROVIDER_DEFINE(rxd_provider, "fabsock_rxd", transport);
+
+/* A program may call this itself as well as through libfabric. */
+FI_EXT_INI
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	rxd_provider.fi_version = fi_version();
+	pthread_once(&once, rxd_settings_define);
+	return &rxd_provider;
+}
