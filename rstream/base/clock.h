@@ -1,6 +1,7 @@
 /* Time is monotonic nanoseconds everywhere. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -20,6 +21,19 @@ static inline uint64_t clock_now(void)
 static inline struct timespec clock_timespec(uint64_t time)
 {
 	return (struct timespec){ .tv_sec = time / SECOND, .tv_nsec = time % SECOND };
+}
+
+/* 0 for a timeout of nothing, and NEVER for none. */
+static inline uint64_t clock_deadline(const struct timespec *timeout)
+{
+	if (!timeout || timeout->tv_sec > UINT32_MAX)
+		return NEVER;
+	return timeout->tv_sec || timeout->tv_nsec ? clock_now() + timeout->tv_sec * SECOND + timeout->tv_nsec : 0;
+}
+
+static inline bool clock_is_valid(const struct timespec *timeout)
+{
+	return !timeout || (timeout->tv_sec >= 0 && (uint64_t)timeout->tv_nsec < SECOND);
 }
 
 /* The time from now to the deadline, or 0 when it has passed. */

@@ -35,13 +35,13 @@ struct link {
 
 struct link_ops {
 	/*
-	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False, with
-	 * nothing changed, when the direction is frozen or the link is not up.
+	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False,
+	 * with nothing changed, when the direction is frozen or the link is not up.
 	 */
 	bool (*publish)(struct link *link, size_t length);
 	/*
-	 * Adds `length` to `consumed` and credits the peer, at the latest when a quarter of the window is owed. False, with
-	 * nothing changed, when the peer has frozen the direction.
+	 * Adds `length` to `consumed` and credits the peer, at the latest when a quarter of the window is owed. False,
+	 * with nothing changed, when the peer has frozen the direction.
 	 */
 	bool (*release)(struct link *link, size_t length);
 	/* Bring `acked`, or `received`, and `state` up to date. They make no system call. */

@@ -83,7 +83,8 @@ static inline void shm_refresh_rx(struct link *link)
 	shm->rx_frozen |= word != head;
 }
 
-static inline bool shm_commit(struct shm_link *shm, _Atomic uint64_t *word, uint64_t *offset, size_t length, bool *frozen)
+static inline bool shm_commit(struct shm_link *shm, _Atomic uint64_t *word, uint64_t *offset, size_t length,
+			      bool *frozen)
 {
 	uint64_t seen = *offset;
 

@@ -9,7 +9,8 @@ enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
 enum message_type {
 	MESSAGE_MAILBOX, /* same host: carries the channel's shared page */
 	MESSAGE_BELL, /* same host: carries the socket that rings bell `number` */
-	MESSAGE_SEEK, /* this end of a connection is mine, and busy */
+	MESSAGE_SEEK, /* this end of a connection is mine and busy; `from` is 1 if it connected; `number` is its largest
+			 window */
 	MESSAGE_REFUSE, /* to a seek: there will be no offer, for `reason` */
 	MESSAGE_OFFER, /* from the end that connected: a link of window `number`; on shm it carries the memory */
 	MESSAGE_ACCEPT,

@@ -1,0 +1,114 @@
+/* Calls after which libc or the kernel uses a socket past our sight. */
+#include "preload/preload.h"
+
+#include <aio.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+HOOK(FILE *, fdopen, int fd, const char *mode)
+{
+	FILE *file = NEXT(fdopen)(fd, mode);
+
+	if (file)
+		process_escape(fd, REASON_STDIO);
+	return file;
+}
+
+/* Both close a descriptor inside libc. */
+static void forget(FILE *file)
+{
+	int saved = errno, fd = file ? fileno_unlocked(file) : -1;
+
+	if (table_find(fd) && !table_in_vfork_child())
+		PROCESS_GUARDED(table_remove(fd));
+	errno = saved;
+}
+
+HOOK(int, fclose, FILE *file)
+{
+	forget(file);
+	return NEXT(fclose)(file);
+}
+
+HOOK(FILE *, freopen, const char *path, const char *mode, FILE *file)
+{
+	forget(file);
+	return NEXT(freopen)(path, mode, file);
+}
+ALIAS(freopen64, freopen);
+
+HOOK(int, __vdprintf_chk, int fd, int level, const char *format, va_list arguments)
+{
+	process_escape(fd, REASON_STDIO);
+	return NEXT(__vdprintf_chk)(fd, level, format, arguments);
+}
+
+HOOK(int, vdprintf, int fd, const char *format, va_list arguments)
+{
+	process_escape(fd, REASON_STDIO);
+	return NEXT(vdprintf)(fd, format, arguments);
+}
+
+HOOK(int, __dprintf_chk, int fd, int level, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	int result = hook___vdprintf_chk(fd, level, format, arguments);
+
+	va_end(arguments);
+	return result;
+}
+
+HOOK(int, dprintf, int fd, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	int result = hook_vdprintf(fd, format, arguments);
+
+	va_end(arguments);
+	return result;
+}
+
+HOOK(void, backtrace_symbols_fd, void *const *frames, int count, int fd)
+{
+	process_escape(fd, REASON_STDIO);
+	NEXT(backtrace_symbols_fd)(frames, count, fd);
+}
+
+HOOK(int, aio_read, struct aiocb *request)
+{
+	process_escape(request->aio_fildes, REASON_ASYNC_IO);
+	return NEXT(aio_read)(request);
+}
+ALIAS(aio_read64, aio_read);
+
+HOOK(int, aio_write, struct aiocb *request)
+{
+	process_escape(request->aio_fildes, REASON_ASYNC_IO);
+	return NEXT(aio_write)(request);
+}
+ALIAS(aio_write64, aio_write);
+
+HOOK(int, lio_listio, int mode, struct aiocb *const requests[], int count, struct sigevent *event)
+{
+	for (int i = 0; i < count; i++)
+		if (requests[i])
+			process_escape(requests[i]->aio_fildes, REASON_ASYNC_IO);
+	return NEXT(lio_listio)(mode, requests, count, event);
+}
+ALIAS(lio_listio64, lio_listio);
+
+/* liburing makes its system calls inline. A library that was loaded privately is not among the next. */
+#define LIBRARY_HOOK(name, library, before)                                                                            \
+	HOOK(int, name, long a, long b, long c, long d, long e)                                                        \
+	{                                                                                                              \
+		before;                                                                                                \
+		return ((typeof(hook_##name) *)libc_resolve_in(library, #name))(a, b, c, d, e);                        \
+	}
+
+LIBRARY_HOOK(io_uring_queue_init, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
+LIBRARY_HOOK(io_uring_queue_init_params, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
+LIBRARY_HOOK(io_uring_queue_init_mem, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
+LIBRARY_HOOK(io_uring_setup, "liburing.so.2", process_abandon(REASON_ASYNC_IO))

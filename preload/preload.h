@@ -1,0 +1,39 @@
+/* Included first by every file here: they define libc's own names, so its inline wrappers must stay out of the way. */
+#pragma once
+
+#undef _FORTIFY_SOURCE
+
+#include "rstream/socket/engine.h"
+#include "rstream/socket/process.h"
+
+/* Defines an exported function whose C name need not match libc's declaration of the symbol. */
+#define HOOK(type, name, ...)                                                                                          \
+	EXPORT type hook_##name(__VA_ARGS__) __asm__(#name);                                                           \
+	EXPORT type hook_##name(__VA_ARGS__)
+#define ALIAS(name, of) EXPORT extern typeof(hook_##of) hook_##name __asm__(#name) __attribute__((alias(#of)))
+/* The next definition of the hook that this is used in. */
+#define NEXT(name) REAL_AS(typeof(hook_##name), #name)
+
+/* libc's report of an overflow that _FORTIFY_SOURCE has caught. */
+extern void __chk_fail(void) __attribute__((noreturn));
+
+static inline void preload_check_size(size_t wanted, size_t size)
+{
+	if (unlikely(wanted > size))
+		__chk_fail();
+}
+
+/* For a call that the service thread would disturb, or be left behind by. */
+#define WITHOUT_THREAD(call)                                                                                           \
+	({                                                                                                             \
+		process_suspend(REASON_PRIVILEGES, false);                                                             \
+		__auto_type unthreaded = (call);                                                                       \
+		process_resume();                                                                                      \
+		unthreaded;                                                                                            \
+	})
+
+/* Shared with syscall(). */
+long preload_prctl(long option, long a, long b, long c, long d);
+long preload_seccomp(long operation, long flags, long filter);
+long preload_namespace_call(long number, long a, long b, long flags);
+void preload_note_limit(long process, long resource, const void *limit);

@@ -1,0 +1,109 @@
+/* Calls that a second thread would disturb, or that take away what the library needs. */
+#include "preload/preload.h"
+
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
+#include "rstream/base/sys.h"
+
+/* Each takes at most three integers or pointers. */
+#define UNTHREADED_HOOK(name)                                                                                          \
+	HOOK(int, name, long a, long b, long c)                                                                        \
+	{                                                                                                              \
+		return WITHOUT_THREAD(NEXT(name)(a, b, c));                                                            \
+	}
+
+UNTHREADED_HOOK(setuid)
+UNTHREADED_HOOK(setgid)
+UNTHREADED_HOOK(seteuid)
+UNTHREADED_HOOK(setegid)
+UNTHREADED_HOOK(setreuid)
+UNTHREADED_HOOK(setregid)
+UNTHREADED_HOOK(setresuid)
+UNTHREADED_HOOK(setresgid)
+UNTHREADED_HOOK(setgroups)
+UNTHREADED_HOOK(initgroups)
+UNTHREADED_HOOK(capset)
+
+long preload_namespace_call(long number, long a, long b, long flags)
+{
+	/* The thread goes on with descriptors that the table cannot follow. */
+	if (flags & CLONE_FILES)
+		process_abandon(REASON_SHARED);
+	/* A relative that owns a socket of ours cannot be asked for it from another network. */
+	if (flags & CLONE_NEWNET || (number == SYS_setns && !flags))
+		process_claim_all();
+	return libc_result(WITHOUT_THREAD(sys_call(number, a, b, 0, 0, 0, 0)));
+}
+
+HOOK(int, unshare, int flags)
+{
+	return preload_namespace_call(SYS_unshare, flags, 0, flags);
+}
+
+HOOK(int, setns, int fd, int type)
+{
+	return preload_namespace_call(SYS_setns, fd, type, type);
+}
+
+/* Libraries probe for seccomp with no filter, or with flags that strict mode refuses. */
+long preload_seccomp(long operation, long flags, long filter)
+{
+	if (operation == SECCOMP_SET_MODE_STRICT ? !flags : operation == SECCOMP_SET_MODE_FILTER && filter)
+		process_fall_silent(REASON_SECCOMP);
+	return libc_result(sys(seccomp, operation, flags, filter));
+}
+
+long preload_prctl(long option, long a, long b, long c, long d)
+{
+	switch ((int)option) {
+	case PR_SET_SECCOMP:
+		if ((int)a == SECCOMP_MODE_STRICT || b)
+			process_fall_silent(REASON_SECCOMP);
+		break;
+	case PR_SET_KEEPCAPS:
+	case PR_SET_SECUREBITS:
+	case PR_SET_NO_NEW_PRIVS:
+	case PR_CAPBSET_DROP:
+	case PR_CAP_AMBIENT:
+		return libc_result(WITHOUT_THREAD(sys(prctl, option, a, b, c, d)));
+	default:
+		break;
+	}
+	return libc_result(sys(prctl, option, a, b, c, d));
+}
+
+HOOK(int, prctl, int option, ...)
+{
+	va_list rest;
+
+	va_start(rest, option);
+	long a = va_arg(rest, long), b = va_arg(rest, long), c = va_arg(rest, long), d = va_arg(rest, long);
+
+	va_end(rest);
+	return preload_prctl(option, a, b, c, d);
+}
+
+void preload_note_limit(long process, long resource, const void *limit)
+{
+	if ((int)resource == RLIMIT_NPROC && limit && ((const struct rlimit *)limit)->rlim_cur <= 1 &&
+	    (!(int)process || (int)process == getpid()))
+		process_keep_thread();
+}
+
+HOOK(int, setrlimit, int resource, const struct rlimit *limit)
+{
+	preload_note_limit(0, resource, limit);
+	return NEXT(setrlimit)(resource, limit);
+}
+ALIAS(setrlimit64, setrlimit);
+
+HOOK(int, prlimit, pid_t process, int resource, const struct rlimit *limit, struct rlimit *old)
+{
+	preload_note_limit(process, resource, limit);
+	return NEXT(prlimit)(process, resource, limit, old);
+}
+ALIAS(prlimit64, prlimit);

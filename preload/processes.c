@@ -1,0 +1,205 @@
+/* Starting, replacing and ending programs. */
+#include "preload/preload.h"
+
+#include <sched.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "rstream/base/sys.h"
+
+EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
+
+__attribute__((constructor)) static void start(void)
+{
+	engine_start();
+}
+
+HOOK(__attribute__((noreturn)) void, _exit, int status)
+{
+	process_exit();
+	NEXT(_exit)(status);
+	__builtin_unreachable();
+}
+
+HOOK(__attribute__((noreturn)) void, _Exit, int status)
+{
+	hook__exit(status);
+}
+
+HOOK(__attribute__((noreturn)) void, quick_exit, int status)
+{
+	process_exit();
+	NEXT(quick_exit)(status);
+	__builtin_unreachable();
+}
+
+#define EXEC(call)                                                                                                     \
+	({                                                                                                             \
+		process_exec();                                                                                        \
+		int failed = (call);                                                                                   \
+		process_resume();                                                                                      \
+		failed;                                                                                                \
+	})
+
+HOOK(int, execve, const char *path, char *const arguments[], char *const environment[])
+{
+	return EXEC(NEXT(execve)(path, arguments, environment));
+}
+
+HOOK(int, execveat, int folder, const char *path, char *const arguments[], char *const environment[], int flags)
+{
+	return EXEC(NEXT(execveat)(folder, path, arguments, environment, flags));
+}
+
+HOOK(int, fexecve, int fd, char *const arguments[], char *const environment[])
+{
+	return EXEC(NEXT(fexecve)(fd, arguments, environment));
+}
+
+HOOK(int, execvpe, const char *name, char *const arguments[], char *const environment[])
+{
+	return EXEC(NEXT(execvpe)(name, arguments, environment));
+}
+
+HOOK(int, execv, const char *path, char *const arguments[])
+{
+	return hook_execve(path, arguments, environ);
+}
+
+HOOK(int, execvp, const char *name, char *const arguments[])
+{
+	return hook_execvpe(name, arguments, environ);
+}
+
+static int exec_list(typeof(hook_execve) *exec, const char *path, const char *first, va_list rest,
+		     bool with_environment)
+{
+	size_t count = 1;
+	va_list counting;
+
+	va_copy(counting, rest);
+	for (const char *next = first; next; next = va_arg(counting, const char *))
+		count++;
+	va_end(counting);
+
+	char *arguments[count];
+
+	arguments[0] = (char *)first;
+	for (size_t i = 1; i < count; i++)
+		arguments[i] = va_arg(rest, char *);
+	return exec(path, arguments, with_environment ? va_arg(rest, char **) : environ);
+}
+
+#define EXEC_LIST_HOOK(name, exec, with_environment)                                                                   \
+	HOOK(int, name, const char *path, const char *first, ...)                                                      \
+	{                                                                                                              \
+		va_list rest;                                                                                          \
+		va_start(rest, first);                                                                                 \
+		int failed = exec_list(exec, path, first, rest, with_environment);                                     \
+		va_end(rest);                                                                                          \
+		return failed;                                                                                         \
+	}
+
+EXEC_LIST_HOOK(execl, hook_execve, false)
+EXEC_LIST_HOOK(execle, hook_execve, true)
+EXEC_LIST_HOOK(execlp, hook_execvpe, false)
+
+/* A list of file actions is opaque, so the descriptors that it copies are noted as they are added. */
+static struct {
+	const void *_Atomic actions;
+	_Atomic int fd;
+} copied[64];
+
+HOOK(int, posix_spawn_file_actions_adddup2, posix_spawn_file_actions_t *actions, int fd, int target)
+{
+	process_escape(fd, REASON_EXEC);
+	for (size_t i = 0; i < ARRAY_LENGTH(copied); i++) {
+		if (atomic_compare_exchange_strong(&copied[i].actions, &(const void *){ NULL }, actions)) {
+			copied[i].fd = fd;
+			break;
+		}
+	}
+	return NEXT(posix_spawn_file_actions_adddup2)(actions, fd, target);
+}
+
+HOOK(int, posix_spawn_file_actions_destroy, posix_spawn_file_actions_t *actions)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(copied); i++)
+		if (copied[i].actions == actions)
+			copied[i].actions = NULL;
+	return NEXT(posix_spawn_file_actions_destroy)(actions);
+}
+
+static void before_spawn(const posix_spawn_file_actions_t *actions)
+{
+	for (size_t i = 0; actions && i < ARRAY_LENGTH(copied); i++)
+		if (copied[i].actions == actions)
+			process_escape(copied[i].fd, REASON_EXEC);
+	process_escape_inheritable();
+}
+
+HOOK(int, posix_spawn, pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,
+     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])
+{
+	before_spawn(actions);
+	return NEXT(posix_spawn)(child, path, actions, attributes, arguments, environment);
+}
+
+HOOK(int, posix_spawnp, pid_t *child, const char *name, const posix_spawn_file_actions_t *actions,
+     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])
+{
+	before_spawn(actions);
+	return NEXT(posix_spawnp)(child, name, actions, attributes, arguments, environment);
+}
+
+HOOK(int, system, const char *command)
+{
+	process_escape_inheritable();
+	return NEXT(system)(command);
+}
+
+HOOK(FILE *, popen, const char *command, const char *mode)
+{
+	process_escape_inheritable();
+	return NEXT(popen)(command, mode);
+}
+
+HOOK(int, daemon, int keep_folder, int keep_descriptors)
+{
+	process_daemonize(true);
+	int result = NEXT(daemon)(keep_folder, keep_descriptors);
+
+	/* It has put /dev/null on these, inside libc. */
+	for (int fd = 0; result == 0 && !keep_descriptors && fd <= 2; fd++)
+		PROCESS_GUARDED(table_remove(fd));
+	process_daemonize(false);
+	return result;
+}
+
+HOOK(pid_t, _Fork, void)
+{
+	process_before_fork();
+	pid_t child = NEXT(_Fork)();
+
+	if (child)
+		process_after_fork_in_parent();
+	else
+		process_after_fork_in_child();
+	return child;
+}
+
+/* A child made this way runs no fork handler, and may share or lose anything; so nothing is left for it to break. */
+HOOK(int, clone, int (*function)(void *), void *stack, int flags, void *argument, ...)
+{
+	va_list rest;
+
+	va_start(rest, argument);
+	void *parent_id = va_arg(rest, void *), *storage = va_arg(rest, void *), *child_id = va_arg(rest, void *);
+
+	va_end(rest);
+	if (!(flags & CLONE_VFORK && flags & CLONE_VM))
+		process_abandon(REASON_SHARED);
+	return NEXT(clone)(function, stack, flags, argument, parent_id, storage, child_id);
+}

@@ -1,0 +1,114 @@
+/* The program's handlers go behind the guard, and libfabric gets none. Threads inherit being inside the library. */
+#include "preload/preload.h"
+
+#include <pthread.h>
+
+#include "rstream/base/pool.h"
+#include "rstream/socket/io.h"
+
+/* Signals for which siginterrupt has asked that signal() leave out SA_RESTART. */
+static _Atomic uint64_t interrupting;
+
+HOOK(int, sigaction, int number, const struct sigaction *wanted, struct sigaction *old)
+{
+	return guard_sigaction(number, guard.depth && !process_is_forking() ? NULL : wanted, old, NEXT(sigaction));
+}
+ALIAS(__sigaction, sigaction);
+
+static sighandler_t install(int number, sighandler_t handler, int flags)
+{
+	struct sigaction wanted = { .sa_handler = handler, .sa_flags = flags }, old;
+
+	if (handler == SIG_ERR || number < 1 || number >= NSIG) {
+		errno = EINVAL;
+		return SIG_ERR;
+	}
+	if (flags & SA_RESTART) {
+		sigaddset(&wanted.sa_mask, number);
+		if (interrupting >> (number - 1) & 1)
+			wanted.sa_flags &= ~SA_RESTART;
+	}
+	return hook_sigaction(number, &wanted, &old) ? SIG_ERR : old.sa_handler;
+}
+
+HOOK(sighandler_t, signal, int number, sighandler_t handler)
+{
+	return install(number, handler, SA_RESTART);
+}
+ALIAS(bsd_signal, signal);
+ALIAS(ssignal, signal);
+
+HOOK(sighandler_t, sysv_signal, int number, sighandler_t handler)
+{
+	return install(number, handler, SA_RESETHAND | SA_NODEFER);
+}
+ALIAS(__sysv_signal, sysv_signal);
+
+HOOK(sighandler_t, sigset, int number, sighandler_t handler)
+{
+	struct sigaction current;
+	sigset_t one, before;
+
+	sigemptyset(&one);
+	if (sigaddset(&one, number) || hook_sigaction(number, NULL, &current))
+		return SIG_ERR;
+	if (handler != SIG_HOLD && install(number, handler, 0) == SIG_ERR)
+		return SIG_ERR;
+	sigprocmask(handler == SIG_HOLD ? SIG_BLOCK : SIG_UNBLOCK, &one, &before);
+	return sigismember(&before, number) ? SIG_HOLD : current.sa_handler;
+}
+
+HOOK(int, siginterrupt, int number, int interrupt)
+{
+	struct sigaction action;
+
+	if (hook_sigaction(number, NULL, &action))
+		return -1;
+	if (interrupt)
+		interrupting |= UINT64_C(1) << (number - 1);
+	else
+		interrupting &= ~(UINT64_C(1) << (number - 1));
+	action.sa_flags = interrupt ? action.sa_flags & ~SA_RESTART : action.sa_flags | SA_RESTART;
+	return hook_sigaction(number, &action, NULL);
+}
+
+HOOK(int, pthread_cancel, pthread_t thread)
+{
+	if (!guard.depth)
+		io_cancellation_used = true;
+	return NEXT(pthread_cancel)(thread);
+}
+
+struct start {
+	void *(*function)(void *);
+	void *argument;
+};
+
+static struct pool starts = POOL_OF(struct start);
+
+static void *start_inside(void *pointer)
+{
+	struct start start = *(struct start *)pointer;
+
+	guard_enter();
+	pool_put(&starts, pointer);
+	return start.function(start.argument);
+}
+
+HOOK(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *),
+     void *argument)
+{
+	if (!guard.depth || process_is_forking())
+		return NEXT(pthread_create)(thread, attributes, function, argument);
+
+	struct start *start = pool_get(&starts);
+
+	if (!start)
+		return EAGAIN;
+	*start = (struct start){ function, argument };
+	int error = NEXT(pthread_create)(thread, attributes, start_inside, start);
+
+	if (error)
+		pool_put(&starts, start);
+	return error;
+}

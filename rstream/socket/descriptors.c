@@ -1,0 +1,260 @@
+/* Making, copying and closing descriptors. */
+#include <errno.h>
+#include <limits.h>
+#include <linux/close_range.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/process.h"
+#include "rstream/socket/set.h"
+#include "rstream/stream/service.h"
+
+static bool is_tcp(int domain, int type, int protocol)
+{
+	return (domain == AF_INET || domain == AF_INET6) && (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM &&
+	       (protocol == 0 || protocol == IPPROTO_TCP);
+}
+
+static bool is_tracking(void)
+{
+	return load_relaxed(&table_open) && !table_bypassed();
+}
+
+/* Our descriptors must never be why the program runs out. */
+static bool made_room(int fd)
+{
+	bool short_of_room = fd < 0 ? errno == EMFILE && hidden_next(0) >= 0 : hidden_crowded_by(fd);
+
+	if (unlikely(short_of_room) && is_tracking())
+		process_vacate();
+	return short_of_room && fd < 0 && is_tracking();
+}
+
+int engine_socket(int domain, int type, int protocol)
+{
+	int fd = REAL(socket)(domain, type, protocol);
+
+	if (made_room(fd))
+		fd = REAL(socket)(domain, type, protocol);
+	if (fd < 0 || !is_tracking())
+		return fd;
+	PROCESS_GUARDED(is_tcp(domain, type, protocol) ? (void)table_add_socket(fd, true) : table_remove(fd));
+	return fd;
+}
+
+static void start_if_eager(int fd)
+{
+	struct sock *sock = as_sock(table_find(fd));
+
+	if (sock && unlikely(!load_relaxed(&sock->stream.busy_at)))
+		stream_become_busy(&sock->stream, sock->stream.gate);
+}
+
+/* Whether an accepted socket is TCP at all is asked once it is busy. */
+static void add_accepted(int listener_fd, int fd)
+{
+	struct sock *listener = table_lock_sock(listener_fd);
+	bool eager = listener && listener->stream.eager, rare = listener && listener->stream.pin == REASON_FEATURE;
+	uint32_t window = listener ? listener->stream.largest_window : 0;
+
+	if (listener)
+		unlock(&listener->stream.lock);
+
+	struct sock *sock = table_add_socket(fd, false);
+
+	if (!sock || likely(!eager && !rare && !window))
+		return;
+	lock(&sock->stream.lock);
+	sock->stream.eager = eager;
+	sock->stream.largest_window = window;
+	if (rare)
+		sock->stream.pin = REASON_FEATURE;
+	if (eager)
+		sock->stream.busy_at = 0;
+	unlock(&sock->stream.lock);
+}
+
+static int kernel_accept(int fd, struct sockaddr *address, socklen_t *length, int flags)
+{
+	return flags == -1 ? REAL(accept)(fd, address, length) : REAL(accept4)(fd, address, length, flags);
+}
+
+int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flags)
+{
+	int accepted = kernel_accept(fd, address, length, flags);
+
+	if (made_room(accepted))
+		accepted = kernel_accept(fd, address, length, flags);
+	if (accepted < 0 || !is_tracking())
+		return accepted;
+	PROCESS_GUARDED(add_accepted(fd, accepted));
+	start_if_eager(accepted);
+	return accepted;
+}
+
+int engine_connect(int fd, const struct sockaddr *address, socklen_t length)
+{
+	if (as_sock(table_find(fd)) && address && length >= sizeof address->sa_family &&
+	    address->sa_family == AF_UNSPEC)
+		PROCESS_GUARDED(table_pin(fd, REASON_CLOSED));
+
+	int result = REAL(connect)(fd, address, length);
+
+	if (result == 0 || errno == EINPROGRESS)
+		start_if_eager(fd);
+	return result;
+}
+
+int engine_epoll_create1(int flags)
+{
+	int fd = REAL(epoll_create1)(flags);
+
+	if (fd >= 0 && is_tracking())
+		PROCESS_GUARDED(set_add(fd));
+	return fd;
+}
+
+/* A number that the program takes for free may be ours for a moment, before we move it high. */
+static void let_hiding_finish(void)
+{
+	if (likely(!load_relaxed(&hidden_lock.word)) || guard.depth)
+		return;
+	PROCESS_GUARDED((lock(&hidden_lock), unlock(&hidden_lock)));
+}
+
+int engine_close(int fd)
+{
+	if (table_find(fd)) {
+		if (!table_in_vfork_child())
+			PROCESS_GUARDED(table_remove(fd));
+	} else if (unlikely(hidden_is(fd))) {
+		if (!guard.depth)
+			return libc_result(-EBADF);
+		hidden_close(&fd);
+		return 0;
+	} else {
+		let_hiding_finish();
+	}
+	return REAL(close)(fd);
+}
+
+static long close_span(unsigned first, unsigned last, int flags)
+{
+	return first > last ? 0 : sys(close_range, first, last, flags);
+}
+
+static long close_around_hidden(unsigned first, unsigned last, int flags)
+{
+	long result = 0;
+
+	for (int ours; !result && (ours = hidden_next(first)) >= 0 && (unsigned)ours <= last; first = ours + 1)
+		result = close_span(first, ours - 1, flags);
+	return result ?: close_span(first, last, flags);
+}
+
+static long close_range_guarded(unsigned first, unsigned last, int flags)
+{
+	/* Where the kernel lacks the call, the descriptors stay open and must stay known. */
+	long result = sys(close_range, UINT_MAX, UINT_MAX, 0);
+
+	if (result)
+		return result;
+	if (!table_in_vfork_child())
+		for (unsigned fd = first; fd <= last && fd < (unsigned)table_end; fd++)
+			table_remove(fd);
+	lock(&hidden_lock);
+	result = close_around_hidden(first, last, flags);
+	unlock(&hidden_lock);
+	return result;
+}
+
+int engine_close_range(unsigned first, unsigned last, int flags)
+{
+	long result;
+
+	if (!load_relaxed(&table_open) || guard.depth || first > last || flags & ~CLOSE_RANGE_UNSHARE)
+		return libc_result(sys(close_range, first, last, flags));
+	/* A table of its own is more than we can follow, if there is another thread to keep the old one. */
+	if (flags && !table_in_vfork_child())
+		process_abandon(REASON_SHARED);
+	PROCESS_GUARDED(result = close_range_guarded(first, last, flags));
+	return libc_result(result);
+}
+
+/* A vfork child's copy is unknown to the table, and about to be inherited. */
+static bool escapes_in_vfork_child(int fd)
+{
+	if (!table_open || guard.depth || !table_in_vfork_child())
+		return false;
+	PROCESS_GUARDED(table_pin(fd, REASON_EXEC));
+	return true;
+}
+
+int descriptors_copy(int fd, int command, int lowest)
+{
+	if (unlikely(hidden_is(fd)) && !guard.depth)
+		return libc_result(-EBADF);
+	let_hiding_finish();
+
+	int copy = command < 0 ? REAL(dup)(fd) : REAL(fcntl)(fd, command, lowest);
+
+	if (copy >= 0 && (table_peek(fd) || table_peek(copy)) && !guard.depth && !escapes_in_vfork_child(fd))
+		PROCESS_GUARDED(table_duplicate(fd, copy));
+	return copy;
+}
+
+int engine_dup(int fd)
+{
+	return descriptors_copy(fd, -1, 0);
+}
+
+static int kernel_dup3(int fd, int target, int flags)
+{
+	return flags < 0 ? REAL(dup2)(fd, target) : REAL(dup3)(fd, target, flags);
+}
+
+static int replace(int fd, int target, int flags)
+{
+	int saved = errno;
+
+	if (target <= 2)
+		table_pin(fd, REASON_STDIO);
+	/* A call that is going to fail closes nothing. */
+	if (table_peek(target) && sys(fcntl, fd, F_GETFD) >= 0 && (flags < 0 || !(flags & ~O_CLOEXEC)))
+		table_remove(target);
+	errno = saved;
+	lock(&hidden_lock);
+	int result = kernel_dup3(fd, target, flags);
+
+	unlock(&hidden_lock);
+	saved = errno;
+	if (result >= 0)
+		table_duplicate(fd, target);
+	errno = saved;
+	return result;
+}
+
+int engine_dup3(int fd, int target, int flags)
+{
+	if (!load_relaxed(&table_open) || guard.depth || fd == target)
+		return kernel_dup3(fd, target, flags);
+	if (hidden_is(fd))
+		return libc_result(-EBADF);
+	if (!table_peek(fd) && !table_peek(target) && !service_is_running() && !hidden_is(target))
+		return kernel_dup3(fd, target, flags);
+	if (escapes_in_vfork_child(fd))
+		return kernel_dup3(fd, target, flags);
+
+	bool ours = hidden_is(target);
+
+	if (ours)
+		process_suspend(REASON_DESCRIPTORS, true);
+	guard_enter();
+	int result = replace(fd, target, flags);
+
+	guard_leave();
+	if (ours)
+		process_resume();
+	return result;
+}

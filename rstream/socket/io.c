@@ -1,0 +1,398 @@
+#include "rstream/socket/io.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/process.h"
+
+enum { LONGEST_TRANSFER = 0x7ffff000, PIECEWISE_FROM = 1 << 20 };
+enum {
+	SEND_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR | MSG_DONTROUTE | MSG_CONFIRM | MSG_WAITALL |
+		     MSG_BATCH,
+	RECEIVE_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_PEEK | MSG_TRUNC | MSG_WAITALL | MSG_CMSG_CLOEXEC,
+};
+
+_Atomic bool io_cancellation_used;
+
+static bool is_rare(const struct transfer *transfer)
+{
+	int flags = transfer->flags;
+
+	if (transfer->direction == TX)
+		return flags & ~SEND_FLAGS;
+	/* A peek that waits for all could want more than a window. */
+	return flags & ~RECEIVE_FLAGS || (flags & MSG_PEEK && flags & MSG_WAITALL);
+}
+
+static long peek_one_byte(struct stream *stream, int flags)
+{
+	struct iovec part = { &(char){ 0 }, 1 };
+	struct transfer peek = { RX, (flags & MSG_DONTWAIT) | MSG_PEEK, &part, .count = 1, .total = 1 };
+	long result = transfer_run(stream, &peek);
+
+	return result > 0 ? 0 : result;
+}
+
+static long serve_locked(struct stream *stream, struct transfer *transfer)
+{
+	stream_claim(stream);
+	if (is_rare(transfer))
+		stream_pin(stream, REASON_FEATURE);
+	else if (transfer->unchecked)
+		return IO_CHECK_FIRST;
+	else if (transfer->total)
+		return transfer_run(stream, transfer);
+	/* A recv of nothing waits for a byte, and leaves it. */
+	else if (stream_is_engaged(stream) && transfer->parts && transfer->direction == RX)
+		return peek_one_byte(stream, transfer->flags);
+	return TRANSFER_BY_KERNEL;
+}
+
+static long serve_slowly(int fd, struct transfer *transfer, struct passage *passage)
+{
+	long result = TRANSFER_BY_KERNEL;
+	int saved = errno;
+
+	guard_enter();
+	struct sock *sock = table_lock_sock(fd);
+
+	if (sock) {
+		result = serve_locked(&sock->stream, transfer);
+		if (result == TRANSFER_BY_KERNEL && table_peek(fd) != &sock->file)
+			result = -EBADF;
+		if (result == TRANSFER_BY_KERNEL &&
+		    stream_enter_kernel(&sock->stream, transfer->direction, true, &passage->ticket))
+			passage->sock = sock;
+		stream_unlock(&sock->stream);
+	}
+	errno = saved;
+	guard_leave();
+	return result;
+}
+
+bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_t *result)
+{
+	struct sock *sock = as_sock(table_find(fd));
+	long served;
+
+	*passage = (struct passage){ .direction = transfer->direction };
+	transfer->total = least(transfer->total, LONGEST_TRANSFER);
+	transfer->piecewise = transfer->total >= PIECEWISE_FROM && !transfer->move &&
+			      (transfer->direction == TX || transfer->flags & MSG_WAITALL);
+	if (!sock) {
+		guard.touched_kernel |= !guard.depth;
+		return false;
+	}
+	if (!transfer->piecewise && !is_rare(transfer) &&
+	    stream_enter_kernel(&sock->stream, transfer->direction, false, &passage->ticket)) {
+		passage->sock = sock;
+		guard.touched_kernel = true;
+		return false;
+	}
+	do {
+		if (unlikely(load_relaxed(&io_cancellation_used)))
+			pthread_testcancel();
+		served = serve_slowly(fd, transfer, passage);
+	} while (served == -ERESTART);
+	if (served == TRANSFER_BY_KERNEL)
+		return false;
+	*result = libc_result(served);
+	return true;
+}
+
+/* Locks the socket, inside the guard, if this direction is steady on shared memory. */
+static inline struct sock *enter_quickly(int fd, enum direction direction)
+{
+	struct sock *sock = as_sock(table_peek(fd));
+
+	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_SHM ||
+	    unlikely(guard.depth | guard.vforked | load_relaxed(&io_cancellation_used)))
+		return NULL;
+	guard_enter();
+	lock(&sock->stream.lock);
+	if (likely(table_peek(fd) == &sock->file && load_relaxed(&sock->stream.route[direction]) == ROUTE_SHM))
+		return sock;
+	unlock(&sock->stream.lock);
+	guard_leave();
+	return NULL;
+}
+
+static inline bool send_quickly(int fd, const void *buffer, size_t size, int flags)
+{
+	struct sock *sock =
+		size - 1 < TRANSFER_QUICK_LIMIT && buffer && !(flags & ~SEND_FLAGS) ? enter_quickly(fd, TX) : NULL;
+
+	if (!sock)
+		return false;
+
+	bool sent = transfer_quick_send(&sock->stream, buffer, size);
+
+	unlock(&sock->stream.lock);
+	guard_leave();
+	return sent;
+}
+
+static inline size_t receive_quickly(int fd, void *buffer, size_t size, int flags)
+{
+	struct sock *sock = buffer && !(flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL)) ? enter_quickly(fd, RX) : NULL;
+
+	if (!sock)
+		return 0;
+
+	size_t received = transfer_quick_receive(&sock->stream, buffer, size);
+
+	unlock(&sock->stream.lock);
+	guard_leave();
+	return received;
+}
+
+/* A call that the kernel will refuse is given no bytes, so that it goes there. */
+static struct transfer describe(enum direction direction, const struct iovec *parts, size_t count, int flags)
+{
+	struct transfer transfer = { .direction = direction, .flags = flags, .parts = parts, .count = count };
+
+	for (size_t i = 0; parts && count <= IOV_MAX && i < count; i++) {
+		if (parts[i].iov_len > SSIZE_MAX || (parts[i].iov_len && !parts[i].iov_base && !(flags & MSG_TRUNC))) {
+			transfer.total = 0;
+			transfer.parts = NULL;
+			break;
+		}
+		transfer.total += least(parts[i].iov_len, LONGEST_TRANSFER);
+	}
+	if (count > IOV_MAX)
+		transfer.parts = NULL;
+	return transfer;
+}
+
+static bool is_foreign(int fd)
+{
+	if (as_sock(table_find(fd)))
+		return false;
+	guard.touched_kernel |= !guard.depth;
+	return true;
+}
+
+#define IO_VECTOR(fd, direction, parts, count, flags, kernel_call)                                                     \
+	(is_foreign(fd) ? (kernel_call) : ({                                                                           \
+		struct transfer transfer = describe(direction, parts, count, flags);                                   \
+		IO(fd, &transfer, kernel_call);                                                                        \
+	}))
+
+ssize_t engine_read(int fd, void *buffer, size_t size)
+{
+	size_t received = receive_quickly(fd, buffer, size, 0);
+
+	if (received || !size)
+		return received ?: (size_t)REAL(read)(fd, buffer, size);
+
+	struct iovec part = { buffer, size };
+
+	return IO_VECTOR(fd, RX, &part, 1, 0, REAL(read)(fd, buffer, size));
+}
+
+/* Unlike recv, a read of nothing returns at once. */
+static bool is_empty(int fd, const struct iovec *parts, int count)
+{
+	return !is_foreign(fd) && !describe(RX, parts, count, 0).total;
+}
+
+ssize_t engine_readv(int fd, const struct iovec *parts, int count)
+{
+	if (is_empty(fd, parts, count))
+		return REAL(readv)(fd, parts, count);
+	return IO_VECTOR(fd, RX, parts, count, 0, REAL(readv)(fd, parts, count));
+}
+
+static int flags_of_vector_call(int flags)
+{
+	return (flags & RWF_NOWAIT ? MSG_DONTWAIT : 0) | (flags & ~RWF_NOWAIT ? MSG_OOB : 0);
+}
+
+ssize_t engine_preadv2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
+{
+	if (offset != -1 || is_empty(fd, parts, count))
+		return REAL(preadv2)(fd, parts, count, offset, flags);
+	return IO_VECTOR(fd, RX, parts, count, flags_of_vector_call(flags),
+			 REAL(preadv2)(fd, parts, count, offset, flags));
+}
+
+ssize_t engine_recv(int fd, void *buffer, size_t size, int flags)
+{
+	struct iovec part = { buffer, size };
+
+	return (ssize_t)receive_quickly(fd, buffer, size, flags)
+		       ?: IO_VECTOR(fd, RX, &part, 1, flags, REAL(recv)(fd, buffer, size, flags));
+}
+
+ssize_t engine_recvfrom(int fd, void *buffer, size_t size, int flags, struct sockaddr *address, socklen_t *length)
+{
+	struct iovec part = { buffer, size };
+	bool by_kernel = false;
+	ssize_t result =
+		(ssize_t)receive_quickly(fd, buffer, size, flags)
+			?: IO_VECTOR(fd, RX, &part, 1, flags,
+				     (by_kernel = true, REAL(recvfrom)(fd, buffer, size, flags, address, length)));
+
+	if (!by_kernel && result >= 0 && address && length)
+		*length = 0;
+	return result;
+}
+
+ssize_t engine_recvmsg(int fd, struct msghdr *message, int flags)
+{
+	bool by_kernel = false;
+
+	if (!message)
+		return REAL(recvmsg)(fd, message, flags);
+
+	ssize_t result = IO_VECTOR(fd, RX, message->msg_iov, message->msg_iovlen, flags,
+				   (by_kernel = true, REAL(recvmsg)(fd, message, flags)));
+
+	if (!by_kernel && result >= 0) {
+		if (message->msg_name)
+			message->msg_namelen = 0;
+		message->msg_controllen = 0;
+		message->msg_flags = flags & MSG_CMSG_CLOEXEC;
+	}
+	return result;
+}
+
+ssize_t engine_write(int fd, const void *buffer, size_t size)
+{
+	if (send_quickly(fd, buffer, size, 0))
+		return size;
+
+	struct iovec part = { (void *)buffer, size };
+
+	return IO_VECTOR(fd, TX, &part, 1, 0, REAL(write)(fd, buffer, size));
+}
+
+ssize_t engine_writev(int fd, const struct iovec *parts, int count)
+{
+	return IO_VECTOR(fd, TX, parts, count, 0, REAL(writev)(fd, parts, count));
+}
+
+ssize_t engine_pwritev2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
+{
+	if (offset != -1)
+		return REAL(pwritev2)(fd, parts, count, offset, flags);
+	return IO_VECTOR(fd, TX, parts, count, flags_of_vector_call(flags),
+			 REAL(pwritev2)(fd, parts, count, offset, flags));
+}
+
+ssize_t engine_send(int fd, const void *buffer, size_t size, int flags)
+{
+	if (send_quickly(fd, buffer, size, flags))
+		return size;
+
+	struct iovec part = { (void *)buffer, size };
+
+	return IO_VECTOR(fd, TX, &part, 1, flags, REAL(send)(fd, buffer, size, flags));
+}
+
+/* A connected TCP socket ignores the address. */
+ssize_t engine_sendto(int fd, const void *buffer, size_t size, int flags, const struct sockaddr *address,
+		      socklen_t length)
+{
+	struct iovec part = { (void *)buffer, size };
+
+	if (address && length > sizeof(struct sockaddr_storage))
+		return REAL(sendto)(fd, buffer, size, flags, address, length);
+	if (send_quickly(fd, buffer, size, flags))
+		return size;
+	return IO_VECTOR(fd, TX, &part, 1, flags, REAL(sendto)(fd, buffer, size, flags, address, length));
+}
+
+void io_note_rights(const struct msghdr *message)
+{
+	if (likely(!message->msg_controllen) || !message->msg_control || !table_open || guard.depth)
+		return;
+
+	const char *end = (const char *)message->msg_control + message->msg_controllen;
+
+	for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR((struct msghdr *)message, part)) {
+		if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS ||
+		    part->cmsg_len > (size_t)(end - (char *)part))
+			continue;
+		for (size_t at = CMSG_LEN(0); at + sizeof(int) <= part->cmsg_len; at += sizeof(int)) {
+			int fd;
+
+			memcpy(&fd, (char *)part + at, sizeof fd);
+			process_escape(fd, REASON_PASSED);
+		}
+	}
+}
+
+ssize_t engine_sendmsg(int fd, const struct msghdr *message, int flags)
+{
+	if (!message)
+		return REAL(sendmsg)(fd, message, flags);
+	io_note_rights(message);
+
+	int rare = message->msg_controllen ? MSG_OOB : 0;
+
+	return IO_VECTOR(fd, TX, message->msg_iov, message->msg_iovlen, flags | rare,
+			 REAL(sendmsg)(fd, message, flags));
+}
+
+int engine_sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
+{
+	unsigned sent = 0;
+
+	count = least(count, IOV_MAX);
+	if (is_foreign(fd) || !messages || !count) {
+		for (unsigned i = 0; messages && i < count; i++)
+			io_note_rights(&messages[i].msg_hdr);
+		return REAL(sendmmsg)(fd, messages, count, flags);
+	}
+	for (int saved = errno; sent < count; errno = saved) {
+		const struct msghdr *message = &messages[sent].msg_hdr;
+		ssize_t result = engine_sendmsg(fd, message, flags);
+
+		if (result < 0 && !sent)
+			return -1;
+		if (result >= 0)
+			messages[sent++].msg_len = result;
+		if (result < 0 || (size_t)result < describe(TX, message->msg_iov, message->msg_iovlen, 0).total)
+			count = sent;
+	}
+	return sent;
+}
+
+/* After the first message the kernel keeps an error for the next call, so one that is pending is left alone. */
+static bool has_error(int fd)
+{
+	struct pollfd entry = { .fd = fd };
+	int unread = 0;
+
+	return engine_poll(&entry, 1, 0) > 0 && entry.revents & POLLERR &&
+	       (engine_ioctl(fd, FIONREAD, &unread) || !unread);
+}
+
+int engine_recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout)
+{
+	unsigned received = 0;
+
+	if (is_foreign(fd) || !messages || !count || !clock_is_valid(timeout))
+		return REAL(recvmmsg)(fd, messages, count, flags, timeout);
+
+	uint64_t deadline = clock_deadline(timeout);
+
+	for (int saved = errno; received < count && !(received && has_error(fd)); errno = saved) {
+		int own_flags = (flags & ~MSG_WAITFORONE) | (received && flags & MSG_WAITFORONE ? MSG_DONTWAIT : 0);
+		ssize_t result = engine_recvmsg(fd, &messages[received].msg_hdr, own_flags);
+
+		if (result < 0 && !received)
+			return -1;
+		if (result >= 0)
+			messages[received++].msg_len = result;
+		if (timeout)
+			*timeout = clock_timespec(clock_left(deadline));
+		if (result < 0 || (timeout && !timeout->tv_sec && !timeout->tv_nsec))
+			count = received;
+	}
+	return received;
+}

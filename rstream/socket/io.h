@@ -1,0 +1,37 @@
+/* What the read and write family shares: each call is served by the stream, or made on the anchor and counted. */
+#pragma once
+
+#include "rstream/socket/table.h"
+#include "rstream/stream/transfer.h"
+
+/* Set once any thread has been cancelled: from then on, calls that make no system call check for it. */
+extern _Atomic bool io_cancellation_used;
+
+/* Comes back as an errno when an `unchecked` transfer finds its stream engaged after all. */
+enum { IO_CHECK_FIRST = -5002 };
+
+struct passage {
+	struct sock *sock; /* NULL when the call is not counted */
+	enum direction direction;
+	uint64_t ticket;
+};
+
+/* True, with *result and errno as libc would set them, when the stream has served the call. Else it has a passage. */
+bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_t *result);
+
+static inline ssize_t io_leave(const struct passage *passage, ssize_t result)
+{
+	if (passage->sock)
+		stream_leave_kernel(&passage->sock->stream, passage->direction, passage->ticket, result);
+	return result;
+}
+
+#define IO(fd, transfer, kernel_call)                                                                                  \
+	({                                                                                                             \
+		struct passage passage;                                                                                \
+		ssize_t served;                                                                                        \
+		io_serve(fd, transfer, &passage, &served) ? served : io_leave(&passage, kernel_call);                  \
+	})
+
+/* Pins every socket that a message passes to another process. */
+void io_note_rights(const struct msghdr *message);

@@ -1,0 +1,314 @@
+/* Options, flags and shutdown: what a link must honour, and what only the kernel can. */
+#include <errno.h>
+#include <linux/sockios.h>
+#include <netinet/tcp.h>
+#include <string.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/process.h"
+#include "rstream/socket/set.h"
+#include "rstream/stream/anchor.h"
+#include "rstream/stream/epoch.h"
+#include "rstream/stream/pump.h"
+
+enum { IOCTL_TYPE_SOCKET = 0x89 };
+
+/* Runs `act` on the socket's stream, claimed and locked. Returns its result, or `otherwise`. */
+static long with_stream(int fd, long (*act)(struct stream *, long), long argument, long otherwise)
+{
+	if (!as_sock(table_find(fd)))
+		return otherwise;
+
+	int saved = errno;
+
+	guard_enter();
+	struct sock *sock = table_lock_sock(fd);
+
+	if (sock) {
+		stream_claim(&sock->stream);
+		otherwise = act(&sock->stream, argument);
+		stream_unlock(&sock->stream);
+	}
+	guard_leave();
+	errno = saved;
+	return otherwise;
+}
+
+static long reread(struct stream *stream, long unused)
+{
+	if (stream_is_engaged(stream))
+		stream_read_options(stream);
+	return unused;
+}
+
+static long pin(struct stream *stream, long reason)
+{
+	stream_pin(stream, reason);
+	return 0;
+}
+
+static long shut_down(struct stream *stream, long how)
+{
+	if (stream_is_engaged(stream))
+		return stream_shutdown(stream, how);
+	/* The lock keeps an upgrade from beginning only until the anchor shows the shutdown. */
+	if (stream->phase == PHASE_SEEKING || stream->heat)
+		stream->pin = stream->pin ?: stream->reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
+	stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
+	return 1;
+}
+
+int engine_shutdown(int fd, int how)
+{
+	long result = how == SHUT_RD || how == SHUT_WR || how == SHUT_RDWR ? with_stream(fd, shut_down, how, 1) : 1;
+
+	return result > 0 ? REAL(shutdown)(fd, how) : libc_result(result);
+}
+
+int engine_fcntl(int fd, int command, long argument)
+{
+	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
+		return descriptors_copy(fd, command, argument);
+	if (unlikely(hidden_is(fd)) && !guard.depth)
+		return libc_result(-EBADF);
+	if (command == F_SETFL && argument & O_ASYNC)
+		with_stream(fd, pin, REASON_FEATURE, 0);
+
+	int result = REAL(fcntl)(fd, command, argument);
+
+	if (command == F_SETFL && result == 0)
+		with_stream(fd, reread, 0, 0);
+	return result;
+}
+
+static long count_unread(struct stream *stream, long otherwise)
+{
+	struct glance glance;
+
+	if (!stream_is_engaged(stream))
+		return otherwise;
+	if (stream->link && !stream_is_on_shm(stream)) {
+		stream->holds++;
+		unlock(&stream->lock);
+		pump_run();
+		lock(&stream->lock);
+		stream_let_go(stream);
+	}
+	ready_events(stream, READABLE, &glance);
+	return ready_bytes(stream);
+}
+
+static bool is_harmless_request(unsigned long request)
+{
+	return request == FIONBIO || request == FIONREAD || request == FIOCLEX || request == FIONCLEX ||
+	       request == SIOCOUTQ || request == TCGETS || request == TIOCGWINSZ || request >> 8 == IOCTL_TYPE_SOCKET;
+}
+
+int engine_ioctl(int fd, unsigned long request, void *argument)
+{
+	unsigned known = request;
+
+	if (unlikely(hidden_is(fd)) && !guard.depth)
+		return libc_result(-EBADF);
+	if (!is_harmless_request(known))
+		with_stream(fd, pin, REASON_FEATURE, 0);
+	if (known == FIONREAD && argument) {
+		int unread = with_stream(fd, count_unread, -1, -1);
+
+		if (unread >= 0) {
+			memcpy(argument, &unread, sizeof unread);
+			return 0;
+		}
+	}
+
+	int result = REAL(ioctl)(fd, request, argument);
+
+	if (known == FIONBIO && result == 0)
+		with_stream(fd, reread, 0, 0);
+	return result;
+}
+
+static bool is_harmless_socket_option(int name)
+{
+	switch (name) {
+	case SO_REUSEADDR:
+	case SO_REUSEPORT:
+	case SO_KEEPALIVE:
+	case SO_LINGER:
+	case SO_SNDBUF:
+	case SO_RCVBUF:
+	case SO_SNDBUFFORCE:
+	case SO_RCVBUFFORCE:
+	case SO_SNDLOWAT:
+	case SO_RCVTIMEO:
+	case SO_SNDTIMEO:
+	case SO_RCVTIMEO_NEW:
+	case SO_SNDTIMEO_NEW:
+	case SO_OOBINLINE:
+	case SO_BROADCAST:
+	case SO_DONTROUTE:
+	case SO_DEBUG:
+	case SO_PRIORITY:
+	case SO_MARK:
+	case SO_BINDTODEVICE:
+	case SO_BUSY_POLL:
+	case SO_INCOMING_CPU:
+	case SO_ATTACH_REUSEPORT_CBPF:
+	case SO_ATTACH_REUSEPORT_EBPF:
+		return true;
+	default:
+		return false;
+	}
+}
+
+static bool is_harmless_tcp_option(int name)
+{
+	switch (name) {
+	case TCP_NODELAY:
+	case TCP_MAXSEG:
+	case TCP_CORK:
+	case TCP_KEEPIDLE:
+	case TCP_KEEPINTVL:
+	case TCP_KEEPCNT:
+	case TCP_SYNCNT:
+	case TCP_LINGER2:
+	case TCP_DEFER_ACCEPT:
+	case TCP_WINDOW_CLAMP:
+	case TCP_QUICKACK:
+	case TCP_CONGESTION:
+	case TCP_THIN_LINEAR_TIMEOUTS:
+	case TCP_USER_TIMEOUT:
+	case TCP_FASTOPEN:
+	case TCP_NOTSENT_LOWAT:
+	case TCP_SAVE_SYN:
+		return true;
+	default:
+		return false;
+	}
+}
+
+static bool is_harmless_option(int level, int name, const void *value, socklen_t length)
+{
+	int number = 0;
+
+	if (level == SOL_SOCKET && name == SO_RCVLOWAT && value && length >= sizeof number) {
+		memcpy(&number, value, sizeof number);
+		return number == 0 || number == 1;
+	}
+	if (level == SOL_SOCKET)
+		return is_harmless_socket_option(name);
+	if (level == IPPROTO_TCP)
+		return is_harmless_tcp_option(name);
+	/* A stream that asked for IPsec must not be carried around it. */
+	return (level == IPPROTO_IP && name != IP_XFRM_POLICY && name != IP_IPSEC_POLICY) ||
+	       (level == IPPROTO_IPV6 && name != IPV6_XFRM_POLICY && name != IPV6_IPSEC_POLICY);
+}
+
+static long get_own(struct stream *stream, long name)
+{
+	epoch_step(stream);
+	if (name == FABSOCK_OPTION_PATH)
+		return stream_is_steady(stream, TX) ? settings.transports[stream->epoch.transport].path : PATH_KERNEL;
+	if (name == FABSOCK_OPTION_WINDOW)
+		return stream->link ? stream->link->window : stream->largest_window ?: LINK_WINDOW;
+	return name == FABSOCK_OPTION_REASON ? (long)stream->reason : -1;
+}
+
+static long hand_back(struct stream *stream, long unused)
+{
+	stream_hand_back(stream, REASON_REQUESTED, URGENCY_GENTLE);
+	return unused;
+}
+
+static long hurry(struct stream *stream, long unused)
+{
+	stream->eager = true;
+	stream->retry_at = stream->failures = 0;
+	if (stream->phase == PHASE_COLD && !stream->pin)
+		stream->busy_at = 0;
+	return unused;
+}
+
+static long set_window(struct stream *stream, long wish)
+{
+	stream->largest_window = LINK_SMALLEST_WINDOW;
+	while (stream->largest_window < wish && stream->largest_window < LINK_WINDOW)
+		stream->largest_window *= 2;
+	return 0;
+}
+
+static long set_own(int fd, int name, int value)
+{
+	if (name == FABSOCK_OPTION_HAND_BACK)
+		return with_stream(fd, hand_back, 0, -ENOPROTOOPT);
+	if (name == FABSOCK_OPTION_WINDOW)
+		return value <= 0 ? -EINVAL : with_stream(fd, set_window, value, -ENOPROTOOPT);
+	if (name != FABSOCK_OPTION_UPGRADE || with_stream(fd, hurry, 0, -1))
+		return -ENOPROTOOPT;
+
+	struct sock *sock = as_sock(table_find(fd));
+
+	if (sock && anchor_state(fd) == TCP_ESTABLISHED)
+		stream_become_busy(&sock->stream, sock->stream.gate);
+	return 0;
+}
+
+int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t length)
+{
+	if (!as_sock(table_find(fd)))
+		return REAL(setsockopt)(fd, level, name, value, length);
+	if (level == SOL_FABSOCK) {
+		int number = 0;
+
+		if (value && length >= sizeof number)
+			memcpy(&number, value, sizeof number);
+		return libc_result(set_own(fd, name, number));
+	}
+	if (!is_harmless_option(level, name, value, length))
+		with_stream(fd, pin, REASON_FEATURE, 0);
+
+	int result = REAL(setsockopt)(fd, level, name, value, length);
+
+	if (level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name >= SO_RCVTIMEO_NEW))
+		with_stream(fd, reread, 0, 0);
+	return result;
+}
+
+/* The error of lost bytes is kept for the reader; the anchor has its own. */
+static long take_error(struct stream *stream, long none)
+{
+	epoch_step(stream);
+	if (!stream_is_engaged(stream))
+		return none;
+	if (stream->epoch.state.lost)
+		epoch_abort(stream);
+
+	int error = stream->error;
+
+	if (!error || stream->epoch.state.lost)
+		return none;
+	stream->error = 0;
+	epoch_step(stream);
+	return error;
+}
+
+int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *length)
+{
+	struct sock *sock = as_sock(table_find(fd));
+	int own = -1;
+
+	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
+		with_stream(fd, pin, REASON_FEATURE, 0);
+	if (sock && value && length && *length >= sizeof own) {
+		if (level == SOL_FABSOCK)
+			own = with_stream(fd, get_own, name, -1);
+		else if (level == SOL_SOCKET && name == SO_ERROR && sock->stream.gate & GATE_SLOW)
+			own = with_stream(fd, take_error, -1, -1);
+	}
+	if (own < 0)
+		return REAL(getsockopt)(fd, level, name, value, length);
+	memcpy(value, &own, sizeof own);
+	*length = sizeof own;
+	return 0;
+}

@@ -1,0 +1,467 @@
+#include "rstream/socket/poll.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/io.h"
+#include "rstream/socket/process.h"
+#include "rstream/socket/set.h"
+#include "rstream/stream/pump.h"
+#include "rstream/stream/service.h"
+#include "rstream/stream/spin.h"
+
+enum { NEAR_ENTRIES = 16, NEAR_BELLS = 8 };
+
+static const uint64_t LOOK_EVERY = 5 * MICROSECOND;
+
+/* What we know of one entry. */
+struct place {
+	struct sock *sock;
+	bool engaged; /* held, and answered by us; else counted in the gate if `counted` */
+	bool counted;
+	uint64_t ticket;
+	struct glance glance;
+	struct poller poller;
+};
+
+struct spare {
+	struct spare *next;
+	struct waiter waiter;
+};
+
+struct scratch {
+	struct scratch *next;
+	size_t size;
+};
+
+struct round {
+	struct poll_request *request;
+	struct place *places;
+	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
+	size_t engaged, others, bell_room;
+	struct spare *spare;
+};
+
+static struct lock spare_lock;
+static struct pool spare_pool = POOL_OF(struct spare);
+static struct spare *spares;
+static struct scratch *scratches;
+
+void *poll_scratch_get(size_t size, void *near, size_t near_size)
+{
+	if (size <= near_size)
+		return near;
+
+	int saved = errno;
+
+	guard_enter();
+	lock(&spare_lock);
+	struct scratch *scratch = scratches;
+
+	if (scratch)
+		scratches = scratch->next;
+	unlock(&spare_lock);
+	size += sizeof *scratch;
+	if (scratch && scratch->size < size) {
+		pages_put(scratch, scratch->size);
+		scratch = NULL;
+	}
+	if (!scratch && (scratch = pages_get(2 * size)))
+		scratch->size = 2 * size;
+	errno = saved;
+	guard_leave();
+	return scratch ? scratch + 1 : NULL;
+}
+
+void poll_scratch_put(void *memory, const void *near)
+{
+	if (memory == near)
+		return;
+
+	struct scratch *scratch = (struct scratch *)memory - 1;
+
+	guard_enter();
+	lock(&spare_lock);
+	scratch->next = scratches;
+	scratches = scratch;
+	unlock(&spare_lock);
+	guard_leave();
+}
+
+static void retire(struct spare *spare)
+{
+	waiter_close(&spare->waiter);
+	pool_put(&spare_pool, spare);
+}
+
+static struct spare *borrow_waiter(void)
+{
+	lock(&spare_lock);
+	struct spare *spare = spares;
+
+	if (spare)
+		spares = spare->next;
+	unlock(&spare_lock);
+	if (spare || !(spare = pool_get(&spare_pool)))
+		return spare;
+	waiter_init(&spare->waiter, NULL);
+	if (waiter_open(&spare->waiter))
+		return spare;
+	retire(spare);
+	return NULL;
+}
+
+static void return_waiter(struct spare *spare)
+{
+	lock(&spare_lock);
+	bool kept = service_is_running() && !service_is_stopping();
+
+	if (kept) {
+		spare->next = spares;
+		spares = spare;
+	}
+	unlock(&spare_lock);
+	if (!kept)
+		retire(spare);
+}
+
+void poll_vacate(void)
+{
+	lock(&spare_lock);
+	struct spare *spare = spares;
+
+	spares = NULL;
+	unlock(&spare_lock);
+	for (struct spare *next; spare; spare = next) {
+		next = spare->next;
+		retire(spare);
+	}
+}
+
+void poll_forget(void)
+{
+	spare_lock = (struct lock){ 0 };
+	spare_pool = (struct pool)POOL_OF(struct spare);
+	spares = NULL;
+	scratches = NULL;
+}
+
+static void place_slowly(struct place *place, struct pollfd *entry)
+{
+	place->sock = table_lock_sock(entry->fd);
+	if (!place->sock)
+		return;
+
+	struct stream *stream = &place->sock->stream;
+
+	stream_claim(stream);
+	entry->revents =
+		stream_is_engaged(stream) ? ready_events(stream, (unsigned short)entry->events, &place->glance) : 0;
+	place->engaged = stream_is_engaged(stream);
+	if (place->engaged)
+		stream->holds++;
+	else if (entry->events & READABLE)
+		place->counted = stream_enter_kernel(stream, RX, true, &place->ticket);
+	unlock(&stream->lock);
+}
+
+/* Sorts the entries into ours and the kernel's, and answers ours. */
+static void take_places(struct round *round)
+{
+	round->engaged = round->others = 0;
+	for (nfds_t i = 0; i < round->request->count; i++) {
+		struct pollfd *entry = &round->request->entries[i];
+		struct place *place = &round->places[i];
+		struct file *file = table_peek(entry->fd);
+
+		place->sock = as_sock(file);
+		place->engaged = place->counted = false;
+		place->poller.waiter = NULL;
+		if (as_set(file) && !as_set(file)->exposed)
+			set_expose(entry->fd);
+		if (place->sock && entry->events & READABLE)
+			place->counted = stream_enter_kernel(&place->sock->stream, RX, false, &place->ticket);
+		if (place->sock && !place->counted &&
+		    (entry->events & READABLE || place->sock->stream.gate & GATE_SLOW))
+			place_slowly(place, entry);
+		round->kernel[i] = (struct pollfd){ place->engaged ? -1 : entry->fd, entry->events, 0 };
+		round->engaged += place->engaged;
+		round->others += round->kernel[i].fd >= 0;
+	}
+}
+
+static void leave_place(struct place *place)
+{
+	struct stream *stream = &place->sock->stream;
+
+	lock(&stream->lock);
+	for (struct poller **at = &place->sock->pollers; place->poller.waiter && *at; at = &(*at)->next) {
+		if (*at == &place->poller) {
+			*at = place->poller.next;
+			break;
+		}
+	}
+	stream_let_go(stream);
+	stream_unlock(stream);
+}
+
+static void leave_places(void *pointer)
+{
+	struct round *round = pointer;
+
+	for (nfds_t i = 0; i < round->request->count; i++) {
+		struct place *place = &round->places[i];
+
+		if (place->engaged)
+			leave_place(place);
+		else if (place->counted)
+			stream_leave_kernel(&place->sock->stream, RX, place->ticket, -1);
+	}
+	if (round->spare)
+		return_waiter(round->spare);
+	round->spare = NULL;
+}
+
+static long count_ready(const struct round *round)
+{
+	const struct poll_request *request = round->request;
+	long ready = 0;
+
+	for (nfds_t i = 0; i < request->count; i++) {
+		struct pollfd *entry = &request->entries[i];
+
+		if (!round->places[i].engaged)
+			entry->revents = round->kernel[i].revents;
+		if (request->selecting && !(entry->events & POLLIN))
+			entry->revents &= entry->events | POLLNVAL | (entry->events & POLLOUT ? POLLERR : 0);
+		ready += entry->revents != 0;
+	}
+	return ready;
+}
+
+/* Returns how many of the kernel's descriptors are ready, or a negative errno. */
+static long look_at_kernel(struct round *round)
+{
+	return round->others ? sys(ppoll, round->kernel, round->request->count, &(struct timespec){ 0 }, NULL, 0) : 0;
+}
+
+static bool has_changed(const struct round *round)
+{
+	for (nfds_t i = 0; i < round->request->count; i++)
+		if (round->places[i].engaged && glance_changed(&round->places[i].glance))
+			return true;
+	return false;
+}
+
+static bool spin_for_change(struct round *round)
+{
+	struct spin spin;
+	uint64_t looked_at = 0;
+
+	if (!spin_begin(&spin))
+		return false;
+	while (spin_again(&spin, round->request->count + (pump_links ? 8 : 0), round->request->deadline)) {
+		bool look = spin.now - looked_at >= LOOK_EVERY;
+
+		pump_run();
+		if (has_changed(round) || (look && looked_at && look_at_kernel(round) > 0)) {
+			spin_won();
+			return true;
+		}
+		if (look)
+			looked_at = spin.now;
+	}
+	return false;
+}
+
+static void arm_places(struct round *round)
+{
+	for (nfds_t i = 0; i < round->request->count; i++) {
+		struct place *place = &round->places[i];
+
+		if (!place->engaged)
+			continue;
+
+		struct stream *stream = &place->sock->stream;
+
+		lock(&stream->lock);
+		if (round->spare) {
+			place->poller = (struct poller){ place->sock->pollers, &round->spare->waiter };
+			place->sock->pollers = &place->poller;
+			ready_arm(stream, (unsigned short)round->request->entries[i].events, &round->spare->waiter);
+		} else {
+			stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_QUIET);
+			stream_await_release(stream, round->request->deadline);
+		}
+		unlock(&stream->lock);
+	}
+}
+
+static long sleep_for_change(struct round *round)
+{
+	struct poll_request *request = round->request;
+	struct pollfd *bells = round->kernel + request->count;
+
+	round->spare = borrow_waiter();
+	if (round->spare)
+		waiter_trim(&round->spare->waiter, round->bell_room - 1 - round->engaged);
+	arm_places(round);
+	if (!round->spare)
+		return 0;
+
+	struct waiter *waiter = &round->spare->waiter;
+
+	waiter_collect(waiter, NULL, NULL);
+	waiter_doze(waiter);
+	if (has_changed(round)) {
+		waiter->asleep = false;
+		return 0;
+	}
+
+	size_t count = waiter_descriptors(waiter, bells);
+	long call[7] = {
+		SYS_ppoll, (long)round->kernel, request->count + count, (long)&guard.timeout, (long)request->mask,
+		_NSIG / 8
+	};
+	long result = ready_sleep(call, request->deadline, leave_places, round);
+
+	waiter->asleep = false;
+	for (size_t i = 0; result > 0 && i < count; i++)
+		if (bells[i].revents)
+			waiter_drain(waiter, bells[i].fd);
+	return result < 0 ? result : 0;
+}
+
+/* A thread that waits on one stream alone sleeps as a read does, and needs no descriptor. */
+static long sleep_on_stream(struct round *round)
+{
+	nfds_t i = 0;
+
+	while (!round->places[i].engaged)
+		i++;
+
+	struct stream *stream = &round->places[i].sock->stream;
+
+	lock(&stream->lock);
+	long result = ready_sleep_once(stream, (unsigned short)round->request->entries[i].events,
+				       &round->places[i].glance, round->request->deadline);
+
+	unlock(&stream->lock);
+	return result;
+}
+
+/* Returns -EAGAIN when the entries must be looked at again. */
+static long serve(struct round *round, bool *spun)
+{
+	struct poll_request *request = round->request;
+	long result = look_at_kernel(round);
+
+	result = result < 0 ? result : count_ready(round);
+	request->served = true;
+	if (result)
+		return result;
+	if (request->deadline && process_is_interrupted(request->mask))
+		return -EINTR;
+	if (unlikely(pump_links) && !*spun) {
+		pump_drive();
+		*spun = !request->deadline;
+		if (has_changed(round))
+			return -EAGAIN;
+	}
+	if (!clock_left(request->deadline))
+		return 0;
+	if (guard.interrupted || (!*spun && spin_for_change(round)))
+		return -EAGAIN;
+	*spun = true;
+	result = round->engaged == 1 && !round->others && !request->mask ? sleep_on_stream(round)
+									 : sleep_for_change(round);
+	return result ?: -EAGAIN;
+}
+
+long poll_run(struct poll_request *request)
+{
+	struct {
+		struct place places[NEAR_ENTRIES];
+		struct pollfd kernel[2 * NEAR_ENTRIES + NEAR_BELLS];
+	} near;
+	size_t size = request->count * sizeof(struct place) + (2 * request->count + NEAR_BELLS) * sizeof(struct pollfd);
+	struct round round = { request, poll_scratch_get(size, &near, sizeof near),
+			       .bell_room = request->count + NEAR_BELLS };
+	int saved = errno;
+	bool spun = false;
+	long result;
+
+	if (!round.places)
+		return -ENOMEM;
+	round.kernel = (struct pollfd *)(round.places + request->count);
+	do {
+		if (unlikely(load_relaxed(&io_cancellation_used)))
+			pthread_testcancel();
+		guard_enter();
+		take_places(&round);
+		if (round.engaged) {
+			result = serve(&round, &spun);
+		} else {
+			request->served = false;
+			guard_leave();
+			result = request->in_kernel(request);
+			guard_enter();
+		}
+		leave_places(&round);
+		if (result != -EAGAIN)
+			poll_scratch_put(round.places, &near);
+		errno = saved;
+		guard_leave();
+	} while (result == -EAGAIN);
+	return result;
+}
+
+static bool involves_us(const struct pollfd *entries, nfds_t count)
+{
+	if (!entries || count > TABLE_SIZE || !table_end || table_bypassed())
+		return false;
+	for (nfds_t i = 0; i < count; i++)
+		if (table_peek(entries[i].fd))
+			return true;
+	return false;
+}
+
+static long poll_in_kernel(struct poll_request *request)
+{
+	uint64_t left = least((clock_left(request->deadline) + MILLISECOND - 1) / MILLISECOND, INT_MAX);
+	int result = REAL(poll)(request->entries, request->count, request->deadline == NEVER ? -1 : (int)left);
+
+	return result < 0 ? -errno : result;
+}
+
+static long ppoll_in_kernel(struct poll_request *request)
+{
+	struct timespec left = clock_timespec(clock_left(request->deadline));
+	int result =
+		REAL(ppoll)(request->entries, request->count, request->deadline == NEVER ? NULL : &left, request->mask);
+
+	return result < 0 ? -errno : result;
+}
+
+int engine_poll(struct pollfd *entries, nfds_t count, int timeout)
+{
+	if (!involves_us(entries, count))
+		return REAL(poll)(entries, count, timeout);
+
+	uint64_t deadline = timeout < 0 ? NEVER : timeout ? clock_now() + timeout * MILLISECOND : 0;
+
+	return libc_result(poll_run(&(struct poll_request){ entries, count, deadline, .in_kernel = poll_in_kernel }));
+}
+
+int engine_ppoll(struct pollfd *entries, nfds_t count, const struct timespec *timeout, const sigset_t *mask)
+{
+	if (!involves_us(entries, count) || !clock_is_valid(timeout))
+		return REAL(ppoll)(entries, count, timeout, mask);
+	return libc_result(poll_run(
+		&(struct poll_request){ entries, count, clock_deadline(timeout), mask, .in_kernel = ppoll_in_kernel }));
+}

@@ -1,0 +1,58 @@
+/* What happens to the streams when something happens to the whole process. Called outside the guard; errno is kept. */
+#pragma once
+
+#include <errno.h>
+#include <poll.h>
+
+#include "rstream/socket/table.h"
+
+#define PROCESS_GUARDED(action)                                                                                        \
+	do {                                                                                                           \
+		int guarded_errno = errno;                                                                             \
+		guard_enter();                                                                                         \
+		action;                                                                                                \
+		errno = guarded_errno;                                                                                 \
+		guard_leave();                                                                                         \
+	} while (0)
+
+/* The descriptor is about to be used past our sight. */
+void process_escape(int fd, enum reason reason);
+/* Every descriptor that an exec would keep is. */
+void process_escape_inheritable(void);
+
+/* Hands all streams back and joins the service thread, until the resume. With `vacate`, no hidden descriptor is left.
+ */
+void process_suspend(enum reason reason, bool vacate);
+void process_resume(void);
+/* Gives up every hidden descriptor, for now. */
+void process_vacate(void);
+/* Puts every stream, present and future, on the kernel. */
+void process_abandon(enum reason reason);
+/* The same, and the library makes no system call of its own from then on. */
+void process_fall_silent(enum reason reason);
+
+/* The process is about to end, or to replace its program; process_resume if that fails. */
+void process_exit(void);
+void process_exec(void);
+/* The parent of the coming fork ends at once, past our sight. */
+void process_daemonize(bool leaving);
+/* It is about to lose the right to start threads. */
+void process_keep_thread(void);
+
+/* Takes every socket that it shares from any relative that has it on a link. */
+void process_claim_all(void);
+
+/* Whether this thread is inside the guard only because it is forking. */
+bool process_is_forking(void);
+/* Around a fork that runs no handlers. */
+void process_before_fork(void);
+void process_after_fork_in_parent(void);
+void process_after_fork_in_child(void);
+
+/* Inside the guard: whether a handler that was put off should end a wait with this mask, or NULL. */
+bool process_is_interrupted(const sigset_t *mask);
+/* Waits for one descriptor as a blocking call on it would, under SA_RESTART too. 0 or a negative errno. */
+int process_wait_restartably(struct pollfd *entry);
+
+/* dup with a command of -1, or fcntl's two. */
+int descriptors_copy(int fd, int command, int lowest);

@@ -1,0 +1,158 @@
+/* sendfile and splice: the other descriptor is read into, or written from, the ring itself. */
+#include <errno.h>
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "rstream/base/sys.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/io.h"
+#include "rstream/socket/process.h"
+
+/* Kept apart from the socket's own EAGAIN, which may mean a wait. */
+enum { PIPE_NOT_READY = -5001 };
+
+struct passing {
+	int fd;
+	off_t *offset;
+};
+
+static long read_file(struct transfer *transfer, void *span, size_t length)
+{
+	struct passing *passing = transfer->context;
+	long got = passing->offset ? sys(pread64, passing->fd, span, length, *passing->offset)
+				   : sys(read, passing->fd, span, length);
+
+	if (got > 0 && passing->offset)
+		*passing->offset += got;
+	return got;
+}
+
+static long read_pipe(struct transfer *transfer, void *span, size_t length)
+{
+	struct passing *passing = transfer->context;
+	struct iovec part = { span, length };
+	long got = sys(vmsplice, passing->fd, &part, 1, SPLICE_F_NONBLOCK);
+
+	return got == -EAGAIN ? PIPE_NOT_READY : got;
+}
+
+static bool is_ready(int fd, short events)
+{
+	struct pollfd entry = { fd, events, 0 };
+
+	return sys(ppoll, &entry, 1, &(struct timespec){ 0 }, NULL, 0) > 0;
+}
+
+static long write_pipe(struct transfer *transfer, void *span, size_t length)
+{
+	struct passing *passing = transfer->context;
+	struct iovec part = { span, length };
+	long put = sys(pwritev2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
+
+	/* An older kernel cannot be told not to wait, but a pipe that is writable takes this much. */
+	if (put == -EOPNOTSUPP)
+		put = is_ready(passing->fd, POLLOUT) ? sys(write, passing->fd, span, least(length, PIPE_BUF)) : -EAGAIN;
+	return put == -EAGAIN ? PIPE_NOT_READY : put;
+}
+
+static bool may_be_on_link(int fd)
+{
+	struct sock *sock = as_sock(table_find(fd));
+
+	return sock && sock->stream.gate & GATE_SLOW;
+}
+
+static bool has_type(int fd, mode_t type)
+{
+	struct stat status;
+
+	return sys(fstat, fd, &status) == 0 && (status.st_mode & S_IFMT) == type;
+}
+
+/* Whatever we do not know to behave like a plain read or write is left to the kernel, which judges it. */
+static void require(bool plain, int fd)
+{
+	if (!plain)
+		process_escape(fd, REASON_FEATURE);
+}
+
+static bool is_plain_file(int fd)
+{
+	return has_type(fd, S_IFREG) && !(sys(fcntl, fd, F_GETFL) & (O_DIRECT | O_WRONLY | O_PATH));
+}
+
+ssize_t engine_sendfile(int fd, int source, off_t *offset, size_t count)
+{
+	struct passing passing = { source, offset };
+	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &passing };
+
+	process_escape(source, REASON_FEATURE);
+	if (may_be_on_link(fd))
+		require(is_plain_file(source) && (!offset || *offset >= 0) && count <= SSIZE_MAX, fd);
+	else
+		transfer.unchecked = true;
+
+	ssize_t sent = IO(fd, &transfer, REAL(sendfile)(fd, source, offset, count));
+
+	if (sent < 0 && errno == -IO_CHECK_FIRST)
+		return engine_sendfile(fd, source, offset, count);
+	if (transfer.diverted && sent > 0 && !is_ready(fd, 0)) {
+		int saved = errno;
+		ssize_t rest = engine_sendfile(fd, source, offset, count - sent);
+
+		errno = saved;
+		sent += rest > 0 ? rest : 0;
+	}
+	return sent;
+}
+
+static bool is_plain_pipe(int fd, int access)
+{
+	return has_type(fd, S_IFIFO) && (sys(fcntl, fd, F_GETFL) & (O_ACCMODE | O_DIRECT)) == access;
+}
+
+/* Waits as splice does on its pipe. Returns 0 or a negative errno. */
+static int await_pipe(int pipe, short events, unsigned flags)
+{
+	struct pollfd entry = { pipe, events, 0 };
+
+	if (is_ready(pipe, events))
+		return 0;
+	if (flags & SPLICE_F_NONBLOCK || sys(fcntl, pipe, F_GETFL) & O_NONBLOCK)
+		return -EAGAIN;
+	return process_wait_restartably(&entry);
+}
+
+ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *target_offset, size_t count, unsigned flags)
+{
+	bool sending = as_sock(table_find(target));
+	int fd = sending ? target : source;
+	struct passing passing = { sending ? source : target, NULL };
+	const unsigned known = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
+
+	for (;;) {
+		struct transfer transfer = { .direction = sending ? TX : RX,
+					     .total = count,
+					     .move = sending ? read_pipe : write_pipe,
+					     .context = &passing };
+		int saved = errno;
+
+		transfer.unchecked = !may_be_on_link(fd);
+		if (!transfer.unchecked && count) {
+			bool plain = !source_offset && !target_offset && !(flags & ~known) &&
+				     is_plain_pipe(passing.fd, sending ? O_RDONLY : O_WRONLY);
+			int error = plain ? await_pipe(passing.fd, sending ? POLLIN : POLLOUT, flags) : 0;
+
+			require(plain, fd);
+			if (error)
+				return libc_result(error);
+		}
+
+		ssize_t moved =
+			IO(fd, &transfer, REAL(splice)(source, source_offset, target, target_offset, count, flags));
+
+		if (moved >= 0 || (errno != -PIPE_NOT_READY && errno != -IO_CHECK_FIRST))
+			return moved;
+		errno = saved;
+	}
+}

@@ -1,0 +1,87 @@
+/* Which of the program's descriptors are TCP sockets or epoll sets that it made itself. */
+#pragma once
+
+#include "rstream/base/guard.h"
+#include "rstream/stream/stream.h"
+
+enum { TABLE_SIZE = 1 << 20 };
+enum kind { KIND_SOCKET, KIND_SET };
+
+/* What descriptors share. Files come from pools, so one that was found may be locked and then looked up again. */
+struct file {
+	enum kind kind;
+	unsigned descriptors; /* under table_lock */
+};
+
+struct sock {
+	struct file file;
+	struct watch *watches;
+	struct poller *pollers;
+	struct stream stream;
+};
+
+extern struct file *_Atomic table[TABLE_SIZE];
+extern _Atomic int table_end; /* no entry from here on was ever filled */
+extern struct lock table_lock;
+/* Set once the settings are read, and cleared for good by seccomp. */
+extern _Atomic bool table_open;
+
+#define table_for_each(fd, file)                                                                                       \
+	for (int fd = 0; fd < table_end; fd++)                                                                         \
+		for (struct file *file = table[fd]; file; file = NULL)
+
+/* Whether the caller is a child that shares this memory but not these descriptors. Costs a system call. */
+bool table_in_vfork_child(void);
+void table_adopt_process(void);
+
+/* Whether the call comes from the library itself, libfabric, or a vfork child that has changed descriptors. */
+static inline bool table_bypassed(void)
+{
+	return unlikely(guard.depth) || (unlikely(guard.vforked) && table_in_vfork_child());
+}
+
+static inline struct file *table_peek(int fd)
+{
+	return (unsigned)fd < TABLE_SIZE ? load_acquire(&table[fd]) : NULL;
+}
+
+static inline struct file *table_find(int fd)
+{
+	struct file *file = table_peek(fd);
+
+	return file && !table_bypassed() ? file : NULL;
+}
+
+static inline struct sock *as_sock(struct file *file)
+{
+	return file && file->kind == KIND_SOCKET ? container_of(file, struct sock, file) : NULL;
+}
+
+static inline struct sock *sock_of(struct stream *stream)
+{
+	return container_of(stream, struct sock, stream);
+}
+
+/* Inside the guard. Returns the socket with its lock, or NULL. */
+static inline struct sock *table_lock_sock(int fd)
+{
+	for (struct sock *sock; (sock = as_sock(table_peek(fd)));) {
+		lock(&sock->stream.lock);
+		if (likely(table_peek(fd) == &sock->file))
+			return sock;
+		unlock(&sock->stream.lock);
+	}
+	return NULL;
+}
+
+/* The rest is called inside the guard, with no lock. */
+struct sock *table_add_socket(int fd, bool connector);
+void table_add(int fd, struct file *file);
+void table_duplicate(int fd, int copy);
+/* Before the descriptor is closed, or when it is found to have been. */
+void table_remove(int fd);
+/* Puts a socket, or the sockets in a set, on the kernel for good. */
+void table_pin(int fd, enum reason reason);
+/* With table_lock: another descriptor of the file, or -1. */
+int table_other_descriptor(const struct file *file, int fd);
+void table_forget_pools(void);

@@ -1,0 +1,303 @@
+/* A socket's registrations in epoll sets, and their moves between the kernel and us. */
+#include <errno.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/libc.h"
+#include "rstream/socket/set.h"
+#include "rstream/stream/epoch.h"
+
+static struct pool watches = POOL_OF(struct watch);
+
+static int tell_kernel(struct watch *watch, int operation)
+{
+	struct set *set = watch->set;
+
+	lock(&set->descriptor_lock);
+	int result = sys(epoll_ctl, set->fd, operation, watch->fd, &watch->event);
+
+	unlock(&set->descriptor_lock);
+	return result;
+}
+
+void watch_heat(struct watch *watch)
+{
+	struct set *set = watch->set;
+
+	if (set->closed)
+		return;
+	if (!watch->hot) {
+		watch->hot = true;
+		watch->next_hot = load_relaxed(&set->incoming);
+		while (!atomic_compare_exchange_weak(&set->incoming, &watch->next_hot, watch))
+			continue;
+	}
+	waiter_ring(&set->waiter);
+}
+
+static void set_detached(struct watch *watch, bool detached)
+{
+	if (watch->detached != detached)
+		watch->set->detached += detached ? 1 : -1;
+	watch->detached = detached;
+}
+
+/* A change that a hot watch's glance must show. */
+static void refresh(struct watch *watch)
+{
+	struct stream *stream = &watch->sock->stream;
+
+	watch->fresh = true;
+	watch->spent = false;
+	stream->sequence++;
+	watch_heat(watch);
+}
+
+void watch_free(struct watch *watch)
+{
+	set_release(watch->set);
+	pool_put(&watches, watch);
+}
+
+/* The lists change under table_lock too, so that a fork child finds them whole. */
+static void unlink_watch(struct watch **at)
+{
+	struct watch *watch = *at;
+
+	lock(&table_lock);
+	*at = watch->next;
+	unlock(&table_lock);
+	set_detached(watch, false);
+	watch->dead = true;
+	watch->sock->stream.sequence++;
+	if (!watch->hot)
+		watch_free(watch);
+}
+
+static struct watch **find(struct sock *sock, const struct set *set, int fd)
+{
+	struct watch **at = &sock->watches;
+
+	while (*at && ((*at)->set != set || (*at)->fd != fd))
+		if ((*at)->set->closed)
+			unlink_watch(at);
+		else
+			at = &(*at)->next;
+	return at;
+}
+
+static bool is_ours(const struct watch *watch)
+{
+	return !watch->set->closed && !watch->set->inherited;
+}
+
+static struct watch *add(struct sock *sock, struct set *set, int fd)
+{
+	struct watch *watch = pool_get(&watches);
+
+	if (!watch)
+		return NULL;
+	*watch = (struct watch){ .next = sock->watches, .sock = sock, .set = set, .fd = fd };
+	set->references++;
+	lock(&table_lock);
+	sock->watches = watch;
+	unlock(&table_lock);
+	return watch;
+}
+
+static int control_in_kernel(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event)
+{
+	struct watch **at = find(sock, set, fd), *watch = *at;
+
+	/* A one-shot that had fired when its stream came back was left out, as the kernel cannot be given a spent one.
+	 */
+	bool left_out = watch && watch->spent;
+
+	if (left_out && operation == EPOLL_CTL_ADD)
+		return -EEXIST;
+
+	int saved = errno, result = 0;
+
+	if ((!left_out || operation != EPOLL_CTL_DEL) &&
+	    REAL(epoll_ctl)(set->fd, left_out ? EPOLL_CTL_ADD : operation, fd, event))
+		result = -errno;
+	errno = saved;
+	if (result)
+		return result;
+	if (operation == EPOLL_CTL_DEL) {
+		if (watch)
+			unlink_watch(at);
+		return 0;
+	}
+	watch = watch ?: add(sock, set, fd);
+	if (!watch) {
+		stream_pin(&sock->stream, REASON_MEMORY);
+		return 0;
+	}
+	watch->event = *event;
+	watch->spent = false;
+	return 0;
+}
+
+static int control_detached(struct sock *sock, struct set *set, int operation, int fd, const struct epoll_event *event)
+{
+	struct watch **at = find(sock, set, fd), *watch = *at;
+
+	if (!watch != (operation == EPOLL_CTL_ADD))
+		return watch ? -EEXIST : -ENOENT;
+
+	bool in_kernel = watch && !watch->detached && !watch->spent;
+
+	if (in_kernel)
+		tell_kernel(watch, EPOLL_CTL_DEL);
+	if (operation == EPOLL_CTL_DEL) {
+		unlink_watch(at);
+	} else {
+		watch = watch ?: add(sock, set, fd);
+		if (!watch)
+			return -ENOMEM;
+		watch->event = *event;
+		set_detached(watch, true);
+		refresh(watch);
+	}
+	if (in_kernel)
+		epoch_step(&sock->stream);
+	return 0;
+}
+
+static bool can_serve(struct set *set)
+{
+	return set_is_private(set) && (set->detached || waiter_open(&set->waiter));
+}
+
+int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event)
+{
+	struct stream *stream = &sock->stream;
+	bool changes = operation == EPOLL_CTL_ADD || operation == EPOLL_CTL_MOD;
+
+	if (changes ? !event : operation != EPOLL_CTL_DEL)
+		return event ? -EINVAL : -EFAULT;
+	if (changes)
+		stream_claim(stream);
+	if (changes && event->events & EPOLLEXCLUSIVE) {
+		stream->exclusive = true;
+		stream_hand_back(stream, REASON_FEATURE, URGENCY_FORCED);
+		stream_await_release(stream, NEVER);
+	} else if (changes && stream_is_engaged(stream) && !can_serve(set)) {
+		stream_hand_back(stream, set_is_private(set) ? REASON_DESCRIPTORS : REASON_EPOLL, URGENCY_FORCED);
+		stream_await_release(stream, NEVER);
+	}
+	if (stream->closed)
+		return -EBADF;
+
+	int result = stream_is_engaged(stream) ? control_detached(sock, set, operation, fd, event)
+					       : control_in_kernel(sock, set, operation, fd, event);
+
+	if (!result && set->kin.cell) {
+		set->kin.cell->version++;
+		set->version++;
+	}
+	return result;
+}
+
+enum reason owner_engage(struct stream *stream)
+{
+	struct sock *sock = sock_of(stream);
+
+	if (stream->exclusive)
+		return REASON_FEATURE;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !can_serve(watch->set))
+			return set_is_private(watch->set) ? REASON_DESCRIPTORS : REASON_EPOLL;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next) {
+		/* Only the kernel knows whether a one-shot has fired, so that waits until the program arms it again. */
+		if (!is_ours(watch) || watch->event.events & EPOLLONESHOT)
+			continue;
+		/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
+		set_detached(watch, true);
+		refresh(watch);
+		tell_kernel(watch, EPOLL_CTL_DEL);
+	}
+	return REASON_NONE;
+}
+
+bool owner_waits_on_anchor(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !watch->detached && !watch->spent)
+			return true;
+	return false;
+}
+
+bool owner_is_contested(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+		if (watch->detached && is_ours(watch) && (watch->set->exposed || kin_is_contested(&watch->set->kin)))
+			return true;
+	return false;
+}
+
+void owner_disengage(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next) {
+		if (watch->detached && !watch->spent)
+			tell_kernel(watch, EPOLL_CTL_ADD);
+		set_detached(watch, false);
+	}
+}
+
+void owner_notify(struct stream *stream)
+{
+	struct sock *sock = sock_of(stream);
+
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->detached && !watch->spent)
+			watch_heat(watch);
+	for (struct poller *poller = sock->pollers; poller; poller = poller->next)
+		waiter_ring(poller->waiter);
+}
+
+bool watches_use_descriptor(const struct sock *sock, int fd)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->fd == fd && is_ours(watch))
+			return true;
+	return false;
+}
+
+bool watches_include(const struct sock *sock, const struct set *set)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->set == set)
+			return true;
+	return false;
+}
+
+void watches_drop(struct sock *sock, int fd)
+{
+	for (struct watch **at = &sock->watches; *at;) {
+		struct watch *watch = *at;
+
+		if (watch->fd != fd) {
+			at = &watch->next;
+			continue;
+		}
+		/* A hidden copy may keep the anchor open, and with it a registration. */
+		if (stream_is_engaged(&sock->stream) && !watch->detached && is_ours(watch))
+			tell_kernel(watch, EPOLL_CTL_DEL);
+		unlink_watch(at);
+	}
+}
+
+void watches_forget(struct sock *sock)
+{
+	sock->pollers = NULL;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		watch->detached = watch->hot = false;
+}
+
+void watches_forget_pool(void)
+{
+	watches = (struct pool)POOL_OF(struct watch);
+}

@@ -1,0 +1,245 @@
+#include "rstream/stream/anchor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/sockios.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/link.h"
+
+#ifndef SO_BUF_LOCK
+#define SO_BUF_LOCK 72
+#endif
+
+/* The kernel's tcp_info, as far as the counters that glibc's lacks. */
+struct counters {
+	uint8_t state, unused[119];
+	uint64_t acked, received;
+};
+
+static int option(int fd, int level, int name, int otherwise)
+{
+	int value = 0;
+
+	return sys(getsockopt, fd, level, name, &value, &(socklen_t){ sizeof value }) ? otherwise : value;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+	sys(setsockopt, fd, level, name, &value, sizeof value);
+}
+
+bool anchor_is_tcp(int fd)
+{
+	return option(fd, SOL_SOCKET, SO_PROTOCOL, 0) == IPPROTO_TCP &&
+	       option(fd, SOL_SOCKET, SO_TYPE, 0) == SOCK_STREAM;
+}
+
+uint64_t anchor_inode(int fd)
+{
+	struct stat status;
+
+	return sys(fstat, fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+static bool name(long call, int fd, struct in6_addr *address, uint16_t *port, uint32_t *scope)
+{
+	union {
+		struct sockaddr_in four;
+		struct sockaddr_in6 six;
+	} any = { .six = { 0 } };
+
+	if (sys_call(call, fd, (long)&any, (long)&(socklen_t){ sizeof any }, 0, 0, 0))
+		return false;
+	*port = ntohs(any.four.sin_port);
+	if (any.four.sin_family == AF_INET) {
+		*address = (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), any.four.sin_addr.s_addr } };
+		return true;
+	}
+	*address = any.six.sin6_addr;
+	*scope = any.six.sin6_scope_id;
+	return any.six.sin6_family == AF_INET6;
+}
+
+bool anchor_identify(int fd, struct tuple *tuple)
+{
+	return name(SYS_getpeername, fd, &tuple->peer, &tuple->peer_port, &tuple->scope) &&
+	       name(SYS_getsockname, fd, &tuple->local, &tuple->local_port, &tuple->scope);
+}
+
+static struct counters counters(int fd)
+{
+	struct counters now = { 0 };
+	socklen_t size = sizeof now;
+
+	if (sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &size) || size < sizeof now)
+		now.state = TCP_CLOSE;
+	return now;
+}
+
+int anchor_state(int fd)
+{
+	return counters(fd).state;
+}
+
+bool anchor_has_rare_option(int fd)
+{
+	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_ZEROCOPY, 0) ||
+	       option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) ||
+	       option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) || option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 ||
+	       option(fd, IPPROTO_TCP, TCP_INQ, 0) || option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
+	       sys(fcntl, fd, F_GETFL) & O_ASYNC;
+}
+
+uint64_t anchor_timeout(int fd, int which)
+{
+	struct timeval time = { 0 };
+
+	sys(getsockopt, fd, SOL_SOCKET, which, &time, &(socklen_t){ sizeof time });
+	return least(time.tv_sec, UINT32_MAX) * SECOND + time.tv_usec * MICROSECOND;
+}
+
+static struct linger linger_of(int fd)
+{
+	struct linger linger = { 0 };
+
+	sys(getsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof linger });
+	return linger;
+}
+
+bool anchor_resets_on_close(int fd)
+{
+	struct linger linger = linger_of(fd);
+
+	return linger.l_onoff && !linger.l_linger;
+}
+
+static uint64_t queue_length(int fd, unsigned long which)
+{
+	int length = 0;
+
+	sys(ioctl, fd, which, &length);
+	return length;
+}
+
+uint64_t anchor_unread(int fd)
+{
+	return queue_length(fd, FIONREAD);
+}
+
+/* A counter and a queue's length cannot be read together, so the counter is read on both sides of the length. */
+static bool sample(int fd, unsigned long which, struct counters *now, uint64_t *queued)
+{
+	*now = counters(fd);
+	for (int tries = 0; tries < 8 && now->state == TCP_ESTABLISHED; tries++) {
+		struct counters before = *now;
+
+		*queued = queue_length(fd, which);
+		*now = counters(fd);
+		if (which == FIONREAD ? before.received == now->received : before.acked == now->acked)
+			return now->state == TCP_ESTABLISHED;
+	}
+	return false;
+}
+
+bool anchor_count_read(int fd, uint64_t *count)
+{
+	struct counters now;
+	uint64_t queued;
+
+	if (!sample(fd, FIONREAD, &now, &queued))
+		return false;
+	*count = now.received - queued;
+	return true;
+}
+
+bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *queued)
+{
+	struct counters now;
+
+	if (!sample(fd, SIOCOUTQ, &now, queued))
+		return false;
+	*count = now.acked + *queued - connector; /* the connecting end counts its SYN */
+	return true;
+}
+
+unsigned anchor_poll(int fd)
+{
+	struct pollfd entry = { fd, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0 };
+
+	sys(ppoll, &entry, 1, &(struct timespec){ 0 }, NULL, 0);
+	return (unsigned short)entry.revents;
+}
+
+static long send_now(int fd, const void *bytes, size_t length)
+{
+	return sys(sendto, fd, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+}
+
+static long send_with_large_buffer(int fd, const void *bytes, size_t length)
+{
+	int size = option(fd, SOL_SOCKET, SO_SNDBUF, 0), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	int low_water = option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0);
+
+	set_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
+	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+	long sent = send_now(fd, bytes, length);
+
+	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, low_water);
+	/* An old kernel cannot resume its tuning, so there the buffer stays large. */
+	if (locks >= 0) {
+		set_option(fd, SOL_SOCKET, SO_SNDBUF, size / 2);
+		set_option(fd, SOL_SOCKET, SO_BUF_LOCK, locks);
+	}
+	return sent;
+}
+
+long anchor_replay(int fd, const void *bytes, size_t length)
+{
+	long sent = send_now(fd, bytes, length);
+	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+
+	if (sent == -EAGAIN)
+		sent = send_with_large_buffer(fd, bytes, length);
+	/* The peer may have seen these bytes already, so neither Nagle nor a cork may hold them. */
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
+	return sent;
+}
+
+uint32_t anchor_largest_window(int scratch_fd)
+{
+	uint32_t window = LINK_WINDOW;
+
+	set_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, LINK_WINDOW);
+	/* A third of the buffer may go to the kernel's bookkeeping. */
+	uint32_t usable = option(scratch_fd, SOL_SOCKET, SO_SNDBUF, 0) / 3 * 2;
+
+	while (window > usable && window > LINK_SMALLEST_WINDOW)
+		window /= 2;
+	return window;
+}
+
+void anchor_abort(int fd, bool then_end)
+{
+	if (sys(connect, fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr)))
+		anchor_reset_on_close(fd);
+	if (then_end)
+		sys(shutdown, fd, SHUT_RDWR);
+}
+
+void anchor_reset_on_close(int fd)
+{
+	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 }, sizeof(struct linger));
+}
+
+void anchor_close_at_once(int fd)
+{
+	if (linger_of(fd).l_linger)
+		sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
+}

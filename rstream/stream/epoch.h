@@ -1,0 +1,44 @@
+/* One stay on a link: carries out what the hand-back core decides. All with the stream's lock. */
+#pragma once
+
+#include "rstream/stream/stream.h"
+
+/* Service thread only. */
+enum reason epoch_begin(struct stream *stream, struct channel *channel, struct link *link, unsigned transport);
+void epoch_accepted(struct stream *stream, uint64_t peer_handle);
+void epoch_declined(struct stream *stream, unsigned reason);
+void epoch_hear(struct stream *stream, const struct notice *notice);
+void epoch_peer_died(struct stream *stream);
+/* Nothing more is to be expected from the peer. */
+void epoch_orphan(struct stream *stream, enum reason reason);
+void epoch_tell(struct stream *stream);
+
+/* Takes in what has happened and makes every move that is due. The stream may be cold afterwards. */
+void epoch_step(struct stream *stream);
+/* Asks for a hand-back of both directions, which the next step begins. */
+void epoch_leave(struct stream *stream, enum reason reason, enum urgency urgency);
+/* The program has closed the socket. The stream stays engaged if the anchor must outlive that. */
+void epoch_close(struct stream *stream);
+/* Ends the epoch now, with a reset if that is what it takes to be right. */
+void epoch_abandon(struct stream *stream);
+/* Resets a connection that has lost bytes, and owes the reader the error. */
+void epoch_abort(struct stream *stream);
+void epoch_save_error(struct stream *stream, long result);
+/* Moves the fast bytes so far into the report. */
+void epoch_report(struct stream *stream);
+/* What a reason that the peer gave means at this end. */
+enum reason epoch_peers_reason(unsigned reason);
+
+void epoch_wake_futex(_Atomic uint32_t *ticket);
+/* Rings the peer's bells that commits on shared memory have taken. */
+void epoch_ring(struct stream *stream);
+
+static inline bool epoch_said(const struct stream *stream, uint32_t flags)
+{
+	return stream->epoch.state.mine.flags & flags;
+}
+
+static inline bool epoch_heard(const struct stream *stream, uint32_t flags)
+{
+	return stream->epoch.state.theirs.flags & flags;
+}

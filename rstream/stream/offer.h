@@ -1,0 +1,19 @@
+/* Agreeing on a transport, and making its link. Service thread only, with the lock of a seeking stream. */
+#pragma once
+
+#include "rstream/stream/channel.h"
+#include "rstream/stream/stream.h"
+
+bool offer_can_leave_host(void);
+void offer_list_transports(const struct stream *stream, struct message *seek);
+/* The end that connected answers a seek, and the other end an offer. Both drop the lock while libfabric loads. */
+void offer_make(struct stream *stream, struct channel *channel, const struct message *seek);
+void offer_take(struct stream *stream, struct channel *channel, const struct message *offer, int memory_fd);
+void offer_refused(struct stream *stream, unsigned reason);
+void offer_decline(struct channel *channel, const struct message *message, enum reason reason);
+
+/* Any thread: frees a link that an offer made. */
+void offer_free_link(struct stream *stream, struct link *link);
+/* Whether the reason speaks against one transport and not against the next. */
+bool offer_blames_transport(unsigned reason);
+void offer_forget(void);

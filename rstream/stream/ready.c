@@ -1,0 +1,309 @@
+#include "rstream/stream/ready.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <pthread.h>
+
+#include "rstream/base/guard.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/anchor.h"
+#include "rstream/stream/epoch.h"
+#include "rstream/stream/local.h"
+#include "rstream/stream/patrol.h"
+#include "rstream/stream/pump.h"
+#include "rstream/stream/spin.h"
+
+enum { ENDED = POLLRDHUP | POLLHUP | POLLERR };
+
+static const _Atomic uint64_t still;
+
+static bool has_room(const struct link *link)
+{
+	return link_is_roomy(link, link->written - link->acked);
+}
+
+static void refresh(struct stream *stream, unsigned events)
+{
+	struct link *link = stream->link;
+	bool on_shm = stream_is_on_shm(stream);
+
+	if (on_shm)
+		shm_refresh_rx(link);
+	else if (link)
+		link->ops->refresh_rx(link);
+	if (link && events & WRITABLE && !has_room(link))
+		link->ops->refresh_tx(link);
+	if (!link || !stream_is_steady(stream, RX) || !stream_is_steady(stream, TX) || link->state != LINK_UP ||
+	    (on_shm && (stream->shm.rx_frozen || stream->shm.tx_frozen)))
+		epoch_step(stream);
+}
+
+static unsigned careful_rx_events(struct stream *stream, unsigned anchor)
+{
+	const struct epoch *epoch = &stream->epoch;
+	const struct handback *state = &epoch->state;
+
+	if (state->lost || !stream->link)
+		return READABLE | WRITABLE | ENDED;
+	if (epoch->rx_done)
+		return READABLE | ENDED; /* only a saved error keeps it from the kernel */
+
+	struct read_plan plan = handback_plan(state, stream->link);
+	unsigned ready = handback_fate_known(state) ? anchor & ENDED : 0;
+
+	if (stream->error)
+		ready |= handback_fate_known(state) ? ENDED : 0;
+	if (epoch->pending_shutdown & 1 << RX)
+		ready |= POLLRDHUP | (epoch_said(stream, NOTICE_REPLAYED) && stream->tx_shut ? POLLHUP : 0);
+	if (ready || plan.source == READ_LINK || (plan.source == READ_ANCHOR && anchor & POLLIN && ready_bytes(stream)))
+		ready |= READABLE;
+	return ready;
+}
+
+static unsigned anchor_events(struct stream *stream)
+{
+	unsigned anchor = anchor_poll(stream->fd), ready = 0;
+
+	if (stream->route[RX] == ROUTE_KERNEL)
+		ready |= anchor & (READABLE | POLLPRI | ENDED);
+	else if (stream->route[RX] == ROUTE_CAREFUL)
+		ready |= careful_rx_events(stream, anchor);
+	if (stream->route[TX] == ROUTE_KERNEL)
+		ready |= anchor & WRITABLE;
+	else if (stream->route[TX] == ROUTE_CAREFUL && (stream->error || stream->tx_shut))
+		ready |= WRITABLE;
+	return ready;
+}
+
+static void take_glance(const struct stream *stream, unsigned events, unsigned ready, struct glance *glance)
+{
+	const struct shm_link *shm = &stream->shm;
+	bool on_shm = stream_is_on_shm(stream) && stream->link->state == LINK_UP;
+	bool reading = on_shm && !shm->rx_frozen && events & READABLE;
+	bool starving = on_shm && !shm->tx_frozen && events & WRITABLE && !(ready & WRITABLE);
+
+	*glance = (struct glance){
+		.head = reading ? &shm->rx->head : &still,
+		.head_seen = reading ? shm->link.received : 0,
+		.tail = starving ? &shm->tx->tail : &still,
+		.tail_seen = starving ? shm->link.acked : 0,
+		.sequence = &stream->sequence,
+		.sequence_seen = load_relaxed(&stream->sequence),
+	};
+}
+
+unsigned ready_events(struct stream *stream, unsigned events, struct glance *glance)
+{
+	unsigned ready = 0;
+
+	refresh(stream, events);
+	if (stream_is_steady(stream, RX) && link_unread(stream->link))
+		ready |= READABLE;
+	if (stream_is_steady(stream, TX) && has_room(stream->link))
+		ready |= WRITABLE;
+	if (unlikely(!stream_is_steady(stream, RX) || (events & WRITABLE && !stream_is_steady(stream, TX))))
+		ready |= anchor_events(stream);
+	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
+		patrol_starved(stream);
+	take_glance(stream, events, ready, glance);
+	return ready & (events | POLLERR | POLLHUP);
+}
+
+uint64_t ready_bytes(struct stream *stream)
+{
+	const struct handback *state = &stream->epoch.state;
+
+	if (stream_is_steady(stream, RX))
+		return link_unread(stream->link);
+	if (stream->route[RX] == ROUTE_KERNEL || stream->epoch.rx_done || !stream->link)
+		return anchor_unread(stream->fd);
+
+	struct read_plan plan = handback_plan(state, stream->link);
+	uint64_t queued = anchor_unread(stream->fd), unread = link_unread(stream->link);
+
+	if (plan.source == READ_ANCHOR && queued < plan.limit)
+		return queued;
+	return (state->salvaging ? queued : plan.source == READ_ANCHOR ? plan.limit : 0) + unread;
+}
+
+static void set_bell(struct stream *stream, unsigned events, uint32_t bell)
+{
+	struct shm_link *shm = &stream->shm;
+
+	if (events & READABLE && !(shm->rx->reader_bells & bell))
+		shm->rx->reader_bells |= bell;
+	if (events & WRITABLE && !has_room(&shm->link) && !(shm->tx->writer_bells & bell))
+		shm->tx->writer_bells |= bell;
+}
+
+void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
+{
+	if (!stream_is_on_shm(stream) || !stream->epoch.channel || stream->epoch.urgency)
+		return;
+
+	int bell = waiter_bell(waiter, stream->epoch.channel);
+
+	if (bell < 0)
+		stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_GENTLE);
+	else
+		set_bell(stream, events, UINT32_C(1) << bell);
+}
+
+struct cancellation {
+	void (*undo)(void *);
+	void *argument;
+	bool pump_counted;
+};
+
+static void on_cancel(void *pointer)
+{
+	struct cancellation *cancellation = pointer;
+
+	pump_after_sleep(cancellation->pump_counted);
+	cancellation->undo(cancellation->argument);
+	guard_leave();
+}
+
+long ready_sleep(const long call[7], uint64_t deadline, void (*undo)(void *), void *argument)
+{
+	struct cancellation cancellation = { undo, argument, pump_before_sleep() };
+	volatile long result = -EINTR;
+	int type;
+
+	guard.timeout = clock_timespec(least(deadline == NEVER ? NEVER : clock_left(deadline), 1000000 * SECOND));
+	atomic_signal_fence(memory_order_seq_cst);
+	pthread_cleanup_push(on_cancel, &cancellation);
+	/* Cancellation can strike only here, where nothing is half done. */
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type); // NOLINT(concurrency-thread-canceltype-asynchronous)
+	if (!guard.interrupted)
+		result = sys_call(call[0], call[1], call[2], call[3], call[4], call[5], call[6]);
+	pthread_setcanceltype(type, NULL);
+	pthread_cleanup_pop(0);
+	pump_after_sleep(cancellation.pump_counted);
+	return result;
+}
+
+static void stop_sleeping(void *pointer)
+{
+	struct stream *stream = pointer;
+
+	lock(&stream->lock);
+	stream->sleepers--;
+	stream_let_go(stream);
+	stream_unlock(stream);
+}
+
+/* Never the value that a vanished mapping, or another one in its place, would show. */
+static uint32_t new_ticket(void)
+{
+	static _Atomic uint32_t last;
+
+	if (!last)
+		last = local_random();
+	return (last += 2) | 1;
+}
+
+long ready_sleep_once(struct stream *stream, unsigned events, const struct glance *glance, uint64_t deadline)
+{
+	/* An untimed wait has the kernel's own restart rules, but only a timeout can be zeroed by a late signal. */
+	long timeout = deadline != NEVER || guard_has_handlers() ? (long)&guard.timeout : 0, result = 0;
+	long call[7] = { SYS_futex, (long)&stream->sequence, FUTEX_WAIT_PRIVATE, glance->sequence_seen, timeout };
+
+	if (stream_is_on_shm(stream)) {
+		_Atomic uint32_t *ticket = &stream->shm.tx->ticket;
+		uint32_t value = *ticket;
+
+		if (!value)
+			*ticket = value = new_ticket();
+		set_bell(stream, events, BELL_FUTEX);
+		call[1] = (long)ticket;
+		call[2] = FUTEX_WAIT;
+		call[3] = value;
+	}
+	if (glance_changed(glance))
+		return 0;
+	stream->sleepers++;
+	unlock(&stream->lock);
+	result = ready_sleep(call, deadline, stop_sleeping, stream);
+	lock(&stream->lock);
+	stream->sleepers--;
+	return result == -EINTR && !guard_has_handlers() ? -EINTR : 0;
+}
+
+static bool spin_on(struct stream *stream, const struct glance *glance, uint64_t deadline)
+{
+	struct spin spin;
+	bool changed = false, on_fabric = !stream_is_on_shm(stream);
+
+	if (!spin_begin(&spin) && !on_fabric)
+		return false;
+	unlock(&stream->lock);
+	do {
+		if (on_fabric)
+			pump_run();
+		changed = glance_changed(glance);
+	} while (!changed && spin.allowed && spin_again(&spin, on_fabric ? 8 : 1, deadline));
+	lock(&stream->lock);
+	return changed;
+}
+
+static void stop_waiting_in_kernel(void *pointer)
+{
+	struct stream *stream = pointer;
+
+	lock(&stream->lock);
+	stream_let_go(stream);
+	stream_unlock(stream);
+}
+
+/* For the rest of a call that began on a link. */
+static long sleep_on_anchor(struct stream *stream, enum direction direction, uint64_t deadline)
+{
+	struct pollfd entry = { .fd = stream->fd, .events = direction == RX ? POLLIN : POLLOUT };
+	long call[7] = { SYS_ppoll, (long)&entry, 1, (long)&guard.timeout };
+	uint64_t ticket;
+
+	stream_enter_kernel(stream, direction, true, &ticket);
+	unlock(&stream->lock);
+	ready_sleep(call, deadline, stop_waiting_in_kernel, stream);
+	stream_leave_kernel(stream, direction, ticket, -1);
+	lock(&stream->lock);
+	return 0;
+}
+
+static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadline)
+{
+	struct glance glance;
+	bool spun = false;
+
+	while (stream_is_engaged(stream) && !ready_events(stream, events, &glance)) {
+		if (guard.interrupted || (deadline != NEVER && !clock_left(deadline)) ||
+		    stream->route[events & READABLE ? RX : TX] == ROUTE_KERNEL)
+			return 0;
+		if (!spun && spin_on(stream, &glance, deadline)) {
+			spin_won();
+			if (events & READABLE)
+				return 0;
+			continue;
+		}
+		if (!spun) {
+			spun = true;
+			continue;
+		}
+		if (ready_sleep_once(stream, events, &glance, deadline) == -EINTR)
+			return -EINTR;
+	}
+	return 0;
+}
+
+int ready_await(struct stream *stream, enum direction direction, uint64_t deadline)
+{
+	if (guard.interrupted)
+		return guard.interrupted == INTERRUPT_RESTART && deadline == NEVER ? -ERESTART : -EINTR;
+	if (deadline != NEVER && !clock_left(deadline))
+		return -EAGAIN;
+
+	if (stream->route[direction] == ROUTE_KERNEL)
+		return sleep_on_anchor(stream, direction, deadline);
+	return wait_on_link(stream, direction == RX ? READABLE : WRITABLE, deadline);
+}

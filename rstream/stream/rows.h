@@ -1,0 +1,13 @@
+/* This process's side of the status table (rstream/base/status.h). */
+#pragma once
+
+#include "rstream/base/status.h"
+
+/* Stands in when a stream has no row, so that the data path needs no test. */
+extern struct status_row rows_nowhere;
+
+struct status_row *rows_get(uint64_t inode);
+void rows_put(struct status_row **row);
+/* Gives up the table's descriptor; the rows stay valid, unseen. */
+void rows_hide(void);
+void rows_forget(void);

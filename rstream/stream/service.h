@@ -1,0 +1,35 @@
+/* The service thread: started by the first busy stream, and ended with the last. No lock is held in these calls. */
+#pragma once
+
+#include "rstream/stream/stream.h"
+
+/* What the layer above does when a thread of the program first needs the service, and when the service has ended. */
+void owner_service_wanted(void);
+void owner_service_ended(void);
+
+/* Starts the thread if need be, and keeps it until the release. Returns why it cannot be had. */
+enum reason service_acquire(void);
+void service_release(void);
+/* Between those two, with the stream's lock. */
+void service_enroll(struct stream *stream);
+
+/*
+ * Hands every stream back and ends the thread, which cannot start again until service_resume. With a deadline, what has
+ * not settled by then is abandoned.
+ */
+void service_suspend(enum reason reason, uint64_t deadline);
+/* Only keeps streams from growing busy, until a resume of its own. */
+void service_pause(enum reason reason);
+void service_resume(void);
+/* For a process that is about to lose the right to start threads. */
+void service_stay(void);
+void service_dismiss(void);
+/* No stream upgrades from now on. */
+void service_forbid(enum reason reason);
+enum reason service_ban(void);
+
+bool service_has_run(void);
+bool service_is_running(void);
+bool service_is_stopping(void);
+/* In a fork child. */
+void service_forget(void);

@@ -1,0 +1,433 @@
+/* A stream's life outside its epochs: growing busy, resting, being pinned, and closing. */
+#include "rstream/stream/stream.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <string.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/guard.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/log.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/anchor.h"
+#include "rstream/stream/epoch.h"
+#include "rstream/stream/rows.h"
+#include "rstream/stream/service.h"
+
+enum { BYTES_AS_ONE_CALL = 16 << 10, MOST_DOUBLINGS = 8 };
+
+static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
+
+void stream_init(struct stream *stream, int fd, bool connector)
+{
+	memset(&stream->fd, 0, sizeof *stream - offsetof(struct stream, fd));
+	stream->fd = fd;
+	stream->connector = connector;
+	stream->reason = REASON_NOT_BUSY;
+	stream->row = &rows_nowhere;
+	store_relaxed(&stream->heat, 0);
+	store_relaxed(&stream->busy_at, settings.upgrade_after);
+}
+
+static void renew_gate(struct stream *stream)
+{
+	store_relaxed(&stream->gate, (load_relaxed(&stream->gate) | (GATE_GENERATION - 1)) + 1);
+}
+
+void stream_unlock(struct stream *stream)
+{
+	bool last = stream->closed && !stream->holds && !stream->enrolled && !stream_is_engaged(stream);
+
+	if (last) {
+		if (stream->lingering)
+			hidden_close(&stream->fd);
+		stream->fd = -1;
+		stream->closed = false; /* a thread with a stale pointer must not free it again */
+		rows_put(&stream->row);
+		kin_drop(&stream->kin);
+	}
+	unlock(&stream->lock);
+	if (last)
+		owner_free(stream);
+}
+
+void stream_wake(struct stream *stream)
+{
+	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
+	if (stream->sleepers) {
+		sys(futex, &stream->sequence, FUTEX_WAKE_PRIVATE, INT32_MAX);
+		if (stream_is_on_shm(stream))
+			epoch_wake_futex(&stream->shm.tx->ticket);
+	}
+	owner_notify(stream);
+}
+
+void stream_notify(struct stream *stream)
+{
+	stream->edges++;
+	stream_wake(stream);
+}
+
+void stream_post(struct stream *stream)
+{
+	if (stream->enrolled)
+		loop_post(&stream->job);
+}
+
+static bool is_in_kernel_tally(const struct stream *stream)
+{
+	return stream->counted && stream->best_path == PATH_KERNEL;
+}
+
+void stream_explain(struct stream *stream, enum reason reason)
+{
+	if (stream->pin)
+		reason = stream->pin;
+	store_relaxed(&stream->row->reason, reason);
+	if (reason == stream->reason)
+		return;
+	if (is_in_kernel_tally(stream)) {
+		report_retract(stream->reason);
+		report_stream(PATH_KERNEL, reason);
+	}
+	stream->reason = reason;
+	if (!stream->link && stream->row != &rows_nowhere)
+		log_trace(&stream->search.tuple, "on the kernel: %s", reason_words(reason));
+}
+
+static bool is_passing(enum reason reason)
+{
+	return reason == REASON_CLOSED || reason == REASON_IDLE || reason == REASON_SLOW_READER ||
+	       reason == REASON_PEER_DIED || reason == REASON_PEER_LEFT || reason == REASON_PRIVILEGES ||
+	       reason == REASON_LINK_FAILED || reason == REASON_REQUESTED || reason == REASON_UPGRADING;
+}
+
+static void enforce_require(struct stream *stream, enum reason reason)
+{
+	if (!settings.require || is_passing(reason) || stream->closed ||
+	    !anchor_identify(stream->fd, &stream->search.tuple))
+		return;
+	log_alert(&stream->search.tuple, "reset, as FABSOCK_REQUIRE is set and %s", reason_words(reason));
+	anchor_abort(stream->fd, true);
+}
+
+void stream_rest(struct stream *stream, enum reason reason)
+{
+	uint64_t back_off = FIRST_BACK_OFF << least(stream->failures++, MOST_DOUBLINGS);
+
+	stream->phase = PHASE_COLD;
+	stream->retry_at = settings.test_churn || reason == REASON_IDLE ? 0 : clock_now() + back_off;
+	stream->wait_until = 0;
+	stream->gate &= ~(GATE_ENGAGED | GATE_AWAITED);
+	store_relaxed(&stream->busy_at, stream->pin ? NEVER : stream->heat + settings.upgrade_after);
+	stream_explain(stream, reason);
+	enforce_require(stream, stream->reason);
+	stream_notify(stream);
+	stream_post(stream);
+}
+
+static bool is_same_socket(const struct stream *stream, uint64_t gate)
+{
+	return (load_relaxed(&stream->gate) ^ gate) < GATE_GENERATION;
+}
+
+/* Gives the stream its row, and says whether it is worth a search now. */
+static bool may_seek(struct stream *stream)
+{
+	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
+		return false;
+	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
+	if (stream->retry_at && clock_now() < stream->retry_at)
+		return false;
+	if (stream->row == &rows_nowhere) {
+		uint64_t inode = anchor_inode(stream->fd);
+
+		if (!inode || !anchor_is_tcp(stream->fd)) {
+			stream->busy_at = NEVER;
+			return false;
+		}
+		stream->search.inode = inode;
+		stream->row = rows_get(inode);
+	}
+	if (!stream->pin)
+		stream->pin = kin_pin_of(&stream->kin) ?: service_ban();
+	if (!stream->pin && anchor_identify(stream->fd, &stream->search.tuple))
+		stream->pin = settings_exclude(&stream->search.tuple);
+
+	enum reason obstacle = stream->pin ?: kin_is_contested(&stream->kin) ? REASON_SHARED : REASON_NONE;
+
+	if (obstacle)
+		stream_rest(stream, obstacle);
+	return !obstacle;
+}
+
+static void begin_search(struct stream *stream)
+{
+	stream->phase = PHASE_SEEKING;
+	store_relaxed(&stream->busy_at, NEVER);
+	if (stream->reason != REASON_NO_PEER)
+		stream_explain(stream, REASON_UPGRADING);
+	if (settings.upgrade_wait) {
+		stream->wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;
+		stream->gate |= GATE_AWAITED;
+	}
+	service_enroll(stream);
+}
+
+void stream_become_busy(struct stream *stream, uint64_t gate)
+{
+	int saved = errno;
+
+	guard_enter();
+	lock(&stream->lock);
+	bool wanted = is_same_socket(stream, gate) && may_seek(stream);
+
+	unlock(&stream->lock);
+	if (wanted) {
+		enum reason obstacle = service_acquire();
+
+		lock(&stream->lock);
+		if (is_same_socket(stream, gate) && stream->phase == PHASE_COLD && !stream->pin) {
+			if (obstacle)
+				stream_rest(stream, obstacle);
+			else
+				begin_search(stream);
+		}
+		unlock(&stream->lock);
+		if (!obstacle)
+			service_release();
+	}
+	guard_leave();
+	errno = saved;
+}
+
+static void tally(struct stream *stream, long bytes)
+{
+	if (!stream->counted) {
+		if (!anchor_is_tcp(stream->fd))
+			return;
+		if (!atomic_exchange(&stream->counted, true))
+			report_stream(PATH_KERNEL, stream->reason);
+	}
+	report_bytes(PATH_KERNEL, bytes);
+}
+
+bool stream_warm(struct stream *stream, long bytes)
+{
+	uint64_t heat = load_relaxed(&stream->heat) + 1 + bytes / BYTES_AS_ONE_CALL;
+
+	if (unlikely(report_wanted()))
+		tally(stream, bytes);
+	store_relaxed(&stream->heat, heat);
+	return heat >= load_relaxed(&stream->busy_at);
+}
+
+void stream_leave_kernel(struct stream *stream, enum direction direction, uint64_t ticket, long bytes)
+{
+	uint64_t gate = load_relaxed(&stream->gate);
+
+	do
+		if ((gate ^ ticket) >= GATE_GENERATION)
+			return;
+	while (!atomic_compare_exchange_weak(&stream->gate, &gate, gate - GATE_ONE(direction)));
+
+	if (unlikely(gate & GATE_ENGAGED) && GATE_COUNT(gate, direction) == 1) {
+		int saved = errno;
+
+		guard_enter();
+		lock(&stream->lock);
+		if (is_same_socket(stream, gate))
+			epoch_step(stream);
+		stream_unlock(stream);
+		guard_leave();
+		errno = saved;
+	}
+	if (bytes > 0 && stream_warm(stream, bytes))
+		stream_become_busy(stream, gate);
+}
+
+void stream_claim(struct stream *stream)
+{
+	if (likely(!(load_relaxed(&stream->gate) & GATE_UNCLAIMED)))
+		return;
+	/* The lock stays held, so that no other thread touches the anchor before the owner has left its link. */
+	if (!kin_claim(&stream->kin))
+		anchor_abort(stream->fd, false);
+	stream->gate &= ~GATE_UNCLAIMED;
+}
+
+void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
+{
+	if (stream->phase == PHASE_SEEKING)
+		stream_rest(stream, reason);
+	if (!stream_is_engaged(stream))
+		return;
+	epoch_leave(stream, reason, urgency);
+	epoch_step(stream);
+}
+
+static bool await_event(struct stream *stream, uint64_t deadline)
+{
+	uint32_t seen = stream->sequence;
+	uint64_t left = least(clock_left(deadline), SECOND);
+	struct timespec timeout = clock_timespec(left);
+
+	if (!left)
+		return false;
+	stream->holds++;
+	stream->sleepers++;
+	unlock(&stream->lock);
+	sys(futex, &stream->sequence, FUTEX_WAIT_PRIVATE, seen, &timeout);
+	lock(&stream->lock);
+	stream->sleepers--;
+	stream_let_go(stream);
+	return true;
+}
+
+bool stream_await_release(struct stream *stream, uint64_t deadline)
+{
+	while (stream_is_engaged(stream) && (stream->epoch.channel || stream->epoch.urgency == URGENCY_FORCED))
+		if (!await_event(stream, deadline))
+			return false;
+	return true;
+}
+
+void stream_pin(struct stream *stream, enum reason reason)
+{
+	stream_claim(stream);
+	if (!stream->pin)
+		stream->pin = reason;
+	kin_pin(&stream->kin, reason);
+	stream_explain(stream, reason);
+	stream_hand_back(stream, reason, URGENCY_FORCED);
+	stream_await_release(stream, NEVER);
+}
+
+void stream_await_upgrade(struct stream *stream, enum direction direction)
+{
+	while (stream->wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->epoch.urgency)
+		if (!await_event(stream, stream->wait_until))
+			stream->wait_until = 0;
+	if (!stream->wait_until)
+		stream->gate &= ~GATE_AWAITED;
+}
+
+void stream_read_options(struct stream *stream)
+{
+	stream->nonblocking = sys(fcntl, stream->fd, F_GETFL) & O_NONBLOCK;
+	stream->timeout[RX] = anchor_timeout(stream->fd, SO_RCVTIMEO);
+	stream->timeout[TX] = anchor_timeout(stream->fd, SO_SNDTIMEO);
+}
+
+int stream_shutdown(struct stream *stream, int how)
+{
+	int state = anchor_state(stream->fd);
+
+	/* The anchor's own shutdown waits for the hand-back, or it would refuse a replay. */
+	if (how != SHUT_WR) {
+		stream->epoch.pending_shutdown |= 1 << RX;
+		epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
+	}
+	if (how != SHUT_RD) {
+		stream->epoch.pending_shutdown |= 1 << TX;
+		stream->epoch.tx_leaving = stream->tx_shut = true;
+	}
+	stream->pin = stream->pin ?: REASON_CLOSED;
+	epoch_step(stream);
+	stream_notify(stream);
+	return state == TCP_CLOSE ? -ENOTCONN : 0;
+}
+
+void stream_move(struct stream *stream, int fd)
+{
+	bool watched = stream_is_engaged(stream) && stream->enrolled;
+
+	if (watched)
+		loop_unwatch(stream->fd);
+	stream->fd = fd;
+	if (watched)
+		loop_watch(fd, ANCHOR_EVENTS, &stream->source);
+}
+
+/* Keeps the anchor open past the program's close. */
+static bool linger(struct stream *stream)
+{
+	int copy = stream->lingering ? stream->fd : hidden_copy(stream->fd);
+
+	if (copy < 0)
+		return false;
+	stream_move(stream, copy);
+	stream->lingering = true;
+	return true;
+}
+
+static void finish_closing(struct stream *stream)
+{
+	if (stream_is_engaged(stream))
+		epoch_close(stream);
+	if (stream_is_engaged(stream) && !linger(stream) && !stream_await_release(stream, clock_now() + CLOSE_PATIENCE))
+		epoch_abandon(stream);
+	if (stream_is_engaged(stream))
+		anchor_close_at_once(stream->fd);
+	else if (stream->lingering)
+		hidden_close(&stream->fd);
+	else
+		stream->fd = -1;
+}
+
+void stream_close(struct stream *stream)
+{
+	stream->closed = true;
+	stream->pin = stream->pin
+			      ?: stream->reason > REASON_UPGRADING || stream->reason == REASON_NOT_BUSY ? stream->reason
+													: REASON_CLOSED;
+	if (stream->phase == PHASE_SEEKING)
+		stream_rest(stream, REASON_CLOSED);
+	/* As in the kernel, a call that waits keeps the connection open. */
+	if (!stream->holds || !linger(stream))
+		finish_closing(stream);
+	else
+		stream->closing_later = true;
+
+	uint64_t flags = stream->gate & GATE_ENGAGED;
+
+	renew_gate(stream);
+	stream->gate |= stream_is_engaged(stream) ? flags : 0;
+}
+
+void stream_let_go(struct stream *stream)
+{
+	if (--stream->holds == 0 && stream->closing_later) {
+		stream->closing_later = false;
+		finish_closing(stream);
+	}
+}
+
+void stream_forget(struct stream *stream, int fd)
+{
+	struct kin kin = { .cell = stream->kin.cell, .arena = stream->kin.arena };
+	enum reason pin = stream->pin;
+	bool eager = stream->eager, counted = stream->counted, exclusive = stream->exclusive;
+	uint32_t window = stream->largest_window;
+	enum reason reason = stream->reason;
+	enum path path = stream->best_path;
+
+	memset(stream, 0, offsetof(struct stream, gate));
+	stream->job.posted = false;
+	stream->timer.slot = 0;
+	stream_init(stream, fd, stream->connector);
+	renew_gate(stream);
+	stream->gate |= GATE_UNCLAIMED;
+	stream->kin = kin;
+	stream->pin = pin;
+	stream->eager = eager;
+	stream->exclusive = exclusive;
+	stream->largest_window = window;
+	stream->counted = counted;
+	stream->reason = reason;
+	stream->best_path = path;
+	if (eager)
+		stream->busy_at = 0;
+}

@@ -1,0 +1,413 @@
+#include "rstream/stream/transfer.h"
+
+#include <errno.h>
+#include <limits.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/guard.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/anchor.h"
+#include "rstream/stream/patrol.h"
+#include "rstream/stream/pump.h"
+#include "rstream/stream/ready.h"
+
+/* Small enough that the peer copies one piece while we copy the next. */
+enum { SHM_PIECE = 32 << 10, FABRIC_PIECE = 128 << 10, BOUNCE = 4096, PARTS_AT_ONCE = 16 };
+/* Besides a negative errno, an attempt ends in one of these. */
+enum { FINISHED = 0, AGAIN = 1 };
+
+static size_t left(const struct transfer *transfer)
+{
+	return transfer->total - transfer->done;
+}
+
+static void advance(struct transfer *transfer, size_t bytes)
+{
+	transfer->done += bytes;
+	if (transfer->move)
+		return;
+	for (transfer->skip += bytes; transfer->count && transfer->skip >= transfer->parts->iov_len; transfer->count--)
+		transfer->skip -= transfer->parts++->iov_len;
+}
+
+/* Copies between a span and the program's buffers, and advances. */
+static void copy(struct transfer *transfer, uint8_t *span, size_t length)
+{
+	advance(transfer, 0);
+	while (length) {
+		uint8_t *buffer = (uint8_t *)transfer->parts->iov_base + transfer->skip;
+		size_t piece = least(length, transfer->parts->iov_len - transfer->skip);
+
+		if (transfer->direction == TX)
+			memcpy(span, buffer, piece);
+		else if (!(transfer->flags & MSG_TRUNC))
+			memcpy(buffer, span, piece);
+		advance(transfer, piece);
+		span += piece;
+		length -= piece;
+	}
+}
+
+/* Moves up to `length` bytes at this place in a ring, across its wrap. Returns the count or a negative errno. */
+static long exchange(const struct link *link, uint8_t *ring, uint64_t place, struct transfer *transfer, size_t length)
+{
+	size_t first = length;
+	uint8_t *span = link_span(link, ring, place, &first);
+
+	if (transfer->move) {
+		long moved = transfer->move(transfer, span, first);
+
+		transfer->ended = moved <= 0 || ((size_t)moved < first && transfer->direction == RX);
+		advance(transfer, moved > 0 ? moved : 0);
+		return moved;
+	}
+	copy(transfer, span, first);
+	copy(transfer, ring, length - first);
+	return length;
+}
+
+static size_t piece_size(const struct stream *stream)
+{
+	return stream_is_on_shm(stream) ? SHM_PIECE : FABRIC_PIECE;
+}
+
+static void ring_peer(struct stream *stream)
+{
+	if (stream_is_on_shm(stream) && stream->shm.bells_due)
+		epoch_ring(stream);
+}
+
+static int starve(struct stream *stream)
+{
+	patrol_starved(stream);
+	/* An edge-triggered watch must now look out for room. */
+	store_release(&stream->sequence, stream->sequence + 1);
+	owner_notify(stream);
+	return -EAGAIN;
+}
+
+static int send_on_link(struct stream *stream, struct transfer *transfer)
+{
+	struct link *link = stream->link;
+
+	stream->reads_in_a_row = 0;
+	if (unlikely(stream->epoch.dormant)) {
+		stream->epoch.dormant = false;
+		stream_post(stream);
+	}
+	while (left(transfer) && !transfer->ended) {
+		struct transfer next = *transfer;
+		size_t length = least(left(transfer), piece_size(stream));
+
+		if (link_room(link) < length || !stream_is_on_shm(stream) || link->written >= stream->shm.rewind_at)
+			link->ops->refresh_tx(link);
+		if (link->state != LINK_UP || (stream_is_on_shm(stream) && stream->shm.tx_frozen))
+			return AGAIN;
+		/* A small write goes whole or not at all, so that those of several threads do not mingle. */
+		if (link_room(link) < least(left(transfer), link->window / 4))
+			return starve(stream);
+
+		long moved = exchange(link, link->tx_ring, link->written - link->tx_origin, &next,
+				      least(length, link_room(link)));
+
+		if (moved < 0)
+			return moved;
+		if (moved && !link->ops->publish(link, moved)) {
+			/* What came from a pipe cannot be put back. */
+			if (transfer->move) {
+				stream->epoch.unpublished = moved;
+				*transfer = next;
+			}
+			epoch_leave(stream, link->state == LINK_UP ? REASON_PEER_LEFT : REASON_LINK_FAILED,
+				    URGENCY_GENTLE);
+			return AGAIN;
+		}
+		*transfer = next;
+		transfer_count(&stream->row->fast_sent, moved);
+		ring_peer(stream);
+	}
+	return FINISHED;
+}
+
+/* Reads what the link holds. */
+static int receive_on_link(struct stream *stream, struct transfer *transfer)
+{
+	struct link *link = stream->link;
+	uint64_t peeked = 0;
+
+	while (left(transfer) && !transfer->ended && link_unread(link) > peeked) {
+		size_t length = least(least(left(transfer), piece_size(stream)), link_unread(link) - peeked);
+		long moved = exchange(link, link->rx_ring, link->consumed + peeked - link->rx_origin, transfer, length);
+
+		if (moved <= 0)
+			return moved;
+		if (transfer->flags & MSG_PEEK) {
+			peeked += moved;
+			continue;
+		}
+		/* The peer replays from an earlier offset, and we discard the overlap; an heir would not know to. */
+		if (!link->ops->release(link, moved)) {
+			kin_grip(&stream->kin, GRIP_HAZARD, 0);
+			link->consumed += moved;
+		}
+		transfer_count(&stream->row->fast_received, moved);
+		ring_peer(stream);
+	}
+	return FINISHED;
+}
+
+static long call_anchor(const struct stream *stream, const struct transfer *transfer, uint64_t limit, int flags)
+{
+	struct iovec parts[PARTS_AT_ONCE];
+	struct msghdr header = { .msg_iov = parts };
+
+	for (size_t i = 0, skip = transfer->skip; i < transfer->count && header.msg_iovlen < PARTS_AT_ONCE && limit;
+	     i++, skip = 0) {
+		size_t length = least(transfer->parts[i].iov_len - skip, limit);
+
+		parts[header.msg_iovlen] = (struct iovec){ (char *)transfer->parts[i].iov_base + skip, length };
+		header.msg_iovlen += length > 0;
+		limit -= length;
+	}
+	if (transfer->direction == TX)
+		return sys(sendmsg, stream->fd, &header, MSG_DONTWAIT | flags);
+	return sys(recvmsg, stream->fd, &header, MSG_DONTWAIT | flags);
+}
+
+/* The bytes leave the anchor only once the pipe has taken them. */
+static long splice_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
+{
+	char bounce[BOUNCE];
+	long length =
+		sys(recvfrom, stream->fd, bounce, least(limit, sizeof bounce), MSG_PEEK | MSG_DONTWAIT, NULL, NULL);
+
+	if (length <= 0)
+		return length;
+
+	long moved = transfer->move(transfer, bounce, length);
+
+	transfer->ended = moved < length;
+	return moved <= 0 ? moved : sys(recvfrom, stream->fd, NULL, moved, MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
+}
+
+static long take_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
+{
+	limit = least(limit, left(transfer));
+
+	long taken = transfer->move ? splice_from_anchor(stream, transfer, limit)
+				    : call_anchor(stream, transfer, limit, transfer->flags & (MSG_PEEK | MSG_TRUNC));
+
+	if (taken <= 0)
+		return taken;
+	advance(transfer, taken);
+	if (!(transfer->flags & MSG_PEEK)) {
+		stream->epoch.state.anchor_read += taken;
+		stream_warm(stream, taken);
+	}
+	return taken;
+}
+
+static int take_error(struct stream *stream)
+{
+	int error = stream->error;
+
+	stream->error = 0;
+	if (stream->epoch.aborted)
+		sys(getsockopt, stream->fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
+	epoch_step(stream);
+	return -error;
+}
+
+/* Nothing can be read now. `anchor_ended` when the anchor gave an end of stream or an error. */
+static int explain_nothing(struct stream *stream, struct transfer *transfer, bool anchor_ended)
+{
+	struct epoch *epoch = &stream->epoch;
+	bool over = epoch->state.lost || (handback_fate_known(&epoch->state) && (anchor_ended || stream->error));
+
+	if (transfer->done)
+		return over ? FINISHED : -EAGAIN;
+	if (epoch->state.lost)
+		epoch_abort(stream);
+	if (over && stream->error)
+		return take_error(stream);
+	return over || epoch->pending_shutdown & 1 << RX ? FINISHED : -EAGAIN;
+}
+
+/* A peek cannot move on to the next source by consuming, so it walks them itself. */
+static void peek_past_anchor(struct stream *stream, struct transfer *transfer, struct read_plan plan)
+{
+	if (plan.source == READ_LINK || transfer->done == plan.limit)
+		receive_on_link(stream, transfer);
+	if (plan.source == READ_LINK && stream->epoch.state.salvaging && left(transfer))
+		take_from_anchor(stream, transfer, UINT64_MAX);
+}
+
+static int receive_carefully(struct stream *stream, struct transfer *transfer)
+{
+	struct epoch *epoch = &stream->epoch;
+	struct read_plan plan = { READ_ANCHOR, UINT64_MAX };
+	size_t before = transfer->done;
+	long taken = -EAGAIN;
+
+	if (stream->link && !epoch->rx_done)
+		plan = handback_plan(&epoch->state, stream->link);
+	if (plan.source == READ_ANCHOR && !epoch->aborted)
+		taken = take_from_anchor(stream, transfer, plan.limit);
+	if (transfer->flags & MSG_PEEK && stream->link && !epoch->rx_done)
+		peek_past_anchor(stream, transfer, plan);
+	else if (plan.source == READ_LINK)
+		taken = receive_on_link(stream, transfer) ?: -EAGAIN;
+	if (transfer->ended)
+		return transfer->done > before ? FINISHED : taken;
+	if (transfer->done > before)
+		return transfer->flags & MSG_PEEK ? -EAGAIN : AGAIN;
+	epoch_save_error(stream, taken);
+	return explain_nothing(stream, transfer, taken != -EAGAIN);
+}
+
+static int receive_steadily(struct stream *stream, struct transfer *transfer)
+{
+	struct link *link = stream->link;
+
+	for (;;) {
+		if (link_unread(link) < left(transfer))
+			link->ops->refresh_rx(link);
+		if (link->state != LINK_UP || (stream_is_on_shm(stream) && stream->shm.rx_frozen))
+			return AGAIN;
+		if (!link_unread(link))
+			return -EAGAIN;
+
+		int result = receive_on_link(stream, transfer);
+
+		if (result || transfer->ended || !left(transfer))
+			return result;
+		if (transfer->flags & MSG_PEEK)
+			return -EAGAIN;
+	}
+}
+
+static int send_carefully(struct stream *stream, struct transfer *transfer)
+{
+	if (stream->epoch.state.lost) {
+		epoch_abort(stream);
+		return transfer->done ? FINISHED : TRANSFER_BY_KERNEL;
+	}
+	if (stream->error)
+		return transfer->done ? FINISHED : take_error(stream);
+	if (!stream->tx_shut)
+		return starve(stream);
+	if (!(transfer->flags & MSG_NOSIGNAL) && !transfer->done) {
+		long process = sys(getpid), thread = sys(gettid);
+
+		sys(tgkill, process, thread, SIGPIPE);
+	}
+	return -EPIPE;
+}
+
+/* The rest of a call, or a piece of a long one. It never consumes an error that the next call should get. */
+static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
+{
+	if (!transfer->done && (!transfer->piecewise || stream->pin) && !stream->closed)
+		return TRANSFER_BY_KERNEL;
+	if (transfer->move) {
+		transfer->diverted = true;
+		return transfer->done ? FINISHED : -EBADF;
+	}
+	if (transfer->done && anchor_poll(stream->fd) & POLLERR &&
+	    (transfer->direction == TX || !anchor_unread(stream->fd)))
+		return FINISHED;
+
+	int flags = transfer->flags & (MSG_PEEK | MSG_TRUNC | MSG_NOSIGNAL | MSG_MORE);
+	long moved = call_anchor(stream, transfer, left(transfer), flags | (transfer->done ? MSG_NOSIGNAL : 0));
+
+	if (moved <= 0)
+		return moved;
+	advance(transfer, moved);
+	if (transfer->flags & MSG_PEEK)
+		return FINISHED;
+	if (stream_warm(stream, moved)) {
+		uint64_t gate = stream->gate;
+
+		unlock(&stream->lock);
+		stream_become_busy(stream, gate);
+		lock(&stream->lock);
+	}
+	return AGAIN;
+}
+
+static int attempt(struct stream *stream, struct transfer *transfer)
+{
+	enum direction direction = transfer->direction;
+
+	if (stream_is_steady(stream, direction))
+		return direction == TX ? send_on_link(stream, transfer) : receive_steadily(stream, transfer);
+	if (stream->route[direction] == ROUTE_KERNEL)
+		return continue_on_anchor(stream, transfer);
+	return direction == TX ? send_carefully(stream, transfer) : receive_carefully(stream, transfer);
+}
+
+static bool is_content(const struct transfer *transfer)
+{
+	return transfer->done && transfer->direction == RX && !(transfer->flags & MSG_WAITALL);
+}
+
+/* A caller that will not wait still drives the fabric once, or it would poll for ever in vain. */
+static bool drive_fabric(struct stream *stream)
+{
+	uint32_t seen = stream->sequence;
+
+	if (!stream->link || stream_is_on_shm(stream))
+		return false;
+	unlock(&stream->lock);
+	pump_run();
+	lock(&stream->lock);
+	return stream->sequence != seen;
+}
+
+static int persist(struct stream *stream, struct transfer *transfer)
+{
+	const struct transfer fresh = *transfer;
+	uint64_t deadline = 0;
+	bool driven = false;
+
+	for (int result = -EAGAIN;;) {
+		if (result == AGAIN || !stream_is_steady(stream, transfer->direction))
+			epoch_step(stream);
+		if (!left(transfer))
+			return FINISHED;
+		if (transfer->flags & MSG_PEEK)
+			*transfer = fresh;
+		result = attempt(stream, transfer);
+		if (result == AGAIN)
+			continue;
+		if (result != -EAGAIN || transfer->ended || is_content(transfer) || !left(transfer))
+			return result;
+		if (stream->nonblocking || transfer->flags & MSG_DONTWAIT) {
+			if (driven || !drive_fabric(stream))
+				return result;
+			driven = true;
+			continue;
+		}
+		if (!deadline)
+			deadline = stream->timeout[transfer->direction]
+					   ? clock_now() + stream->timeout[transfer->direction]
+					   : NEVER;
+		result = ready_await(stream, transfer->direction, deadline);
+		if (result)
+			return result;
+	}
+}
+
+long transfer_run(struct stream *stream, struct transfer *transfer)
+{
+	stream->holds++;
+	if (unlikely(load_relaxed(&stream->gate) & GATE_AWAITED))
+		stream_await_upgrade(stream, transfer->direction);
+	if (transfer->piecewise && !stream_is_engaged(stream))
+		stream_read_options(stream);
+
+	int result = persist(stream, transfer);
+
+	stream_let_go(stream);
+	return transfer->done ? (long)transfer->done : result;
+}

@@ -1,0 +1,82 @@
+/* Reading and writing a stream that is, or may come to be, on a link. With the stream's lock. */
+#pragma once
+
+#include <string.h>
+#include <sys/uio.h>
+
+#include "rstream/stream/epoch.h"
+
+/* The result for "nothing was done: make the program's own call on the anchor". */
+enum { TRANSFER_BY_KERNEL = -5000 };
+
+struct transfer {
+	enum direction direction;
+	int flags; /* MSG_* */
+	const struct iovec *parts; /* what is left, less `skip` bytes of the first */
+	size_t count, skip;
+	size_t total, done;
+	/* In place of `parts`, for sendfile and splice: fills or empties a span. Returns a count or a negative errno.
+	 */
+	long (*move)(struct transfer *transfer, void *span, size_t length);
+	void *context;
+	bool unchecked; /* nobody has made sure that `move` can do the job, as the stream seemed cold */
+	bool piecewise; /* so long that it should not wait in the kernel, where it could not upgrade */
+	bool ended; /* `move` has no more */
+	bool diverted; /* cut short, because the rest belongs to the anchor and is not in `parts` */
+};
+
+/* Returns the count, a negative errno, -ERESTART or TRANSFER_BY_KERNEL. It drops the lock when it waits. */
+long transfer_run(struct stream *stream, struct transfer *transfer);
+
+static inline void transfer_count(_Atomic uint64_t *counter, size_t bytes)
+{
+	store_relaxed(counter, load_relaxed(counter) + bytes);
+}
+
+enum { TRANSFER_QUICK_LIMIT = 16 << 10 };
+
+/* The common case of a write on ROUTE_SHM. False, with nothing done, for every other. */
+static inline bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
+{
+	struct link *link = &stream->shm.link;
+	size_t fits = length;
+
+	if (unlikely(link->written >= stream->shm.rewind_at || link_room(link) < length))
+		shm_refresh_tx(link);
+
+	uint8_t *span = link_span(link, link->tx_ring, link->written - link->tx_origin, &fits);
+
+	if (unlikely(fits < length || link_room(link) < length || link->state != LINK_UP))
+		return false;
+	memcpy(span, bytes, length);
+	if (unlikely(!shm_publish(link, length)))
+		return false;
+	stream->reads_in_a_row = 0;
+	transfer_count(&stream->row->fast_sent, length);
+	if (unlikely(stream->shm.bells_due))
+		epoch_ring(stream);
+	return true;
+}
+
+/* The common case of a read on ROUTE_SHM. 0, with nothing done, for every other. */
+static inline size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size)
+{
+	struct link *link = &stream->shm.link;
+
+	if (link_unread(link) < size)
+		shm_refresh_rx(link);
+
+	size_t length = least(size, link_unread(link)), fits = length;
+	const uint8_t *span = link_span(link, link->rx_ring, link->consumed - link->rx_origin, &fits);
+
+	if (unlikely(!length || fits < length || length > TRANSFER_QUICK_LIMIT || stream->shm.rx_frozen))
+		return 0;
+	memcpy(bytes, span, length);
+	if (unlikely(!shm_release(link, length)))
+		return 0;
+	stream->reads_in_a_row++;
+	transfer_count(&stream->row->fast_received, length);
+	if (unlikely(stream->shm.bells_due))
+		epoch_ring(stream);
+	return length;
+}
