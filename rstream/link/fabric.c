@@ -74,9 +74,13 @@ static void flush(struct endpoint *endpoint)
 static void refresh_state(struct link *link)
 {
 	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+	enum link_state state = load_acquire(&endpoint->state);
 
-	link->state = load_acquire(&endpoint->state);
-	if (unlikely(link->state > LINK_UP))
+	/* The stream may itself have found the link corrupt. */
+	if (likely(state <= link->state))
+		return;
+	link->state = state;
+	if (state > LINK_UP)
 		link->failure = opener_reason(endpoint->domain, endpoint->error);
 }
 

@@ -31,3 +31,11 @@ on_core() {
 @test "fabsock_rstream works on fabsock_sockets" {
 	on_core fabsock_sockets
 }
+
+@test "links work on fabsock_rxd" {
+	limited "$BUILD/tests/link/fabric_test" rxd
+}
+
+@test "fabsock_rstream works on fabsock_rxd" {
+	on_core fabsock_rxd
+}
