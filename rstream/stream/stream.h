@@ -145,7 +145,8 @@ bool stream_warm(struct stream *stream, long bytes);
 void stream_claim(struct stream *stream);
 /* Starts a hand-back of both directions, and ends a search. */
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);
-/* Drops the lock while it waits for the hand-back to end. False at the deadline. */
+/* These drop the lock while they wait, for any event or for the hand-back to end. False at the deadline. */
+bool stream_await_event(struct stream *stream, uint64_t deadline);
 bool stream_await_release(struct stream *stream, uint64_t deadline);
 /* Puts the stream on the kernel for good, and waits until it is there. */
 void stream_pin(struct stream *stream, enum reason reason);
