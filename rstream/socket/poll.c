@@ -413,6 +413,9 @@ long poll_run(struct poll_request *request)
 			guard_enter();
 		}
 		leave_places(&round);
+		/* Leaving the guard runs the handler, and the next round would not know of it. */
+		if (result == -EAGAIN && request->deadline && process_is_interrupted(request->mask))
+			result = -EINTR;
 		if (result != -EAGAIN)
 			poll_scratch_put(round.places, &near);
 		errno = saved;
