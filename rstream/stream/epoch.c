@@ -167,12 +167,23 @@ static void observe(struct stream *stream)
 		handback_orphan(&epoch->state, on_shm && shm_claim_salvage(&stream->shm));
 }
 
+/* A start that holds stops the writer until the reader reads. A burst is spared that: its queue soon drains. */
+static bool may_wait_for_shorter_queue(struct stream *stream, uint64_t written)
+{
+	struct epoch *epoch = &stream->epoch;
+
+	epoch->crowded_at = epoch->crowded_at ?: written;
+	return !stream->wait_until && written - epoch->crowded_at < LINK_WINDOW;
+}
+
 static void start_tx(struct stream *stream)
 {
 	struct notice *mine = &stream->epoch.state.mine;
 	uint64_t queued;
 
 	if (GATE_COUNT(stream->gate, TX) || !anchor_count_written(stream->fd, stream->connector, &mine->start, &queued))
+		return;
+	if (queued > MOST_QUEUED_AT_START && may_wait_for_shorter_queue(stream, mine->start))
 		return;
 	mine->flags |= NOTICE_STARTED | (queued > MOST_QUEUED_AT_START ? NOTICE_HOLDING : 0);
 

@@ -51,6 +51,7 @@ struct epoch {
 	uint64_t began, leaving_since, suspect_since, active_at;
 	uint64_t replayed; /* the link offset up to which our residue is in the anchor */
 	uint64_t unpublished; /* bytes taken from a pipe as the link froze; they follow the residue */
+	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
 	uint64_t churn_at;
