@@ -181,6 +181,10 @@ static long process(long number, const long a[6])
 		for (long i = 0; a[2] && i < a[1]; i++)
 			process_escape(((struct iocb **)a[2])[i]->aio_fildes, REASON_ASYNC_IO);
 		return NOT_OURS;
+	case SYS_pidfd_getfd:
+		/* If it is another process's descriptor, ours of that number only loses its speed. */
+		process_escape(a[1], REASON_PASSED);
+		return NOT_OURS;
 	case SYS_io_uring_setup:
 		/* libuv only batches its epoll_ctl calls that way, and does without. */
 		if (dlsym(RTLD_DEFAULT, "uv_version"))

@@ -191,14 +191,21 @@ static bool escapes_in_vfork_child(int fd)
 	return true;
 }
 
+static int kernel_copy(int fd, int command, int lowest)
+{
+	return command < 0 ? REAL(dup)(fd) : REAL(fcntl)(fd, command, lowest);
+}
+
 int descriptors_copy(int fd, int command, int lowest)
 {
 	if (unlikely(hidden_is(fd)) && !guard.depth)
 		return libc_result(-EBADF);
 	let_hiding_finish();
 
-	int copy = command < 0 ? REAL(dup)(fd) : REAL(fcntl)(fd, command, lowest);
+	int copy = kernel_copy(fd, command, lowest);
 
+	if (copy < 0 && made_room(copy))
+		copy = kernel_copy(fd, command, lowest);
 	if (copy >= 0 && (table_peek(fd) || table_peek(copy)) && !guard.depth && !escapes_in_vfork_child(fd))
 		PROCESS_GUARDED(table_duplicate(fd, copy));
 	return copy;

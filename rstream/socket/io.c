@@ -380,7 +380,13 @@ int engine_recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
 		return REAL(recvmmsg)(fd, messages, count, flags, timeout);
 
 	uint64_t deadline = clock_deadline(timeout);
+	int error = 0;
 
+	/* Unlike the other reads, this one reports an error ahead of the bytes and the end of the stream. */
+	if (!(flags & MSG_ERRQUEUE))
+		engine_getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){ sizeof error });
+	if (error)
+		return libc_result(-error);
 	for (int saved = errno; received < count && !(received && has_error(fd)); errno = saved) {
 		int own_flags = (flags & ~MSG_WAITFORONE) | (received && flags & MSG_WAITFORONE ? MSG_DONTWAIT : 0);
 		ssize_t result = engine_recvmsg(fd, &messages[received].msg_hdr, own_flags);
