@@ -1,0 +1,20 @@
+#!/usr/bin/env bats
+# Whatever happens to an end, a reader gets all the bytes, or a correct prefix and an error, and nothing hangs.
+
+load ../rig/rig
+
+@test "faults on kernel TCP" {
+	limited "$BUILD/tests/faults/faults" --count "$(amount 30 500)"
+}
+
+@test "faults on shm" {
+	on shm faults/faults --count "$(amount 150 2000)" --fast 50
+}
+
+@test "faults on sockets" {
+	on sockets faults/faults --seed 10000 --count "$(amount 15 2000)" --fast 30
+}
+
+@test "faults on rxd" {
+	on rxd faults/faults --seed 20000 --count "$(amount 15 2000)" --fast 30
+}

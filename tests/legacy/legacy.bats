@@ -1,0 +1,30 @@
+#!/usr/bin/env bats
+# What old programs do, on kernel TCP and then under the preload.
+
+load ../rig/rig
+
+@test "the scenarios pass on kernel TCP" {
+	limited "$BUILD/tests/legacy/legacy"
+}
+
+@test "the scenarios pass on shm" {
+	on shm legacy/legacy
+}
+
+@test "the scenarios pass on sockets" {
+	only_when_long
+	on sockets legacy/legacy
+}
+
+@test "the scenarios pass on rxd" {
+	only_when_long
+	on rxd legacy/legacy
+}
+
+@test "jemalloc may come before or after the preload" {
+	[[ -z $SANITIZER_RUNTIME ]] || skip "a sanitizer has its own malloc"
+	jemalloc=$("${CC:-cc}" -print-file-name=libjemalloc.so.2)
+	[[ -e $jemalloc ]] || skip "jemalloc is not installed"
+	PRELOAD=$jemalloc:$PRELOAD on shm legacy/legacy constructors forks_while daemon handler_writes cancel_in
+	PRELOAD=$PRELOAD:$jemalloc on shm legacy/legacy constructors forks_while daemon handler_writes cancel_in
+}

@@ -1,0 +1,315 @@
+/* Cancellation, threads that end, and several threads on one stream. */
+#include <limits.h>
+#include <sys/wait.h>
+
+#include "tests/legacy/scenario.h"
+
+static _Atomic int done;
+static struct waiter waiter;
+
+static void count_done(void *argument)
+{
+	(void)argument;
+	done++;
+}
+
+static void wait_and_read(int fd)
+{
+	pthread_cleanup_push(count_done, NULL);
+	waiter_wait(&waiter, PATIENCE);
+	fail("read gave %zd", read(fd, &(char){ 0 }, 1));
+	pthread_cleanup_pop(0);
+}
+
+SCENARIO(cancel_in_each_blocked_call)
+{
+	int fd = open_stream(NULL);
+
+	for (int way = 0; way < WAIT_WAYS; way++) {
+		waiter = waiter_open(way, fd, POLLIN);
+		pthread_t thread = in_sleeping_thread(wait_and_read, fd);
+
+		CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED && done == way + 1);
+		waiter_close(&waiter);
+		expect_fast(fd);
+	}
+	close(fd);
+	CHECK(reap(peer) == 0);
+}
+
+static void write_for_ever(int fd)
+{
+	for (;;)
+		send_pattern(fd, PATTERN_SPAN);
+}
+
+static void stop_and_discard(int fd)
+{
+	raise(SIGSTOP);
+	while (MUST(recv(fd, (char[1 << 16]){ 0 }, 1 << 16, 0)))
+		;
+}
+
+SCENARIO(cancel_in_a_blocked_write)
+{
+	int fd = open_stream(stop_and_discard);
+
+	MUST(waitpid(peer, NULL, WUNTRACED));
+	pthread_t thread = in_sleeping_thread(write_for_ever, fd);
+
+	CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	kill(peer, SIGCONT);
+	send_pattern(fd, LOAD);
+	finish(fd);
+}
+
+static void *call_when_cancelled(void *argument)
+{
+	int fd = *(int *)argument;
+
+	pthread_cancel(pthread_self());
+	fail("the call returned %zd", done++ ? read(fd, &(char){ 0 }, 1) : write(fd, "", 1));
+}
+
+SCENARIO(pending_cancel_acts_in_a_call_that_need_not_wait)
+{
+	int fd = open_loaded();
+	pthread_t thread;
+
+	for (int i = 0; i < 2; i++)
+		CHECK(pthread_create(&thread, NULL, call_when_cancelled, &fd) == 0 && join(thread) == PTHREAD_CANCELED);
+	carry_on(fd);
+	finish(fd);
+}
+
+static void read_uncancelled(int fd)
+{
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+	expect_pattern(fd, 100);
+}
+
+SCENARIO(disabled_cancel_leaves_a_read_alone)
+{
+	int fd = open_stream(NULL);
+	pthread_t thread = in_sleeping_thread(read_uncancelled, fd);
+
+	pthread_cancel(thread);
+	pause_for(10 * MILLISECOND);
+	send_pattern(fd, 100);
+	CHECK(join(thread) == NULL);
+	finish(fd);
+}
+
+static void send_and_end_thread(int fd)
+{
+	send_pattern(fd, LOAD);
+	pthread_exit(NULL);
+}
+
+SCENARIO(last_pthread_exit_ends_the_process)
+{
+	skip_if_sanitized();
+	int fd = open_stream(send_and_end_thread);
+
+	CHECK(reap(peer) == 0);
+	expect_pattern(fd, LOAD);
+	expect_end(fd);
+}
+
+static void *outlive_main(void *argument)
+{
+	join(*(pthread_t *)argument);
+	round_trip(open_stream(NULL));
+	return NULL;
+}
+
+SCENARIO(last_thread_returns_after_the_main_one_has_ended)
+{
+	static pthread_t first, second;
+
+	skip_if_sanitized();
+	first = pthread_self();
+	CHECK(pthread_create(&second, NULL, outlive_main, &first) == 0);
+	pthread_exit(NULL);
+}
+
+static void read_a_byte(int fd)
+{
+	CHECK(read(fd, &(char){ 0 }, 1) == 1);
+}
+
+SCENARIO(each_of_several_blocked_readers_gets_its_byte)
+{
+	int fd = open_stream(NULL);
+	pthread_t threads[4];
+
+	for (int i = 0; i < 4; i++)
+		threads[i] = in_sleeping_thread(read_a_byte, fd);
+	CHECK(write(fd, "123", 3) == 3 && write(fd, "4", 1) == 1);
+	for (int i = 0; i < 4; i++)
+		join(threads[i]);
+	finish(fd);
+}
+
+static void send_on_signal(int fd)
+{
+	raise(SIGSTOP);
+	MUST(write(fd, "", 1));
+	expect_end(fd);
+}
+
+SCENARIO(blocked_read_keeps_a_closed_stream_open)
+{
+	int fd = open_stream(send_on_signal);
+	pthread_t thread = in_sleeping_thread(read_a_byte, fd);
+
+	MUST(waitpid(peer, NULL, WUNTRACED));
+	MUST(close(fd));
+	/* The number is in use again, by something that the read must not touch. */
+	CHECK(dup2(MUST(open("/dev/null", O_RDONLY)), fd) == fd);
+	kill(peer, SIGCONT);
+	join(thread);
+	CHECK(reap(peer) == 0);
+}
+
+static void ignore(int number)
+{
+	(void)number;
+}
+
+SCENARIO(read_is_ended_by_dup2_and_a_signal)
+{
+	int fd = open_stream(NULL), marker[2];
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, marker));
+	close(marker[1]);
+	handle(SIGUSR1, ignore, SA_RESTART);
+	pthread_t thread = in_sleeping_thread(expect_end, fd);
+
+	MUST(dup2(marker[0], fd));
+	pthread_kill(thread, SIGUSR1);
+	join(thread);
+	CHECK(reap(peer) == 0);
+}
+
+static void expect_load(int fd)
+{
+	expect_pattern(fd, 64 * 5000);
+}
+
+SCENARIO(reader_that_slept_before_the_upgrade)
+{
+	int fd = open_cold(NULL);
+	pthread_t thread = in_sleeping_thread(expect_load, fd);
+
+	for (int i = 0; i < 5000; i++)
+		CHECK(write(fd, pattern_at(64 * i), 64) == 64);
+	join(thread);
+	expect_fast(fd);
+	finish(fd);
+}
+
+enum { WORKERS = 3, TURNS = 2000 };
+
+static int shared_set, shared_stream;
+
+static void *take_turns(void *argument)
+{
+	static _Atomic int inside;
+	char byte;
+
+	while (done < TURNS) {
+		if (!ready(shared_set, 5))
+			continue;
+		CHECK(inside++ == 0 && recv(shared_stream, &byte, 1, MSG_DONTWAIT) == 1);
+		if (++done < TURNS)
+			MUST(write(shared_stream, "", 1));
+		inside--;
+		MUST(watch(shared_set, EPOLL_CTL_MOD, shared_stream, EPOLLIN | EPOLLONESHOT));
+	}
+	return argument;
+}
+
+SCENARIO(one_shot_goes_to_one_thread_at_a_time)
+{
+	pthread_t threads[WORKERS];
+
+	shared_stream = open_stream(NULL);
+	shared_set = MUST(epoll_create1(0));
+	MUST(watch(shared_set, EPOLL_CTL_ADD, shared_stream, EPOLLIN | EPOLLONESHOT));
+	for (int i = 0; i < WORKERS; i++)
+		CHECK(pthread_create(&threads[i], NULL, take_turns, NULL) == 0);
+	MUST(write(shared_stream, "", 1));
+	for (int i = 0; i < WORKERS; i++)
+		join(threads[i]);
+	finish(shared_stream);
+}
+
+static void expect_readable_set(int set)
+{
+	CHECK(ready(set, -1) == EPOLLIN);
+}
+
+static void expect_readable(int fd)
+{
+	CHECK(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, -1) == 1);
+}
+
+SCENARIO(one_byte_wakes_every_kind_of_sleeper)
+{
+	int fd = open_stream(NULL), sets[2] = { MUST(epoll_create1(0)), MUST(epoll_create1(0)) };
+	pthread_t threads[6];
+
+	MUST(watch(sets[0], EPOLL_CTL_ADD, fd, EPOLLIN));
+	MUST(watch(sets[1], EPOLL_CTL_ADD, fd, EPOLLIN));
+	for (int i = 0; i < 6; i++)
+		threads[i] = i < 4 ? in_sleeping_thread(expect_readable_set, sets[i % 2])
+				   : in_sleeping_thread(expect_readable, fd);
+	MUST(write(fd, "", 1));
+	for (int i = 0; i < 6; i++)
+		join(threads[i]);
+	read_a_byte(fd);
+	finish(fd);
+}
+
+SCENARIO(modify_from_another_thread_wakes_a_sleeper)
+{
+	int fd = open_loaded(), set = MUST(epoll_create1(0));
+
+	MUST(watch(set, EPOLL_CTL_ADD, fd, 0));
+	pthread_t thread = in_sleeping_thread(expect_readable_set, set);
+
+	MUST(watch(set, EPOLL_CTL_MOD, fd, EPOLLIN));
+	join(thread);
+	carry_on(fd);
+	finish(fd);
+}
+
+static void *wait_in_every_way(void *argument)
+{
+	int fd = *(int *)argument;
+
+	expect_fast(fd);
+	for (int way = 0; way < WAIT_WAYS; way++) {
+		waiter = waiter_open(way, fd, POLLIN);
+		CHECK(write_by(way, fd, 0, 1) == 1 && waiter_wait(&waiter, PATIENCE));
+		waiter_close(&waiter);
+		read_a_byte(fd);
+	}
+	finish(fd);
+	return NULL;
+}
+
+SCENARIO(thread_with_a_small_stack)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+
+	skip_if_sanitized();
+	int fd = open_cold(NULL);
+
+	pthread_attr_init(&attributes);
+	pthread_attr_setstacksize(&attributes, PTHREAD_STACK_MIN + (16 << 10));
+	CHECK(pthread_create(&thread, &attributes, wait_in_every_way, &fd) == 0);
+	join(thread);
+}
