@@ -21,8 +21,6 @@
 /* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
 static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = 5 * SECOND;
 
-static const uint64_t EXIT_GRACE = 25 * MILLISECOND, GRACE_STEP = 500 * MICROSECOND;
-
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
 static _Atomic bool exit_hooked;
@@ -134,17 +132,6 @@ void process_fall_silent(enum reason reason)
 		PROCESS_GUARDED(fall_silent(reason));
 }
 
-/* A reader that is about to take our last bytes from the link is spared their replay. */
-static void let_reader_finish(struct stream *stream, uint64_t deadline)
-{
-	while (stream_is_steady(stream, TX) && !stream->epoch.starved_since) {
-		stream->link->ops->refresh_tx(stream->link);
-		if (stream->link->acked == stream->link->written || !clock_left(deadline))
-			return;
-		stream_await_event(stream, clock_now() + GRACE_STEP);
-	}
-}
-
 static void begin_exit(struct stream *stream, uint64_t unused)
 {
 	(void)unused;
@@ -198,11 +185,8 @@ static void settle(void)
 
 void process_exit(void)
 {
-	if (!is_active() || !table_end || table_in_vfork_child())
-		return;
-	if (service_is_running())
-		PROCESS_GUARDED(for_each_stream(let_reader_finish, clock_now() + EXIT_GRACE));
-	PROCESS_GUARDED(settle());
+	if (is_active() && table_end && !table_in_vfork_child())
+		PROCESS_GUARDED(settle());
 }
 
 void process_exec(void)

@@ -15,7 +15,7 @@
 enum { MOST_QUEUED_AT_START = 16 << 10 };
 enum { BOARD_FLAGS, BOARD_REASON, BOARD_START, BOARD_FROM, BOARD_TO };
 
-static const uint64_t BACKLOG_PATIENCE = 2 * SECOND, LONG_STAY = 5 * SECOND;
+static const uint64_t BACKLOG_PATIENCE = 2 * SECOND, LONG_STAY = 5 * SECOND, WAKE_UP_TIME = 200 * MICROSECOND;
 
 void epoch_wake_futex(_Atomic uint32_t *ticket)
 {
@@ -28,6 +28,7 @@ void epoch_ring(struct stream *stream)
 	uint32_t bells = stream->shm.bells_due;
 
 	stream->shm.bells_due = 0;
+	stream->epoch.rang_at = stream->shm.link.written;
 	if (bells & ~BELL_FUTEX && stream->epoch.channel)
 		bells_ring(stream->epoch.channel, bells, stream->epoch.peer_handle);
 	if (bells & BELL_FUTEX)
@@ -541,11 +542,26 @@ void epoch_step(struct stream *stream)
 	}
 }
 
+/* A reader that our last write woke is about to take it from the link, which is cheaper than a replay. */
+static void let_woken_reader_finish(struct stream *stream)
+{
+	struct link *link = stream->link;
+
+	if (stream->route[TX] != ROUTE_SHM || stream->epoch.rang_at != link->written)
+		return;
+	for (uint64_t deadline = clock_now() + WAKE_UP_TIME;; sys(sched_yield)) {
+		shm_refresh_tx(link);
+		if (link->acked == link->written || !clock_left(deadline))
+			return;
+	}
+}
+
 void epoch_close(struct stream *stream)
 {
 	struct epoch *epoch = &stream->epoch;
 	bool shared = stream->kin.cell, resets = !shared && anchor_resets_on_close(stream->fd);
 
+	let_woken_reader_finish(stream);
 	epoch->closing = true;
 	epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
 	epoch_step(stream);

@@ -268,7 +268,7 @@ void stream_hand_back(struct stream *stream, enum reason reason, enum urgency ur
 	epoch_step(stream);
 }
 
-bool stream_await_event(struct stream *stream, uint64_t deadline)
+static bool await_event(struct stream *stream, uint64_t deadline)
 {
 	uint32_t seen = stream->sequence;
 	uint64_t left = least(clock_left(deadline), SECOND);
@@ -289,7 +289,7 @@ bool stream_await_event(struct stream *stream, uint64_t deadline)
 bool stream_await_release(struct stream *stream, uint64_t deadline)
 {
 	while (stream_is_engaged(stream) && (stream->epoch.channel || stream->epoch.urgency == URGENCY_FORCED))
-		if (!stream_await_event(stream, deadline))
+		if (!await_event(stream, deadline))
 			return false;
 	return true;
 }
@@ -308,7 +308,7 @@ void stream_pin(struct stream *stream, enum reason reason)
 void stream_await_upgrade(struct stream *stream, enum direction direction)
 {
 	while (stream->wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->epoch.urgency)
-		if (!stream_await_event(stream, stream->wait_until))
+		if (!await_event(stream, stream->wait_until))
 			stream->wait_until = 0;
 	if (!stream->wait_until)
 		stream->gate &= ~GATE_AWAITED;

@@ -54,6 +54,7 @@ struct epoch {
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
+	uint64_t rang_at; /* what was written when the peer was last woken */
 	uint64_t churn_at;
 	uint64_t tick_at, arrived; /* the watch for a stalled fabric */
 	unsigned stalled_ticks;
@@ -146,8 +147,7 @@ bool stream_warm(struct stream *stream, long bytes);
 void stream_claim(struct stream *stream);
 /* Starts a hand-back of both directions, and ends a search. */
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);
-/* These drop the lock while they wait, for any event or for the hand-back to end. False at the deadline. */
-bool stream_await_event(struct stream *stream, uint64_t deadline);
+/* Drops the lock while it waits for the hand-back to end. False at the deadline. */
 bool stream_await_release(struct stream *stream, uint64_t deadline);
 /* Puts the stream on the kernel for good, and waits until it is there. */
 void stream_pin(struct stream *stream, enum reason reason);
