@@ -201,6 +201,10 @@ static long send_with_large_buffer(int fd, const void *bytes, size_t length)
 
 long anchor_replay(int fd, const void *bytes, size_t length)
 {
+	/* A send would take the error of a reset, which is the program's. */
+	if (anchor_state(fd) == TCP_CLOSE)
+		return -EPIPE;
+
 	long sent = send_now(fd, bytes, length);
 	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 
