@@ -119,6 +119,11 @@ void set_expose(int fd)
 	kin_pin(&set->kin, REASON_EPOLL);
 	if (!atomic_exchange(&set->exposed, true) || set->detached)
 		set_hand_back_members(set);
+	/* Our descriptors would make the set look ready, and show their tag to a stranger. */
+	lock(&set->harvest);
+	if (!set->detached)
+		waiter_close(&set->waiter);
+	unlock(&set->harvest);
 	set_release(set);
 }
 
