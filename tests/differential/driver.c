@@ -14,6 +14,7 @@ static const char usage[] =
 	"  --preload LIBRARY   the interposer; without one, the kernel is compared with itself\n"
 	"  --seed N            of the first script (1); script N is the same in every run\n"
 	"  --count N           scripts to run (1000)\n"
+	"  --seconds N         stop early after so long\n"
 	"  --findings N        stop after so many differences (1)\n"
 	"  --mortal PERCENT    of scripts whose ends may exit and exec, in new processes (10)\n"
 	"  --fast PERCENT      fail unless so many reads came by a fast path (0)\n"
@@ -23,7 +24,7 @@ static const char usage[] =
 
 static struct {
 	const char *preload;
-	uint64_t seed, count, findings, mortal, fast, patience, shrink, hold;
+	uint64_t seed, count, seconds, findings, mortal, fast, patience, shrink, hold;
 } options = { .seed = 1, .count = 1000, .findings = 1, .mortal = 10, .patience = 20000 };
 
 struct pair {
@@ -194,9 +195,11 @@ static bool passes(uint64_t seed)
 static void parse(int count, char **arguments)
 {
 	const struct number_option numbers[] = {
-		{ "seed", &options.seed },     { "count", &options.count }, { "findings", &options.findings },
-		{ "mortal", &options.mortal }, { "fast", &options.fast },   { "patience", &options.patience },
-		{ "shrink", &options.shrink }, { "hold", &options.hold },   { NULL, NULL },
+		{ "seed", &options.seed },	   { "seconds", &options.seconds },
+		{ "count", &options.count },	   { "findings", &options.findings },
+		{ "mortal", &options.mortal },	   { "fast", &options.fast },
+		{ "patience", &options.patience }, { "shrink", &options.shrink },
+		{ "hold", &options.hold },	   { NULL, NULL },
 	};
 
 	options.preload = parse_options(count, arguments, numbers, usage);
@@ -214,7 +217,9 @@ int main(int count, char **arguments)
 	subject.board = shared_new(sizeof(struct board), &subject.board_fd);
 	subject.board->compare = true;
 	subject.preload = options.preload;
-	while (scripts < options.count && findings < options.findings)
+	uint64_t deadline = options.seconds ? clock_now() + options.seconds * SECOND : NEVER;
+
+	while (scripts < options.count && findings < options.findings && clock_left(deadline))
 		findings += !passes(options.seed + scripts++);
 	stop_both();
 
