@@ -38,5 +38,6 @@ include rxd/Makemodule.am
 include tools/Makemodule.am
 include man/Makemodule.am
 include tests/Makemodule.am
+include tests/broken/Makemodule.am
 include tests/fuzz/Makemodule.am
 include tests/remote/Makemodule.am

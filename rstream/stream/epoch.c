@@ -13,7 +13,6 @@
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
 enum { MOST_QUEUED_AT_START = 16 << 10 };
-enum { BOARD_FLAGS, BOARD_REASON, BOARD_START, BOARD_FROM, BOARD_TO };
 
 static const uint64_t BACKLOG_PATIENCE = 2 * SECOND, LONG_STAY = 5 * SECOND, WAKE_UP_TIME = 200 * MICROSECOND;
 

@@ -3,6 +3,9 @@
 
 #include "rstream/stream/stream.h"
 
+/* The words of a notice on the board in shared memory. */
+enum { BOARD_FLAGS, BOARD_REASON, BOARD_START, BOARD_FROM, BOARD_TO };
+
 /* Service thread only. */
 enum reason epoch_begin(struct stream *stream, struct channel *channel, struct link *link, unsigned transport);
 void epoch_accepted(struct stream *stream, uint64_t peer_handle);

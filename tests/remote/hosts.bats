@@ -6,7 +6,7 @@ load hosts
 
 MB=$((1 << 20))
 GB=$((1 << 30))
-export DEADLINE=120
+export DEADLINE=${HOSTS_DEADLINE:-120}
 
 setup() {
 	local why

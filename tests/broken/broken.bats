@@ -1,0 +1,70 @@
+#!/usr/bin/env bats
+# Peers that break the protocol, against a server that must not crash, spin or leak. The faults are in peer.c.
+
+load ../helpers
+
+PEER=$BUILD/tests/broken/peer
+
+teardown() {
+	stop_all
+}
+
+# The server's descriptors, and its mappings of shared memory.
+holdings() {
+	find "/proc/$1/fd" -mindepth 1 ! -lname '*fabsock-status*' | wc -l
+	grep -cE 'memfd:(puppet|mailbox|fabsock-mailbox)' "/proc/$1/maps" || true
+}
+
+holds() {
+	[[ $(holdings "$1") == "$2" ]]
+}
+
+has_descriptors() {
+	find "/proc/$1/fd" -lname "$2" | grep -q .
+}
+
+# commit KIND WAY...: commits each fault of the kind against a server that waits in each of the ways.
+commit() {
+	local way port before faults fault
+	need python3
+	faults=$("$PEER" "$1")
+	[[ $faults ]]
+	for way in "${@:2}"; do
+		port=$(free_port)
+		start_preloaded "$way" FABSOCK_TRANSPORT=shm FABSOCK_UPGRADE_AFTER=0 \
+			python3 "$BATS_TEST_DIRNAME/echo.py" "$port" "$way"
+		wait_for_port "$port"
+		[[ $way != epoll ]] || wait_until has_descriptors "$STARTED" '*eventpoll*'
+		before=$(holdings "$STARTED")
+		for fault in $faults; do
+			echo "$fault, with $way"
+			limited "$PEER" "$STARTED" "$port" "$fault"
+		done
+		wait_until holds "$STARTED" "$before" || { ls -l "/proc/$STARTED/fd"; false; }
+	done
+}
+
+@test "wrong offsets, credits and notices, and scribbling, reset that one stream" {
+	commit reset threads epoll poll
+}
+
+@test "a wrong control message ends the channel, and its streams go on over the kernel" {
+	commit end_of_channel threads epoll
+}
+
+@test "closing a sleeper's bell ends the channel" {
+	commit bells epoll poll
+}
+
+@test "an offer of unsafe memory is declined" {
+	commit decline threads epoll
+}
+
+@test "floods and messages out of turn do no harm" {
+	commit no_harm threads epoll
+}
+
+@test "another user can neither join a rendezvous nor hold it up" {
+	setpriv --reuid 54321 true || skip "only root can act as another user"
+	commit upgrade threads epoll
+}
