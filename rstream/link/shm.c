@@ -1,7 +1,7 @@
 #include "rstream/link/shm.h"
 
 /* A ring that keeps running empty stays within its first pages, so a stream of small messages touches few. */
-enum { REWIND_AFTER = 8 << 10 };
+enum { REWIND_AFTER = 8 << 10, REWIND_RETRY = 32 << 10 };
 
 _Static_assert(sizeof(struct shm_header) <= SHM_HEADER_SIZE, "the header is one page");
 
@@ -24,7 +24,7 @@ void shm_refresh_tx(struct link *link)
 	take_tail(shm, atomic_load(&shm->tx->tail));
 	if (link->written < shm->rewind_at || shm->tx_frozen)
 		return;
-	shm->rewind_at = link->written + REWIND_AFTER;
+	shm->rewind_at = link->written + (link->acked == link->written ? REWIND_AFTER : REWIND_RETRY);
 	if (link->acked == link->written) {
 		link->tx_origin = link->written;
 		store_relaxed(&shm->tx->origin, link->written);

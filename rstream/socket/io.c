@@ -142,7 +142,7 @@ static inline size_t receive_quickly(int fd, void *buffer, size_t size, int flag
 	if (!sock)
 		return 0;
 
-	size_t received = transfer_quick_receive(&sock->stream, buffer, size);
+	size_t received = transfer_quick_receive(&sock->stream, buffer, size, !(flags & MSG_DONTWAIT));
 
 	unlock(&sock->stream.lock);
 	guard_leave();

@@ -7,6 +7,7 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/shared.h"
 #include "rstream/base/sys.h"
+#include "rstream/stream/spin.h"
 
 enum { WORDS = CHANNEL_STREAMS / 64, WORDS_IN_GROUP = WORDS / 64 };
 
@@ -96,6 +97,7 @@ void bells_ring(struct channel *channel, uint32_t bells, uint64_t peer_handle)
 
 		unlock(&channel->lock);
 		ring(fd);
+		spin_record.woke_peer = true;
 	}
 }
 

@@ -10,6 +10,7 @@
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/bell.h"
 #include "rstream/stream/offer.h"
+#include "rstream/stream/spin.h"
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
 enum { MOST_QUEUED_AT_START = 16 << 10 };
@@ -27,6 +28,7 @@ void epoch_ring(struct stream *stream)
 	uint32_t bells = stream->shm.bells_due;
 
 	stream->shm.bells_due = 0;
+	spin_record.woke_peer |= bells & BELL_FUTEX;
 	stream->epoch.rang_at = stream->shm.link.written;
 	if (bells & ~BELL_FUTEX && stream->epoch.channel)
 		bells_ring(stream->epoch.channel, bells, stream->epoch.peer_handle);

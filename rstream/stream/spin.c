@@ -1,35 +1,77 @@
 #include "rstream/stream/spin.h"
 
+#include <sys/resource.h>
+
 #include "rstream/base/guard.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
 
-enum { LOSSES_FORGIVEN = 2, MOST_DOUBLINGS = 10 };
+/* A peer that was asleep needs longer to answer; without that allowance two sleepers would never both spin again. */
+enum { WAKING_ALLOWANCE = 4 };
+enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9, YIELD_COST_FACTOR = 4 };
 
-static const uint64_t YIELD_EVERY = 4 * MICROSECOND, LONE_YIELD = 3 * MICROSECOND;
+static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, LONE_YIELD = MICROSECOND;
+static const uint64_t FIRST_RETREAT = 100 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
 
-static THREAD_LOCAL struct {
-	unsigned losses, skips;
-} record;
+THREAD_LOCAL struct spin_record spin_record;
+
+static bool is_crowded(void)
+{
+	if (likely(!spin_record.crowded_until))
+		return false;
+
+	uint64_t now = clock_now();
+
+	/* A core that has stayed free for as long again is trusted a step more. */
+	if (now > spin_record.crowded_until + (FIRST_RETREAT << spin_record.crowdings))
+		spin_record.crowded_until = --spin_record.crowdings ? now : 0;
+	return now < spin_record.crowded_until;
+}
 
 bool spin_begin(struct spin *spin)
 {
-	*spin = (struct spin){ .allowed = !record.skips && settings.spin };
-	record.skips -= record.skips > 0;
+	*spin = (struct spin){
+		!spin_record.skips && settings.spin && !is_crowded(), spin_record.woke_peer, 0, 0, 0, 0
+	};
+	spin_record.skips -= spin_record.skips > 0;
+	spin_record.woke_peer = false;
 	return spin->allowed;
 }
 
-static bool lose(unsigned weight)
+static bool run_out(void)
 {
-	record.losses = least(record.losses + weight, LOSSES_FORGIVEN + MOST_DOUBLINGS);
-	if (record.losses > LOSSES_FORGIVEN)
-		record.skips = 1U << (record.losses - LOSSES_FORGIVEN);
+	spin_record.losses = least(spin_record.losses + 1, LOSSES_FORGIVEN + MOST_SKIP_DOUBLINGS);
+	if (spin_record.losses > LOSSES_FORGIVEN)
+		spin_record.skips = 1U << (spin_record.losses - LOSSES_FORGIVEN);
 	return false;
 }
 
-void spin_won(void)
+static bool was_switched_out(void)
 {
-	record.losses -= record.losses > 0;
+	struct rusage usage = { 0 };
+	long before = spin_record.switches;
+
+	sys(getrusage, RUSAGE_THREAD, &usage);
+	spin_record.switches = usage.ru_nivcsw;
+	return usage.ru_nivcsw != before;
+}
+
+/* A yield that lets another thread run shows that the core is wanted, perhaps by the peer itself. */
+static bool yield_finds_core_free(struct spin *spin)
+{
+	sys(sched_yield);
+
+	uint64_t after = clock_now(), cost = after - spin->now;
+
+	spin->yield_at = after + YIELD_EVERY;
+	if (cost < LONE_YIELD || !was_switched_out())
+		return true;
+	spin_record.crowded_until =
+		after +
+		least(most(FIRST_RETREAT, cost * YIELD_COST_FACTOR * !!spin_record.crowdings) << spin_record.crowdings,
+		      LONGEST_RETREAT);
+	spin_record.crowdings = least(spin_record.crowdings + 1, MOST_CROWDINGS);
+	return false;
 }
 
 bool spin_check(struct spin *spin, uint64_t deadline)
@@ -40,17 +82,17 @@ bool spin_check(struct spin *spin, uint64_t deadline)
 		return false;
 	if (!spin->began) {
 		spin->began = spin->now;
-		spin->yield_at = spin->now + YIELD_EVERY;
+		spin->yield_at = spin->now + FIRST_YIELD;
 	}
-	if (spin->now - spin->began >= settings.spin * MICROSECOND)
-		return lose(1);
-	if (spin->now < spin->yield_at)
-		return true;
+	if (spin->now - spin->began >= settings.spin * MICROSECOND * (spin->peer_waking ? WAKING_ALLOWANCE : 1))
+		return run_out();
+	return spin->now < spin->yield_at || yield_finds_core_free(spin);
+}
 
-	/* A yield that takes a while has let another thread run: this core is wanted, perhaps by the peer. */
-	sys(sched_yield);
-	uint64_t after = clock_now();
-
-	spin->yield_at = after + YIELD_EVERY;
-	return after - spin->now < LONE_YIELD || lose(2);
+void spin_fall_behind(void)
+{
+	if (spin_record.skips || !settings.spin || is_crowded())
+		return;
+	for (uint64_t until = clock_now() + BATCH_TIME; clock_now() < until;)
+		cpu_relax();
 }

@@ -89,7 +89,8 @@ struct stream {
 	struct link *link;
 	struct status_row *row;
 	struct shm_link shm;
-	unsigned reads_in_a_row;
+	unsigned reads_in_a_row; /* with no write between */
+	bool close_behind; /* the last look at the writer's offset found little that was new */
 	_Atomic uint64_t gate;
 	_Atomic uint64_t heat, busy_at;
 	struct job job;

@@ -91,6 +91,8 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 	struct link *link = stream->link;
 
 	stream->reads_in_a_row = 0;
+	/* A fabric does not tell whether the peer sleeps. */
+	spin_record.woke_peer |= !stream_is_on_shm(stream);
 	if (unlikely(stream->epoch.dormant)) {
 		stream->epoch.dormant = false;
 		stream_post(stream);
@@ -135,6 +137,7 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 	struct link *link = stream->link;
 	uint64_t peeked = 0;
 
+	stream->reads_in_a_row++;
 	while (left(transfer) && !transfer->ended && link_unread(link) > peeked) {
 		size_t length = least(least(left(transfer), piece_size(stream)), link_unread(link) - peeked);
 		long moved = exchange(link, link->rx_ring, link->consumed + peeked - link->rx_origin, transfer, length);

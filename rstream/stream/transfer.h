@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 
 #include "rstream/stream/epoch.h"
+#include "rstream/stream/spin.h"
 
 /* The result for "nothing was done: make the program's own call on the anchor". */
 enum { TRANSFER_BY_KERNEL = -5000 };
@@ -33,7 +34,7 @@ static inline void transfer_count(_Atomic uint64_t *counter, size_t bytes)
 	store_relaxed(counter, load_relaxed(counter) + bytes);
 }
 
-enum { TRANSFER_QUICK_LIMIT = 16 << 10 };
+enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_AHEAD = 1024, TRANSFER_ONE_WAY = 64 };
 
 /* The common case of a write on ROUTE_SHM. False, with nothing done, for every other. */
 static inline bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
@@ -51,6 +52,10 @@ static inline bool transfer_quick_send(struct stream *stream, const void *bytes,
 	memcpy(span, bytes, length);
 	if (unlikely(!shm_publish(link, length)))
 		return false;
+	/* The next commit waits for its bytes' cache line, which the reader has; so that is asked for early. */
+	if (link_room(link) > TRANSFER_AHEAD)
+		prefetch_for_write(link->tx_ring +
+				   ((link->written + TRANSFER_AHEAD - link->tx_origin) & (link->window - 1)));
 	stream->reads_in_a_row = 0;
 	transfer_count(&stream->row->fast_sent, length);
 	if (unlikely(stream->shm.bells_due))
@@ -59,12 +64,19 @@ static inline bool transfer_quick_send(struct stream *stream, const void *bytes,
 }
 
 /* The common case of a read on ROUTE_SHM. 0, with nothing done, for every other. */
-static inline size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size)
+static inline size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size, bool may_wait)
 {
 	struct link *link = &stream->shm.link;
 
-	if (link_unread(link) < size)
+	if (link_unread(link) < size) {
+		uint64_t known = link->received;
+
+		if (unlikely(stream->reads_in_a_row > TRANSFER_ONE_WAY) && stream->close_behind && !link_unread(link) &&
+		    may_wait && !stream->nonblocking)
+			spin_fall_behind();
 		shm_refresh_rx(link);
+		stream->close_behind = link->received - known < TRANSFER_QUICK_LIMIT;
+	}
 
 	size_t length = least(size, link_unread(link)), fits = length;
 	const uint8_t *span = link_span(link, link->rx_ring, link->consumed - link->rx_origin, &fits);
