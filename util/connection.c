@@ -134,9 +134,7 @@ static void report_end(struct connection *connection, int error)
 	struct fi_eq_entry entry = { &endpoint->fid.fid, endpoint->fid.fid.context, 0 };
 
 	inbox_cancel_all(&endpoint->own_inbox, error == FI_ENOTCONN ? FI_ECANCELED : error);
-	if (error == FI_ECANCELED)
-		return;
-	if (connection->state == CONNECTION_DIALLING)
+	if (connection->state == CONNECTION_DIALLING && error != FI_ECANCELED)
 		event_report_error(endpoint->events, entry, error == FI_ENOTCONN ? FI_ECONNREFUSED : error, NULL, 0);
 	else if (connection->state == CONNECTION_OPEN)
 		event_report_connection(endpoint->events, FI_SHUTDOWN, entry.fid, NULL, NULL, 0);

@@ -73,7 +73,7 @@ int connection_dial(struct endpoint *endpoint, struct channel *channel, enum fra
 void connection_reject(struct connection *connection, const void *data, size_t length);
 /* Ends it from within a transport's call: it reads nothing more, and is aborted by a task. */
 void connection_fail(struct connection *connection, int error);
-/* Ends it now and reports that, unless the error is FI_ECANCELED. It is freed unless the application can name it. */
+/* Ends it now and reports that. It is freed unless the application can name it. */
 void connection_abort(struct connection *connection, int error);
 /* Ends it and frees it. */
 void connection_close(struct connection *connection, int error);
