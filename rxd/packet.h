@@ -50,7 +50,7 @@ static inline size_t packet_cost(size_t body_length)
 }
 
 /* Sequence numbers and stamps wrap. */
-static inline bool comes_before(uint32_t a, uint32_t b)
+static inline bool comes_before(uint32_t one, uint32_t other)
 {
-	return (int32_t)(a - b) < 0;
+	return (int32_t)(one - other) < 0;
 }
