@@ -6,7 +6,7 @@ load hosts
 
 MB=$((1 << 20))
 GB=$((1 << 30))
-export DEADLINE=${HOSTS_DEADLINE:-120}
+export DEADLINE=$((2 * DEADLINE))
 
 setup() {
 	local why
@@ -54,7 +54,7 @@ finish() {
 	wait_until has_ended "${PROCESS[$SENDER]}"
 	cat ./*.trace || true
 	[[ $(<"$SENDER.log") =~ ^[0-9]+\ [0-9a-f]{32}$ ]]
-	assert_equal "$(head -n 1 "$RECEIVER.log")" "$(<"$SENDER.log")"
+	assert_equal "$(<"$RECEIVER.log")" "$(<"$SENDER.log")"
 }
 
 has_counted() {

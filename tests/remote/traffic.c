@@ -4,9 +4,9 @@
  *   traffic listen|connect ADDRESS PORT ACTION
  *
  *   send BYTES [FILE]  sends that much, and goes on until FILE exists; prints the length and a checksum
- *   receive            prints the same of what it reads, then the longest pause in milliseconds
+ *   receive            prints the same of what it reads
  *   ping SECONDS       prints the microseconds of a 64-byte round trip
- *   echo               answers ping
+ *   echo               answers ping, and prints its longest wait in milliseconds
  */
 #include <err.h>
 #include <inttypes.h>
@@ -83,17 +83,25 @@ static void send_all(int fd, uint64_t length, const char *gate)
 static void receive_all(int fd)
 {
 	struct checksum checksum = { 0 };
-	uint64_t pause = 0;
 
-	for (size_t length = BLOCK; length;) {
-		uint64_t start = clock_now();
-
-		length = read_block(fd, BLOCK);
-		pause = most(pause, clock_now() - start);
+	for (size_t length; (length = read_block(fd, BLOCK));)
 		add_block(&checksum, length);
-	}
 	print_checksum(&checksum);
-	printf("%" PRIu64 "\n", pause / MILLISECOND);
+}
+
+static void echo(int fd)
+{
+	uint64_t longest = 0;
+
+	for (uint64_t last = clock_now(); read_block(fd, PING);) {
+		write_block(fd, PING);
+
+		uint64_t now = clock_now();
+
+		longest = most(longest, now - last);
+		last = now;
+	}
+	printf("%" PRIu64 "\n", longest / MILLISECOND);
 }
 
 static double ping_for(int fd, uint64_t time)
@@ -141,8 +149,7 @@ int main(int argc, char **argv)
 		ping_for(fd, WARM_UP);
 		printf("%.2f\n", ping_for(fd, strtod(argv[5], NULL) * SECOND));
 	} else if (strcmp(argv[4], "echo") == 0) {
-		while (read_block(fd, PING))
-			write_block(fd, PING);
+		echo(fd);
 	} else {
 		errx(2, "no such action: %s", argv[4]);
 	}
