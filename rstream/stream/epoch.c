@@ -584,7 +584,8 @@ enum reason epoch_begin(struct stream *stream, struct channel *channel, struct l
 {
 	struct epoch *epoch = &stream->epoch;
 
-	if (anchor_inode(stream->fd) != stream->search.inode)
+	/* shutdown(SHUT_RD) leaves the connection established, and may have been a relative's. */
+	if (anchor_inode(stream->fd) != stream->search.inode || anchor_poll(stream->fd) & POLLRDHUP)
 		return stream->pin = REASON_CLOSED;
 	if (anchor_has_rare_option(stream->fd))
 		return stream->pin = REASON_FEATURE;
