@@ -223,6 +223,27 @@ static void run_steps(void)
 	self->next_step = MAX_STEPS + 1;
 }
 
+static int connect_to_other(enum family family)
+{
+	return me ? dial(family, board->ports[family]) : answer(board->listeners[family]);
+}
+
+/* Most scripts find the service thread and the control channel in place, as the streams of a busy program do. */
+static void tend_spare_stream(void)
+{
+	static int spare = -1;
+
+	if (board->script.seed / 8 % 8 == 0) {
+		close(spare);
+		spare = -1;
+		return;
+	}
+	if (spare < 0)
+		spare = connect_to_other(FAMILY_IPV4);
+	if (path_of(spare) == PATH_KERNEL)
+		force_busy(spare);
+}
+
 static void connect_and_run(void)
 {
 	enum family family = board->listeners[board->script.family] < 0 ? FAMILY_IPV4 : board->script.family;
@@ -231,8 +252,7 @@ static void connect_and_run(void)
 	for (unsigned i = 0; i < SLOTS; i++)
 		self->slots[i].fd = -1;
 	for (unsigned i = 0; i < board->script.connections; i++) {
-		self->slots[i] =
-			(struct slot){ me ? dial(family, board->ports[family]) : answer(board->listeners[family]), i };
+		self->slots[i] = (struct slot){ connect_to_other(family), i };
 		self->sides[i].open = true;
 	}
 	run_steps();
@@ -286,6 +306,7 @@ void actor_main(int board_fd, unsigned end, bool resume)
 	sys(prctl, PR_SET_CHILD_SUBREAPER, 1);
 	for (uint32_t round = 1;; round++) {
 		await_word(&board->started, round);
+		tend_spare_stream();
 		if (board->script.mortal)
 			run_mortal();
 		else
