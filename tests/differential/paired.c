@@ -191,14 +191,17 @@ static bool is_upgrading(int fd)
 void step_upgrade(const struct step *step)
 {
 	/* The first one may have libfabric to load. */
-	uint64_t deadline = clock_now() + (board->tally.upgrades ? 5 * MILLISECOND : SECOND);
+	uint64_t deadline = clock_now() + (board->tally.upgrades ? 10 * MILLISECOND : 2 * SECOND);
 	struct view view;
+	bool wanted = view_of(step, &view) && view.far->open && path_of(view.fd) == PATH_KERNEL && force_busy(view.fd);
 
-	if (!view_of(step, &view) || !view.far->open || path_of(view.fd) != PATH_KERNEL || !force_busy(view.fd))
-		return;
-	while (!step->eager && is_upgrading(view.fd) && clock_left(deadline))
-		pause_for(30 * MICROSECOND);
-	board->tally.upgrades += path_of(view.fd) != PATH_KERNEL;
+	self->upgrading = wanted && is_upgrading(view.fd);
+	meet();
+	for (unsigned tries = 1; !step->eager && self->upgrading && other->upgrading && clock_left(deadline); tries++) {
+		pause_for(tries * 20 * MICROSECOND);
+		self->upgrading = is_upgrading(view.fd);
+	}
+	board->tally.upgrades += wanted && path_of(view.fd) != PATH_KERNEL;
 }
 
 void step_hand_back(const struct step *step)

@@ -76,6 +76,7 @@ struct end {
 	struct watch watches[MAX_WATCHES];
 	int set, bell; /* the epoll set, and an eventfd in it */
 	unsigned next_step;
+	_Atomic bool upgrading;
 };
 
 typedef char outcome[OUTCOME_SIZE];
