@@ -12,6 +12,7 @@
 #ifndef container_of /* libfabric has the same */
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #endif
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 /* The other models may call malloc on first use, which a hook must never do. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))

@@ -1,10 +1,18 @@
 #include "rstream/base/lock.h"
 
 #include <linux/futex.h>
+#include <linux/membarrier.h>
+#include <time.h>
 
 #include "rstream/base/sys.h"
 
-enum { SPINS = 50 };
+enum { SPINS = 50, SEATS = 256, STREAK_FOR_BIAS = 4096 };
+
+THREAD_LOCAL struct lock_seat *lock_seat;
+/* Never reused, so that a seat outlives its thread. Later threads do without. */
+static struct lock_seat seats[SEATS];
+static _Atomic unsigned seats_taken;
+static _Atomic enum { BIAS_UNASKED, BIAS_REFUSED, BIAS_ALLOWED } bias_state;
 
 void lock_wait(struct lock *self)
 {
@@ -20,4 +28,52 @@ void lock_wait(struct lock *self)
 void lock_wake(struct lock *self)
 {
 	sys(futex, &self->word, FUTEX_WAKE_PRIVATE, 1);
+}
+
+static void nap(long nanoseconds)
+{
+	sys(nanosleep, &(struct timespec){ .tv_nsec = nanoseconds }, NULL);
+}
+
+void lock_revoke(struct lock *self)
+{
+	struct lock_seat *seat = self->bias;
+
+	if (seat == lock_seat)
+		return;
+	self->bias = NULL;
+	self->streak = 0;
+	/* If a filter that we did not see forbids the barrier, time drains the other core's stores as well. */
+	if (sys(membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED))
+		nap(10000000);
+	for (int turns = 0; load_acquire(&seat->inside) == self; turns++)
+		turns < SPINS ? cpu_relax() : nap(10000);
+}
+
+bool lock_ask_bias(struct lock *self)
+{
+	if (unlikely(!lock_seat) && load_relaxed(&seats_taken) < SEATS) {
+		unsigned number = seats_taken++;
+
+		lock_seat = number < SEATS ? &seats[number] : NULL;
+	}
+	self->streak = self->regular == lock_seat ? self->streak + 1 : 0;
+	self->regular = lock_seat;
+	if (self->streak < STREAK_FOR_BIAS)
+		return true;
+	self->streak = 0;
+	if (bias_state == BIAS_ALLOWED)
+		store_relaxed(&self->bias, lock_seat);
+	return bias_state != BIAS_UNASKED;
+}
+
+void lock_allow_bias(void)
+{
+	if (bias_state == BIAS_UNASKED)
+		bias_state = sys(membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) ? BIAS_REFUSED : BIAS_ALLOWED;
+}
+
+void lock_forget_bias(void)
+{
+	bias_state = BIAS_UNASKED;
 }

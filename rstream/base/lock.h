@@ -8,12 +8,28 @@
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_WANTED };
 
+/* One thread's word for "I am inside this lock by its bias". */
+struct lock_seat {
+	_Alignas(64) struct lock *_Atomic inside;
+};
+
 struct lock {
 	_Atomic uint32_t word;
+	uint32_t streak; /* how often in a row `regular` has asked for the bias */
+	struct lock_seat *regular, *_Atomic bias;
 };
+
+extern THREAD_LOCAL struct lock_seat *lock_seat;
 
 void lock_wait(struct lock *self);
 void lock_wake(struct lock *self);
+void lock_revoke(struct lock *self);
+/* With the lock: biases it to this thread once it has asked often enough. False until lock_allow_bias has been called.
+ */
+bool lock_ask_bias(struct lock *self);
+/* May take some milliseconds. */
+void lock_allow_bias(void);
+void lock_forget_bias(void);
 
 static inline bool lock_try(struct lock *self)
 {
@@ -27,6 +43,32 @@ static inline void lock(struct lock *self)
 {
 	if (unlikely(!lock_try(self)))
 		lock_wait(self);
+	if (unlikely(load_relaxed(&self->bias)))
+		lock_revoke(self);
+}
+
+/*
+ * The thread that a lock is biased to enters it with no atomic instruction, one such lock at a time. It stores `inside`
+ * and then loads `bias`; any other thread stores `bias`, has the kernel put a barrier into every running thread, and
+ * then loads `inside`. So either the first sees the bias gone, or the second waits for it to leave.
+ */
+static inline bool lock_enter_biased(struct lock *self)
+{
+	struct lock_seat *seat = lock_seat;
+
+	if (load_relaxed(&self->bias) != seat || !seat)
+		return false;
+	store_relaxed(&seat->inside, self);
+	atomic_signal_fence(memory_order_seq_cst);
+	if (likely(load_acquire(&self->bias) == seat))
+		return true;
+	store_release(&seat->inside, NULL);
+	return false;
+}
+
+static inline void lock_leave_biased(void)
+{
+	store_release(&lock_seat->inside, NULL);
 }
 
 static inline void unlock(struct lock *self)

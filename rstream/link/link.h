@@ -75,3 +75,8 @@ static inline uint8_t *link_span(const struct link *link, uint8_t *ring, uint64_
 	*length = least(*length, link->window - at);
 	return ring + at;
 }
+
+static inline void link_prefetch_unread(const struct link *link)
+{
+	__builtin_prefetch(link->rx_ring + ((link->consumed - link->rx_origin) & (link->window - 1)));
+}

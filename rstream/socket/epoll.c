@@ -150,8 +150,10 @@ static enum verdict visit(struct wait *wait, struct watch *watch, bool cooling)
 {
 	struct stream *stream = &watch->sock->stream;
 	enum verdict verdict = STAYS;
+	bool biased = lock_enter_biased(&stream->lock);
 
-	lock(&stream->lock);
+	if (!biased)
+		lock(&stream->lock);
 	unsigned ready = evaluate(watch);
 
 	if (ready && wait->count == wait->capacity) {
@@ -170,7 +172,7 @@ static enum verdict visit(struct wait *wait, struct watch *watch, bool cooling)
 		if (watch->dead)
 			watch_free(watch);
 	}
-	unlock(&stream->lock);
+	biased ? lock_leave_biased() : unlock(&stream->lock);
 	return verdict;
 }
 

@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
+#include "rstream/stream/service.h"
 
 enum { LONGEST_TRANSFER = 0x7ffff000, PIECEWISE_FROM = 1 << 20 };
 enum {
@@ -103,50 +104,62 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 	return true;
 }
 
-/* Locks the socket, inside the guard, if this direction is steady on shared memory. */
-static inline struct sock *enter_quickly(int fd, enum direction direction)
+static ALWAYS_INLINE size_t move_quickly(struct stream *stream, enum direction direction, void *buffer, size_t size,
+					 int flags, bool alone)
+{
+	if (unlikely(load_relaxed(&stream->route[direction]) != ROUTE_SHM))
+		return 0;
+	if (direction == TX)
+		return transfer_quick_send(stream, buffer, size) ? size : 0;
+	return transfer_quick_receive(stream, buffer, size, !(flags & MSG_DONTWAIT), alone);
+}
+
+static __attribute__((noinline)) size_t move_locked(int fd, struct sock *sock, enum direction direction, void *buffer,
+						    size_t size, int flags)
+{
+	struct stream *stream = &sock->stream;
+	size_t moved = 0;
+
+	lock(&stream->lock);
+	if (likely(table_peek(fd) == &sock->file)) {
+		moved = move_quickly(stream, direction, buffer, size, flags, false);
+		if (unlikely(!lock_ask_bias(&stream->lock)))
+			service_want_bias(stream);
+	}
+	unlock(&stream->lock);
+	return moved;
+}
+
+/* One buffer on a direction that is steady on shared memory. Returns the count, or 0 when nothing was done. */
+static ALWAYS_INLINE size_t try_quickly(int fd, enum direction direction, void *buffer, size_t size, int flags)
 {
 	struct sock *sock = as_sock(table_peek(fd));
+	size_t moved = 0;
 
-	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_SHM ||
+	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_SHM || !buffer ||
 	    unlikely(guard.depth | guard.vforked | load_relaxed(&io_cancellation_used)))
-		return NULL;
-	guard_enter();
-	lock(&sock->stream.lock);
-	if (likely(table_peek(fd) == &sock->file && load_relaxed(&sock->stream.route[direction]) == ROUTE_SHM))
-		return sock;
-	unlock(&sock->stream.lock);
-	guard_leave();
-	return NULL;
-}
-
-static inline bool send_quickly(int fd, const void *buffer, size_t size, int flags)
-{
-	struct sock *sock =
-		size - 1 < TRANSFER_QUICK_LIMIT && buffer && !(flags & ~SEND_FLAGS) ? enter_quickly(fd, TX) : NULL;
-
-	if (!sock)
-		return false;
-
-	bool sent = transfer_quick_send(&sock->stream, buffer, size);
-
-	unlock(&sock->stream.lock);
-	guard_leave();
-	return sent;
-}
-
-static inline size_t receive_quickly(int fd, void *buffer, size_t size, int flags)
-{
-	struct sock *sock = buffer && !(flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL)) ? enter_quickly(fd, RX) : NULL;
-
-	if (!sock)
 		return 0;
-
-	size_t received = transfer_quick_receive(&sock->stream, buffer, size, !(flags & MSG_DONTWAIT));
-
-	unlock(&sock->stream.lock);
+	guard_enter();
+	if (lock_enter_biased(&sock->stream.lock)) {
+		if (likely(table_peek(fd) == &sock->file))
+			moved = move_quickly(&sock->stream, direction, buffer, size, flags, true);
+		lock_leave_biased();
+	} else {
+		moved = move_locked(fd, sock, direction, buffer, size, flags);
+	}
 	guard_leave();
-	return received;
+	return moved;
+}
+
+static ALWAYS_INLINE bool send_quickly(int fd, const void *buffer, size_t size, int flags)
+{
+	return size - 1 < TRANSFER_QUICK_LIMIT && !(flags & ~SEND_FLAGS) &&
+	       try_quickly(fd, TX, (void *)buffer, size, flags);
+}
+
+static ALWAYS_INLINE size_t receive_quickly(int fd, void *buffer, size_t size, int flags)
+{
+	return flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL) ? 0 : try_quickly(fd, RX, buffer, size, flags);
 }
 
 /* A call that the kernel will refuse is given no bytes, so that it goes there. */

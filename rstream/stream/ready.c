@@ -97,8 +97,10 @@ unsigned ready_events(struct stream *stream, unsigned events, struct glance *gla
 	unsigned ready = 0;
 
 	refresh(stream, events);
-	if (stream_is_steady(stream, RX) && link_unread(stream->link))
+	if (stream_is_steady(stream, RX) && link_unread(stream->link)) {
+		link_prefetch_unread(stream->link);
 		ready |= READABLE;
+	}
 	if (stream_is_steady(stream, TX) && has_room(stream->link))
 		ready |= WRITABLE;
 	if (unlikely(!stream_is_steady(stream, RX) || (events & WRITABLE && !stream_is_steady(stream, TX))))
@@ -271,6 +273,15 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 	return 0;
 }
 
+/* A long write goes on before the window is roomy enough to be worth a wake-up. */
+static bool has_room_for_more(struct stream *stream)
+{
+	if (stream->route[TX] != ROUTE_SHM)
+		return false;
+	shm_refresh_tx(stream->link);
+	return link_room(stream->link) >= stream->link->window / 4;
+}
+
 static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadline)
 {
 	struct glance glance;
@@ -282,7 +293,7 @@ static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadli
 			return 0;
 		if (!spun && spin_on(stream, &glance, deadline)) {
 			spin_won();
-			if (events & READABLE)
+			if (events & READABLE || has_room_for_more(stream))
 				return 0;
 			continue;
 		}

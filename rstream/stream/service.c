@@ -28,6 +28,7 @@ static struct {
 	struct lock lock; /* over starting and ending */
 	pthread_t thread;
 	bool joinable, resident;
+	_Atomic bool bias_wanted;
 	_Atomic int thread_id;
 	_Atomic uint32_t running; /* a futex */
 	_Atomic unsigned users; /* enrolled streams, and threads about to enrol one */
@@ -154,6 +155,13 @@ void service_enroll(struct stream *stream)
 	stream_post(stream);
 }
 
+void service_want_bias(struct stream *stream)
+{
+	service.bias_wanted = true;
+	if (stream->enrolled)
+		loop_post(&nudge);
+}
+
 static void attend_all(void)
 {
 	for (struct stream *stream = service.streams, *next; stream; stream = next) {
@@ -165,6 +173,8 @@ static void attend_all(void)
 static void on_nudge(struct job *job)
 {
 	(void)job;
+	if (service.bias_wanted)
+		lock_allow_bias();
 	if (!service_is_stopping())
 		return;
 	attend_all();
@@ -362,6 +372,7 @@ void service_forget(void)
 	bool ran = service_has_run();
 
 	service = (typeof(service)){ .ban = service.ban };
+	lock_forget_bias();
 	rows_forget();
 	waiters_forget();
 	if (!ran)

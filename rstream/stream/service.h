@@ -12,6 +12,8 @@ enum reason service_acquire(void);
 void service_release(void);
 /* Between those two, with the stream's lock. */
 void service_enroll(struct stream *stream);
+/* With a stream's lock: has the thread make biased locks possible, which would hold up the program. */
+void service_want_bias(struct stream *stream);
 
 /*
  * Hands every stream back and ends the thread, which cannot start again until service_resume. With a deadline, what has

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rstream/base/clock.h"
-#include "rstream/base/common.h"
+#include "rstream/base/settings.h"
 
 struct spin {
 	bool allowed, peer_waking;
@@ -26,6 +26,11 @@ bool spin_begin(struct spin *spin);
 bool spin_check(struct spin *spin, uint64_t deadline);
 /* Lets a writer that is only just ahead get further, so that its cache lines change hands once for many messages. */
 void spin_fall_behind(void);
+
+static inline bool spin_is_paying(void)
+{
+	return !spin_record.losses && !spin_record.crowded_until && settings.spin;
+}
 
 static inline void spin_won(void)
 {

@@ -106,7 +106,7 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 		if (link->state != LINK_UP || (stream_is_on_shm(stream) && stream->shm.tx_frozen))
 			return AGAIN;
 		/* A small write goes whole or not at all, so that those of several threads do not mingle. */
-		if (link_room(link) < least(left(transfer), link->window / 4))
+		if (link_room(link) < least(left(transfer), link->window / (transfer->done ? 8 : 4)))
 			return starve(stream);
 
 		long moved = exchange(link, link->tx_ring, link->written - link->tx_origin, &next,

@@ -34,10 +34,10 @@ static inline void transfer_count(_Atomic uint64_t *counter, size_t bytes)
 	store_relaxed(counter, load_relaxed(counter) + bytes);
 }
 
-enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_AHEAD = 1024, TRANSFER_ONE_WAY = 64 };
+enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_AHEAD = 1024, TRANSFER_ONE_WAY = 64, TRANSFER_GLANCES = 100 };
 
 /* The common case of a write on ROUTE_SHM. False, with nothing done, for every other. */
-static inline bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
+static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
 {
 	struct link *link = &stream->shm.link;
 	size_t fits = length;
@@ -63,8 +63,21 @@ static inline bool transfer_quick_send(struct stream *stream, const void *bytes,
 	return true;
 }
 
+/* Asking for the bytes' cache line as well lets it travel together with the offset's. */
+static inline void transfer_await_briefly(struct stream *stream)
+{
+	struct link *link = &stream->shm.link;
+
+	for (int i = 0; i < TRANSFER_GLANCES && load_relaxed(&stream->shm.rx->head) == link->received; i++) {
+		link_prefetch_unread(link);
+		cpu_relax();
+	}
+	shm_refresh_rx(link);
+}
+
 /* The common case of a read on ROUTE_SHM. 0, with nothing done, for every other. */
-static inline size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size, bool may_wait)
+static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size, bool may_wait,
+						   bool alone)
 {
 	struct link *link = &stream->shm.link;
 
@@ -75,7 +88,11 @@ static inline size_t transfer_quick_receive(struct stream *stream, void *bytes, 
 		    may_wait && !stream->nonblocking)
 			spin_fall_behind();
 		shm_refresh_rx(link);
-		stream->close_behind = link->received - known < TRANSFER_QUICK_LIMIT;
+		/* With no other thread after the lock, a prompt answer is awaited right here. */
+		if (!link_unread(link) && alone && may_wait && !stream->nonblocking && spin_is_paying())
+			transfer_await_briefly(stream);
+		stream->close_behind = link->received - known < TRANSFER_QUICK_LIMIT &&
+				       (size < TRANSFER_QUICK_LIMIT || link->received != known);
 	}
 
 	size_t length = least(size, link_unread(link)), fits = length;
