@@ -18,20 +18,8 @@ static int open_network(struct network *base)
 	int error = rxd_settings_read(&network->settings);
 
 	base->spin_count = network->settings.spin_count;
-	segment_pools_init(&network->pools);
-	list_init(&network->ports);
-	list_init(&network->unconfirmed);
-	list_init(&network->closing);
+	session_init_all(network);
 	return error;
-}
-
-static void close_network(struct network *base)
-{
-	struct rxd_network *network = rxd_network_of(base);
-
-	session_close_all(network);
-	segment_pools_drain(&network->pools);
-	free(network->buffers);
 }
 
 static const struct transport transport = {
@@ -40,7 +28,7 @@ static const struct transport transport = {
 	.network_size = sizeof(struct rxd_network),
 	.find_places = find_places,
 	.open = open_network,
-	.close = close_network,
+	.close = session_close_all,
 	.bind = port_bind,
 	.connect = session_connect,
 };

@@ -383,9 +383,18 @@ static uint64_t linger_time(const struct rxd_network *network)
 	return list_empty(&network->closing) ? 0 : LINGER_FOR_FINISH;
 }
 
-void session_close_all(struct rxd_network *network)
+void session_init_all(struct rxd_network *network)
 {
-	struct loop *loop = network->network.loop;
+	segment_pools_init(&network->pools);
+	list_init(&network->ports);
+	list_init(&network->unconfirmed);
+	list_init(&network->closing);
+}
+
+void session_close_all(struct network *base)
+{
+	struct rxd_network *network = rxd_network_of(base);
+	struct loop *loop = base->loop;
 	struct pollfd activity = { .fd = loop->epoll_fd, .events = POLLIN };
 	uint64_t start = loop_now();
 
@@ -396,4 +405,6 @@ void session_close_all(struct rxd_network *network)
 	while (!list_empty(&network->unconfirmed))
 		destroy(owner_of(list_pop(&network->unconfirmed), struct session, link));
 	loop_run_tasks(loop);
+	segment_pools_drain(&network->pools);
+	free(network->buffers);
 }

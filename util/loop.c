@@ -4,21 +4,12 @@
 #include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/timerfd.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { EVENT_BATCH = 64, STREAK_NEEDED = 4 };
 
 /* How long the other descriptors may go unseen while a spinning caller reads the favourite directly. */
 #define SURVEY_INTERVAL (25 * MICROSECOND)
-
-uint64_t loop_now(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * SECOND + now.tv_nsec;
-}
 
 uint64_t random_identifier(void)
 {

@@ -39,9 +39,10 @@ enum {
 	LOSSY = 4, /* rxd with loss, duplication and reordering */
 	CARRIED = 8, /* rxd over other providers */
 	IPV6 = 16, /* both providers */
+	UD = 256, /* rxd over verbs, in the RDMA guest only */
 	BOTH = SOCKETS | RXD,
 	USUAL = BOTH | LOSSY,
-	EVERYWHERE = USUAL | CARRIED | IPV6,
+	EVERYWHERE = USUAL | CARRIED | IPV6 | UD,
 	/* The endpoint types; a case runs once with each that it names. */
 	MSG = 32,
 	RDM = 64,

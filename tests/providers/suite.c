@@ -18,6 +18,7 @@ static const struct configuration {
 	{ "rxd with loss", "fabsock_rxd", "127.0.0.1", "", LOSSY },
 	{ "rxd over udp", "fabsock_rxd", "127.0.0.1", "udp", CARRIED },
 	{ "rxd over fabsock_sockets", "fabsock_rxd", "127.0.0.1", "fabsock_sockets", CARRIED },
+	{ "rxd over verbs", "fabsock_rxd", "192.0.2.1", "verbs", UD },
 };
 
 static const struct kind {
@@ -91,6 +92,8 @@ static void add_runs(const struct scenario *scenario, const struct configuration
 		if (!(scenario->where & configuration->bit) || !(scenario->where & kind->bit) ||
 		    (kind->bit == DGRAM && strcmp(configuration->provider, "fabsock_sockets") != 0))
 			continue;
+		if (configuration->bit == UD && !getenv("RDMA_DEVICE"))
+			continue;
 		if (run_count == RUN_LIMIT)
 			abort();
 		*run = (struct run){ scenario, configuration, kind->type, "" };
@@ -111,7 +114,7 @@ int main(int argc, char **argv)
 
 	snprintf(path, sizeof(path), "%s/sockets_prov/.libs:%s/rxd/.libs", build, build);
 	setenv("FI_PROVIDER_PATH", path, 1);
-	setenv("FI_PROVIDER", "fabsock_sockets,fabsock_rxd,udp", 1);
+	setenv("FI_PROVIDER", "fabsock_sockets,fabsock_rxd,udp,verbs", 1);
 	for (size_t i = 0; i < sizeof(configurations) / sizeof(*configurations); i++)
 		for (size_t list = 0; list < sizeof(lists) / sizeof(void *); list++)
 			for (const struct scenario *scenario = lists[list]; scenario->run; scenario++)

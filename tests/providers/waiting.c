@@ -278,7 +278,7 @@ static void threads_share_endpoints_queues_and_counters(void)
 const struct scenario waiting_scenarios[] = {
 	SCENARIO(counters_count_each_kind_at_both_ends, USUAL | RELIABLE),
 	SCENARIO(a_counter_can_be_set_and_waited_for, BOTH | RDM),
-	SCENARIO(descriptors_alone_drive_a_transfer, USUAL | CARRIED | RELIABLE),
+	SCENARIO(descriptors_alone_drive_a_transfer, USUAL | CARRIED | UD | RELIABLE),
 	SCENARIO(an_idle_descriptor_stays_quiet, USUAL | CARRIED | RELIABLE | DGRAM),
 	SCENARIO(a_blocking_read_times_out_or_is_signalled, BOTH | RDM),
 	SCENARIO(an_event_queue_takes_the_application_s_events, BOTH | MSG),
