@@ -15,7 +15,7 @@ check_LTLIBRARIES =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE .ci/packages scripts/check scripts/demo scripts/install-packages scripts/setup.bash
+EXTRA_DIST = LICENSE docs .ci/packages scripts/check scripts/demo scripts/install-packages scripts/setup.bash
 
 # Every test speaks TAP: the C ones through cmocka, the rest through bats.
 TAP_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/build-aux/tap-driver.sh

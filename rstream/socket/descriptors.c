@@ -39,7 +39,7 @@ int engine_socket(int domain, int type, int protocol)
 		fd = REAL(socket)(domain, type, protocol);
 	if (fd < 0 || !is_tracking())
 		return fd;
-	PROCESS_GUARDED(is_tcp(domain, type, protocol) ? (void)table_add_socket(fd, true) : table_remove(fd));
+	PROCESS_GUARDED(is_tcp(domain, type, protocol) ? (void)table_add_socket(fd, true) : table_remove_stale(fd));
 	return fd;
 }
 

@@ -358,12 +358,31 @@ static long collect(struct wait *wait)
 	return error;
 }
 
+/* A watch that moved during the call may have been reported from both places. */
+static void merge_repeats(struct wait *wait)
+{
+	int kept = 0;
+
+	for (int i = 0; i < wait->count; i++) {
+		int same = 0;
+
+		while (same < kept && wait->events[same].data.u64 != wait->events[i].data.u64)
+			same++;
+		if (same == kept)
+			wait->events[kept++] = wait->events[i];
+		else
+			wait->events[same].events |= wait->events[i].events;
+	}
+	wait->count = kept;
+}
+
 static long harvest(struct wait *wait)
 {
 	struct set *set = wait->set;
 
 	lock(&set->harvest);
 	set->waits++;
+	unsigned moves = set->moves;
 	long error = collect(wait);
 
 	if (!wait->count && !error && wait->deadline)
@@ -373,6 +392,8 @@ static long harvest(struct wait *wait)
 		if (!wait->count)
 			scan(wait, false);
 	}
+	if (unlikely(set->moves != moves))
+		merge_repeats(wait);
 	if (set->sleepers)
 		leave_to_sleepers(wait);
 	unlock(&set->harvest);

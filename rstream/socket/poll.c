@@ -239,6 +239,9 @@ static long count_ready(const struct round *round)
 			entry->revents = round->kernel[i].revents;
 		if (request->selecting && !(entry->events & POLLIN))
 			entry->revents &= entry->events | POLLNVAL | (entry->events & POLLOUT ? POLLERR : 0);
+		/* A hang-up that select does not report would end every sleep at once. */
+		if (round->kernel[i].revents && !entry->revents)
+			round->kernel[i].fd = -1;
 		ready += entry->revents != 0;
 	}
 	return ready;

@@ -8,13 +8,13 @@
 
 static struct pool sets = POOL_OF(struct set);
 
-static int adopt(struct waiter *waiter, int fd)
+static int adopt(struct waiter *waiter, int fd, bool wanted)
 {
 	struct set *set = container_of(waiter, struct set, waiter);
 	struct epoll_event event = { .events = EPOLLIN | EPOLLET, .data.u64 = SET_TAG | fd };
 
 	lock(&set->descriptor_lock);
-	int result = sys(epoll_ctl, set->fd, EPOLL_CTL_ADD, fd, &event);
+	int result = sys(epoll_ctl, set->fd, wanted ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd, &event);
 
 	unlock(&set->descriptor_lock);
 	return result;
@@ -25,7 +25,7 @@ void set_add(int fd)
 	struct set *set = fd < TABLE_SIZE ? pool_get(&sets) : NULL;
 
 	if (!set) {
-		table_remove(fd);
+		table_remove_stale(fd);
 		return;
 	}
 	memset(&set->fd, 0, sizeof *set - offsetof(struct set, fd));

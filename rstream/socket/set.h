@@ -40,6 +40,7 @@ struct set {
 	int fd; /* -1 once closed */
 	_Atomic unsigned references; /* the table's, each watch's, and each harvesting thread's */
 	_Atomic unsigned detached, sleepers;
+	_Atomic unsigned moves; /* of watches between the kernel and us */
 	_Atomic bool closed;
 	_Atomic bool exposed; /* somebody waits on it past our sight */
 	_Atomic bool inherited; /* by fork, and not used here yet */

@@ -33,7 +33,7 @@ static void set_entry(int fd, struct file *file)
 
 void table_add(int fd, struct file *file)
 {
-	table_remove(fd);
+	table_remove_stale(fd);
 	lock(&table_lock);
 	set_entry(fd, file);
 	unlock(&table_lock);
@@ -44,7 +44,7 @@ struct sock *table_add_socket(int fd, bool connector)
 	struct sock *sock = fd < TABLE_SIZE ? pool_get(&socks) : NULL;
 
 	if (!sock) {
-		table_remove(fd);
+		table_remove_stale(fd);
 		return NULL;
 	}
 	lock(&sock->stream.lock);
@@ -67,7 +67,7 @@ void table_duplicate(int fd, int copy)
 {
 	if (copy <= 2 || copy >= TABLE_SIZE)
 		table_pin(fd, copy <= 2 ? REASON_STDIO : REASON_DESCRIPTORS);
-	table_remove(copy);
+	table_remove_stale(copy);
 	lock(&table_lock);
 	if (table_peek(fd) && copy < TABLE_SIZE)
 		set_entry(copy, table[fd]);
@@ -123,6 +123,20 @@ void table_remove(int fd)
 	} else {
 		set_remove(fd);
 	}
+}
+
+void table_remove_stale(int fd)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	if (sock) {
+		lock(&table_lock);
+		if (sock->stream.fd == fd)
+			sock->stream.fd = table_other_descriptor(&sock->file, fd);
+		unlock(&table_lock);
+		unlock(&sock->stream.lock);
+	}
+	table_remove(fd);
 }
 
 void table_pin(int fd, enum reason reason)

@@ -78,8 +78,10 @@ static inline struct sock *table_lock_sock(int fd)
 struct sock *table_add_socket(int fd, bool connector);
 void table_add(int fd, struct file *file);
 void table_duplicate(int fd, int copy);
-/* Before the descriptor is closed, or when it is found to have been. */
+/* Before the descriptor is closed. */
 void table_remove(int fd);
+/* When it turns out to have been closed past our sight: the number is another file's by now. */
+void table_remove_stale(int fd);
 /* Puts a socket, or the sockets in a set, on the kernel for good. */
 void table_pin(int fd, enum reason reason);
 /* With table_lock: another descriptor of the file, or -1. */

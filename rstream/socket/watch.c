@@ -168,7 +168,7 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 
 static bool can_serve(struct set *set)
 {
-	return set_is_private(set) && (set->detached || waiter_open(&set->waiter));
+	return set_is_private(set) && waiter_open(&set->waiter);
 }
 
 int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event)
@@ -215,6 +215,7 @@ enum reason owner_engage(struct stream *stream)
 		if (!is_ours(watch) || watch->event.events & EPOLLONESHOT)
 			continue;
 		/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
+		watch->set->moves++;
 		set_detached(watch, true);
 		refresh(watch);
 		tell_kernel(watch, EPOLL_CTL_DEL);
@@ -241,6 +242,7 @@ bool owner_is_contested(struct stream *stream)
 void owner_disengage(struct stream *stream)
 {
 	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next) {
+		watch->set->moves++;
 		if (watch->detached && !watch->spent)
 			tell_kernel(watch, EPOLL_CTL_ADD);
 		set_detached(watch, false);

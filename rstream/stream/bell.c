@@ -101,25 +101,29 @@ void bells_ring(struct channel *channel, uint32_t bells, uint64_t peer_handle)
 	}
 }
 
-void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int))
+void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool))
 {
 	*waiter = (struct waiter){ .fd = -1, .adopt = adopt };
 }
 
 static int adopt(struct waiter *waiter, int fd)
 {
-	return fd < 0 ? fd : waiter->adopt ? waiter->adopt(waiter, fd) : 0;
+	return fd < 0 ? fd : waiter->adopt ? waiter->adopt(waiter, fd, true) : 0;
 }
 
 bool waiter_open(struct waiter *waiter)
 {
+	if (likely(load_relaxed(&waiter->fd) >= 0))
+		return true;
 	lock(&list_lock);
 	lock(&waiter->lock);
 	if (waiter->fd < 0) {
-		waiter->fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-		if (adopt(waiter, waiter->fd) < 0) {
-			hidden_close(&waiter->fd);
+		int fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+
+		if (adopt(waiter, fd) < 0) {
+			hidden_close(&fd);
 		} else {
+			waiter->fd = fd;
 			waiter->next = open_waiters;
 			waiter->back = &open_waiters;
 			if (open_waiters)
@@ -139,7 +143,7 @@ static void close_eventfd(struct waiter *waiter)
 {
 	lock(&waiter->lock);
 	if (waiter->fd >= 0) {
-		hidden_close(&waiter->fd);
+		hidden_close(&(int){ atomic_exchange(&waiter->fd, -1) });
 		*waiter->back = waiter->next;
 		if (waiter->next)
 			waiter->next->back = waiter->back;
@@ -200,10 +204,12 @@ static int take_bell(struct channel *channel)
 	return number;
 }
 
-static void give_bell_back(const struct hookup *hookup)
+static void give_bell_back(struct waiter *waiter, const struct hookup *hookup)
 {
 	if (!lock_hookup(hookup))
 		return;
+	if (waiter->adopt)
+		waiter->adopt(waiter, hookup->channel->bells[hookup->bell].fd, false);
 	hookup->channel->bells[hookup->bell].taken = false;
 	unlock(&hookup->channel->lock);
 }
@@ -233,7 +239,7 @@ int waiter_bell(struct waiter *waiter, struct channel *channel)
 				 number };
 
 	if (adopt(waiter, channel->bells[number].fd) < 0) {
-		give_bell_back(&hookup);
+		give_bell_back(waiter, &hookup);
 		return -1;
 	}
 	waiter->hookups[waiter->count++] = hookup;
@@ -348,7 +354,7 @@ void waiter_drain(struct waiter *waiter, int fd)
 void waiter_trim(struct waiter *waiter, size_t count)
 {
 	while (waiter->count > count)
-		give_bell_back(&waiter->hookups[--waiter->count]);
+		give_bell_back(waiter, &waiter->hookups[--waiter->count]);
 }
 
 void waiter_close(struct waiter *waiter)

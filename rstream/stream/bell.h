@@ -23,16 +23,16 @@ struct hookup {
 /* One thread at a time uses a waiter, but any may ring it. */
 struct waiter {
 	struct lock lock; /* over fd */
-	int fd; /* an eventfd for wake-ups from this process, or -1 */
+	_Atomic int fd; /* an eventfd for wake-ups from this process, or -1 */
 	_Atomic bool asleep;
 	struct hookup *hookups;
 	size_t count, size;
-	/* Told of each descriptor that the waiter must sleep on. NULL for a poller. */
-	int (*adopt)(struct waiter *waiter, int fd);
+	/* Adds a descriptor to those that the waiter sleeps on, or takes it out. NULL for a poller. */
+	int (*adopt)(struct waiter *waiter, int fd, bool wanted);
 	struct waiter *next, **back; /* among those with an eventfd */
 };
 
-void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int));
+void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool));
 /* Makes sure of the eventfd. */
 bool waiter_open(struct waiter *waiter);
 /* The waiter's bell on a channel, taken if need be; or -1. The caller has a stream seated there. */

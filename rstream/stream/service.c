@@ -313,11 +313,20 @@ void service_suspend(enum reason reason, uint64_t deadline)
 	service.stop_deadline = least(deadline, service.stop_deadline);
 	if (service.running)
 		loop_post(&nudge);
-	while (service.running) {
-		unlock(&service.lock);
-		sys(futex, &service.running, FUTEX_WAIT_PRIVATE, true);
-		lock(&service.lock);
+	unlock(&service.lock);
+
+	/* A handler that ends the process may have interrupted malloc, which closing libfabric and joining both need.
+	 */
+	uint64_t give_up = deadline != NEVER && guard_in_handler() ? deadline + SECOND : NEVER;
+
+	for (uint64_t left; service.running && (left = least(clock_left(give_up), SECOND));) {
+		struct timespec timeout = clock_timespec(left);
+
+		sys(futex, &service.running, FUTEX_WAIT_PRIVATE, true, &timeout);
 	}
+	if (give_up != NEVER)
+		return;
+	lock(&service.lock);
 	join();
 	unlock(&service.lock);
 }

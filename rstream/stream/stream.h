@@ -1,7 +1,7 @@
 /*
  * One end of a TCP connection: cold, seeking its peer, or engaged in an epoch on a link.
  *
- * Lock order: service, an epoll set's harvest, a stream, an epoll set's descriptor, a waiter, a channel or libfabric,
+ * Lock order: service, an epoll set's harvest, a stream, a waiter, a channel or libfabric, an epoll set's descriptor,
  * the descriptor table, kin, status, shared memory, hidden descriptors, pools. Functions here are called inside the
  * guard and with the stream's lock, except where a comment says otherwise.
  */
