@@ -242,6 +242,12 @@ void anchor_reset_on_close(int fd)
 	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 }, sizeof(struct linger));
 }
 
+void anchor_acknowledge(int fd)
+{
+	/* An even value sends the acknowledgement that is owed, and then goes on delaying them. */
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_QUICKACK, &(int){ 2 }, sizeof(int));
+}
+
 void anchor_close_at_once(int fd)
 {
 	if (linger_of(fd).l_linger)

@@ -37,5 +37,7 @@ uint32_t anchor_largest_window(int scratch_fd);
 /* Resets the connection for every holder. Without `then_end`, no later read shows a clean end. */
 void anchor_abort(int fd, bool then_end);
 void anchor_reset_on_close(int fd);
+/* Sends a delayed acknowledgement now: no reply will carry it once the stream is on a link. */
+void anchor_acknowledge(int fd);
 /* Drops an SO_LINGER that would make the service thread wait in close. */
 void anchor_close_at_once(int fd);

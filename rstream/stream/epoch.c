@@ -381,6 +381,8 @@ static void choose_routes(struct stream *stream)
 		else if (handback_may_publish(state))
 			tx = steady;
 	}
+	if (rx == steady && !stream_is_steady(stream, RX))
+		anchor_acknowledge(stream->fd);
 	store_relaxed(&stream->route[RX], rx);
 	store_relaxed(&stream->route[TX], tx);
 }
