@@ -7,9 +7,9 @@
 #include <sys/epoll.h>
 
 #include "rstream/base/sys.h"
+#include "rstream/link/link.h"
 
-/* Few receives are enough, because writes that wait for one leave together. */
-enum { RECEIVES = 32, QUEUE_ENDPOINTS = 80 };
+enum { QUEUE_ENDPOINTS = 80 };
 
 static int watch(struct domain *domain, struct fid *queue, int *fd)
 {
@@ -65,8 +65,8 @@ int domain_find_queue(struct domain *domain, struct queue **queue)
 
 static void read_limits(struct domain *domain, const struct fi_info *info)
 {
-	domain->receives = least(RECEIVES, info->rx_attr->size);
-	domain->sends = least(2 * RECEIVES, info->tx_attr->size);
+	domain->receives = least(LINK_RECEIVES, info->rx_attr->size);
+	domain->sends = least(LINK_SENDS, info->tx_attr->size);
 	domain->pins_memory = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
 	domain->writes_use_receives = (info->mode | info->rx_attr->mode) & FI_RX_CQ_DATA;
 	domain->trailing_send =

@@ -34,7 +34,7 @@ static int choose_tag(struct domain *domain, uint32_t *tag)
 	return 0;
 }
 
-int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window)
+int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window, struct queue_limits limits)
 {
 	struct greeting *own = &endpoint->own;
 	int error;
@@ -47,9 +47,12 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 		return error;
 	endpoint->domain = domain;
 	endpoint->queue->users++;
-	window_init(&endpoint->window, window, domain->receives);
+	endpoint->limits =
+		(struct queue_limits){ least(limits.sends, domain->sends), least(limits.receives, domain->receives),
+				       least(limits.inline_size, domain->info->tx_attr->inject_size) };
+	window_init(&endpoint->window, window, endpoint->limits.receives);
 	own->trailing_send = domain->trailing_send;
-	own->receives = domain->receives;
+	own->receives = endpoint->limits.receives;
 	own->window = window;
 	own->ring_address = rings_remote_address(&domain->pool, endpoint->rings);
 	own->ring_key = fi_mr_key(endpoint->rings->remote);
@@ -67,8 +70,8 @@ static int create(struct endpoint *endpoint, struct fi_info *info)
 	struct fid_ep *fid;
 	int error;
 
-	info->tx_attr->size = domain->sends;
-	info->rx_attr->size = domain->receives;
+	info->tx_attr->size = endpoint->limits.sends;
+	info->rx_attr->size = endpoint->limits.receives;
 	info->tx_attr->op_flags = info->rx_attr->op_flags = 0;
 	if ((error = fi_endpoint(domain->fid, info, &fid, NULL)))
 		return error;

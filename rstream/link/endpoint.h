@@ -21,6 +21,7 @@ struct endpoint {
 	struct rings *rings;
 	struct window window;
 	struct greeting own, peer;
+	struct queue_limits limits;
 	bool accepted;
 
 	/*
@@ -40,7 +41,7 @@ struct endpoint {
 };
 
 /* Gets the rings; the caller may then set own.token. */
-int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window);
+int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window, struct queue_limits limits);
 int endpoint_connect(struct endpoint *endpoint, const union address *peer);
 /* Accepts the request, or else rejects it and fails the endpoint. */
 int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const struct greeting *peer);

@@ -249,7 +249,8 @@ static struct fabric_link *create_link(const struct fabric_request *request, enu
 		*why = domain ? REASON_MEMORY : REASON_NO_PROVIDER;
 		return NULL;
 	}
-	if ((*why = opener_reason(domain, endpoint_open(&self->endpoint, domain, request->window)))) {
+	if ((*why = opener_reason(domain, endpoint_open(&self->endpoint, domain, request->window,
+							request->limits ? *request->limits : QUEUE_LIMITS_DEFAULT)))) {
 		free(self);
 		return NULL;
 	}

@@ -21,6 +21,7 @@ struct fabric_request {
 	const struct tuple *anchor; /* the link uses its local address, and reaches only its peer's */
 	uint32_t window;
 	void *owner; /* given to fabric_progress's callback */
+	const struct queue_limits *limits; /* NULL for the default */
 };
 
 /*
@@ -30,7 +31,8 @@ struct fabric_request {
 enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor);
 
 /* Service thread only, after fabric_prepare. Each returns a link that is LINK_CONNECTING, or NULL and why. */
-struct link *fabric_listen(const struct fabric_request *request, struct fabric_invitation *invitation, enum reason *why);
+struct link *fabric_listen(const struct fabric_request *request, struct fabric_invitation *invitation,
+			   enum reason *why);
 struct link *fabric_connect(const struct fabric_request *request, const struct fabric_invitation *invitation,
 			    enum reason *why);
 

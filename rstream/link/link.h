@@ -19,6 +19,16 @@ enum link_state {
 	LINK_CORRUPT, /* the peer broke the protocol */
 };
 
+/* The most that a link on a fabric may use; its provider may allow less. */
+struct queue_limits {
+	uint16_t sends, receives, inline_size;
+};
+
+/* Few receives are enough, because writes that wait for one leave together. */
+enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
+
+#define QUEUE_LIMITS_DEFAULT ((struct queue_limits){ LINK_SENDS, LINK_RECEIVES, UINT16_MAX })
+
 struct link {
 	const struct link_ops *ops;
 	/* The byte at an offset is at ring[(offset - origin) & (window - 1)]. Only the link moves an origin. */

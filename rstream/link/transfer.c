@@ -70,7 +70,7 @@ void transfer_abandon(struct endpoint *endpoint)
 
 static uint64_t inject_flag(const struct endpoint *endpoint, size_t length)
 {
-	return length <= endpoint->domain->info->tx_attr->inject_size ? FI_INJECT : 0;
+	return length <= endpoint->limits.inline_size ? FI_INJECT : 0;
 }
 
 static int post_word(struct endpoint *endpoint, uint32_t word)

@@ -40,7 +40,7 @@ static int attach(struct connection *connection, struct carrier *carrier)
 	if (connection->carrier)
 		return -FI_EOPBADSTATE;
 
-	int error = endpoint_open(&connection->endpoint, &carrier->domain, LINK_WINDOW);
+	int error = endpoint_open(&connection->endpoint, &carrier->domain, LINK_WINDOW, QUEUE_LIMITS_DEFAULT);
 
 	if (error)
 		return error;

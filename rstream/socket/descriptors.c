@@ -57,6 +57,7 @@ static void add_accepted(int listener_fd, int fd)
 	struct sock *listener = table_lock_sock(listener_fd);
 	bool eager = listener && listener->stream.eager, rare = listener && listener->stream.pin == REASON_FEATURE;
 	uint32_t window = listener ? listener->stream.largest_window : 0;
+	struct queue_limits limits = eager ? listener->stream.limits : QUEUE_LIMITS_DEFAULT;
 
 	if (listener)
 		unlock(&listener->stream.lock);
@@ -68,6 +69,7 @@ static void add_accepted(int listener_fd, int fd)
 	lock(&sock->stream.lock);
 	sock->stream.eager = eager;
 	sock->stream.largest_window = window;
+	sock->stream.limits = limits;
 	if (rare)
 		sock->stream.pin = REASON_FEATURE;
 	if (eager)

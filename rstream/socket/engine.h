@@ -14,6 +14,9 @@ enum {
 	FABSOCK_OPTION_HAND_BACK, /* set: go back to the kernel, until the stream is busy again */
 	FABSOCK_OPTION_UPGRADE, /* set: busy from now on, and from the start for sockets accepted from this one */
 	FABSOCK_OPTION_WINDOW, /* get and set: the largest window for later upgrades; inherited by accept */
+	FABSOCK_OPTION_SENDS, /* get and set: these three are the queue_limits, inherited like FABSOCK_OPTION_UPGRADE */
+	FABSOCK_OPTION_RECEIVES,
+	FABSOCK_OPTION_INLINE,
 };
 
 int engine_socket(int domain, int type, int protocol);
@@ -66,9 +69,10 @@ void engine_start(void);
 /* What libfabsock.so calls. The preload exports its own as fabsock_engine_1, so that a process has one engine. */
 #define ENGINE_CALLS(X)                                                                                                \
 	X(socket)                                                                                                      \
-	X(accept4) X(connect) X(shutdown) X(close) X(fcntl) X(getsockopt) X(setsockopt) X(read) X(readv) X(recv)       \
-		X(recvfrom) X(recvmsg) X(write) X(writev) X(send) X(sendto) X(sendmsg) X(poll) X(select)               \
-			X(epoll_create1) X(epoll_ctl) X(epoll_pwait) X(start)
+	X(accept4)                                                                                                     \
+	X(connect) X(shutdown) X(close) X(fcntl) X(getsockopt) X(setsockopt) X(read) X(readv) X(recv) X(recvfrom)      \
+		X(recvmsg) X(write) X(writev) X(send) X(sendto) X(sendmsg) X(poll) X(select) X(epoll_create1)          \
+			X(epoll_ctl) X(epoll_pwait) X(start)
 #define ENGINE_MEMBER(name) typeof(engine_##name) *name;
 #define ENGINE_ENTRY(name) engine_##name,
 

@@ -212,6 +212,10 @@ static long get_own(struct stream *stream, long name)
 		return stream_is_steady(stream, TX) ? settings.transports[stream->epoch.transport].path : PATH_KERNEL;
 	if (name == FABSOCK_OPTION_WINDOW)
 		return stream->link ? stream->link->window : stream->largest_window ?: LINK_WINDOW;
+	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
+		return name == FABSOCK_OPTION_SENDS ? stream->limits.sends : stream->limits.receives;
+	if (name == FABSOCK_OPTION_INLINE)
+		return stream->limits.inline_size;
 	return name == FABSOCK_OPTION_REASON ? (long)stream->reason : -1;
 }
 
@@ -238,12 +242,34 @@ static long set_window(struct stream *stream, long wish)
 	return 0;
 }
 
+static long set_sends(struct stream *stream, long wish)
+{
+	stream->limits.sends = least(most(wish, LINK_SHORTEST_QUEUE), LINK_SENDS);
+	return 0;
+}
+
+static long set_receives(struct stream *stream, long wish)
+{
+	stream->limits.receives = least(most(wish, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
+	return 0;
+}
+
+static long set_inline(struct stream *stream, long wish)
+{
+	stream->limits.inline_size = least(wish, UINT16_MAX);
+	return 0;
+}
+
 static long set_own(int fd, int name, int value)
 {
 	if (name == FABSOCK_OPTION_HAND_BACK)
 		return with_stream(fd, hand_back, 0, -ENOPROTOOPT);
 	if (name == FABSOCK_OPTION_WINDOW)
 		return value <= 0 ? -EINVAL : with_stream(fd, set_window, value, -ENOPROTOOPT);
+	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
+		return with_stream(fd, name == FABSOCK_OPTION_SENDS ? set_sends : set_receives, value, -ENOPROTOOPT);
+	if (name == FABSOCK_OPTION_INLINE)
+		return with_stream(fd, set_inline, value, -ENOPROTOOPT);
 	if (name != FABSOCK_OPTION_UPGRADE || with_stream(fd, hurry, 0, -1))
 		return -ENOPROTOOPT;
 

@@ -91,7 +91,8 @@ static struct link *map_shm(struct stream *stream, int fd, uint32_t window, enum
 static struct link *open_fabric(struct stream *stream, unsigned index, struct message *offer, enum reason *why)
 {
 	struct tuple anchor = stream->search.tuple;
-	struct fabric_request request = { &settings.transports[index], &anchor, offer->number, stream };
+	struct fabric_request request = { &settings.transports[index], &anchor, offer->number, stream,
+					  &stream->limits };
 	struct fabric_invitation invitation = offer->invitation;
 
 	unlock(&stream->lock);

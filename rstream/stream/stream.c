@@ -27,6 +27,7 @@ void stream_init(struct stream *stream, int fd, bool connector)
 	stream->connector = connector;
 	stream->reason = REASON_NOT_BUSY;
 	stream->row = &rows_nowhere;
+	stream->limits = QUEUE_LIMITS_DEFAULT;
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, settings.upgrade_after);
 }
@@ -411,6 +412,7 @@ void stream_forget(struct stream *stream, int fd)
 	enum reason pin = stream->pin;
 	bool eager = stream->eager, counted = stream->counted, exclusive = stream->exclusive;
 	uint32_t window = stream->largest_window;
+	struct queue_limits limits = stream->limits;
 	enum reason reason = stream->reason;
 	enum path path = stream->best_path;
 
@@ -425,6 +427,7 @@ void stream_forget(struct stream *stream, int fd)
 	stream->eager = eager;
 	stream->exclusive = exclusive;
 	stream->largest_window = window;
+	stream->limits = limits;
 	stream->counted = counted;
 	stream->reason = reason;
 	stream->best_path = path;

@@ -106,6 +106,7 @@ struct stream {
 	unsigned holds, sleepers; /* threads that wait on it, and those of them asleep on a futex */
 	unsigned failures, failed_transports;
 	uint32_t largest_window; /* 0 for the default */
+	struct queue_limits limits;
 	uint32_t edges, room_edges; /* for edge triggers: counts of events, and of times that a writer found no room */
 	uint64_t retry_at, wait_until, timeout[2], reported;
 	bool connector, eager, nonblocking, tx_shut, exclusive;
