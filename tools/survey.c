@@ -22,6 +22,7 @@ struct socket_entry {
 struct process {
 	pid_t pid;
 	char program[16];
+	enum reason usual_reason; /* of a stream without a row */
 	struct socket_entry *sockets;
 	size_t socket_count;
 	int table; /* its status table, or -1 */
@@ -42,7 +43,7 @@ static int open_error(void)
 	return errno == ENOENT || errno == ESRCH ? -ESRCH : -EACCES;
 }
 
-static int check_library(pid_t pid)
+static int read_maps(pid_t pid, enum reason *usual_reason)
 {
 	FILE *maps = open_file(pid, "maps");
 	char line[PATH_MAX + 128];
@@ -50,8 +51,11 @@ static int check_library(pid_t pid)
 
 	if (!maps)
 		return open_error();
-	while (!found && fgets(line, sizeof(line), maps))
-		found = strstr(line, "/libfabsock-preload.so") || strstr(line, "/libfabsock.so");
+	while (fgets(line, sizeof(line), maps)) {
+		found |= strstr(line, "/libfabsock-preload.so") || strstr(line, "/libfabsock.so");
+		if (strstr(line, "/memfd:" STATUS_SILENT_NAME " "))
+			*usual_reason = REASON_SECCOMP;
+	}
 	fclose(maps);
 	return found ? 0 : -ENOEXEC;
 }
@@ -152,7 +156,7 @@ static const struct tcp_table *table_for(struct survey *self, pid_t pid)
 static void add_stream(struct survey *self, const struct process *process, const struct tcp_connection *connection,
 		       const struct status_row *row)
 {
-	struct surveyed_stream stream = { .kernel = *connection, .pid = process->pid, .reason = REASON_NOT_BUSY };
+	struct surveyed_stream stream = { .kernel = *connection, .pid = process->pid, .reason = process->usual_reason };
 
 	memcpy(stream.program, process->program, sizeof(stream.program));
 	if (row) {
@@ -194,11 +198,13 @@ static int join(struct survey *self, const struct process *process)
 
 int survey_add(struct survey *self, pid_t pid)
 {
-	int error = check_library(pid);
+	enum reason usual_reason = REASON_NOT_BUSY;
+	int error = read_maps(pid, &usual_reason);
 
 	if (error)
 		return error;
 	struct process process = { .pid = pid,
+				   .usual_reason = usual_reason,
 				   .table = -1,
 				   .sockets = resize(NULL, 0, sizeof(*process.sockets)),
 				   .rows = resize(NULL, 0, sizeof(*process.rows)) };

@@ -105,9 +105,10 @@ static bool print_path(const struct totals *totals, enum path path)
 
 	if (totals->streams[path] <= 0 && !totals->bytes[path])
 		return false;
-	fprintf(stderr, "  %-8s %7" PRId64 " %-7s %14" PRIu64 " bytes (%s)\n", path_name(path), totals->streams[path],
+	fprintf(stderr, "  %-8s %7" PRId64 " %-7s %14" PRIu64 " bytes (%s)%s\n", path_name(path), totals->streams[path],
 		totals->streams[path] == 1 ? "stream" : "streams", totals->bytes[path],
-		amount(totals->bytes[path], text));
+		amount(totals->bytes[path], text),
+		totals->streams[path] ? "" : ", of streams that also took another path");
 	return true;
 }
 

@@ -8,6 +8,8 @@
 #include "rstream/base/settings.h"
 
 #define STATUS_NAME "fabsock-status"
+/* A process under a seccomp filter of its own can keep no descriptor, and maps a memfd of this name instead. */
+#define STATUS_SILENT_NAME "fabsock-seccomp"
 
 enum { STATUS_VERSION = 1, STATUS_ROWS = 1 << 16 };
 

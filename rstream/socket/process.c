@@ -123,7 +123,7 @@ static void fall_silent(enum reason reason)
 	table_for_each(fd, file)
 		table[fd] = NULL;
 	table_end = 0;
-	rows_hide();
+	rows_fall_silent();
 }
 
 void process_fall_silent(enum reason reason)

@@ -4,6 +4,7 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/shared.h"
+#include "rstream/base/sys.h"
 
 #define TABLE_SIZE (STATUS_ROWS * sizeof(struct status_row))
 
@@ -71,6 +72,15 @@ void rows_hide(void)
 	lock(&table.lock);
 	hidden_close(&table.fd);
 	unlock(&table.lock);
+}
+
+void rows_fall_silent(void)
+{
+	int fd = shared_create(STATUS_SILENT_NAME, 1);
+
+	sys(mmap, NULL, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
+	hidden_close(&fd);
+	rows_hide();
 }
 
 void rows_forget(void)

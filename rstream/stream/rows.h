@@ -10,4 +10,6 @@ struct status_row *rows_get(uint64_t inode);
 void rows_put(struct status_row **row);
 /* Gives up the table's descriptor; the rows stay valid, unseen. */
 void rows_hide(void);
+/* The same for good, leaving the mark by which `fabsock status` knows of a seccomp filter. */
+void rows_fall_silent(void);
 void rows_forget(void);
