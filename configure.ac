@@ -39,5 +39,5 @@ AS_IF([test -n "$SANITIZERS"],
 AC_SUBST([SANITIZERS])
 AC_SUBST([SANITIZER_CFLAGS])
 
-AC_CONFIG_FILES([Makefile])
+AC_CONFIG_FILES([Makefile fabsock.pc:rstream/socket/fabsock.pc.in])
 AC_OUTPUT

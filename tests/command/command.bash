@@ -1,0 +1,50 @@
+# Shared by the suites of the fabsock command.
+
+load ../helpers
+
+PEER=$SOURCE/tests/command/peer.py
+PUBLIC=
+
+setup() {
+	cd "$BATS_TEST_TMPDIR" || return
+	PORT=$(free_port)
+	# shellcheck disable=SC2034 # for the suites
+	CLIENT=(python3 "$PEER" client "$PORT")
+	# The interpreter itself, because a launcher script would start more programs.
+	PATH=/usr/bin:$PATH
+}
+
+teardown() {
+	stop_all
+	rm -rf "${PUBLIC:-}"
+}
+
+fabsock() {
+	limited env ${SANITIZER_RUNTIME:+LD_PRELOAD="$SANITIZER_RUNTIME"} "$FABSOCK" "$@"
+}
+
+# serve [NAME=VALUE...]: an echo server under the preload, or without it for LD_PRELOAD=. It runs $ON_ACCEPT.
+serve() {
+	start_preloaded server "$@" python3 "$PEER" server "$PORT" "${ON_ACCEPT:-}"
+	# shellcheck disable=SC2034 # for the suites
+	SERVER=$STARTED
+	wait_for_port "$PORT"
+}
+
+# hold CODE [NAME=VALUE...]: a client under the preload that runs the code and then waits, with its id in $STARTED.
+hold() {
+	start_preloaded client "${@:2}" "${CLIENT[@]}" "$1"$'\nhold()'
+	wait_until grep -q holding client.log
+}
+
+# as_nobody: sets $NOBODY to what runs a command as another user, and $PUBLIC to a copy of fabsock that it can read.
+as_nobody() {
+	((EUID == 0)) || skip "changing the user needs root"
+	NOBODY=(setpriv --reuid nobody --regid nogroup --clear-groups)
+	PUBLIC=$(mktemp -d /tmp/fabsock-test.XXXXXX)
+	install -D "$FABSOCK" "$PUBLIC/bin/fabsock"
+	install -D "$PRELOAD_LIBRARY" "$PUBLIC/lib/libfabsock-preload.so"
+	install "$PEER" "$PUBLIC"
+	chmod -R a+rX "$PUBLIC"
+	export NOBODY
+}

@@ -1,0 +1,65 @@
+"""peer.py server|client PORT [CODE]: an echo server, or its client. Each runs the code on its connection, `sock`."""
+
+import ctypes
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+
+MESSAGE = bytes(range(250)) * 4
+glibc = ctypes.CDLL("libc.so.6")
+
+
+def kernel_bytes(sock):
+    info, size = ctypes.create_string_buffer(256), ctypes.c_uint(256)
+    glibc.getsockopt(sock.fileno(), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return sum(struct.unpack_from("QQ", info, 120))
+
+
+def exchange(sock, count):
+    for _ in range(count):
+        sock.sendall(MESSAGE)
+        assert sock.recv(len(MESSAGE), socket.MSG_WAITALL) == MESSAGE
+
+
+def heat(sock):
+    """Returns once the kernel's counters stand still."""
+    before = None
+    while before != (before := kernel_bytes(sock)):
+        exchange(sock, 100)
+
+
+def chatter(sock):
+    print("holding", flush=True)
+    while True:
+        exchange(sock, 100)
+        time.sleep(0.02)
+
+
+def hold():
+    print("holding", flush=True)
+    time.sleep(600)
+
+
+def act(sock):
+    exec("".join(sys.argv[3:]), {**globals(), "sock": sock})
+
+
+def echo(sock):
+    with sock:
+        act(sock)
+        while data := sock.recv(65536):
+            sock.sendall(data)
+
+
+sys.dont_write_bytecode = True
+address = os.environ.get("PEER_ADDRESS", "127.0.0.1"), int(sys.argv[2])
+if sys.argv[1] == "server":
+    listener = socket.create_server(address)
+    while True:
+        threading.Thread(target=echo, args=[listener.accept()[0]], daemon=True).start()
+else:
+    connection = socket.create_connection(address)
+    act(connection)
