@@ -9,8 +9,9 @@ cases() {
 
 conforms_on() {
 	export FABSOCK_TRANSPORT=$1 CONFORMANCE_HEAT_SECONDS=30
-	DEADLINE=600
-	run limited xargs -P 4 -n 6 python3 "$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast \
+	# Unbuffered, the runners would mix their lines.
+	unset PYTHONUNBUFFERED
+	DEADLINE=600 run limited xargs -P 4 -n 6 python3 "$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast \
 		--timeout 120 < <(cases)
 	grep -v '^ok ' <<<"$output"
 	assert_equal "$status" 0

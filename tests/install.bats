@@ -4,7 +4,6 @@
 load helpers
 
 setup() {
-	DEADLINE=600
 	unset MAKEFLAGS MFLAGS MAKELEVEL
 	WORK=$(mktemp -d /tmp/fabsock-test.XXXXXX)
 	chmod 755 "$WORK"

@@ -102,10 +102,13 @@ static int connect_pair(void **state)
 	pair.fd = raccept(listener, NULL, NULL);
 	rclose(listener);
 	assert_string_not_equal(text_option(pair.fd, FABSOCK_SO_REASON), "not-busy");
-	for (uint64_t before = UINT64_MAX; before != kernel_bytes(pair.fd);) {
+	for (uint64_t before = UINT64_MAX;
+	     before != kernel_bytes(pair.fd) || strcmp(text_option(pair.fd, FABSOCK_SO_PATH), "kernel") == 0;) {
 		before = kernel_bytes(pair.fd);
-		rsend(pair.fd, "ping", 4, 0);
-		expect(pair.fd, "ping");
+		for (int count = 0; count < 100; count++) {
+			rsend(pair.fd, "ping", 4, 0);
+			expect(pair.fd, "ping");
+		}
 	}
 	*state = &pair;
 	return 0;

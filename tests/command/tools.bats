@@ -48,11 +48,11 @@ has_shown_rates() {
 @test "status --watch repeats with rates, until the process ends" {
 	serve
 	start_preloaded client "${CLIENT[@]}" $'while True: exchange(sock, 1); time.sleep(0.01)'
-	local client=$STARTED
-	wait_until status_is "$client" 'length == 1'
-	start watch "$FABSOCK" status --watch --json "$client"
+	local watched=$STARTED
+	wait_until status_is "$watched" 'length == 1'
+	start watch "$FABSOCK" status --watch --json "$watched"
 	wait_until has_shown_rates
-	stop "$client"
+	stop "$watched"
 	wait_until has_ended "$STARTED"
 }
 
@@ -78,11 +78,11 @@ has_shown_rates() {
 	serve
 	start client "$FABSOCK" run --report -- "${CLIENT[@]}" 'heat(sock); hold()'
 	wait_until grep -q holding client.log
-	local client
-	client=$(pgrep -P "$STARTED")
+	local id
+	id=$(pgrep -P "$STARTED")
 	run -1 grep -vE '^(/memfd:|/SYSV|socket:|anon_inode:|pipe:|/dev/(null|zero)|/proc/)|/(client.log|bats.*)$' \
-		< <(readlink "/proc/$client"/fd/* && awk '$2 ~ /w.s/ { print $6 }' "/proc/$client/maps")
-	run -1 grep '/SYSV[0-9a-f]*$' "/proc/$client/maps"
+		< <(readlink "/proc/$id"/fd/* && awk '$2 ~ /w.s/ { print $6 }' "/proc/$id/maps")
+	run -1 grep '/SYSV[0-9a-f]*$' "/proc/$id/maps"
 }
 
 @test "doctor passes a sound host, and names the transports" {

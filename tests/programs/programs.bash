@@ -65,7 +65,6 @@ assert_downloads() {
 # assert_echoes COMMAND...: a server and a client in some language, which print how many bytes came back intact.
 assert_echoes() {
 	serve server "$@" server "$PORT"
-	run -0 preloaded "$@" client "$PORT"
-	assert_equal "$output" "40960000 bytes came back"
+	assert_equal "$(preloaded "$@" client "$PORT")" "40960000 bytes came back"
 	assert_off_kernel 81920000
 }
