@@ -35,12 +35,9 @@ static const struct transport transport = {
 
 PROVIDER_DEFINE(rxd_provider, "fabsock_rxd", transport);
 
-/* A program may call this itself as well as through libfabric. */
 FI_EXT_INI
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
 	rxd_provider.fi_version = fi_version();
-	pthread_once(&once, rxd_settings_define);
+	rxd_settings_define();
 	return &rxd_provider;
 }

@@ -2,6 +2,7 @@
 
 #include "rxd/packet.h"
 
+#include <pthread.h>
 #include <rdma/providers/fi_log.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,13 +27,25 @@ static const struct number {
 enum { NUMBER_COUNT = sizeof(numbers) / sizeof(*numbers) };
 
 /* They are declared as strings because libfabric reads a mistyped number as 0. */
-void rxd_settings_define(void)
+static void define_all(void)
 {
 	for (const struct number *number = numbers; number < numbers + NUMBER_COUNT; number++)
 		fi_param_define(&rxd_provider, number->name, FI_PARAM_STRING, "%s (%d to %d, default %d)", number->help,
 				number->least, number->most, number->fallback);
 	fi_param_define(&rxd_provider, "carrier", FI_PARAM_STRING,
 			"Provider whose FI_EP_DGRAM endpoints carry the packets (default: UDP sockets of our own)");
+}
+
+/* libfabric forgets every definition when it starts, which may be after a program has called us directly. */
+void rxd_settings_define(void)
+{
+	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+	char *ignored;
+
+	pthread_mutex_lock(&lock);
+	if (fi_param_get_str(&rxd_provider, "carrier", &ignored) == -FI_ENOENT)
+		define_all();
+	pthread_mutex_unlock(&lock);
 }
 
 static const char *text_of(const char *name)
@@ -44,6 +57,7 @@ static const char *text_of(const char *name)
 
 int rxd_settings_read(struct rxd_settings *settings)
 {
+	rxd_settings_define();
 	for (const struct number *number = numbers; number < numbers + NUMBER_COUNT; number++) {
 		const char *text = text_of(number->name);
 		char *end = NULL;

@@ -47,9 +47,8 @@ void completion_add(struct completion_queue *queue, const struct completion *com
 static void drop_first(struct completion_queue *queue)
 {
 	queue->first++;
-	queue->count--;
-	while (!list_empty(&queue->stalled) && queue->count <= queue->full_at / 2)
-		task_schedule(&queue->domain->fabric->loop, owner_of(list_pop(&queue->stalled), struct task, link));
+	if (--queue->count <= queue->full_at / 2)
+		task_schedule_all(&queue->domain->fabric->loop, &queue->stalled);
 }
 
 static ssize_t take(struct completion_queue *queue, char *entries, size_t count, fi_addr_t *sources)

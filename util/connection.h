@@ -64,6 +64,12 @@ struct connection {
 	struct input input;
 };
 
+/* Tells the transport whether the peer owes us bytes: a reply, or the rest of a frame. */
+static inline void connection_note_debt(const struct connection *connection)
+{
+	connection->channel->expecting = connection->awaited || connection->input.phase == INPUT_PAYLOAD;
+}
+
 /* connection.c */
 /* Returns NULL without memory, and leaves the channel alone. */
 struct connection *connection_answer(struct fabric *fabric, struct channel *channel, struct list *owner);

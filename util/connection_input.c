@@ -16,6 +16,7 @@ static void finish_if_whole(struct connection *connection)
 	input->collected = NULL;
 	input->receiver = NULL;
 	input->phase = INPUT_HEADER;
+	connection_note_debt(connection);
 }
 
 static void begin(struct connection *connection)
@@ -31,6 +32,7 @@ static void begin(struct connection *connection)
 		return;
 	}
 	input->phase = verdict == VERDICT_STALLED ? INPUT_STALLED : INPUT_PAYLOAD;
+	connection_note_debt(connection);
 	if (verdict == VERDICT_GO) {
 		finish_if_whole(connection);
 	} else {

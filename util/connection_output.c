@@ -87,7 +87,7 @@ static void make_ready(struct connection *connection, struct operation *operatio
 {
 	list_append(&connection->sending, &operation->link);
 	connection->awaited += operation->wants_reply;
-	connection->channel->expecting = connection->awaited;
+	connection_note_debt(connection);
 	if (!connection->blocked)
 		task_schedule(&connection->fabric->loop, &connection->work);
 }
@@ -173,7 +173,6 @@ void connection_replied(struct connection *connection, int error)
 {
 	finish(connection, first_of(&connection->awaiting), error);
 	connection->awaited--;
-	connection->channel->expecting = connection->awaited;
 	release_held(connection);
 }
 

@@ -19,6 +19,9 @@ static void leave_owner(struct endpoint *context)
 		if (connection_serves(connection, context))
 			connection_abort(connection, FI_ECONNABORTED);
 	}
+	/* A connection that waits for the context's queue must not go on waiting once that is closed. */
+	if (context->receive.queue)
+		task_schedule_all(endpoint_loop(owner), &context->receive.queue->stalled);
 	owner->users--;
 }
 

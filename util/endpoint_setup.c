@@ -162,8 +162,7 @@ int endpoint_enable(struct endpoint *endpoint)
 	if (error)
 		return error;
 	endpoint->enabled = owner->enabled = true;
-	while (!list_empty(&owner->stalled))
-		task_schedule(endpoint_loop(owner), owner_of(list_pop(&owner->stalled), struct task, link));
+	task_schedule_all(endpoint_loop(owner), &owner->stalled);
 	return 0;
 }
 

@@ -76,6 +76,13 @@ static inline void task_schedule(struct loop *loop, struct task *task)
 		list_append(&loop->tasks, &task->link);
 }
 
+/* Moves tasks that were set aside on a list of their own. */
+static inline void task_schedule_all(struct loop *loop, struct list *tasks)
+{
+	while (!list_empty(tasks))
+		list_append(&loop->tasks, list_pop(tasks));
+}
+
 static inline void task_cancel(struct task *task)
 {
 	list_remove(&task->link);

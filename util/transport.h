@@ -30,7 +30,7 @@ struct channel {
 	/* The rest is written by util/. */
 	struct connection *connection;
 	bool paused; /* hand over no bytes */
-	bool expecting; /* the peer owes a reply, so its silence matters */
+	bool expecting; /* the peer owes us bytes, so its silence matters */
 	bool bulk; /* the last payload was large; the next is best read straight into place */
 };
 

@@ -39,7 +39,7 @@ static void waiter_destroy(struct waiter *waiter)
 static int need_event_fd(struct waiter *waiter)
 {
 	if (waiter->event_fd < 0)
-		waiter->event_fd = eventfd(waiter->rung, EFD_CLOEXEC | EFD_NONBLOCK);
+		waiter->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	return waiter->event_fd < 0 ? -errno : 0;
 }
 
@@ -60,6 +60,8 @@ static int need_epoll_fd(struct waiter *waiter)
 		return error;
 	}
 	waiter->epoll_fd = fd;
+	if (waiter->rung)
+		waiter_ring(waiter);
 	return 0;
 }
 
@@ -67,11 +69,11 @@ void waiter_ring(struct waiter *waiter)
 {
 	if (waiter->followers)
 		pthread_cond_broadcast(&waiter->changed);
-	if (waiter->rung)
-		return;
 	waiter->rung = true;
-	if (waiter->event_fd >= 0)
-		eventfd_write(waiter->event_fd, 1);
+	if (waiter->written || (!waiter->polling && waiter->epoll_fd < 0))
+		return;
+	waiter->written = true;
+	eventfd_write(waiter->event_fd, 1);
 }
 
 /* While a thread polls, the ring is its own: taking it away could leave that thread asleep. */
@@ -81,9 +83,9 @@ static bool arm(struct waiter *waiter)
 
 	if (waiter->rung && waiter->polling)
 		return false;
-	if (waiter->rung && waiter->event_fd >= 0)
+	if (waiter->written)
 		eventfd_read(waiter->event_fd, &ignored);
-	waiter->rung = false;
+	waiter->rung = waiter->written = false;
 	return true;
 }
 

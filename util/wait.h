@@ -10,7 +10,7 @@ struct waiter {
 	struct fabric *fabric;
 	int event_fd; /* readable from the first news until the next arming */
 	int epoll_fd; /* the application's: event_fd and the loop */
-	bool rung;
+	bool rung, written; /* event_fd is written only once somebody could notice */
 	bool polling; /* one thread sleeps on the descriptors; the others wait for `changed` */
 	unsigned followers;
 	pthread_cond_t changed;

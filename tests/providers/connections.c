@@ -197,6 +197,21 @@ static void a_silent_peer_is_reported_dead(void)
 		next_event(&a, FI_SHUTDOWN);
 }
 
+static void a_sender_that_dies_in_mid_message_is_reported_dead(void)
+{
+	enum { SIZE = 32 << 20 };
+	uint8_t *received = allocate(SIZE), *sent = allocate(SIZE);
+
+	sent[0] = 1;
+	setenv("FI_FABSOCK_RXD_RETRIES", "6", 1);
+	open_pair();
+	OK(fi_recv(b.endpoint, received, SIZE, NULL, FI_ADDR_UNSPEC, CONTEXT(1)));
+	OK(fi_send(a.endpoint, sent, SIZE, NULL, a.peer, NULL));
+	AWAIT(received[0]);
+	wire_set(WIRE_CUT);
+	failure(&b, CONTEXT(1), FI_ETIMEDOUT);
+}
+
 static void the_peer_limit_refuses_further_callers(void)
 {
 	struct sockaddr_storage name;
@@ -245,6 +260,7 @@ const struct scenario connection_scenarios[] = {
 	SCENARIO(a_message_cut_short_is_an_error, USUAL | MSG),
 	SCENARIO(sending_to_a_closed_peer_ends_without_a_signal, USUAL | MSG),
 	SCENARIO(a_silent_peer_is_reported_dead, RXD | RELIABLE),
+	SCENARIO(a_sender_that_dies_in_mid_message_is_reported_dead, RXD | RELIABLE),
 	SCENARIO(the_peer_limit_refuses_further_callers, RXD | MSG),
 	SCENARIO(many_connections_share_one_queue, USUAL | MSG),
 	{ 0 },

@@ -63,6 +63,29 @@ static void scalable_endpoints_route_by_context(void)
 	assert_int_equal(fi_close(&receiver->fid), -FI_EBUSY);
 }
 
+static void a_context_and_its_full_queue_can_close_under_a_waiting_peer(void)
+{
+	struct fid_cq *queues[CONTEXTS];
+	struct fid_ep *scalable, *context;
+
+	open_node(&a);
+	open_endpoint(&a, a.info);
+	rig.queue_attr.size = 1;
+	scalable = open_scalable(&b, queues);
+	a.peer = introduce(&a, &scalable->fid);
+	OK(fi_rx_context(scalable, 0, NULL, &context, NULL));
+	start_context(context, queues[0], FI_RECV);
+	for (int i = 1; i <= 2; i++)
+		OK(fi_inject_writedata(a.endpoint, NULL, 0, i, a.peer, 0, 0));
+	AWAIT(!fi_cq_read(queues[0], NULL, 0));
+	pump_for(10);
+	close_now(&context->fid);
+	close_now(&queues[0]->fid);
+	OK(fi_rx_context(scalable, 0, NULL, &context, NULL));
+	start_context(context, queues[1], FI_RECV);
+	assert_int_equal(next_from(queues[1], NULL).data, 2);
+}
+
 static struct fid_stx *shared_transmit;
 static struct fid_ep *shared_receive;
 
@@ -227,6 +250,7 @@ static void deferred_work_forms_a_chain(void)
 
 const struct scenario extended_scenarios[] = {
 	SCENARIO(scalable_endpoints_route_by_context, SOCKETS | RDM),
+	SCENARIO(a_context_and_its_full_queue_can_close_under_a_waiting_peer, SOCKETS | RDM),
 	SCENARIO(endpoints_share_contexts, SOCKETS | RELIABLE | DGRAM),
 	SCENARIO(a_named_vector_is_shared, SOCKETS | RDM),
 	SCENARIO(a_fence_keeps_a_write_behind_a_large_read, SOCKETS | RELIABLE),

@@ -1,6 +1,7 @@
 /* Runs every scenario in each configuration and with each endpoint type that it names. An argument filters by name. */
 #include "tests/providers/rig.h"
 
+#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -103,6 +104,19 @@ static void add_runs(const struct scenario *scenario, const struct configuration
 	}
 }
 
+/* As rstream does, before libfabric has started. The scenarios that use settings show that this does no harm. */
+static void load_rxd_directly(const char *build)
+{
+	void *(*initialise)(void);
+	char path[PATH_MAX];
+	void *library;
+
+	snprintf(path, sizeof(path), "%s/rxd/.libs/libfabsock_rxd-fi.so", build);
+	library = dlopen(path, RTLD_NOW);
+	if (library && (*(void **)&initialise = dlsym(library, "fi_prov_ini")))
+		initialise();
+}
+
 int main(int argc, char **argv)
 {
 	static const struct scenario *const lists[] = { info_scenarios,	    connection_scenarios, message_scenarios,
@@ -113,6 +127,7 @@ int main(int argc, char **argv)
 	char path[2 * PATH_MAX];
 
 	snprintf(path, sizeof(path), "%s/sockets_prov/.libs:%s/rxd/.libs", build, build);
+	load_rxd_directly(build);
 	setenv("FI_PROVIDER_PATH", path, 1);
 	setenv("FI_PROVIDER", "fabsock_sockets,fabsock_rxd,udp,verbs", 1);
 	for (size_t i = 0; i < sizeof(configurations) / sizeof(*configurations); i++)
