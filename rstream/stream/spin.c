@@ -8,10 +8,10 @@
 
 /* A peer that was asleep needs longer to answer; without that allowance two sleepers would never both spin again. */
 enum { WAKING_ALLOWANCE = 4 };
-enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9, YIELD_COST_FACTOR = 4 };
+enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9 };
 
 static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, LONE_YIELD = MICROSECOND;
-static const uint64_t FIRST_RETREAT = 100 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
+static const uint64_t LONG_YIELD = 200 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
 
 THREAD_LOCAL struct spin_record spin_record;
 
@@ -23,7 +23,7 @@ static bool is_crowded(void)
 	uint64_t now = clock_now();
 
 	/* A core that has stayed free for as long again is trusted a step more. */
-	if (now > spin_record.crowded_until + (FIRST_RETREAT << spin_record.crowdings))
+	if (now > spin_record.crowded_until + (LONG_YIELD << spin_record.crowdings))
 		spin_record.crowded_until = --spin_record.crowdings ? now : 0;
 	return now < spin_record.crowded_until;
 }
@@ -33,6 +33,7 @@ bool spin_begin(struct spin *spin)
 	*spin = (struct spin){
 		!spin_record.skips && settings.spin && !is_crowded(), spin_record.woke_peer, 0, 0, 0, 0
 	};
+	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
 	spin_record.skips -= spin_record.skips > 0;
 	spin_record.woke_peer = false;
 	return spin->allowed;
@@ -56,21 +57,29 @@ static bool was_switched_out(void)
 	return usage.ru_nivcsw != before;
 }
 
-/* A yield that lets another thread run shows that the core is wanted, perhaps by the peer itself. */
-static bool yield_finds_core_free(struct spin *spin)
+static void retreat(uint64_t now, uint64_t cost)
+{
+	spin_record.crowded_until = now + least(cost << spin_record.crowdings, LONGEST_RETREAT);
+	spin_record.crowdings = least(spin_record.crowdings + 1, MOST_CROWDINGS);
+}
+
+/*
+ * A yield shows whether another thread wants the core. One that gives it back soon may be the peer, so the two take
+ * turns; and as both stay runnable, the scheduler parts them if it has a free core. One that keeps it is better met by
+ * sleeping, since a thread that wakes goes first.
+ */
+static bool yield(struct spin *spin)
 {
 	sys(sched_yield);
 
 	uint64_t after = clock_now(), cost = after - spin->now;
 
-	spin->yield_at = after + YIELD_EVERY;
-	if (cost < LONE_YIELD || !was_switched_out())
+	spin_record.sharing = cost >= LONE_YIELD;
+	spin->yield_at = spin_record.sharing ? after : after + YIELD_EVERY;
+	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
+	if (cost < LONG_YIELD || !was_switched_out())
 		return true;
-	spin_record.crowded_until =
-		after +
-		least(most(FIRST_RETREAT, cost * YIELD_COST_FACTOR * !!spin_record.crowdings) << spin_record.crowdings,
-		      LONGEST_RETREAT);
-	spin_record.crowdings = least(spin_record.crowdings + 1, MOST_CROWDINGS);
+	retreat(after, cost);
 	return false;
 }
 
@@ -82,16 +91,16 @@ bool spin_check(struct spin *spin, uint64_t deadline)
 		return false;
 	if (!spin->began) {
 		spin->began = spin->now;
-		spin->yield_at = spin->now + FIRST_YIELD;
+		spin->yield_at = spin->now + (spin_record.sharing ? 0 : FIRST_YIELD);
 	}
 	if (spin->now - spin->began >= settings.spin * MICROSECOND * (spin->peer_waking ? WAKING_ALLOWANCE : 1))
 		return run_out();
-	return spin->now < spin->yield_at || yield_finds_core_free(spin);
+	return spin->now < spin->yield_at || yield(spin);
 }
 
 void spin_fall_behind(void)
 {
-	if (spin_record.skips || !settings.spin || is_crowded())
+	if (!spin_is_paying())
 		return;
 	for (uint64_t until = clock_now() + BATCH_TIME; clock_now() < until;)
 		cpu_relax();

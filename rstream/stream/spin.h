@@ -4,6 +4,8 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/settings.h"
 
+enum { SPIN_TURNS = 64 }; /* between looks at the clock */
+
 struct spin {
 	bool allowed, peer_waking;
 	unsigned turns;
@@ -13,9 +15,10 @@ struct spin {
 
 struct spin_record {
 	unsigned losses, skips; /* spins that ran out, and waits to sit out for that */
-	unsigned crowdings; /* spins that found another thread wanting the core */
+	unsigned crowdings; /* spins that lost the core for long */
 	uint64_t crowded_until;
 	long switches;
+	bool sharing; /* the last yield let another thread run */
 	bool woke_peer; /* since the last wait */
 };
 
@@ -29,7 +32,7 @@ void spin_fall_behind(void);
 
 static inline bool spin_is_paying(void)
 {
-	return !spin_record.losses && !spin_record.crowded_until && settings.spin;
+	return !spin_record.losses && !spin_record.crowded_until && !spin_record.sharing && settings.spin;
 }
 
 static inline void spin_won(void)
@@ -42,5 +45,5 @@ static inline bool spin_again(struct spin *spin, unsigned effort, uint64_t deadl
 {
 	cpu_relax();
 	spin->turns += effort;
-	return likely(spin->turns < 64) || spin_check(spin, deadline);
+	return likely(spin->turns < SPIN_TURNS) || spin_check(spin, deadline);
 }
