@@ -1,5 +1,6 @@
 #include "rstream/link/fabric.h"
 
+#include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <stdlib.h>
@@ -35,12 +36,26 @@ struct port {
 /* Only the service thread changes the list of ports, so it alone may read it without the lock. */
 static struct fabric {
 	struct lock lock;
+	int cancellation; /* the state that the lock's holder had */
 	struct port *ports;
 	struct fabric_link *closed;
 	_Atomic int wait_set;
 	int bell; /* in the wait set, for work that no provider knows of */
 	bool rung;
 } fabric = { .wait_set = -1, .bell = -1 };
+
+/* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
+static void enter_fabric(void)
+{
+	lock(&fabric.lock);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &fabric.cancellation);
+}
+
+static void leave_fabric(void)
+{
+	pthread_setcancelstate(fabric.cancellation, NULL);
+	unlock(&fabric.lock);
+}
 
 static struct fabric_link *fabric_link_of(struct link *link)
 {
@@ -102,10 +117,10 @@ static bool publish(struct link *link, size_t length)
 
 	if (load_relaxed(&endpoint->state) != LINK_UP)
 		return false;
-	lock(&fabric.lock);
+	enter_fabric();
 	endpoint->window.written = link->written += length;
 	flush(endpoint);
-	unlock(&fabric.lock);
+	leave_fabric();
 	return true;
 }
 
@@ -115,9 +130,9 @@ static bool release(struct link *link, size_t length)
 
 	store_release(&endpoint->consumed, link->consumed += length);
 	if (window_bytes_are_due(link->window, link->consumed - load_acquire(&endpoint->credited))) {
-		lock(&fabric.lock);
+		enter_fabric();
 		flush(endpoint);
-		unlock(&fabric.lock);
+		leave_fabric();
 	}
 	return true;
 }
@@ -127,12 +142,12 @@ static void close_link(struct link *link)
 {
 	struct fabric_link *self = fabric_link_of(link);
 
-	lock(&fabric.lock);
+	enter_fabric();
 	transfer_abandon(&self->endpoint);
 	self->next_closed = fabric.closed;
 	fabric.closed = self;
 	ring_bell();
-	unlock(&fabric.lock);
+	leave_fabric();
 }
 
 static const struct link_ops operations = {
@@ -185,10 +200,10 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 {
 	union address local = address_from(&anchor->local, anchor->scope, 0);
 
-	lock(&fabric.lock);
+	enter_fabric();
 	bool is_open = find_domain(transport, anchor);
 
-	unlock(&fabric.lock);
+	leave_fabric();
 	if (is_open)
 		return REASON_NONE;
 	if (!open_wait_set())
@@ -203,10 +218,10 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 	}
 	port->transport = *transport;
 	port->domain.trailing_send |= settings.test_iwarp;
-	lock(&fabric.lock);
+	enter_fabric();
 	port->next = fabric.ports;
 	fabric.ports = port;
-	unlock(&fabric.lock);
+	leave_fabric();
 	return REASON_NONE;
 }
 
@@ -277,22 +292,22 @@ static struct link *keep_unless(int error, struct fabric_link *self, enum reason
 
 struct link *fabric_listen(const struct fabric_request *request, struct fabric_invitation *invitation, enum reason *why)
 {
-	lock(&fabric.lock);
+	enter_fabric();
 	struct fabric_link *self = create_link(request, why);
 	struct link *link = self ? keep_unless(invite(&self->endpoint, invitation), self, why) : NULL;
 
-	unlock(&fabric.lock);
+	leave_fabric();
 	return link;
 }
 
 struct link *fabric_connect(const struct fabric_request *request, const struct fabric_invitation *invitation,
 			    enum reason *why)
 {
-	lock(&fabric.lock);
+	enter_fabric();
 	struct fabric_link *self = create_link(request, why);
 	struct link *link = self ? keep_unless(follow(&self->endpoint, request->anchor, invitation), self, why) : NULL;
 
-	unlock(&fabric.lock);
+	leave_fabric();
 	return link;
 }
 
@@ -383,7 +398,7 @@ bool fabric_progress(void (*changed)(void *owner), bool connections)
 {
 	void *owners[OWNER_BATCH];
 
-	lock(&fabric.lock);
+	enter_fabric();
 	bool happened = connections && serve_connections();
 
 	/* A domain without links costs a spinning thread nothing. */
@@ -393,13 +408,13 @@ bool fabric_progress(void (*changed)(void *owner), bool connections)
 	for (;;) {
 		size_t count = take_owners(owners);
 
-		unlock(&fabric.lock);
+		leave_fabric();
 		for (size_t i = 0; i < count; i++)
 			changed(owners[i]);
 		happened |= count > 0;
 		if (count < OWNER_BATCH)
 			return happened;
-		lock(&fabric.lock);
+		enter_fabric();
 	}
 }
 
@@ -412,7 +427,7 @@ uint64_t fabric_may_sleep(void)
 {
 	uint64_t longest = NEVER;
 
-	lock(&fabric.lock);
+	enter_fabric();
 	for (struct port *port = fabric.ports; port && longest; port = port->next) {
 		struct domain *domain = &port->domain;
 
@@ -421,13 +436,13 @@ uint64_t fabric_may_sleep(void)
 		else if (!TAILQ_EMPTY(&domain->refused))
 			longest = MILLISECOND;
 	}
-	unlock(&fabric.lock);
+	leave_fabric();
 	return longest;
 }
 
 void fabric_shut_down(void)
 {
-	lock(&fabric.lock);
+	enter_fabric();
 	free_closed_links();
 	close_ports(true);
 	if (!fabric.ports) {
@@ -437,7 +452,7 @@ void fabric_shut_down(void)
 		hidden_close(&fabric.bell);
 		fabric.rung = false;
 	}
-	unlock(&fabric.lock);
+	leave_fabric();
 }
 
 void fabric_forget(void)

@@ -11,6 +11,10 @@ load ../rig/rig
 	on shm legacy/legacy
 }
 
+@test "cancelling a thread leaves the fabric usable" {
+	on sockets legacy/legacy cancel_
+}
+
 @test "the scenarios pass on sockets" {
 	only_when_long
 	on sockets legacy/legacy

@@ -63,6 +63,29 @@ SCENARIO(cancel_in_a_blocked_write)
 	finish(fd);
 }
 
+static void *poll_for_ever(void *argument)
+{
+	while (recv(*(int *)argument, &(char){ 0 }, 1, MSG_DONTWAIT) < 0)
+		continue;
+	return NULL;
+}
+
+/* On a fabric these calls run a provider, whose own libc calls are cancellation points. */
+SCENARIO(cancel_at_any_moment_of_calls_that_never_wait)
+{
+	int fd = open_stream(NULL);
+	pthread_t thread;
+
+	for (int round = 0; round < 50; round++) {
+		CHECK(pthread_create(&thread, NULL, poll_for_ever, &fd) == 0);
+		usleep(200);
+		CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	}
+	expect_fast(fd);
+	close(fd);
+	CHECK(reap(peer) == 0);
+}
+
 static void *call_when_cancelled(void *argument)
 {
 	int fd = *(int *)argument;
