@@ -45,6 +45,7 @@ struct round {
 	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
 	size_t engaged, others, bell_room;
 	struct spare *spare;
+	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
 
 static struct lock spare_lock;
@@ -310,7 +311,7 @@ static long sleep_for_change(struct round *round)
 	struct poll_request *request = round->request;
 	struct pollfd *bells = round->kernel + request->count;
 
-	round->spare = borrow_waiter();
+	round->spare = round->too_long ? NULL : borrow_waiter();
 	if (round->spare)
 		waiter_trim(&round->spare->waiter, round->bell_room - 1 - round->engaged);
 	arm_places(round);
@@ -337,7 +338,8 @@ static long sleep_for_change(struct round *round)
 	for (size_t i = 0; result > 0 && i < count; i++)
 		if (bells[i].revents)
 			waiter_drain(waiter, bells[i].fd);
-	return result < 0 ? result : 0;
+	round->too_long = result == -EINVAL;
+	return result < 0 && !round->too_long ? result : 0;
 }
 
 /* A thread that waits on one stream alone sleeps as a read does, and needs no descriptor. */
