@@ -29,7 +29,6 @@ void epoch_ring(struct stream *stream)
 
 	stream->shm.bells_due = 0;
 	spin_record.woke_peer |= bells & BELL_FUTEX;
-	stream->epoch.rang_at = stream->shm.link.written;
 	if (bells & ~BELL_FUTEX && stream->epoch.channel)
 		bells_ring(stream->epoch.channel, bells, stream->epoch.peer_handle);
 	if (bells & BELL_FUTEX)
@@ -545,17 +544,21 @@ void epoch_step(struct stream *stream)
 	}
 }
 
-/* A reader that our last write woke is about to take it from the link, which is cheaper than a replay. */
-static void let_woken_reader_finish(struct stream *stream)
+/* The reader is likely to be just about to take our last bytes from the link, which is cheaper than a replay. */
+static void let_reader_finish(struct stream *stream)
 {
+	static _Atomic uint64_t resume_at; /* so that closing many slow streams stays quick */
 	struct link *link = stream->link;
+	uint64_t now = clock_now();
 
-	if (stream->route[TX] != ROUTE_SHM || stream->epoch.rang_at != link->written)
+	if (stream->route[TX] != ROUTE_SHM || now < resume_at)
 		return;
-	for (uint64_t deadline = clock_now() + WAKE_UP_TIME;; sys(sched_yield)) {
-		shm_refresh_tx(link);
-		if (link->acked == link->written || !clock_left(deadline))
+	for (shm_refresh_tx(link); link->acked != link->written; shm_refresh_tx(link)) {
+		if (!clock_left(now + WAKE_UP_TIME)) {
+			resume_at = now + 50 * WAKE_UP_TIME;
 			return;
+		}
+		sys(sched_yield);
 	}
 }
 
@@ -564,7 +567,7 @@ void epoch_close(struct stream *stream)
 	struct epoch *epoch = &stream->epoch;
 	bool shared = stream->kin.cell, resets = !shared && anchor_resets_on_close(stream->fd);
 
-	let_woken_reader_finish(stream);
+	let_reader_finish(stream);
 	epoch->closing = true;
 	epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
 	epoch_step(stream);

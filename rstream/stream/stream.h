@@ -54,7 +54,6 @@ struct epoch {
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
-	uint64_t rang_at; /* what was written when the peer was last woken */
 	uint64_t churn_at;
 	uint64_t tick_at, arrived; /* the watch for a stalled fabric */
 	unsigned stalled_ticks;
