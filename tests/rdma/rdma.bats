@@ -6,7 +6,7 @@ load ../helpers
 ADDRESS=192.0.2.1
 DEVICE=/sys/class/infiniband/rdma0
 MB=$((1 << 20))
-export DEADLINE=300
+export DEADLINE=${RDMA_DEADLINE:-120}
 
 setup() {
 	[[ ${RDMA_DEVICE:-} ]] || fail "these tests run only in the guest"
