@@ -141,9 +141,11 @@ kernel_has_carried() {
 	wait_until is_on_rdma
 	local before
 	before=$(kernel_bytes "$PORT")
-	limited rdma link delete rdma0
+	# With a software device, this returns only when both programs have ended.
+	rdma link delete rdma0 3>&- &
 	wait_until kernel_has_carried $((before + 4 * MB))
 	finish_transfer
+	wait $!
 }
 
 # bats test_tags=short
