@@ -67,9 +67,9 @@ static void invite(struct end *end, uint32_t window, struct fabric_invitation *i
 	enum reason why;
 
 	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
-	*end = (struct end){
-		fabric_listen(&(struct fabric_request){ transport, &anchor, window, end }, invitation, &why), false
-	};
+	*end = (struct end){ fabric_listen(&(struct fabric_request){ transport, &anchor, window, end, NULL },
+					   invitation, &why),
+			     false };
 	assert_string_equal(reason_name(why), "none");
 }
 
@@ -78,7 +78,7 @@ static enum reason follow(struct end *end, uint32_t window, const struct fabric_
 	enum reason why;
 
 	end->changed = false;
-	end->link = fabric_connect(&(struct fabric_request){ transport, &anchor, window, end }, invitation, &why);
+	end->link = fabric_connect(&(struct fabric_request){ transport, &anchor, window, end, NULL }, invitation, &why);
 	return why;
 }
 
