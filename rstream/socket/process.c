@@ -5,16 +5,14 @@
 #include <string.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
-#include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/set.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
-#include "rstream/stream/pump.h"
+#include "rstream/stream/release.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/service.h"
 
@@ -24,7 +22,6 @@ static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = 
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
 static _Atomic bool exit_hooked;
-static THREAD_LOCAL bool daemonizing, forking;
 
 static bool is_active(void)
 {
@@ -101,7 +98,7 @@ static void pin(struct stream *stream, uint64_t reason)
 	stream_pin(stream, reason);
 }
 
-static void abandon(enum reason reason)
+void process_abandon_guarded(enum reason reason)
 {
 	service_forbid(reason);
 	service_suspend(reason, NEVER);
@@ -112,12 +109,12 @@ static void abandon(enum reason reason)
 void process_abandon(enum reason reason)
 {
 	if (is_active() && !table_in_vfork_child())
-		PROCESS_GUARDED(abandon(reason));
+		PROCESS_GUARDED(process_abandon_guarded(reason));
 }
 
 static void fall_silent(enum reason reason)
 {
-	abandon(reason);
+	process_abandon_guarded(reason);
 	log_trace(NULL, "every stream stays on the kernel: %s", reason_words(reason));
 	table_open = false;
 	table_for_each(fd, file)
@@ -143,29 +140,9 @@ static void finish_exit(struct stream *stream, uint64_t began)
 	if (!stream_await_release(stream, began + (stream->kin.cell ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE)) ||
 	    (stream_is_engaged(stream) && stream->kin.cell)) {
 		stream->epoch.closing = true;
-		epoch_abandon(stream);
+		release_by_force(stream);
 	} else if (stream_is_engaged(stream) && stream->link && link_unread(stream->link)) {
 		anchor_reset_on_close(stream->fd);
-	}
-}
-
-static struct kin *kin_of(struct file *file)
-{
-	return as_sock(file) ? &as_sock(file)->stream.kin : &container_of(file, struct set, file)->kin;
-}
-
-static void leave_relatives(void)
-{
-	table_for_each(fd, file) {
-		struct sock *sock = as_sock(file);
-
-		if (!kin_of(file)->cell)
-			continue;
-		if (sock)
-			sock->stream.gate |= GATE_UNCLAIMED;
-		else
-			container_of(file, struct set, file)->inherited = true;
-		kin_leave(kin_of(file));
 	}
 }
 
@@ -180,7 +157,7 @@ static void settle(void)
 	}
 	service_suspend(REASON_CLOSED, clock_now() + EXIT_PATIENCE);
 	service_resume();
-	leave_relatives();
+	process_leave_relatives();
 }
 
 void process_exit(void)
@@ -194,15 +171,6 @@ void process_exec(void)
 	process_escape_inheritable();
 	if (is_active() && !table_in_vfork_child())
 		PROCESS_GUARDED(settle());
-}
-
-void process_daemonize(bool leaving)
-{
-	daemonizing = leaving;
-	if (leaving)
-		process_suspend(REASON_SHARED, false);
-	else
-		process_resume();
 }
 
 void process_keep_thread(void)
@@ -221,134 +189,6 @@ void process_claim_all(void)
 {
 	if (is_active() && !table_in_vfork_child())
 		PROCESS_GUARDED(for_each_stream(claim, 0));
-}
-
-bool process_is_forking(void)
-{
-	return forking;
-}
-
-/* Whether this process goes on using the socket without a further call to say so. */
-static bool is_in_use(struct sock *sock)
-{
-	struct stream *stream = &sock->stream;
-	uint64_t gate = atomic_fetch_or(&stream->gate, GATE_UNCLAIMED);
-	bool used = !(gate & GATE_UNCLAIMED) && (GATE_COUNT(gate, RX) || GATE_COUNT(gate, TX) || sock->watches ||
-						 stream->kin.grip || load_relaxed(&stream->busy_at) == NEVER);
-
-	if (used)
-		stream->gate &= ~GATE_UNCLAIMED;
-	return used;
-}
-
-static void share_files(void)
-{
-	size_t unshared = 0;
-
-	table_for_each(fd, file)
-		unshared += !kin_of(file)->cell;
-	kin_reserve(unshared);
-	table_for_each(fd, file) {
-		struct sock *sock = as_sock(file);
-		struct set *set = as_set(file);
-
-		if (sock)
-			kin_share(&sock->stream.kin, is_in_use(sock));
-		else
-			kin_share(&set->kin, !set->inherited);
-	}
-}
-
-static bool lacks_cells(void)
-{
-	table_for_each(fd, file)
-		if (!kin_of(file)->cell)
-			return true;
-	return false;
-}
-
-static void lock_for_fork(void)
-{
-	lock(&pump_loading);
-	lock(&table_lock);
-	lock(&kin_lock);
-}
-
-static void unlock_after_fork(void)
-{
-	unlock(&kin_lock);
-	unlock(&table_lock);
-	unlock(&pump_loading);
-}
-
-void process_before_fork(void)
-{
-	int saved = errno;
-
-	forking = is_active();
-	if (!forking)
-		return;
-	guard_enter();
-	lock_for_fork();
-	share_files();
-	/* With no memory to tell each other what they do, neither process may leave the kernel. */
-	if (lacks_cells()) {
-		unlock_after_fork();
-		abandon(REASON_MEMORY);
-		lock_for_fork();
-	}
-	lock(&hidden_lock);
-	lock(&pool_lock);
-	errno = saved;
-}
-
-static void finish_fork(void)
-{
-	unlock(&pool_lock);
-	unlock(&hidden_lock);
-	unlock_after_fork();
-	forking = false;
-}
-
-void process_after_fork_in_parent(void)
-{
-	if (!forking)
-		return;
-	finish_fork();
-	if (daemonizing)
-		leave_relatives();
-	guard_leave();
-}
-
-void process_after_fork_in_child(void)
-{
-	if (!forking)
-		return;
-
-	int saved = errno;
-
-	finish_fork();
-	table_adopt_process();
-	hidden_drop_all();
-	service_forget();
-	poll_forget();
-	table_forget_pools();
-	set_forget_pools();
-	table_for_each(fd, file) {
-		struct sock *sock = as_sock(file);
-
-		if (!sock) {
-			set_forget(as_set(file));
-			continue;
-		}
-		watches_forget(sock);
-		stream_forget(&sock->stream, fd);
-	}
-	daemonizing = false;
-	threads = 1;
-	pthread_setspecific(thread_key, &thread_key);
-	errno = saved;
-	guard_leave();
 }
 
 bool process_is_interrupted(const sigset_t *mask)
@@ -393,6 +233,12 @@ static void count_thread(void)
 {
 	if (!pthread_getspecific(thread_key) && pthread_setspecific(thread_key, &thread_key) == 0)
 		threads++;
+}
+
+void process_forget_threads(void)
+{
+	threads = 1;
+	pthread_setspecific(thread_key, &thread_key);
 }
 
 void owner_service_wanted(void)

@@ -49,6 +49,11 @@ void process_before_fork(void);
 void process_after_fork_in_parent(void);
 void process_after_fork_in_child(void);
 
+/* Inside the guard, for the fork handlers and the exit. */
+void process_abandon_guarded(enum reason reason);
+void process_leave_relatives(void);
+void process_forget_threads(void);
+
 /* Inside the guard: whether a handler that was put off should end a wait with this mask, or NULL. */
 bool process_is_interrupted(const sigset_t *mask);
 /* Waits for one descriptor as a blocking call on it would, under SA_RESTART too. 0 or a negative errno. */

@@ -10,12 +10,12 @@
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/bell.h"
 #include "rstream/stream/offer.h"
+#include "rstream/stream/release.h"
+#include "rstream/stream/replay.h"
 #include "rstream/stream/spin.h"
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
 enum { MOST_QUEUED_AT_START = 16 << 10 };
-
-static const uint64_t BACKLOG_PATIENCE = 2 * SECOND, LONG_STAY = 5 * SECOND, WAKE_UP_TIME = 200 * MICROSECOND;
 
 void epoch_wake_futex(_Atomic uint32_t *ticket)
 {
@@ -57,7 +57,7 @@ void epoch_leave(struct stream *stream, enum reason reason, enum urgency urgency
 	epoch->tx_leaving = true;
 }
 
-static void distrust(struct stream *stream)
+void epoch_distrust(struct stream *stream)
 {
 	stream->link->state = LINK_CORRUPT;
 	stream->epoch.state.lost = stream->epoch.orphaned = true;
@@ -123,11 +123,6 @@ static void read_board(struct stream *stream)
 		stream->link->state = LINK_CORRUPT;
 }
 
-static void mark_hazard(struct stream *stream)
-{
-	kin_grip(&stream->kin, GRIP_HAZARD, 0);
-}
-
 static void observe_shm(struct stream *stream)
 {
 	struct epoch *epoch = &stream->epoch;
@@ -141,7 +136,7 @@ static void observe_shm(struct stream *stream)
 	/* The writer may have started since the look above. */
 	read_board(stream);
 	if (bounds.from != bounds.to)
-		mark_hazard(stream);
+		epoch_mark_hazard(stream);
 	if (!handback_bound(&epoch->state, bounds.from, bounds.to, stream->link))
 		stream->link->state = LINK_CORRUPT;
 }
@@ -163,7 +158,7 @@ static void observe(struct stream *stream)
 			observe_shm(stream);
 	}
 	if (link->state == LINK_CORRUPT)
-		distrust(stream);
+		epoch_distrust(stream);
 	if ((epoch->orphaned || epoch_heard(stream, NOTICE_GONE)) && !epoch->rx_done && !epoch->state.lost)
 		handback_orphan(&epoch->state, on_shm && shm_claim_salvage(&stream->shm));
 }
@@ -218,151 +213,6 @@ static void upgrade(struct stream *stream)
 		state->mine.flags |= NOTICE_ARRIVED;
 }
 
-static void freeze_tx(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	struct notice *mine = &epoch->state.mine;
-	struct link *link = stream->link;
-	bool on_shm = stream_is_on_shm(stream);
-
-	if (on_shm)
-		shm_freeze_tx(&stream->shm);
-	else
-		link->ops->refresh_tx(link);
-	mine->from = on_shm ? link->acked : handback_replay_from(&epoch->state, link);
-	mine->to = link->written;
-
-	bool residue = mine->from != mine->to;
-
-	/* A dead reader on a fabric may have consumed any part of the residue, for an heir that reads on. */
-	if (residue && !on_shm && epoch->orphaned && !epoch_heard(stream, NOTICE_STOP))
-		epoch->state.lost = true;
-	if (residue)
-		mark_hazard(stream);
-	if (link->state == LINK_CORRUPT)
-		distrust(stream);
-	/* The descriptor may have been closed past our sight, and be another file by now. */
-	if (epoch->state.lost || (residue && anchor_inode(stream->fd) != stream->search.inode)) {
-		mine->flags |= NOTICE_GONE;
-		return;
-	}
-	mine->flags |= NOTICE_REPLAYING;
-	epoch->replayed = !on_shm || shm_claim_replay(&stream->shm) ? mine->from : mine->to;
-}
-
-/* A killed reader's kernel sent a FIN, where with these bytes unread it would have sent a reset. */
-static void notice_unread_at_death(struct stream *stream)
-{
-	if (stream->epoch.reason == REASON_PEER_DIED && anchor_poll(stream->fd) & POLLERR)
-		stream->error = ECONNRESET;
-}
-
-static void replay(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	struct notice *mine = &epoch->state.mine;
-	struct link *link = stream->link;
-
-	for (size_t length; (length = mine->to + epoch->unpublished - epoch->replayed);) {
-		const uint8_t *bytes = link_span(link, link->tx_ring, epoch->replayed - link->tx_origin, &length);
-		long sent = anchor_replay(stream->fd, bytes, length);
-
-		if (sent == -EAGAIN)
-			return;
-		if (sent < 0) {
-			epoch_save_error(stream, sent);
-			mine->flags |= NOTICE_GONE;
-			return;
-		}
-		epoch->replayed += sent;
-	}
-	mine->flags |= NOTICE_REPLAYED;
-	if (mine->from != mine->to)
-		notice_unread_at_death(stream);
-}
-
-static bool is_tx_done(const struct stream *stream)
-{
-	return epoch_said(stream, NOTICE_REPLAYED | NOTICE_GONE);
-}
-
-static void hand_back_tx(struct stream *stream)
-{
-	if (!stream->epoch.tx_leaving || is_tx_done(stream))
-		return;
-	if (!epoch_said(stream, NOTICE_REPLAYING))
-		freeze_tx(stream);
-	if (!is_tx_done(stream))
-		replay(stream);
-}
-
-static void discard_overlap(struct stream *stream)
-{
-	struct handback *state = &stream->epoch.state;
-
-	/* Until the writer has claimed its replay, what the anchor brings may be from the heir of a dead one. */
-	if (!epoch_heard(stream, NOTICE_REPLAYING) || stream->epoch.aborted)
-		return;
-	for (uint64_t overlap; (overlap = handback_overlap(state, stream->link));) {
-		long taken = sys(recvfrom, stream->fd, NULL, overlap, MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
-
-		if (taken == -EAGAIN)
-			return;
-		/* An anchor that has ended repeats nothing more. */
-		epoch_save_error(stream, taken);
-		state->anchor_read += taken > 0 ? (uint64_t)taken : overlap;
-	}
-}
-
-static bool residue_has_landed(const struct stream *stream)
-{
-	const struct handback *state = &stream->epoch.state;
-
-	return state->anchor_read + anchor_unread(stream->fd) >= state->theirs.start + (state->to - state->from);
-}
-
-/* A writer whose replay waits for us to read cannot finish while we wait for it. */
-static bool waits_on_backlog(const struct stream *stream)
-{
-	const struct epoch *epoch = &stream->epoch;
-
-	return epoch->urgency >= URGENCY_QUIET && !epoch->state.lost && epoch_heard(stream, NOTICE_REPLAYING) &&
-	       !handback_overlap(&epoch->state, stream->link) && clock_now() - epoch->leaving_since > BACKLOG_PATIENCE;
-}
-
-static void hand_back_rx(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	struct handback *state = &epoch->state;
-
-	if (epoch->urgency && !epoch_said(stream, NOTICE_STOP)) {
-		state->mine.flags |= NOTICE_STOP;
-		state->mine.consumed = stream->link->consumed;
-	}
-	if (epoch->rx_done || (!epoch->urgency && !state->bounded))
-		return;
-	discard_overlap(stream);
-	if (handback_anchor_suffices(state, stream->link))
-		epoch->rx_done =
-			!link_unread(stream->link) || epoch->urgency >= URGENCY_QUIET || residue_has_landed(stream);
-	else
-		epoch->rx_done = waits_on_backlog(stream);
-}
-
-static void apply_shutdowns(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	bool rx = epoch->pending_shutdown & 1 << RX && (epoch->rx_done || !stream->link);
-	bool tx = epoch->pending_shutdown & 1 << TX && is_tx_done(stream);
-
-	/* An end of stream after lost bytes would be a lie. */
-	if (tx && epoch->state.lost)
-		epoch_abort(stream);
-	if (rx || tx)
-		sys(shutdown, stream->fd, rx && tx ? SHUT_RDWR : rx ? SHUT_RD : SHUT_WR);
-	epoch->pending_shutdown &= ~(rx << RX | tx << TX);
-}
-
 static void choose_routes(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
@@ -375,7 +225,7 @@ static void choose_routes(struct stream *stream)
 		else if (!state->bounded && !epoch->urgency && epoch_heard(stream, NOTICE_STARTED) &&
 			 state->anchor_read == state->theirs.start)
 			rx = steady;
-		if (is_tx_done(stream) || !epoch_said(stream, NOTICE_STARTED))
+		if (epoch_is_tx_done(stream) || !epoch_said(stream, NOTICE_STARTED))
 			tx = ROUTE_KERNEL;
 		else if (handback_may_publish(state))
 			tx = steady;
@@ -384,119 +234,6 @@ static void choose_routes(struct stream *stream)
 		anchor_acknowledge(stream->fd);
 	store_relaxed(&stream->route[RX], rx);
 	store_relaxed(&stream->route[TX], tx);
-}
-
-void epoch_report(struct stream *stream)
-{
-	if (stream->link && report_wanted()) {
-		uint64_t traffic = stream->link->written + stream->link->consumed;
-
-		report_bytes(settings.transports[stream->epoch.transport].path, traffic - stream->reported);
-		stream->reported = traffic;
-	}
-}
-
-static void leave_channel(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-
-	if (!epoch->channel)
-		return;
-	channel_unseat(epoch->channel, epoch->handle);
-	epoch->channel = NULL;
-	stream_notify(stream);
-	stream_post(stream);
-}
-
-static void leave_link(struct stream *stream)
-{
-	struct link *link = stream->link;
-
-	if (!link)
-		return;
-	epoch_report(stream);
-	stream_notify(stream); /* while the futex in the link's memory is still there */
-	stream->link = NULL;
-	stream->row->transport = (struct transport){ 0 };
-	offer_free_link(stream, link);
-}
-
-static enum reason final_reason(const struct stream *stream)
-{
-	const struct epoch *epoch = &stream->epoch;
-	enum reason theirs = epoch_peers_reason(epoch->state.theirs.reason);
-
-	/* The link shows that the peer has left before its notice says why. */
-	if ((epoch->reason == REASON_LINK_FAILED || epoch->reason == REASON_PEER_LEFT) && epoch->state.theirs.reason)
-		return theirs;
-	return epoch->reason ?: REASON_CLOSED;
-}
-
-static void release(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	enum reason reason = final_reason(stream);
-	bool next_transport = offer_blames_transport(reason);
-
-	if (stream->enrolled)
-		loop_unwatch(stream->fd);
-	leave_channel(stream);
-	leave_link(stream);
-	apply_shutdowns(stream);
-	store_relaxed(&stream->route[RX], ROUTE_KERNEL);
-	store_relaxed(&stream->route[TX], ROUTE_KERNEL);
-	stream->error = 0;
-	stream->phase = PHASE_COLD;
-	owner_disengage(stream);
-	kin_grip(&stream->kin, GRIP_NONE, 0);
-	if (next_transport) {
-		stream->failed_transports |= 1U << epoch->transport;
-		stream->transport_reason = reason;
-	}
-	if ((next_transport || reason == REASON_UPGRADING) && !stream->pin && stream->enrolled) {
-		stream->phase = PHASE_SEEKING;
-		stream->gate &= ~GATE_ENGAGED;
-		stream_explain(stream, reason);
-		stream_notify(stream);
-	} else {
-		if (clock_now() - epoch->began > LONG_STAY)
-			stream->failures = 0;
-		stream_rest(stream, reason);
-	}
-	epoch->urgency = URGENCY_NONE;
-}
-
-void epoch_abandon(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	bool unread = stream->link && link_unread(stream->link) && !epoch->rx_done;
-	bool may_be_read_on = !epoch->closing || stream->kin.cell;
-
-	if (!is_tx_done(stream) || (may_be_read_on && (epoch->state.lost || stream->error || !epoch->rx_done)))
-		anchor_abort(stream->fd, false);
-	else if (unread || epoch->state.lost)
-		anchor_reset_on_close(stream->fd);
-	epoch->pending_shutdown = 0;
-	release(stream);
-}
-
-/* What an urgent hand-back does with a stream that the anchor alone cannot serve. */
-static void settle_remains(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	bool stuck = epoch->state.lost || epoch->state.salvaging || epoch->rx_done;
-
-	if (!stuck || !is_tx_done(stream))
-		return;
-	if (epoch->urgency == URGENCY_FORCED) {
-		epoch_abandon(stream);
-		return;
-	}
-	if (epoch->state.lost)
-		epoch_abort(stream);
-	if (!epoch->state.salvaging || epoch->rx_done)
-		leave_link(stream);
-	leave_channel(stream);
 }
 
 static uint64_t fingerprint(const struct stream *stream)
@@ -521,18 +258,18 @@ void epoch_step(struct stream *stream)
 	if (stream->link) {
 		observe(stream);
 		upgrade(stream);
-		hand_back_tx(stream);
-		hand_back_rx(stream);
+		replay_send(stream);
+		replay_receive(stream);
 		if (epoch->told != epoch->state.mine.flags)
 			epoch_tell(stream);
-		apply_shutdowns(stream);
+		release_shutdowns(stream);
 	}
-	if (is_tx_done(stream) && (epoch->rx_done || epoch->aborted) && !stream->error) {
-		release(stream);
+	if (epoch_is_tx_done(stream) && (epoch->rx_done || epoch->aborted) && !stream->error) {
+		release_stream(stream);
 		return;
 	}
 	if (epoch->urgency >= URGENCY_QUIET)
-		settle_remains(stream);
+		release_remains(stream);
 	if (!stream_is_engaged(stream))
 		return;
 	choose_routes(stream);
@@ -542,47 +279,6 @@ void epoch_step(struct stream *stream)
 		if (epoch->urgency)
 			stream_post(stream);
 	}
-}
-
-/* The reader is likely to be just about to take our last bytes from the link, which is cheaper than a replay. */
-static void let_reader_finish(struct stream *stream)
-{
-	static _Atomic uint64_t resume_at; /* so that closing many slow streams stays quick */
-	struct link *link = stream->link;
-	uint64_t now = clock_now();
-
-	if (stream->route[TX] != ROUTE_SHM || now < resume_at)
-		return;
-	for (shm_refresh_tx(link); link->acked != link->written; shm_refresh_tx(link)) {
-		if (!clock_left(now + WAKE_UP_TIME)) {
-			resume_at = now + 50 * WAKE_UP_TIME;
-			return;
-		}
-		sys(sched_yield);
-	}
-}
-
-void epoch_close(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
-	bool shared = stream->kin.cell, resets = !shared && anchor_resets_on_close(stream->fd);
-
-	let_reader_finish(stream);
-	epoch->closing = true;
-	epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
-	epoch_step(stream);
-	if (!stream_is_engaged(stream))
-		return;
-	/* With no heir, unread bytes mean a reset; and having read none, we cannot be sent any twice. */
-	if (!shared && stream->link &&
-	    (resets || link_unread(stream->link) || (is_tx_done(stream) && !stream->link->consumed))) {
-		epoch_abandon(stream);
-		return;
-	}
-	if (!shared)
-		epoch->pending_shutdown |= 1 << TX;
-	epoch_leave(stream, REASON_CLOSED, URGENCY_FORCED);
-	epoch_step(stream);
 }
 
 enum reason epoch_begin(struct stream *stream, struct channel *channel, struct link *link, unsigned transport)
@@ -682,5 +378,5 @@ void epoch_peer_died(struct stream *stream)
 		epoch_orphan(stream, REASON_PEER_DIED);
 	}
 	if (stream_is_engaged(stream))
-		leave_channel(stream);
+		release_channel(stream);
 }

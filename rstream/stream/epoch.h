@@ -20,15 +20,11 @@ void epoch_tell(struct stream *stream);
 void epoch_step(struct stream *stream);
 /* Asks for a hand-back of both directions, which the next step begins. */
 void epoch_leave(struct stream *stream, enum reason reason, enum urgency urgency);
-/* The program has closed the socket. The stream stays engaged if the anchor must outlive that. */
-void epoch_close(struct stream *stream);
-/* Ends the epoch now, with a reset if that is what it takes to be right. */
-void epoch_abandon(struct stream *stream);
+/* Gives up a link on which the peer has broken the protocol. */
+void epoch_distrust(struct stream *stream);
 /* Resets a connection that has lost bytes, and owes the reader the error. */
 void epoch_abort(struct stream *stream);
 void epoch_save_error(struct stream *stream, long result);
-/* Moves the fast bytes so far into the report. */
-void epoch_report(struct stream *stream);
 /* What a reason that the peer gave means at this end. */
 enum reason epoch_peers_reason(unsigned reason);
 
@@ -44,4 +40,15 @@ static inline bool epoch_said(const struct stream *stream, uint32_t flags)
 static inline bool epoch_heard(const struct stream *stream, uint32_t flags)
 {
 	return stream->epoch.state.theirs.flags & flags;
+}
+
+static inline bool epoch_is_tx_done(const struct stream *stream)
+{
+	return epoch_said(stream, NOTICE_REPLAYED | NOTICE_GONE);
+}
+
+/* From here on an heir could not tell what the anchor lacks or repeats. */
+static inline void epoch_mark_hazard(struct stream *stream)
+{
+	kin_grip(&stream->kin, GRIP_HAZARD, 0);
 }

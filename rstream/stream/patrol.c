@@ -5,6 +5,7 @@
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/local.h"
+#include "rstream/stream/release.h"
 
 enum { STALLED_TICKS = 3 };
 
@@ -93,7 +94,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 	uint64_t limit = settings.idle * SECOND,
 		 tick = report_wanted() ? REPORT_TICK : least(IDLE_TICK, most(limit / 4, REPORT_TICK));
 
-	epoch_report(stream);
+	release_report(stream);
 	if (traffic != epoch->traffic && stream->link->state != LINK_CONNECTING) {
 		epoch->traffic = traffic;
 		epoch->active_at = now;
@@ -138,8 +139,8 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 
 	/* An heir that waits for this hand-back is worth any wait, and so are bytes that the anchor has yet to take. */
 	if (epoch->closing && now - epoch->leaving_since > LINGER && !kin_is_contested(&stream->kin) &&
-	    epoch_said(stream, NOTICE_REPLAYED | NOTICE_GONE))
-		epoch_abandon(stream);
+	    epoch_is_tx_done(stream))
+		release_by_force(stream);
 	return epoch->urgency >= URGENCY_QUIET && epoch->channel ? now + SUSPECT_PATIENCE : NEVER;
 }
 

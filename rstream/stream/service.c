@@ -17,6 +17,7 @@
 #include "rstream/stream/offer.h"
 #include "rstream/stream/patrol.h"
 #include "rstream/stream/pump.h"
+#include "rstream/stream/release.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/seek.h"
 
@@ -82,8 +83,8 @@ static void withdraw(struct stream *stream)
 static bool needs_service(const struct stream *stream)
 {
 	return stream->phase == PHASE_SEEKING ||
-	       (stream_is_engaged(stream) && (stream->epoch.channel || !service_is_stopping() ||
-					      !epoch_said(stream, NOTICE_REPLAYED | NOTICE_GONE)));
+	       (stream_is_engaged(stream) &&
+		(stream->epoch.channel || !service_is_stopping() || !epoch_is_tx_done(stream)));
 }
 
 static void stop_stream(struct stream *stream, uint64_t now)
@@ -91,7 +92,7 @@ static void stop_stream(struct stream *stream, uint64_t now)
 	stream_hand_back(stream, service.stop_reason, URGENCY_QUIET);
 	if (stream_is_engaged(stream) && now >= service.stop_deadline) {
 		stream->epoch.closing = true;
-		epoch_abandon(stream);
+		release_by_force(stream);
 	}
 }
 

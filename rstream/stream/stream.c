@@ -13,6 +13,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
+#include "rstream/stream/release.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/service.h"
 
@@ -367,9 +368,9 @@ static bool linger(struct stream *stream)
 static void finish_closing(struct stream *stream)
 {
 	if (stream_is_engaged(stream))
-		epoch_close(stream);
+		release_for_close(stream);
 	if (stream_is_engaged(stream) && !linger(stream) && !stream_await_release(stream, clock_now() + CLOSE_PATIENCE))
-		epoch_abandon(stream);
+		release_by_force(stream);
 	if (stream_is_engaged(stream))
 		anchor_close_at_once(stream->fd);
 	else if (stream->lingering)

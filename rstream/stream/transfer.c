@@ -150,7 +150,7 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 		}
 		/* The peer replays from an earlier offset, and we discard the overlap; an heir would not know to. */
 		if (!link->ops->release(link, moved)) {
-			kin_grip(&stream->kin, GRIP_HAZARD, 0);
+			epoch_mark_hazard(stream);
 			link->consumed += moved;
 		}
 		transfer_count(&stream->row->fast_received, moved);

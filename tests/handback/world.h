@@ -1,5 +1,5 @@
 /*
- * One direction of one epoch, as a writer and a reader that use the hand-back core the way rstream/stream/epoch.c does.
+ * One direction of one epoch, as a writer and a reader that use the hand-back core as epoch.c and replay.c do.
  * Each move is at most one access to what they share, so the orders of the moves are all the interleavings there are.
  * A byte's value is its offset in the stream.
  */

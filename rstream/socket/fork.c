@@ -1,0 +1,167 @@
+/* fork: the parent gives each file a shared cell, and the child forgets all that the parent had going. */
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/pool.h"
+#include "rstream/socket/poll.h"
+#include "rstream/socket/process.h"
+#include "rstream/socket/set.h"
+#include "rstream/stream/pump.h"
+#include "rstream/stream/service.h"
+
+static THREAD_LOCAL bool daemonizing, forking;
+
+static struct kin *kin_of(struct file *file)
+{
+	return as_sock(file) ? &as_sock(file)->stream.kin : &container_of(file, struct set, file)->kin;
+}
+
+void process_leave_relatives(void)
+{
+	table_for_each(fd, file) {
+		struct sock *sock = as_sock(file);
+
+		if (!kin_of(file)->cell)
+			continue;
+		if (sock)
+			sock->stream.gate |= GATE_UNCLAIMED;
+		else
+			container_of(file, struct set, file)->inherited = true;
+		kin_leave(kin_of(file));
+	}
+}
+
+void process_daemonize(bool leaving)
+{
+	daemonizing = leaving;
+	if (leaving)
+		process_suspend(REASON_SHARED, false);
+	else
+		process_resume();
+}
+
+bool process_is_forking(void)
+{
+	return forking;
+}
+
+/* Whether this process goes on using the socket without a further call to say so. */
+static bool is_in_use(struct sock *sock)
+{
+	struct stream *stream = &sock->stream;
+	uint64_t gate = atomic_fetch_or(&stream->gate, GATE_UNCLAIMED);
+	bool used = !(gate & GATE_UNCLAIMED) && (GATE_COUNT(gate, RX) || GATE_COUNT(gate, TX) || sock->watches ||
+						 stream->kin.grip || load_relaxed(&stream->busy_at) == NEVER);
+
+	if (used)
+		stream->gate &= ~GATE_UNCLAIMED;
+	return used;
+}
+
+static void share_files(void)
+{
+	size_t unshared = 0;
+
+	table_for_each(fd, file)
+		unshared += !kin_of(file)->cell;
+	kin_reserve(unshared);
+	table_for_each(fd, file) {
+		struct sock *sock = as_sock(file);
+		struct set *set = as_set(file);
+
+		if (sock)
+			kin_share(&sock->stream.kin, is_in_use(sock));
+		else
+			kin_share(&set->kin, !set->inherited);
+	}
+}
+
+static bool lacks_cells(void)
+{
+	table_for_each(fd, file)
+		if (!kin_of(file)->cell)
+			return true;
+	return false;
+}
+
+static void lock_for_fork(void)
+{
+	lock(&pump_loading);
+	lock(&table_lock);
+	lock(&kin_lock);
+}
+
+static void unlock_after_fork(void)
+{
+	unlock(&kin_lock);
+	unlock(&table_lock);
+	unlock(&pump_loading);
+}
+
+void process_before_fork(void)
+{
+	int saved = errno;
+
+	forking = load_relaxed(&table_open) && !guard.depth;
+	if (!forking)
+		return;
+	guard_enter();
+	lock_for_fork();
+	share_files();
+	/* With no memory to tell each other what they do, neither process may leave the kernel. */
+	if (lacks_cells()) {
+		unlock_after_fork();
+		process_abandon_guarded(REASON_MEMORY);
+		lock_for_fork();
+	}
+	lock(&hidden_lock);
+	lock(&pool_lock);
+	errno = saved;
+}
+
+static void finish_fork(void)
+{
+	unlock(&pool_lock);
+	unlock(&hidden_lock);
+	unlock_after_fork();
+	forking = false;
+}
+
+void process_after_fork_in_parent(void)
+{
+	if (!forking)
+		return;
+	finish_fork();
+	if (daemonizing)
+		process_leave_relatives();
+	guard_leave();
+}
+
+void process_after_fork_in_child(void)
+{
+	if (!forking)
+		return;
+
+	int saved = errno;
+
+	finish_fork();
+	table_adopt_process();
+	hidden_drop_all();
+	service_forget();
+	poll_forget();
+	table_forget_pools();
+	set_forget_pools();
+	table_for_each(fd, file) {
+		struct sock *sock = as_sock(file);
+
+		if (!sock) {
+			set_forget(as_set(file));
+			continue;
+		}
+		watches_forget(sock);
+		stream_forget(&sock->stream, fd);
+	}
+	daemonizing = false;
+	process_forget_threads();
+	errno = saved;
+	guard_leave();
+}
