@@ -398,6 +398,7 @@ void session_close_all(struct network *base)
 	struct pollfd activity = { .fd = loop->epoll_fd, .events = POLLIN };
 	uint64_t start = loop_now();
 
+	loop_prepare_sleep(loop);
 	for (loop_survey(loop); loop_now() - start < linger_time(network); loop_survey(loop))
 		poll(&activity, 1, LINGER_FOR_FINISH / MILLISECOND);
 	while (!list_empty(&network->closing))

@@ -35,6 +35,7 @@ struct udp_port {
 	struct port port;
 	struct watch watch;
 	bool offloads;
+	bool was_empty; /* then one packet is all that is likely, and asking for more would cost time */
 };
 
 static void prepare(struct udp_buffers *buffers, int i)
@@ -68,16 +69,18 @@ static void take_message(struct port *port, struct msghdr *message, size_t lengt
 static bool receive_batch(struct udp_port *udp)
 {
 	struct udp_buffers *buffers = udp->port.network->buffers;
-	int count = recvmmsg(udp->watch.fd, buffers->messages, RECEIVE_BATCH, MSG_DONTWAIT, NULL);
+	int wanted = udp->was_empty ? 1 : RECEIVE_BATCH;
+	int count = recvmmsg(udp->watch.fd, buffers->messages, wanted, MSG_DONTWAIT, NULL);
 	uint64_t now = count > 0 ? loop_now() : 0;
 
+	udp->was_empty = count < 0;
 	if (count < 0)
 		return errno == EAGAIN;
 	for (int i = 0; i < count; i++) {
 		take_message(&udp->port, &buffers->messages[i].msg_hdr, buffers->messages[i].msg_len, now);
 		prepare(buffers, i);
 	}
-	return count < RECEIVE_BATCH;
+	return count < wanted;
 }
 
 /* Only "port unreachable" is final. Other errors pass, or run into the retry limit. */

@@ -38,6 +38,7 @@ static void *progress_thread(void *argument)
 	while (poll(fds, 2, -1) < 0 || !fds[0].revents) {
 		loop_lock(&fabric->loop);
 		loop_survey(&fabric->loop);
+		loop_prepare_sleep(&fabric->loop);
 		loop_unlock(&fabric->loop);
 	}
 	return NULL;

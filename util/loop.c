@@ -10,6 +10,11 @@ enum { EVENT_BATCH = 64, STREAK_NEEDED = 4 };
 
 /* How long the other descriptors may go unseen while a spinning caller reads the favourite directly. */
 #define SURVEY_INTERVAL (25 * MICROSECOND)
+/*
+ * A spinning caller runs the timers itself, and a timerfd that keeps firing would slow it by a seventh in a virtual
+ * machine. The timerfd is then set this much late, in case the caller stops without saying so.
+ */
+#define SPINNING_SLACK (4 * MILLISECOND)
 
 uint64_t random_identifier(void)
 {
@@ -90,6 +95,17 @@ static void set_clock(struct loop *loop, uint64_t deadline)
 	timerfd_settime(loop->clock.fd, TFD_TIMER_ABSTIME, &when, NULL);
 }
 
+static uint64_t clock_wanted(const struct loop *loop)
+{
+	return loop->timers ? loop->timers->deadline + (loop->spinning ? SPINNING_SLACK : 0) : NO_DEADLINE;
+}
+
+static void advance_clock(struct loop *loop)
+{
+	if (clock_wanted(loop) < loop->clock_deadline)
+		set_clock(loop, clock_wanted(loop));
+}
+
 void timer_start(struct loop *loop, struct timer *timer, uint64_t deadline)
 {
 	if (deadline == NO_DEADLINE || (timer->deadline && timer->deadline <= deadline))
@@ -97,24 +113,28 @@ void timer_start(struct loop *loop, struct timer *timer, uint64_t deadline)
 	timer_stop(loop, timer);
 	timer->deadline = larger(deadline, 1);
 	loop->timers = meld(loop->timers, timer);
-	if (timer->deadline < loop->clock_deadline)
-		set_clock(loop, timer->deadline);
+	advance_clock(loop);
 }
 
-static void expire_timers(struct watch *watch, uint32_t events)
+static void expire_timers(struct loop *loop, uint64_t now)
 {
-	struct loop *loop = owner_of(watch, struct loop, clock);
-	uint64_t now = loop_now();
-
-	(void)events;
-	loop->clock_deadline = 0; /* the clock is set once, below */
 	while (loop->timers && loop->timers->deadline <= now) {
 		struct timer *timer = loop->timers;
 
 		timer_stop(loop, timer);
 		timer->expired(timer);
 	}
-	set_clock(loop, loop->timers ? loop->timers->deadline : NO_DEADLINE);
+}
+
+static void clock_ready(struct watch *watch, uint32_t events)
+{
+	struct loop *loop = owner_of(watch, struct loop, clock);
+
+	(void)events;
+	loop->clock_deadline = 0; /* the clock is set once, after the tasks have started their timers */
+	expire_timers(loop, loop_now());
+	loop_run_tasks(loop);
+	set_clock(loop, clock_wanted(loop));
 }
 
 int loop_watch(struct loop *loop, struct watch *watch, uint32_t events)
@@ -143,7 +163,7 @@ int loop_open(struct loop *loop)
 {
 	int error;
 
-	*loop = (struct loop){ .clock.ready = expire_timers, .clock_deadline = NO_DEADLINE };
+	*loop = (struct loop){ .clock.ready = clock_ready, .clock_deadline = NO_DEADLINE };
 	list_init(&loop->tasks);
 	loop->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	if (loop->epoll_fd < 0)
@@ -211,29 +231,32 @@ void loop_survey(struct loop *loop)
 	loop_run_tasks(loop);
 	survey(loop);
 	loop_run_tasks(loop);
-	loop->last_survey = 0;
 }
 
-/* Reading the one busy descriptor directly saves the epoll_wait on each message. */
-static bool may_guess(struct loop *loop)
+void loop_prepare_sleep(struct loop *loop)
 {
-	uint64_t now;
-
-	if (!loop->favourite || loop->streak < STREAK_NEEDED)
-		return false;
-	now = loop_now();
-	if (now - loop->last_survey < SURVEY_INTERVAL)
-		return true;
-	loop->last_survey = now;
-	return false;
+	loop_run_tasks(loop);
+	loop->last_survey = 0;
+	loop->spinning = false;
+	advance_clock(loop);
 }
 
 void loop_progress(struct loop *loop)
 {
+	uint64_t now = loop_now();
+	bool soon_after = now - loop->last_survey < SURVEY_INTERVAL;
+	bool timers_due = loop->timers && loop->timers->deadline <= now;
+
 	loop_run_tasks(loop);
-	if (may_guess(loop))
+	loop->spinning |= soon_after;
+	/* Reading the one busy descriptor directly saves the epoll_wait on each message. */
+	if (soon_after && loop->favourite && loop->streak >= STREAK_NEEDED) {
 		loop->favourite->ready(loop->favourite, EPOLLIN);
-	else
+	} else {
+		loop->last_survey = now;
 		survey(loop);
+	}
+	if (timers_due)
+		expire_timers(loop, now);
 	loop_run_tasks(loop);
 }

@@ -45,6 +45,7 @@ struct loop {
 	struct watch *favourite; /* the only watch that was ready, `streak` times running */
 	unsigned streak;
 	uint64_t last_survey;
+	bool spinning; /* progress has been driven in a tight loop since the last sleep */
 };
 
 uint64_t loop_now(void);
@@ -56,8 +57,10 @@ void loop_close(struct loop *loop);
 void loop_run_tasks(struct loop *loop);
 /* Does what is ready, without blocking. When nothing is, it makes one system call. */
 void loop_progress(struct loop *loop);
-/* The same, but sure to look at every descriptor. It comes before any sleep. */
+/* The same, but sure to look at every descriptor. */
 void loop_survey(struct loop *loop);
+/* Makes sure that the epoll descriptor is readable as soon as there is work. */
+void loop_prepare_sleep(struct loop *loop);
 int loop_watch(struct loop *loop, struct watch *watch, uint32_t events);
 void loop_close_watch(struct loop *loop, struct watch *watch);
 /* Makes the timer expire no later than `deadline`. A timer that is already due earlier stays as it is. */

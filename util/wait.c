@@ -132,14 +132,19 @@ int waiter_block(struct waiter *waiter, int timeout, bool (*done)(void *argument
 	while (!error && !done(argument)) {
 		uint64_t now;
 
-		loop_survey(loop);
+		if (spins) {
+			loop_progress(loop);
+		} else {
+			loop_survey(loop);
+			loop_prepare_sleep(loop);
+		}
 		if (done(argument))
 			break;
 		now = loop_now();
-		if (now >= deadline)
+		if (now >= deadline && !spins)
 			return -FI_ETIMEDOUT;
 		if (spins) {
-			spins--;
+			spins = now < deadline ? spins - 1 : 0;
 			loop_unlock(loop);
 			loop_lock(loop);
 		} else if (waiter->polling) {
@@ -247,8 +252,7 @@ int wait_try(struct fid_fabric *fid, struct fid **fids, int count)
 	int error = 0;
 
 	loop_lock(&fabric->loop);
-	loop_run_tasks(&fabric->loop);
-	fabric->loop.last_survey = 0;
+	loop_prepare_sleep(&fabric->loop);
 	for (int i = 0; i < count && !error; i++) {
 		struct waiter *waiter = waiter_of(fids[i]);
 
