@@ -13,6 +13,7 @@ EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
 
 __attribute__((constructor)) static void start(void)
 {
+	guard_sees_handlers = true;
 	engine_start();
 }
 

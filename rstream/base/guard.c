@@ -117,6 +117,8 @@ int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction
 	return 0;
 }
 
+bool guard_sees_handlers;
+
 bool guard_has_handlers(void)
 {
 	return load_relaxed(&real_sigaction);

@@ -47,4 +47,6 @@ typedef int sigaction_function(int, const struct sigaction *, struct sigaction *
 /* sigaction, with the program's handler installed behind the guard. */
 int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real);
 bool guard_has_handlers(void);
+/* Set by the preload, through which every handler is installed. */
+extern bool guard_sees_handlers;
 bool guard_in_handler(void);

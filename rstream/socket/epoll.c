@@ -257,17 +257,20 @@ static void stop_sleeping(void *pointer)
 static long sleep_in_kernel(struct wait *wait)
 {
 	static _Atomic bool old_kernel;
-	struct pollfd entry = { .fd = wait->fd, .events = POLLIN };
+	struct pollfd entries[2] = { { .fd = wait->fd, .events = POLLIN } };
 	long direct[7] = { SYS_epoll_pwait2,	 wait->fd,	   (long)wait->events, wait->capacity,
 			   (long)&guard.timeout, (long)wait->mask, _NSIG / 8 };
-	long indirect[7] = { SYS_ppoll, (long)&entry, 1, (long)&guard.timeout, (long)wait->mask, _NSIG / 8 };
-	long found = old_kernel ? -ENOSYS : ready_sleep(direct, wait->deadline, stop_sleeping, wait->set);
+	long found;
 
-	if (found != -ENOSYS && found != -EPERM)
-		return found;
-	old_kernel = true;
-	found = ready_sleep(indirect, wait->deadline, stop_sleeping, wait->set);
-	return found <= 0 ? found : sys(epoll_pwait, wait->fd, wait->events, wait->capacity, 0, NULL, 0);
+	if (!old_kernel && !load_relaxed(&pump_links)) {
+		found = ready_sleep(direct, wait->deadline, stop_sleeping, wait->set);
+		if (found != -ENOSYS && found != -EPERM)
+			return found;
+		old_kernel = true;
+	}
+	found = ready_poll(entries, 1, wait->mask, wait->deadline, stop_sleeping, wait->set);
+	return found || !entries[0].revents ? found
+					    : sys(epoll_pwait, wait->fd, wait->events, wait->capacity, 0, NULL, 0);
 }
 
 /* False when there is a reason to stay awake. */
@@ -298,6 +301,7 @@ static long doze(struct wait *wait)
 	wait->count = sift(set, wait->events, found);
 	guard.touched_kernel = false;
 	set->looked_at = wait->count ? 0 : clock_now();
+	pump_run();
 	return found < 0 ? found : 0;
 }
 

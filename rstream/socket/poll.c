@@ -313,7 +313,7 @@ static long sleep_for_change(struct round *round)
 
 	round->spare = round->too_long ? NULL : borrow_waiter();
 	if (round->spare)
-		waiter_trim(&round->spare->waiter, round->bell_room - 1 - round->engaged);
+		waiter_trim(&round->spare->waiter, round->bell_room - 2 - round->engaged);
 	arm_places(round);
 	if (!round->spare)
 		return 0;
@@ -328,18 +328,16 @@ static long sleep_for_change(struct round *round)
 	}
 
 	size_t count = waiter_descriptors(waiter, bells);
-	long call[7] = {
-		SYS_ppoll, (long)round->kernel, request->count + count, (long)&guard.timeout, (long)request->mask,
-		_NSIG / 8
-	};
-	long result = ready_sleep(call, request->deadline, leave_places, round);
+	long error = ready_poll(round->kernel, request->count + count, request->mask, request->deadline, leave_places,
+				round);
 
 	waiter->asleep = false;
-	for (size_t i = 0; result > 0 && i < count; i++)
+	for (size_t i = 0; !error && i < count; i++)
 		if (bells[i].revents)
 			waiter_drain(waiter, bells[i].fd);
-	round->too_long = result == -EINVAL;
-	return result < 0 && !round->too_long ? result : 0;
+	pump_run();
+	round->too_long = error == -EINVAL;
+	return round->too_long ? 0 : error;
 }
 
 /* A thread that waits on one stream alone sleeps as a read does, and needs no descriptor. */

@@ -1,8 +1,11 @@
 #include "rstream/stream/pump.h"
 
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
 #include "rstream/link/fabric.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/service.h"
@@ -22,7 +25,8 @@ static struct timer timer = { .fire = on_timer };
 static struct job job = { .run = on_job };
 static _Atomic int wait_fd = -1;
 static _Atomic unsigned sleepers, drivers;
-static _Atomic bool driven, armed;
+static _Atomic bool driven, armed, watched, rung;
+static int bell_fd = -1;
 static bool loaded;
 
 static void on_change(void *owner)
@@ -46,6 +50,15 @@ static void arm(void)
 		loop_rewatch(wait_fd, EPOLLIN | EPOLLONESHOT, &source);
 }
 
+/* Left armed, this thread would be woken for each message, only to find that a caller has taken it. */
+static void disarm(void)
+{
+	if (!armed)
+		return;
+	loop_rewatch(wait_fd, EPOLLONESHOT, &source);
+	armed = false;
+}
+
 static void serve(void)
 {
 	uint64_t pause = 0;
@@ -56,6 +69,7 @@ static void serve(void)
 		fabric_progress(on_change, true);
 		/* A caller that counts itself asleep after this load finds the descriptor unarmed, and arms it. */
 		if (atomic_exchange(&driven, false) && !sleepers) {
+			disarm();
 			pause = STANDBY;
 		} else {
 			pause = fabric_may_sleep();
@@ -93,7 +107,9 @@ enum reason pump_prepare(const struct transport *transport, const struct tuple *
 	unlock(&pump_loading);
 	loaded = true;
 	if (!why && wait_fd < 0) {
-		if (loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
+		if (bell_fd < 0)
+			bell_fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+		if (bell_fd < 0 || loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
 			return REASON_DESCRIPTORS;
 		wait_fd = fabric_wait_fd();
 		armed = true;
@@ -126,15 +142,16 @@ void pump_drive(void)
 {
 	if (!enter())
 		return;
-	store_relaxed(&driven, true);
+	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers)
+		loop_post(&job);
 	fabric_progress(on_change, false);
 	drivers--;
 }
 
-bool pump_before_sleep(void)
+enum pump_duty pump_before_sleep(void)
 {
 	if (likely(!load_relaxed(&pump_links)) || !enter())
-		return false;
+		return PUMP_NOBODY;
 	sleepers++;
 	driven = false;
 	if (fabric_may_sleep() == NEVER)
@@ -142,13 +159,44 @@ bool pump_before_sleep(void)
 	else
 		loop_post(&job);
 	drivers--;
-	return true;
+	return PUMP_SERVICE;
 }
 
-void pump_after_sleep(bool counted)
+bool pump_claim_watch(struct pollfd *fabric)
 {
-	if (counted)
+	if (likely(!load_relaxed(&pump_links)) || watched || !enter())
+		return false;
+
+	bool claimed = fabric_may_sleep() == NEVER && !atomic_exchange(&watched, true);
+
+	*fabric = (struct pollfd){ .fd = wait_fd, .events = POLLIN };
+	drivers--;
+	return claimed;
+}
+
+/* The watcher's own link keeps the bell open now, and its count among the drivers does until it wakes. */
+enum pump_duty pump_lend_bell(struct pollfd *bell)
+{
+	drivers++;
+	*bell = (struct pollfd){ .fd = bell_fd, .events = POLLIN };
+	return PUMP_WATCHER_WITH_BELL;
+}
+
+void pump_ring(void)
+{
+	rung = sys(write, bell_fd, &(uint64_t){ 1 }, sizeof(uint64_t)) > 0;
+}
+
+void pump_after_sleep(enum pump_duty duty)
+{
+	if (duty == PUMP_WATCHER_WITH_BELL && atomic_exchange(&rung, false))
+		sys(read, bell_fd, &(uint64_t){ 0 }, sizeof(uint64_t));
+	if (duty == PUMP_SERVICE)
 		sleepers--;
+	if (duty == PUMP_WATCHER_WITH_BELL)
+		drivers--;
+	if (duty >= PUMP_WATCHER)
+		watched = false;
 }
 
 void pump_shut_down(void)
@@ -158,6 +206,7 @@ void pump_shut_down(void)
 	if (wait_fd >= 0)
 		loop_unwatch(wait_fd);
 	wait_fd = -1;
+	hidden_close(&bell_fd);
 	lock(&pump_loading);
 	if (loaded)
 		fabric_shut_down();
@@ -169,8 +218,8 @@ void pump_forget(void)
 {
 	fabric_forget();
 	pump_links = sleepers = drivers = 0;
-	wait_fd = -1;
-	loaded = false;
+	wait_fd = bell_fd = -1;
+	loaded = watched = false;
 	timer.slot = 0;
 	job.posted = false;
 }

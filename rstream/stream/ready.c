@@ -154,21 +154,20 @@ void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
 struct cancellation {
 	void (*undo)(void *);
 	void *argument;
-	bool pump_counted;
+	enum pump_duty duty;
 };
 
 static void on_cancel(void *pointer)
 {
 	struct cancellation *cancellation = pointer;
 
-	pump_after_sleep(cancellation->pump_counted);
+	pump_after_sleep(cancellation->duty);
 	cancellation->undo(cancellation->argument);
 	guard_leave();
 }
 
-long ready_sleep(const long call[7], uint64_t deadline, void (*undo)(void *), void *argument)
+static long sleep_in(const long call[7], uint64_t deadline, struct cancellation cancellation)
 {
-	struct cancellation cancellation = { undo, argument, pump_before_sleep() };
 	volatile long result = -EINTR;
 	int type;
 
@@ -181,8 +180,24 @@ long ready_sleep(const long call[7], uint64_t deadline, void (*undo)(void *), vo
 		result = sys_call(call[0], call[1], call[2], call[3], call[4], call[5], call[6]);
 	pthread_setcanceltype(type, NULL);
 	pthread_cleanup_pop(0);
-	pump_after_sleep(cancellation.pump_counted);
+	pump_after_sleep(cancellation.duty);
 	return result;
+}
+
+long ready_sleep(const long call[7], uint64_t deadline, void (*undo)(void *), void *argument)
+{
+	return sleep_in(call, deadline, (struct cancellation){ undo, argument, pump_before_sleep() });
+}
+
+long ready_poll(struct pollfd *entries, size_t count, const sigset_t *mask, uint64_t deadline, void (*undo)(void *),
+		void *argument)
+{
+	enum pump_duty duty = pump_claim_watch(&entries[count]) ? PUMP_WATCHER : pump_before_sleep();
+	long call[7] = { SYS_ppoll,  (long)entries, count + (duty == PUMP_WATCHER), (long)&guard.timeout,
+			 (long)mask, _NSIG / 8 };
+	long result = sleep_in(call, deadline, (struct cancellation){ undo, argument, duty });
+
+	return result < 0 ? result : 0;
 }
 
 static void stop_sleeping(void *pointer)
@@ -205,6 +220,43 @@ static uint32_t new_ticket(void)
 	return (last += 2) | 1;
 }
 
+static void stop_watching(void *pointer)
+{
+	struct stream *stream = pointer;
+
+	lock(&stream->lock);
+	stream->watchers--;
+	stream_let_go(stream);
+	stream_unlock(stream);
+}
+
+/* Sleeps as the fabric's watcher, if this thread may be that. False when it has to sleep on the futex. */
+static bool watch_fabric(struct stream *stream, const struct glance *glance, uint64_t deadline)
+{
+	struct pollfd entries[2];
+	long call[7] = { SYS_ppoll, (long)entries, ARRAY_LENGTH(entries), (long)&guard.timeout };
+
+	/* ppoll does not tell whether an unknown handler wanted a restart. */
+	if (!stream->link || stream_is_on_shm(stream) || !guard_sees_handlers || !pump_claim_watch(&entries[0]))
+		return false;
+	if (glance_changed(glance)) {
+		pump_after_sleep(PUMP_WATCHER);
+		return true;
+	}
+
+	enum pump_duty duty = pump_lend_bell(&entries[1]);
+
+	stream->watchers++;
+	unlock(&stream->lock);
+	sleep_in(call, deadline, (struct cancellation){ stop_watching, stream, duty });
+	lock(&stream->lock);
+	stream->watchers--;
+	unlock(&stream->lock);
+	pump_run();
+	lock(&stream->lock);
+	return true;
+}
+
 long ready_sleep_once(struct stream *stream, unsigned events, const struct glance *glance, uint64_t deadline)
 {
 	/* An untimed wait has the kernel's own restart rules, but only a timeout can be zeroed by a late signal. */
@@ -222,7 +274,7 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct glanc
 		call[2] = FUTEX_WAIT;
 		call[3] = value;
 	}
-	if (glance_changed(glance))
+	if (watch_fabric(stream, glance, deadline) || glance_changed(glance))
 		return 0;
 	stream->sleepers++;
 	unlock(&stream->lock);

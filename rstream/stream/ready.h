@@ -2,6 +2,7 @@
 #pragma once
 
 #include <poll.h>
+#include <signal.h>
 
 #include "rstream/stream/bell.h"
 #include "rstream/stream/stream.h"
@@ -35,6 +36,9 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct glanc
  * `undo` runs, and the guard is left.
  */
 long ready_sleep(const long call[7], uint64_t deadline, void (*undo)(void *), void *argument);
+/* The same for ppoll, with room for one more entry. The caller drives the fabric afterwards. Returns 0 or an error. */
+long ready_poll(struct pollfd *entries, size_t count, const sigset_t *mask, uint64_t deadline, void (*undo)(void *),
+		void *argument);
 
 static inline bool glance_changed(const struct glance *glance)
 {

@@ -13,6 +13,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
+#include "rstream/stream/pump.h"
 #include "rstream/stream/release.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/service.h"
@@ -63,6 +64,8 @@ void stream_wake(struct stream *stream)
 		if (stream_is_on_shm(stream))
 			epoch_wake_futex(&stream->shm.tx->ticket);
 	}
+	if (stream->watchers && stream->link && !stream_is_on_shm(stream))
+		pump_ring();
 	owner_notify(stream);
 }
 

@@ -103,6 +103,7 @@ struct stream {
 	enum path best_path;
 	int error; /* consumed by a call of ours, and still owed to the program */
 	unsigned holds, sleepers; /* threads that wait on it, and those of them asleep on a futex */
+	unsigned watchers; /* those asleep on the fabric's descriptor and the pump's bell */
 	unsigned failures, failed_transports;
 	uint32_t largest_window; /* 0 for the default */
 	struct queue_limits limits;
