@@ -219,7 +219,8 @@ void pump_forget(void)
 	fabric_forget();
 	pump_links = sleepers = drivers = 0;
 	wait_fd = bell_fd = -1;
-	loaded = watched = false;
+	watched = false;
+	loaded = false;
 	timer.slot = 0;
 	job.posted = false;
 }

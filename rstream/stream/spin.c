@@ -5,8 +5,12 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
+#include "rstream/stream/pump.h"
 
-/* A peer that was asleep needs longer to answer; without that allowance two sleepers would never both spin again. */
+/*
+ * A peer that was asleep needs longer to answer; without that allowance two sleepers would never both spin again. On a
+ * fabric there is no knowing whether it was.
+ */
 enum { WAKING_ALLOWANCE = 4 };
 enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9 };
 
@@ -93,7 +97,8 @@ bool spin_check(struct spin *spin, uint64_t deadline)
 		spin->began = spin->now;
 		spin->yield_at = spin->now + (spin_record.sharing ? 0 : FIRST_YIELD);
 	}
-	if (spin->now - spin->began >= settings.spin * MICROSECOND * (spin->peer_waking ? WAKING_ALLOWANCE : 1))
+	if (spin->now - spin->began >=
+	    settings.spin * MICROSECOND * (spin->peer_waking || pump_links ? WAKING_ALLOWANCE : 1))
 		return run_out();
 	return spin->now < spin->yield_at || yield(spin);
 }
