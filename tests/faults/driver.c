@@ -15,12 +15,13 @@ static const char usage[] = "usage: faults [OPTION...]\n"
 			    "  --preload LIBRARY   the interposer; without one, kernel TCP is tested\n"
 			    "  --seed N            of the first round (1)\n"
 			    "  --count N           faults to do (100)\n"
+			    "  --seconds N         stop early after so long\n"
 			    "  --findings N        stop after so many bad rounds (1)\n"
 			    "  --fast PERCENT      fail unless so many rounds used a fast path (0)\n"
 			    "  --patience MS       after which a round hangs (30000)\n"
 			    "  --hold SECONDS      keep the processes of a bad round, for a debugger";
 
-static uint64_t first_seed = 1, wanted = 100, most_findings = 1, least_fast, patience = 30000, hold;
+static uint64_t first_seed = 1, wanted = 100, seconds, most_findings = 1, least_fast, patience = 30000, hold;
 static const char *preload;
 
 enum fault { KILL, STOP, EXEC, CUT_LINK, SILENCE_LINK, CUT_CHANNEL, NO_MEMORY, NO_DESCRIPTORS, FAILED_CALLS, FAULTS };
@@ -278,9 +279,10 @@ static void describe(const struct round *round, const char *failure)
 int main(int count, char **arguments)
 {
 	const struct number_option numbers[] = {
-		{ "seed", &first_seed }, { "count", &wanted },	    { "findings", &most_findings },
-		{ "fast", &least_fast }, { "patience", &patience }, { "hold", &hold },
-		{ NULL, NULL },
+		{ "seed", &first_seed }, { "seconds", &seconds },
+		{ "count", &wanted },	 { "findings", &most_findings },
+		{ "fast", &least_fast }, { "patience", &patience },
+		{ "hold", &hold },	 { NULL, NULL },
 	};
 	uint64_t seed, done = 0, fast = 0, findings = 0;
 
@@ -291,7 +293,9 @@ int main(int count, char **arguments)
 	board = shared_new(sizeof(*board), &board_fd);
 	board->listener = listen_on(FAMILY_IPV4, &board->port);
 	MUST(fcntl(board->listener, F_SETFD, 0));
-	for (seed = first_seed; done < wanted && findings < most_findings; seed++) {
+	uint64_t deadline = seconds ? clock_now() + seconds * SECOND : NEVER;
+
+	for (seed = first_seed; done < wanted && findings < most_findings && clock_left(deadline); seed++) {
 		struct round round = plan_round(seed);
 		bool harmed = false;
 		const char *failure = play(&round, &harmed);
