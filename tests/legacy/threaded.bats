@@ -1,0 +1,23 @@
+#!/usr/bin/env bats
+# The tests in which a program's threads share streams, for make check-threads.
+
+load ../rig/rig
+
+# A forked child of a threaded process starts a service thread of its own.
+export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0
+
+@test "the threaded scenarios" {
+	on shm legacy/legacy threads.c another_thread parents_thread
+}
+
+@test "the threaded conformance cases" {
+	DEADLINE=600 limited "$SOURCE/tests/conformance/run" --preload "$PRELOAD" --require-fast --timeout 120 thread at_once
+}
+
+@test "random scripts beside the service thread" {
+	on shm differential/differential --count 300 --fast 10
+}
+
+@test "faults" {
+	on shm faults/faults --count 50 --fast 30
+}
