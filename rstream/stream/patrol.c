@@ -11,6 +11,7 @@ enum { STALLED_TICKS = 3 };
 
 static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND, FABRIC_TICK = 250 * MILLISECOND;
 static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
+static const uint64_t REPLAY_RETRY = 5 * MILLISECOND;
 static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 5 * SECOND, REPORT_TICK = 250 * MILLISECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
@@ -141,6 +142,8 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 	if (epoch->closing && now - epoch->leaving_since > LINGER && !kin_is_contested(&stream->kin) &&
 	    epoch_is_tx_done(stream))
 		release_by_force(stream);
+	if (epoch->replay_refused)
+		return now + REPLAY_RETRY;
 	return epoch->urgency >= URGENCY_QUIET && epoch->channel ? now + SUSPECT_PATIENCE : NEVER;
 }
 

@@ -57,8 +57,13 @@ static void replay(struct stream *stream)
 	for (size_t length; (length = mine->to + epoch->unpublished - epoch->replayed);) {
 		const uint8_t *bytes = link_span(link, link->tx_ring, epoch->replayed - link->tx_origin, &length);
 		long sent = anchor_replay(stream->fd, bytes, length);
+		bool retrying = epoch->replay_refused;
 
-		if (sent == -EAGAIN)
+		/* The anchor lives on after these, so giving up would leave a hole ahead of the next write. */
+		epoch->replay_refused = sent == -ENOBUFS || sent == -ENOMEM;
+		if (epoch->replay_refused && !retrying)
+			stream_post(stream);
+		if (sent == -EAGAIN || epoch->replay_refused)
 			return;
 		if (sent < 0) {
 			epoch_save_error(stream, sent);

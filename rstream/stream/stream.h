@@ -63,6 +63,7 @@ struct epoch {
 	enum reason reason;
 	unsigned transport; /* in the settings */
 	unsigned pending_shutdown; /* 1 << direction */
+	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
 	bool greeted; /* both ends know both handles */
 	bool tx_leaving, rx_done, orphaned, aborted, dormant, closing;
 };
