@@ -95,7 +95,9 @@ static long count_unread(struct stream *stream, long otherwise)
 		lock(&stream->lock);
 		stream_let_go(stream);
 	}
-	ready_events(stream, READABLE, &glance);
+	/* The thread that drives a fabric may not have told the stream's watches yet. */
+	if (ready_events(stream, READABLE, &glance) && !stream_is_on_shm(stream))
+		stream_wake(stream);
 	return ready_bytes(stream);
 }
 

@@ -105,6 +105,9 @@ unsigned ready_events(struct stream *stream, unsigned events, struct glance *gla
 		ready |= WRITABLE;
 	if (unlikely(!stream_is_steady(stream, RX) || (events & WRITABLE && !stream_is_steady(stream, TX))))
 		ready |= anchor_events(stream);
+	/* A program that has been shown a reset must not find its next write taken. */
+	if (unlikely(ready & POLLHUP) && stream_is_steady(stream, TX))
+		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
 		patrol_starved(stream);
 	take_glance(stream, events, ready, glance);
