@@ -98,7 +98,7 @@ void step_write(const struct step *step)
 		length = least(length, 1000);
 		way = way >= BY_SENDMMSG ? BY_WRITE : way;
 	}
-	if (view.near->reset || !step->eager)
+	if (view.near->reset || !view.far->open || !step->eager)
 		settle(&view);
 	if (length)
 		note_result(give(&view, way, length));

@@ -14,6 +14,7 @@ static const char usage[] =
 	"  --preload LIBRARY   the interposer; without one, the kernel is compared with itself\n"
 	"  --seed N            of the first script (1); script N is the same in every run\n"
 	"  --count N           scripts to run (1000)\n"
+	"  --repeat N          run each script so many times, to catch a race again (1)\n"
 	"  --seconds N         stop early after so long\n"
 	"  --findings N        stop after so many differences (1)\n"
 	"  --mortal PERCENT    of scripts whose ends may exit and exec, in new processes (10)\n"
@@ -24,8 +25,8 @@ static const char usage[] =
 
 static struct {
 	const char *preload;
-	uint64_t seed, count, seconds, findings, mortal, fast, patience, shrink, hold;
-} options = { .seed = 1, .count = 1000, .findings = 1, .mortal = 10, .patience = 20000 };
+	uint64_t seed, count, repeat, seconds, findings, mortal, fast, patience, shrink, hold;
+} options = { .seed = 1, .count = 1000, .repeat = 1, .findings = 1, .mortal = 10, .patience = 20000 };
 
 struct pair {
 	const char *preload;
@@ -178,6 +179,8 @@ static bool passes(uint64_t seed)
 	script_generate(&script, seed, options.mortal);
 	const char *failure = compare(&script);
 
+	for (uint64_t run = 1; run < options.repeat && !failure; run++)
+		failure = compare(&script);
 	if (!failure)
 		return true;
 	if (options.shrink)
@@ -195,11 +198,17 @@ static bool passes(uint64_t seed)
 static void parse(int count, char **arguments)
 {
 	const struct number_option numbers[] = {
-		{ "seed", &options.seed },	   { "seconds", &options.seconds },
-		{ "count", &options.count },	   { "findings", &options.findings },
-		{ "mortal", &options.mortal },	   { "fast", &options.fast },
-		{ "patience", &options.patience }, { "shrink", &options.shrink },
-		{ "hold", &options.hold },	   { NULL, NULL },
+		{ "seed", &options.seed },
+		{ "repeat", &options.repeat },
+		{ "seconds", &options.seconds },
+		{ "count", &options.count },
+		{ "findings", &options.findings },
+		{ "mortal", &options.mortal },
+		{ "fast", &options.fast },
+		{ "patience", &options.patience },
+		{ "shrink", &options.shrink },
+		{ "hold", &options.hold },
+		{ NULL, NULL },
 	};
 
 	options.preload = parse_options(count, arguments, numbers, usage);
