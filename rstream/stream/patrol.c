@@ -100,7 +100,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 		epoch->traffic = traffic;
 		epoch->active_at = now;
 	}
-	if (limit && now - epoch->active_at >= limit)
+	if (limit && now >= epoch->active_at + limit)
 		epoch_leave(stream, REASON_IDLE, URGENCY_QUIET);
 	/* On a grid, so that all idle streams share one wake-up. */
 	return (now / tick + 1) * tick;
@@ -139,7 +139,7 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 	struct epoch *epoch = &stream->epoch;
 
 	/* An heir that waits for this hand-back is worth any wait, and so are bytes that the anchor has yet to take. */
-	if (epoch->closing && now - epoch->leaving_since > LINGER && !kin_is_contested(&stream->kin) &&
+	if (epoch->closing && now > epoch->leaving_since + LINGER && !kin_is_contested(&stream->kin) &&
 	    epoch_is_tx_done(stream))
 		release_by_force(stream);
 	if (epoch->replay_refused)

@@ -98,9 +98,9 @@ static void stop_stream(struct stream *stream, uint64_t now)
 
 static void attend(struct stream *stream)
 {
+	lock(&stream->lock);
 	uint64_t now = clock_now(), due = NEVER;
 
-	lock(&stream->lock);
 	if (!stream->enrolled) {
 		unlock(&stream->lock);
 		return;
