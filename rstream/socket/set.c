@@ -184,7 +184,7 @@ void set_forget(struct set *set)
 	set->harvest = set->descriptor_lock = (struct lock){ 0 };
 	waiter_init(&set->waiter, adopt);
 	set->detached = set->sleepers = 0;
-	set->inherited = true;
+	set->inherited = set->made_elsewhere = true;
 	set->kin.user = false;
 	set->incoming = set->hot = NULL;
 	set->hot_end = &set->hot;

@@ -44,6 +44,7 @@ struct set {
 	_Atomic bool closed;
 	_Atomic bool exposed; /* somebody waits on it past our sight */
 	_Atomic bool inherited; /* by fork, and not used here yet */
+	bool made_elsewhere; /* by the process that this one was forked from */
 	struct kin kin;
 	_Atomic uint32_t version;
 	struct watch *_Atomic incoming;

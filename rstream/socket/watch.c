@@ -180,6 +180,9 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 		return event ? -EINVAL : -EFAULT;
 	if (changes)
 		stream_claim(stream);
+	/* The set's maker would not know of this watch, and would leave it in the kernel at an upgrade. */
+	if (operation == EPOLL_CTL_ADD && set->made_elsewhere && stream->kin.cell)
+		stream_pin(stream, REASON_EPOLL);
 	if (changes && event->events & EPOLLEXCLUSIVE) {
 		stream->exclusive = true;
 		stream_hand_back(stream, REASON_FEATURE, URGENCY_FORCED);
