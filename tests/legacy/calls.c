@@ -96,6 +96,25 @@ SCENARIO(recvmmsg_fills_messages_in_turn)
 	finish(fd);
 }
 
+static void send_and_abort(int fd)
+{
+	send_pattern(fd, 100);
+	await_queued(fd, 100);
+	close(fd);
+}
+
+SCENARIO(reset_is_reported_once_after_the_bytes)
+{
+	int fd = open_stream(send_and_abort);
+
+	send_pattern(fd, 100);
+	CHECK(reap(peer) == 0);
+	EVENTUALLY(kernel_state(fd) == TCP_CLOSE);
+	expect_pattern(fd, 100);
+	FAILS(read(fd, bytes, 1), ECONNRESET);
+	expect_end(fd);
+}
+
 SCENARIO(bad_arguments_fail_and_lose_nothing)
 {
 	static struct iovec many[IOV_MAX + 1];

@@ -93,7 +93,7 @@ static int run_chosen(const char *preload, char **parts)
 {
 	unsigned count = 0, failed = 0;
 
-	if ((*parts && **parts == '-') || (preload && access(preload, R_OK)))
+	if (*parts && **parts == '-')
 		fail("%s", usage);
 	MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
 	for (const struct scenario *scenario = scenarios; scenario; scenario = scenario->next) {
@@ -116,7 +116,7 @@ int main(int count, char **arguments)
 		return 0;
 	}
 	if (!strcmp(mode, "--preload"))
-		return run_chosen(arguments[2], arguments + 3);
+		return run_chosen(checked_preload(arguments[2]), arguments + 3);
 	if (strcmp(mode, "--one") != 0)
 		return run_chosen(NULL, arguments + 1);
 	for (const struct scenario *scenario = scenarios; scenario; scenario = scenario->next) {

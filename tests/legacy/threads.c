@@ -232,6 +232,38 @@ SCENARIO(reader_that_slept_before_the_upgrade)
 	finish(fd);
 }
 
+enum { RECORD = 8, RECORDS_ALONE = 20000, RECORDS_TOGETHER = 2000 };
+
+static void count_records(int fd)
+{
+	uint64_t record, next[2] = { 0, 0 };
+
+	while (MUST(recv(fd, &record, RECORD, MSG_WAITALL)))
+		CHECK(record / 2 == next[record % 2]++);
+	CHECK(next[0] == RECORDS_ALONE + RECORDS_TOGETHER && next[1] == RECORDS_TOGETHER);
+}
+
+static void *write_odd_records(void *fd)
+{
+	for (uint64_t i = 0; i < RECORDS_TOGETHER; i++)
+		CHECK(write(*(int *)fd, &(uint64_t){ 2 * i + 1 }, RECORD) == RECORD);
+	return NULL;
+}
+
+SCENARIO(second_writer_joins_a_thread_that_had_the_stream_to_itself)
+{
+	int fd = open_stream(count_records);
+	pthread_t thread = pthread_self();
+
+	for (uint64_t i = 0; i < RECORDS_ALONE + RECORDS_TOGETHER; i++) {
+		if (i == RECORDS_ALONE)
+			CHECK(pthread_create(&thread, NULL, write_odd_records, &fd) == 0);
+		CHECK(write(fd, &(uint64_t){ 2 * i }, RECORD) == RECORD);
+	}
+	join(thread);
+	finish(fd);
+}
+
 enum { WORKERS = 3, TURNS = 2000 };
 
 static int shared_set, shared_stream;

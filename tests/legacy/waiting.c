@@ -208,6 +208,27 @@ SCENARIO(child_waits_on_an_inherited_set)
 	finish(fd);
 }
 
+static int shared_set;
+
+static void add_to_shared_set(int fd)
+{
+	MUST(watch(shared_set, EPOLL_CTL_ADD, fd, EPOLLIN));
+}
+
+SCENARIO(child_adds_the_stream_to_its_parents_set)
+{
+	int fd = open_cold(NULL);
+
+	shared_set = MUST(epoll_create1(0));
+	CHECK(reap(in_child(add_to_shared_set, fd)) == 0);
+	for (int i = 0; i < 2000; i++) {
+		send_pattern(fd, 10);
+		expect_readable_set(shared_set);
+		expect_pattern(fd, 10);
+	}
+	finish(fd);
+}
+
 SCENARIO(set_changes_with_every_request)
 {
 	int fd = open_stream(NULL), set = MUST(epoll_create1(0));

@@ -80,6 +80,15 @@ void pause_for(uint64_t time)
 		;
 }
 
+const char *checked_preload(const char *list)
+{
+	const char *colon = strrchr(list, ':');
+
+	if (access(colon ? colon + 1 : list, R_OK))
+		fail("%s: %m", list);
+	return list;
+}
+
 const char *parse_options(int count, char **arguments, const struct number_option *numbers, const char *usage)
 {
 	const char *preload = NULL;
@@ -91,8 +100,7 @@ const char *parse_options(int count, char **arguments, const struct number_optio
 		if (!value || strncmp(arguments[i], "--", 2) != 0)
 			fail("%s", usage);
 		if (!strcmp(arguments[i], "--preload")) {
-			if (access(preload = value, R_OK))
-				fail("%s: %m", value);
+			preload = checked_preload(value);
 			continue;
 		}
 		while (option->name && strcmp(option->name, arguments[i] + 2) != 0)

@@ -45,6 +45,8 @@ struct number_option {
 	uint64_t *value;
 };
 
+/* Returns the value for LD_PRELOAD, or fails if its last library is missing. */
+const char *checked_preload(const char *list);
 /* Takes "--NAME NUMBER" for each of the list, and returns the value of "--preload", or NULL. */
 const char *parse_options(int count, char **arguments, const struct number_option *numbers, const char *usage);
 
