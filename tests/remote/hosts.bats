@@ -30,15 +30,20 @@ both_set() {
 	SETTINGS[server]+=" $*" SETTINGS[client]+=" $*"
 }
 
-# start_traffic HOST listen|connect BYTES
-start_traffic() {
-	local action=(receive) settings
-	[[ $1 == "$RECEIVER" ]] || action=(send "$3" gate)
+# start_on HOST COMMAND...
+start_on() {
+	local settings
 	read -ra settings <<<"${SETTINGS[$1]:-}"
 	start "$1" nsenter --preserve-credentials -U -n -t "${HOSTS[$1]}" \
-		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" "${settings[@]}" \
-		"$BUILD/tests/remote/traffic" "$2" "$ADDRESS" "$PORT" "${action[@]}"
+		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" "${settings[@]}" "${@:2}"
 	PROCESS[$1]=$STARTED
+}
+
+# start_traffic HOST listen|connect BYTES
+start_traffic() {
+	local action=(receive)
+	[[ $1 == "$RECEIVER" ]] || action=(send "$3" gate)
+	start_on "$1" "$BUILD/tests/remote/traffic" "$2" "$ADDRESS" "$PORT" "${action[@]}"
 }
 
 # begin BYTES: starts a transfer of at least that much, which goes on until `finish`.
@@ -148,6 +153,52 @@ upgrade_first() {
 	flows_on anchor
 	says server path kernel
 	finish
+}
+
+@test "a stream whose link falls silent takes the next transport" {
+	begin $MB
+	runs_on sockets tcp_side
+	# The provider's listener is the client's, and new connections to it must fail too.
+	read -r _ client_port < <(link_ports)
+	fault tcp dport "$client_port" drop
+	fault tcp sport "$client_port" drop
+	runs_on rxd udp_side
+	finish
+}
+
+# late HOST: that end counts as busy only after some seconds of the sender's trickle.
+late() {
+	SETTINGS[$1]=FABSOCK_UPGRADE_AFTER=20000
+	begin $MB
+	runs_on sockets tcp_side
+	finish
+	assert_below $((100 * MB)) "$(counted server anchor)"
+}
+
+@test "the server may be busy seconds after the client" {
+	late server
+}
+
+@test "the client may be busy seconds after the server" {
+	late client
+}
+
+streams_are_on_sockets() {
+	(($(on server "$FABSOCK" status --json "${PROCESS[server]}" | grep -o '"path": "sockets"' | wc -l) == $1))
+}
+
+has_side_connections() {
+	(($(on server ss -Htn state established "sport != :$PORT" | wc -l) == $1))
+}
+
+@test "forty streams between two processes share one control channel" {
+	need iperf3
+	both_set FABSOCK_UPGRADE_AFTER=32
+	start_on server iperf3 -s -B "$ADDRESS" -p "$PORT"
+	wait_until server_listens
+	start_on client iperf3 -c "$ADDRESS" -p "$PORT" -P 40 -l 1K -b 1M -t 1000
+	wait_until streams_are_on_sockets 40
+	wait_until has_side_connections 41 || { on server ss -tn "sport != :$PORT"; false; }
 }
 
 @test "1 GB moves to a peer without the library" {
