@@ -147,15 +147,16 @@ bool remote_verify(struct remote_session *session, const void *message, size_t s
 	return session_verify(session, message, size, mac);
 }
 
+bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older)
+{
+	return session->connector && older->connector &&
+	       memcmp(session->acceptor_mark, older->acceptor_mark, MARK_SIZE) == 0;
+}
+
 void remote_session_free(struct remote_session *session)
 {
 	explicit_bzero(session, sizeof *session);
 	pool_put(&session_pool, session);
-}
-
-void remote_shut_down(void)
-{
-	/* Every descriptor and timer went with its search. */
 }
 
 void remote_forget(void)

@@ -31,9 +31,9 @@ void remote_search_stop(struct remote_search *search);
 void remote_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[REMOTE_MAC_SIZE]);
 bool remote_verify(struct remote_session *session, const void *message, size_t size,
 		   const uint8_t mac[REMOTE_MAC_SIZE]);
+/* Whether both lead to one process. Only the end that called is told so, or each end might close the other's choice. */
+bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older);
 void remote_session_free(struct remote_session *session);
 
-/* When the service thread ends, with no search or session left: closes every descriptor and cancels every timer. */
-void remote_shut_down(void);
 /* In a fork child: forgets everything. The caller closes the hidden descriptors. */
 void remote_forget(void);

@@ -23,6 +23,16 @@ struct station {
 
 static LIST_HEAD(, station) stations;
 static struct pool pool = POOL_OF(struct station);
+static uint8_t mark[MARK_SIZE];
+static bool marked;
+
+static bool renew_nonce(struct remote_search *search)
+{
+	uint8_t *nonce = search->handshake.acceptor_nonce;
+
+	marked = marked || crypto_random(mark, sizeof mark);
+	return marked && crypto_random(mempcpy(nonce, mark, MARK_SIZE), NONCE_SIZE - MARK_SIZE);
+}
 
 static struct remote_search *find_search(const struct station *station, const struct connection_name *anchor)
 {
@@ -63,8 +73,7 @@ static void hear_open(struct source *source, uint32_t events)
 		find_search(container_of(call->list, struct station, calls), &call->heard.anchor);
 
 	/* A nonce serves once, so an open cannot be replayed. */
-	if (!search || !is_genuine(search, call, &handshake) ||
-	    !crypto_random(search->handshake.acceptor_nonce, NONCE_SIZE)) {
+	if (!search || !is_genuine(search, call, &handshake) || !renew_nonce(search)) {
 		call_end(call);
 	} else if (call_send(call, &handshake, GREETING_ACCEPT)) {
 		loop_schedule(&search->retry, clock_now() + SECOND);
@@ -180,7 +189,7 @@ static int join_station(struct remote_search *search)
 	const struct tuple *anchor = &search->anchor;
 	struct station *station = LIST_FIRST(&stations);
 
-	if (!crypto_random(search->handshake.acceptor_nonce, NONCE_SIZE))
+	if (!renew_nonce(search))
 		return -EAGAIN;
 	while (station &&
 	       !(IN6_ARE_ADDR_EQUAL(&station->name.local, &anchor->local) && station->name.scope == anchor->scope))
@@ -227,4 +236,5 @@ void acceptor_stop(struct remote_search *search)
 void acceptor_forget(void)
 {
 	LIST_INIT(&stations);
+	marked = false;
 }

@@ -100,6 +100,8 @@ void session_start(struct remote_session *session, const struct handshake *hands
 	crypto_hash(connector ? &session->receive_key : &session->send_key, KEY_SIZE, key, SALT_ACCEPTOR_KEY, handshake,
 		    sizeof *handshake);
 	session->sent = session->received = 0;
+	session->connector = connector;
+	memcpy(session->acceptor_mark, handshake->acceptor_nonce, MARK_SIZE);
 }
 
 void session_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[MAC_SIZE])

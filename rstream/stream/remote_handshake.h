@@ -7,7 +7,8 @@
 #include "rstream/base/tuple.h"
 #include "rstream/stream/remote_crypto.h"
 
-enum { HANDSHAKE_VERSION = 1, NONCE_SIZE = 16 };
+/* All nonces that a process uses as the acceptor begin with the same mark. */
+enum { HANDSHAKE_VERSION = 1, NONCE_SIZE = 16, MARK_SIZE = 8 };
 
 enum greeting_kind { GREETING_HELLO = 1, GREETING_REFUSAL, GREETING_OPEN, GREETING_ACCEPT };
 
@@ -41,6 +42,8 @@ struct handshake {
 struct remote_session {
 	struct key send_key, receive_key;
 	uint64_t sent, received;
+	bool connector;
+	uint8_t acceptor_mark[MARK_SIZE];
 };
 
 struct connection_name connection_name_of(const struct tuple *tuple, bool connector);

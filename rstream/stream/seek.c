@@ -174,12 +174,26 @@ static bool knock(struct stream *stream)
 	return true;
 }
 
+/* Streams that search at the same time each find the peer's process. */
+static struct channel *keep_one_channel(const struct search *search, int fd, struct remote_session *session)
+{
+	for (struct channel *channel = channel_first(); channel; channel = channel->next) {
+		if (channel->session && remote_is_duplicate(session, channel->session) &&
+		    may_speak_for_peer(channel, search)) {
+			hidden_close(&fd);
+			remote_session_free(session);
+			return channel;
+		}
+	}
+	return channel_open_remote(fd, session, &search->tuple);
+}
+
 static void on_found(void *owner, int fd, struct remote_session *session)
 {
 	struct stream *stream = owner;
 
 	lock(&stream->lock);
-	struct channel *channel = channel_open_remote(fd, session, &stream->search.tuple);
+	struct channel *channel = keep_one_channel(&stream->search, fd, session);
 
 	close_door(&stream->search);
 	if (channel && stream->phase == PHASE_SEEKING)

@@ -208,7 +208,6 @@ static void on_kin(struct source *source, uint32_t events)
 static void close_down(void)
 {
 	pump_shut_down();
-	remote_shut_down();
 	waiters_close_descriptors();
 	owner_service_ended();
 	local_close();

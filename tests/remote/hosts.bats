@@ -193,10 +193,11 @@ has_side_connections() {
 
 @test "forty streams between two processes share one control channel" {
 	need iperf3
+	# After this many calls, all the streams become busy at about the same time.
 	both_set FABSOCK_UPGRADE_AFTER=32
 	start_on server iperf3 -s -B "$ADDRESS" -p "$PORT"
 	wait_until server_listens
-	start_on client iperf3 -c "$ADDRESS" -p "$PORT" -P 40 -l 1K -b 1M -t 1000
+	start_on client iperf3 -c "$ADDRESS" -p "$PORT" -P 40 -l 1K -b 5M -t 1000
 	wait_until streams_are_on_sockets 40
 	wait_until has_side_connections 41 || { on server ss -tn "sport != :$PORT"; false; }
 }

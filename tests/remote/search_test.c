@@ -153,7 +153,21 @@ static void many_streams_share_one_side_port(void **state)
 		assert_joined(i);
 		assert_int_equal(side_local_name(servers[i].fd, &channel), 0);
 		assert_int_equal(channel.local_port, SIDE_PORT);
+		assert_true(remote_is_duplicate(clients[i].session, clients[0].session));
+		assert_false(remote_is_duplicate(servers[i].session, servers[0].session));
 	}
+}
+
+static void a_fork_child_counts_as_another_process(void **state)
+{
+	(void)state;
+	for (int i = 0; i < 2; i++) {
+		start(i, true);
+		start(i, false);
+		assert_joined(i);
+		remote_forget();
+	}
+	assert_false(remote_is_duplicate(clients[1].session, clients[0].session));
 }
 
 static void taken_ports_are_named_and_tried_again(void **state)
@@ -230,6 +244,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		TEST(either_end_may_be_first),
 		TEST(many_streams_share_one_side_port),
+		TEST(a_fork_child_counts_as_another_process),
 		TEST(taken_ports_are_named_and_tried_again),
 		TEST(held_and_wrong_calls_hold_nothing_up),
 		TEST(wrong_and_stale_hellos_hold_nothing_up),
