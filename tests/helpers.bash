@@ -64,7 +64,7 @@ wait_until() {
 	local end=$((SECONDS + DEADLINE))
 	until "$@"; do
 		((SECONDS < end)) || fail "gave up waiting for: $*" || return
-		sleep 0.05
+		sleep "${POLL_SECONDS:-0.05}"
 	done
 }
 

@@ -41,7 +41,12 @@ static bool owns(const struct fi_info *info, const union address *local)
 {
 	union address source;
 
-	return address_parse(&source, info->src_addr, info->src_addrlen) && address_same_host(&source, local);
+	if (!address_parse(&source, info->src_addr, info->src_addrlen))
+		return false;
+	if (local)
+		return address_same_host(&source, local);
+	return !address_is_loopback(&source) &&
+	       (source.any.sa_family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&source.v6.sin6_addr));
 }
 
 struct fi_info *choice_make(const struct library *library, const char *provider, bool hardware,
@@ -51,8 +56,9 @@ struct fi_info *choice_make(const struct library *library, const char *provider,
 
 	if (!hints)
 		return NULL;
-	hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
-	if (address_store(local, &hints->src_addr, &hints->src_addrlen) &&
+	if (local)
+		hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+	if ((!local || address_store(local, &hints->src_addr, &hints->src_addrlen)) &&
 	    !library->getinfo(LIBRARY_API_VERSION, NULL, NULL, 0, hints, &offers)) {
 		for (const struct fi_info *offer = offers; offer && !chosen; offer = offer->next)
 			if (choice_is_usable(offer) && owns(offer, local) &&

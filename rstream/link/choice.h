@@ -8,6 +8,9 @@
 struct fi_info *choice_hints(const struct library *library, const char *provider);
 /* Whether a link fits the limits of what fi_getinfo returned for those hints. */
 bool choice_is_usable(const struct fi_info *info);
-/* The best match, which the caller frees, or NULL. With `hardware`, providers over kernel sockets do not count. */
+/*
+ * The best match, which the caller frees, or NULL. With `hardware`, providers over kernel sockets do not count. Without
+ * `local`, any address will do that is not a loopback or link-local one.
+ */
 struct fi_info *choice_make(const struct library *library, const char *provider, bool hardware,
 			    const union address *local);

@@ -30,6 +30,7 @@ struct fabric_link {
 struct port {
 	struct port *next;
 	struct transport transport;
+	union address local;
 	struct domain domain;
 };
 
@@ -171,7 +172,7 @@ static struct domain *find_domain(const struct transport *transport, const struc
 
 	for (struct port *port = fabric.ports; port && !found; port = port->next)
 		if (!port->domain.broken && !memcmp(&port->transport, transport, sizeof *transport) &&
-		    address_same_host(&port->domain.local, &local))
+		    address_same_host(&port->local, &local))
 			found = &port->domain;
 	return found;
 }
@@ -217,6 +218,7 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 		return why;
 	}
 	port->transport = *transport;
+	port->local = local;
 	port->domain.trailing_send |= settings.test_iwarp;
 	enter_fabric();
 	port->next = fabric.ports;
@@ -249,8 +251,11 @@ static int follow(struct endpoint *endpoint, const struct tuple *anchor, const s
 	if (invitation->address_length != sizeof port || !port)
 		return -EPROTO;
 
-	union address peer = address_from(&anchor->peer, anchor->scope, ntohs(port));
+	struct domain *domain = endpoint->domain;
+	bool on_other_address = !address_same_host(&domain->local, &container_of(domain, struct port, domain)->local);
+	union address peer = on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
 
+	address_set_port(&peer, ntohs(port));
 	memcpy(endpoint->own.token, invitation->token, FABRIC_TOKEN_SIZE);
 	return endpoint_connect(endpoint, &peer);
 }

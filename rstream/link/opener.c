@@ -90,7 +90,7 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 	bool hardware = transport->path == PATH_HARDWARE;
 	enum path bundled = bundled_path(transport, name);
 
-	if (hardware && (address_is_loopback(local) || !has_rdma_device()))
+	if (hardware && !has_rdma_device())
 		return REASON_NO_PROVIDER;
 	if (inherited_devices && (hardware || !strcmp(name, "verbs")))
 		return REASON_NO_PROVIDER;
@@ -101,7 +101,9 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 		return why;
 	used_devices |= !bundled;
 
-	struct fi_info *info = choice_make(&library, bundled || hardware ? NULL : name, hardware, local);
+	/* No NIC owns a loopback address, but then both ends are here, and both take the first NIC's. */
+	struct fi_info *info = choice_make(&library, bundled || hardware ? NULL : name, hardware,
+					   hardware && address_is_loopback(local) ? NULL : local);
 
 	if (!info)
 		return REASON_NO_PROVIDER;

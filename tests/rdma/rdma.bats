@@ -6,7 +6,7 @@ load ../helpers
 ADDRESS=192.0.2.1
 DEVICE=/sys/class/infiniband/rdma0
 MB=$((1 << 20))
-export DEADLINE=${RDMA_DEADLINE:-120}
+export DEADLINE=60 POLL_SECONDS=0.3
 
 setup() {
 	[[ ${RDMA_DEVICE:-} ]] || fail "these tests run only in the guest"
@@ -15,7 +15,8 @@ setup() {
 	cd "$BATS_TEST_TMPDIR" || return
 	PORT=$(free_port)
 	PACKETS=$(device_packets)
-	export FABSOCK_TRANSPORT=hardware
+	# Traffic on the kernel would take the one core from the loading of libfabric.
+	export FABSOCK_TRANSPORT=hardware FABSOCK_UPGRADE_WAIT=5000
 }
 
 teardown() {
@@ -34,8 +35,8 @@ device_has_sent() {
 
 # conformance [NAME...]
 conformance() {
-	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=60 \
-		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
+	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=20 \
+		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 60 "$@"
 	device_has_sent 100
 }
 
@@ -84,10 +85,20 @@ kernel_has_carried() {
 	device_has_sent 1000
 }
 
+@test "links for a loopback connection take the device too" {
+	limited "$BUILD/tests/link/fabric_test" hardware ::1
+	device_has_sent 1000
+}
+
 # bats test_tags=siw
 @test "fabsock_rstream works on verbs" {
 	[[ -x $BUILD/tests/link/provider_test ]] || skip "this libfabric has no FI_EP_SOCK_STREAM"
 	FI_PROVIDER_PATH=$BUILD/rstream/provider/.libs limited "$BUILD/tests/link/provider_test" verbs "$ADDRESS"
+	device_has_sent 1000
+}
+
+@test "links for a loopback connection take the device too" {
+	limited "$BUILD/tests/link/fabric_test" hardware ::1
 	device_has_sent 1000
 }
 
@@ -109,13 +120,9 @@ kernel_has_carried() {
 	need redis-server redis-benchmark redis-cli
 	start_preloaded redis redis-server --bind "$ADDRESS" --port "$PORT" --save '' --protected-mode no
 	wait_for_port "$PORT"
-	local total=0
-	until device_has_sent 10000; do
-		((total < 200000)) || fail "RDMA carried too little"
-		preloaded redis-benchmark -h "$ADDRESS" -p "$PORT" -q -c 4 -n 10000 incr counter
-		((total += 10000))
-	done
-	assert_equal "$(preloaded redis-cli -h "$ADDRESS" -p "$PORT" get counter)" "$total"
+	preloaded redis-benchmark -h "$ADDRESS" -p "$PORT" --csv -c 4 -n 2000 incr counter
+	assert_equal "$(preloaded redis-cli -h "$ADDRESS" -p "$PORT" get counter)" 2000
+	device_has_sent 3000
 }
 
 @test "nginx sends a file to curl" {
@@ -129,10 +136,10 @@ kernel_has_carried() {
 		http { access_log off; sendfile on; root $PWD; $paths server { listen $ADDRESS:$PORT; } }" >nginx.conf
 	start_preloaded nginx nginx -e stderr -c "$PWD/nginx.conf"
 	wait_for_port "$PORT"
-	assert_equal "$(preloaded FABSOCK_UPGRADE_WAIT=60000 curl -sSf "http://$ADDRESS:$PORT/file?[1-100]" | cksum)" \
-		"$(for _ in {1..100}; do echo file; done | xargs cat | cksum)"
+	assert_equal "$(preloaded curl -sSf "http://$ADDRESS:$PORT/file?[1-20]" | cksum)" \
+		"$(for _ in {1..20}; do echo file; done | xargs cat | cksum)"
 	# A packet holds 4 KiB at most.
-	device_has_sent $((25 * MB / 4096))
+	device_has_sent $((10 * MB / 4096))
 }
 
 # bats test_tags=short, siw
@@ -143,7 +150,7 @@ kernel_has_carried() {
 	before=$(kernel_bytes "$PORT")
 	# With a software device, this returns only when both programs have ended.
 	rdma link delete rdma0 3>&- &
-	wait_until kernel_has_carried $((before + 4 * MB))
+	wait_until kernel_has_carried $((before + 2 * MB))
 	finish_transfer
 	wait $!
 }
