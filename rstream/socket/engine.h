@@ -70,10 +70,29 @@ void engine_start(void);
 #define ENGINE_CALLS(X)                                                                                                \
 	X(socket)                                                                                                      \
 	X(accept4)                                                                                                     \
-	X(connect) X(shutdown) X(close) X(fcntl) X(getsockopt) X(setsockopt) X(read) X(readv) X(recv) X(recvfrom)      \
-		X(recvmsg) X(write) X(writev) X(send) X(sendto) X(sendmsg) X(poll) X(select) X(epoll_create1)          \
-			X(epoll_ctl) X(epoll_pwait) X(start)
-#define ENGINE_MEMBER(name) typeof(engine_##name) *name;
+	X(connect)                                                                                                     \
+	X(shutdown)                                                                                                    \
+	X(close)                                                                                                       \
+	X(fcntl)                                                                                                       \
+	X(getsockopt)                                                                                                  \
+	X(setsockopt)                                                                                                  \
+	X(read)                                                                                                        \
+	X(readv)                                                                                                       \
+	X(recv)                                                                                                        \
+	X(recvfrom)                                                                                                    \
+	X(recvmsg)                                                                                                     \
+	X(write)                                                                                                       \
+	X(writev)                                                                                                      \
+	X(send)                                                                                                        \
+	X(sendto)                                                                                                      \
+	X(sendmsg)                                                                                                     \
+	X(poll)                                                                                                        \
+	X(select)                                                                                                      \
+	X(epoll_create1)                                                                                               \
+	X(epoll_ctl)                                                                                                   \
+	X(epoll_pwait)                                                                                                 \
+	X(start)
+#define ENGINE_MEMBER(name) typeof(engine_##name) *(name);
 #define ENGINE_ENTRY(name) engine_##name,
 
 struct engine {

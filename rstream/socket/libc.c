@@ -26,7 +26,10 @@ void *libc_resolve_in(const char *library, const char *name)
 
 void *libc_resolve(struct libc_slot *slot)
 {
-	return slot->function = libc_resolve_in("libc.so.6", slot->name);
+	void *function = libc_resolve_in("libc.so.6", slot->name);
+
+	slot->function = function;
+	return function;
 }
 
 void libc_resolve_all(void)

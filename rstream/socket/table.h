@@ -26,9 +26,11 @@ extern struct lock table_lock;
 /* Set once the settings are read, and cleared for good by seccomp. */
 extern _Atomic bool table_open;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are declared here */
 #define table_for_each(fd, file)                                                                                       \
 	for (int fd = 0; fd < table_end; fd++)                                                                         \
 		for (struct file *file = table[fd]; file; file = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Whether the caller is a child that shares this memory but not these descriptors. Costs a system call. */
 bool table_in_vfork_child(void);

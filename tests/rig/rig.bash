@@ -12,6 +12,7 @@ only_when_long() {
 }
 
 # on TRANSPORT PROGRAM [ARGUMENT...]: gives the program the preload to use, and shows its last line.
+# shellcheck disable=SC2154 # run sets $output, $lines and $status
 on() {
 	FABSOCK_TRANSPORT=$1 DEADLINE=$(amount 300 7200) run limited "$BUILD/tests/$2" --preload "$PRELOAD" "${@:3}"
 	grep -v '^ok ' <<<"$output"
