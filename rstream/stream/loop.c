@@ -161,7 +161,7 @@ int loop_open(void)
 
 void loop_close(void)
 {
-	while (timers)
+	while (heap && timers)
 		loop_schedule(heap[1], NEVER);
 	for (struct job *job = jobs; job; job = job->next)
 		job->posted = false;

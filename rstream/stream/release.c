@@ -21,7 +21,7 @@ void release_shutdowns(struct stream *stream)
 		epoch_abort(stream);
 	if (rx || tx)
 		sys(shutdown, stream->fd, rx && tx ? SHUT_RDWR : rx ? SHUT_RD : SHUT_WR);
-	epoch->pending_shutdown &= ~(rx << RX | tx << TX);
+	epoch->pending_shutdown &= ~((rx ? 1U << RX : 0) | (tx ? 1U << TX : 0));
 }
 
 void release_report(struct stream *stream)
