@@ -168,13 +168,23 @@ static bool may_seek(struct stream *stream)
 	return !obstacle;
 }
 
+/* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
+static bool is_worth_awaiting(const struct stream *stream)
+{
+	bool out_of_step = stream->reason == REASON_SLOW_READER || stream->reason == REASON_NO_PEER;
+
+	return settings.upgrade_wait && (stream->best_path == PATH_KERNEL || !out_of_step);
+}
+
 static void begin_search(struct stream *stream)
 {
+	bool awaited = is_worth_awaiting(stream);
+
 	stream->phase = PHASE_SEEKING;
 	store_relaxed(&stream->busy_at, NEVER);
 	if (stream->reason != REASON_NO_PEER)
 		stream_explain(stream, REASON_UPGRADING);
-	if (settings.upgrade_wait) {
+	if (awaited) {
 		stream->wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;
 		stream->gate |= GATE_AWAITED;
 	}

@@ -39,3 +39,8 @@ on_core() {
 @test "fabsock_rstream works on fabsock_rxd" {
 	on_core fabsock_rxd
 }
+
+@test "a stream that waits for its upgrades gets its link back after a slow reader" {
+	FABSOCK_TRANSPORT=sockets FABSOCK_UPGRADE_WAIT=30000 CONFORMANCE_HEAT_SECONDS=20 limited \
+		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 50 fast_again
+}

@@ -6,7 +6,7 @@ load ../helpers
 ADDRESS=192.0.2.1
 DEVICE=/sys/class/infiniband/rdma0
 MB=$((1 << 20))
-export DEADLINE=60 POLL_SECONDS=0.3
+export DEADLINE=30 POLL_SECONDS=0.3
 
 setup() {
 	[[ ${RDMA_DEVICE:-} ]] || fail "these tests run only in the guest"
@@ -158,7 +158,7 @@ kernel_has_carried() {
 # bats test_tags=short
 @test "without locked memory a stream stays on the kernel, and the reason names the limit" {
 	begin_transfer setpriv --bounding-set -ipc_lock prlimit --memlock=65536
-	wait_until grep -q memlock trace
+	wait_until grep -q RLIMIT_MEMLOCK trace
 	finish_transfer
 }
 
