@@ -168,11 +168,11 @@ upgrade_first() {
 
 # late HOST: that end counts as busy only after some seconds of the sender's trickle.
 late() {
-	SETTINGS[$1]=FABSOCK_UPGRADE_AFTER=20000
+	SETTINGS[$1]=FABSOCK_UPGRADE_AFTER=12000
 	begin $MB
 	runs_on sockets tcp_side
 	finish
-	assert_below $((100 * MB)) "$(counted server anchor)"
+	assert_below $((64 * MB)) "$(counted server anchor)"
 }
 
 @test "the server may be busy seconds after the client" {
