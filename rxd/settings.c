@@ -2,7 +2,6 @@
 
 #include "rxd/packet.h"
 
-#include <pthread.h>
 #include <rdma/providers/fi_log.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,28 +35,35 @@ static void define_all(void)
 			"Provider whose FI_EP_DGRAM endpoints carry the packets (default: UDP sockets of our own)");
 }
 
-/* libfabric forgets every definition when it starts, which may be after a program has called us directly. */
-void rxd_settings_define(void)
+static bool is_defined(struct fi_provider *provider, const char *name)
 {
-	static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 	char *ignored;
 
-	pthread_mutex_lock(&lock);
-	if (fi_param_get_str(&rxd_provider, "carrier", &ignored) == -FI_ENOENT)
+	return fi_param_get_str(provider, name, &ignored) != -FI_ENOENT;
+}
+
+/* A program may call us before libfabric has started, and starting would lose the definitions. */
+void rxd_settings_define(void)
+{
+	if (is_defined(NULL, "provider") && !is_defined(&rxd_provider, "carrier"))
 		define_all();
-	pthread_mutex_unlock(&lock);
 }
 
 static const char *text_of(const char *name)
 {
-	char *text = NULL;
+	char variable[FI_NAME_MAX], *text = NULL;
 
-	return fi_param_get_str(&rxd_provider, name, &text) || !text ? "" : text;
+	if (fi_param_get_str(&rxd_provider, name, &text) == -FI_ENOENT) {
+		snprintf(variable, sizeof(variable), "FI_%s_%s", rxd_provider.name, name);
+		for (char *letter = variable; *letter; letter++)
+			*letter += *letter >= 'a' && *letter <= 'z' ? 'A' - 'a' : 0; /* whatever the locale */
+		text = getenv(variable);
+	}
+	return text ? text : "";
 }
 
 int rxd_settings_read(struct rxd_settings *settings)
 {
-	rxd_settings_define();
 	for (const struct number *number = numbers; number < numbers + NUMBER_COUNT; number++) {
 		const char *text = text_of(number->name);
 		char *end = NULL;

@@ -137,7 +137,8 @@ static void resume(struct task *task)
 		begin(connection);
 	else
 		finish_if_whole(connection);
-	channel_received(channel, spilled, length);
+	if (spilled)
+		channel_received(channel, spilled, length);
 	free(spilled);
 	if (!channel->paused)
 		channel->ops->pause_changed(channel);

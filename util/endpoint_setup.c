@@ -77,7 +77,7 @@ static int bind_shared(struct endpoint *endpoint, struct endpoint *shared)
 	if (shared->domain != endpoint->domain)
 		return -FI_EDOMAIN;
 	if (endpoint->fid.fid.fclass != FI_CLASS_EP ||
-	    (receiving ? shared_receiver(endpoint) || endpoint->inbox->posted_count
+	    (receiving ? shared_receiver(endpoint) || endpoint->own_inbox.posted_count
 		       : endpoint->transmitter != endpoint))
 		return -FI_EINVAL;
 	if (receiving)

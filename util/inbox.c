@@ -157,9 +157,10 @@ static void unpark(struct message *message)
 /* If it is still arriving, the caller gives the arrival another sink. */
 static void drop_message(struct inbox *inbox, struct message *message)
 {
-	unpark(message);
-	if (message->arrival)
+	if (message->arrival) {
+		unpark(message);
 		message->arrival->message = NULL;
+	}
 	list_remove(&message->link);
 	inbox->buffered -= message->charge;
 	free(message->bytes);

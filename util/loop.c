@@ -200,7 +200,7 @@ static void dispatch(struct loop *loop, const struct epoll_event *event)
 {
 	struct watch *watch = event->data.ptr;
 
-	if (watch == loop->favourite) {
+	if (loop->favourite && loop->favourite == watch) {
 		loop->streak += loop->streak < STREAK_NEEDED;
 	} else {
 		loop->favourite = watch->guessable && watch->events == EPOLLIN ? watch : NULL;

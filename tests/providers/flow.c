@@ -18,9 +18,9 @@ enum { PACKET = 1000, BODY = PACKET - PACKET_HEADER_SIZE, CAPACITY = 200000, TIM
 /* Chances are in percent. */
 struct weather {
 	unsigned loss, duplication, reordering;
+	unsigned queue;
 	uint64_t delay, jitter;
 	uint64_t spacing; /* a bottleneck: the time that each packet takes, behind a queue of `queue` packets */
-	unsigned queue;
 };
 
 struct datagram {

@@ -113,36 +113,31 @@ static void an_unreported_bad_write_fails_only_its_connection(void)
 	exchange(&other_a, &other_b);
 }
 
-static void a_closed_region_is_never_touched_again(void)
+static void close_region_in_mid_transfer(bool writing)
 {
 	enum { SIZE = 64 << 20 };
-	uint8_t *memory = allocate(SIZE), *sent = allocate(SIZE);
+	uint8_t *from = allocate(SIZE), *to = allocate(SIZE);
 	struct fid_mr *region;
 
-	sent[0] = sent[SIZE - 1] = 1;
+	from[0] = from[SIZE - 1] = 1;
 	open_pair();
-	region = open_region(&b, memory, SIZE, REMOTE, KEY);
-	POST(fi_write(a.endpoint, sent, SIZE, NULL, a.peer, 0, KEY, CONTEXT(1)));
-	AWAIT(memory[0]);
+	region = open_region(&b, writing ? to : from, SIZE, REMOTE, KEY);
+	POST(writing ? fi_write(a.endpoint, from, SIZE, NULL, a.peer, 0, KEY, CONTEXT(1))
+		     : fi_read(a.endpoint, to, SIZE, NULL, a.peer, 0, KEY, CONTEXT(1)));
+	AWAIT(to[0]);
 	close_now(&region->fid);
 	failure(&a, CONTEXT(1), 0);
-	assert_int_equal(memory[SIZE - 1], 0);
+	assert_int_equal(to[SIZE - 1], 0);
+}
+
+static void a_closed_region_is_never_written_again(void)
+{
+	close_region_in_mid_transfer(true);
 }
 
 static void a_closed_region_is_never_read_again(void)
 {
-	enum { SIZE = 64 << 20 };
-	uint8_t *memory = allocate(SIZE), *fetched = allocate(SIZE);
-	struct fid_mr *region;
-
-	memory[0] = memory[SIZE - 1] = 1;
-	open_pair();
-	region = open_region(&b, memory, SIZE, REMOTE, KEY);
-	POST(fi_read(a.endpoint, fetched, SIZE, NULL, a.peer, 0, KEY, CONTEXT(1)));
-	AWAIT(fetched[0]);
-	close_now(&region->fid);
-	failure(&a, CONTEXT(1), 0);
-	assert_int_equal(fetched[SIZE - 1], 0);
+	close_region_in_mid_transfer(false);
 }
 
 static void basic_registration_uses_addresses_and_our_keys(void)
@@ -210,7 +205,7 @@ const struct scenario rma_scenarios[] = {
 	SCENARIO(one_operation_spans_several_buffers_and_regions, USUAL | RELIABLE),
 	SCENARIO(key_bounds_and_access_are_checked, USUAL | RELIABLE),
 	SCENARIO(an_unreported_bad_write_fails_only_its_connection, USUAL | MSG),
-	SCENARIO(a_closed_region_is_never_touched_again, USUAL | RELIABLE),
+	SCENARIO(a_closed_region_is_never_written_again, USUAL | RELIABLE),
 	SCENARIO(a_closed_region_is_never_read_again, USUAL | RELIABLE),
 	SCENARIO(basic_registration_uses_addresses_and_our_keys, BOTH | MSG),
 	SCENARIO(a_key_names_one_region, BOTH | MSG),

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <rdma/providers/fi_prov.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -104,17 +105,22 @@ static void add_runs(const struct scenario *scenario, const struct configuration
 	}
 }
 
-/* As rstream does, before libfabric has started. The scenarios that use settings show that this does no harm. */
-static void load_rxd_directly(const char *build)
+/* rstream calls the plug-in before libfabric has started, which only a new process can try. */
+static void rxd_reads_its_settings_before_libfabric_has_started(void **state)
 {
-	void *(*initialise)(void);
+	struct fi_provider *(*initialise)(void);
+	struct fi_info *info = NULL;
 	char path[PATH_MAX];
 	void *library;
 
-	snprintf(path, sizeof(path), "%s/rxd/.libs/libfabsock_rxd-fi.so", build);
+	snprintf(path, sizeof(path), "%s/rxd/.libs/libfabsock_rxd-fi.so", (const char *)*state);
 	library = dlopen(path, RTLD_NOW);
-	if (library && (*(void **)&initialise = dlsym(library, "fi_prov_ini")))
-		initialise();
+	assert_non_null(library);
+	*(void **)&initialise = dlsym(library, "fi_prov_ini");
+	OK(initialise()->getinfo(API, "127.0.0.1", NULL, FI_SOURCE, NULL, &info));
+	fi_freeinfo(info);
+	setenv("FI_FABSOCK_RXD_WINDOW", "0", 1);
+	assert_int_equal(initialise()->getinfo(API, "127.0.0.1", NULL, FI_SOURCE, NULL, &info), -FI_ENODATA);
 }
 
 int main(int argc, char **argv)
@@ -127,7 +133,8 @@ int main(int argc, char **argv)
 	char path[2 * PATH_MAX];
 
 	snprintf(path, sizeof(path), "%s/sockets_prov/.libs:%s/rxd/.libs", build, build);
-	load_rxd_directly(build);
+	tests[run_count++] = (struct CMUnitTest)cmocka_unit_test_prestate(
+		rxd_reads_its_settings_before_libfabric_has_started, (void *)build);
 	setenv("FI_PROVIDER_PATH", path, 1);
 	setenv("FI_PROVIDER", "fabsock_sockets,fabsock_rxd,udp,verbs", 1);
 	for (size_t i = 0; i < sizeof(configurations) / sizeof(*configurations); i++)
