@@ -94,15 +94,12 @@ void preload_note_limit(long process, long resource, const void *limit)
 		process_keep_thread();
 }
 
-/* ThreadSanitizer calls this before it can run any code that it has instrumented. */
-#ifndef __SANITIZE_THREAD__
 HOOK(int, setrlimit, int resource, const struct rlimit *limit)
 {
 	preload_note_limit(0, resource, limit);
 	return NEXT(setrlimit)(resource, limit);
 }
 ALIAS(setrlimit64, setrlimit);
-#endif
 
 HOOK(int, prlimit, pid_t process, int resource, const struct rlimit *limit, struct rlimit *old)
 {

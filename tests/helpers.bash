@@ -16,7 +16,8 @@ case ${SANITIZERS:-} in
 *) SANITIZER_RUNTIME= ;;
 esac
 if [[ $SANITIZER_RUNTIME ]]; then
-	export ASAN_OPTIONS=${ASAN_OPTIONS:-detect_leaks=0:verify_asan_link_order=0}
+	# To disable core dumps the runtime would call our setrlimit before it can run instrumented code.
+	export ASAN_OPTIONS=${ASAN_OPTIONS:-detect_leaks=0:verify_asan_link_order=0:disable_coredump=0}
 fi
 
 # The value for LD_PRELOAD.

@@ -226,6 +226,8 @@ void step_epoll(const struct step *step)
 		gather_news(step, masks);
 	settle_all();
 	gather(step, 0, masks);
+	/* During an upgrade, news of the anchor's bytes comes by the service thread: late, but it must come. */
+	gather_news(step, masks);
 	note("bell:%#x", masks[BELL]);
 	for (unsigned i = 0; i < MAX_WATCHES; i++) {
 		struct watch *watch = &self->watches[i];

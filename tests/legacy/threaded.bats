@@ -4,7 +4,9 @@
 load ../rig/rig
 
 # A forked child of a threaded process starts a service thread of its own.
-export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0
+export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0:disable_coredump=0
+# The runtime must be nearest to libc, or it would start threads and install handlers through our instrumented hooks.
+PRELOAD=$PRELOAD_LIBRARY
 
 @test "the threaded scenarios" {
 	on shm legacy/legacy threads.c another_thread parents_thread
