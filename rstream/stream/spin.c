@@ -12,9 +12,10 @@
  * fabric there is no knowing whether it was.
  */
 enum { WAKING_ALLOWANCE = 4 };
-enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9 };
+enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9, QUEUED_RETREAT = 32 };
 
 static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, LONE_YIELD = MICROSECOND;
+static const uint64_t QUEUED_YIELD = 5 * MILLISECOND;
 static const uint64_t LONG_YIELD = 200 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
 
 THREAD_LOCAL struct spin_record spin_record;
@@ -63,6 +64,9 @@ static bool was_switched_out(void)
 
 static void retreat(uint64_t now, uint64_t cost)
 {
+	/* Several others took a turn each. That is no accident, and finding it out again would cost as much. */
+	if (cost > QUEUED_YIELD)
+		cost *= QUEUED_RETREAT;
 	spin_record.crowded_until = now + least(cost << spin_record.crowdings, LONGEST_RETREAT);
 	spin_record.crowdings = least(spin_record.crowdings + 1, MOST_CROWDINGS);
 }
