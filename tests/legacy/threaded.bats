@@ -6,7 +6,7 @@ load ../rig/rig
 # A forked child of a threaded process starts a service thread of its own.
 export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0:disable_coredump=0
 # The runtime must be nearest to libc, or it would start threads and install handlers through our instrumented hooks.
-PRELOAD=$PRELOAD_LIBRARY
+PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 
 @test "the threaded scenarios" {
 	on shm legacy/legacy threads.c another_thread parents_thread
@@ -17,7 +17,7 @@ PRELOAD=$PRELOAD_LIBRARY
 }
 
 @test "random scripts beside the service thread" {
-	on shm differential/differential --count 300 --fast 10
+	on shm differential/differential --count 300 --mortal 0 --fast 10
 }
 
 @test "faults" {

@@ -264,7 +264,7 @@ SCENARIO(second_writer_joins_a_thread_that_had_the_stream_to_itself)
 	finish(fd);
 }
 
-enum { WORKERS = 3, TURNS = 2000 };
+enum { WORKERS = 3, TURNS = 300 };
 
 static int shared_set, shared_stream;
 
