@@ -134,7 +134,7 @@ kernel_bytes() {
 isolate() {
 	local make=(unshare -n) enter=(-n)
 	if ((EUID)); then
-		make=(unshare -cn --keep-caps) enter=(-nU --preserve-credentials)
+		make=(unshare -cn --keep-caps) enter=(-n -U --preserve-credentials)
 	fi
 	"${make[@]}" ip link set lo up 2>/dev/null || return 0
 	start namespace "${make[@]}" sh -c 'ip link set lo up && echo ready && exec sleep 3600'
