@@ -36,7 +36,7 @@ struct carrier_port {
 	struct fid_ep *endpoint;
 	struct watch watch;
 	struct timer again; /* for work that the carrier's descriptor will not announce */
-	size_t prefix, packet_size;
+	size_t prefix, send_prefix, packet_size;
 	uint8_t *memory;
 	struct slot slots[2 * SLOT_LIMIT];
 	struct list free_slots, unposted;
@@ -211,8 +211,8 @@ static bool send_one(struct carrier_port *carrier, const struct route *route, co
 
 	if (list_empty(&carrier->free_slots) || packet->iov_len > carrier->packet_size)
 		return false;
-	memcpy(slot->bytes + carrier->prefix, packet->iov_base, packet->iov_len);
-	if (fi_send(carrier->endpoint, slot->bytes, carrier->prefix + packet->iov_len, descriptor_of(carrier),
+	memcpy(slot->bytes + carrier->send_prefix, packet->iov_base, packet->iov_len);
+	if (fi_send(carrier->endpoint, slot->bytes, carrier->send_prefix + packet->iov_len, descriptor_of(carrier),
 		    route->handle, &slot->context))
 		return false;
 	list_remove(&slot->link);
@@ -308,17 +308,26 @@ static int learn_name(struct carrier_port *carrier)
 	return from_carrier(&carrier->port.local, carrier->info->addr_format, &name, length) ? 0 : -FI_EINVAL;
 }
 
+/* If either direction names the prefix, only those that do have it: verbs has one for receiving alone. */
+static size_t prefix_for(const struct fi_info *info, uint64_t mode)
+{
+	if (!((info->tx_attr->mode | info->rx_attr->mode) & FI_MSG_PREFIX))
+		mode = info->mode;
+	return mode & FI_MSG_PREFIX ? info->ep_attr->msg_prefix_size : 0;
+}
+
 static int make_slots(struct carrier_port *carrier)
 {
 	const struct fi_info *info = carrier->info;
 	size_t receives = smaller(info->rx_attr->size, SLOT_LIMIT), sends = smaller(info->tx_attr->size, SLOT_LIMIT);
 	size_t size;
 
-	carrier->prefix = info->mode & FI_MSG_PREFIX ? info->ep_attr->msg_prefix_size : 0;
+	carrier->prefix = prefix_for(info, info->rx_attr->mode);
+	carrier->send_prefix = prefix_for(info, info->tx_attr->mode);
 	carrier->packet_size = smaller(info->ep_attr->max_msg_size, PACKET_SIZE_LIMIT);
 	if (carrier->packet_size < PACKET_SIZE_MINIMUM || !receives || !sends)
 		return -FI_EMSGSIZE;
-	size = (carrier->prefix + carrier->packet_size + 63) & ~(size_t)63;
+	size = (info->ep_attr->msg_prefix_size + carrier->packet_size + 63) & ~(size_t)63;
 	carrier->memory = calloc(receives + sends, size);
 	if (!carrier->memory)
 		return -FI_ENOMEM;
