@@ -7,6 +7,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 
 /* Each takes at most three integers or pointers. */
@@ -57,6 +58,33 @@ long preload_seccomp(long operation, long flags, long filter)
 	return libc_result(sys(seccomp, operation, flags, filter));
 }
 
+/*
+ * Each of HAProxy's threads forbids new privileges and then new threads. The service thread, which never runs a
+ * program, must not be joined for the first once it could not be started again, nor be away when the second is due.
+ */
+static _Atomic bool threads_ending;
+static _Atomic unsigned forbidding;
+
+static long forbid_new_privileges(long a, long b, long c, long d)
+{
+	forbidding++;
+	long result = threads_ending ? sys(prctl, PR_SET_NO_NEW_PRIVS, a, b, c, d)
+				     : WITHOUT_THREAD(sys(prctl, PR_SET_NO_NEW_PRIVS, a, b, c, d));
+
+	forbidding--;
+	return libc_result(result);
+}
+
+static void keep_thread(void)
+{
+	const struct timespec moment = clock_timespec(MILLISECOND);
+
+	threads_ending = true;
+	for (uint64_t deadline = clock_now() + SECOND; forbidding && clock_left(deadline);)
+		sys(nanosleep, &moment);
+	process_keep_thread();
+}
+
 long preload_prctl(long option, long a, long b, long c, long d)
 {
 	switch ((int)option) {
@@ -64,9 +92,10 @@ long preload_prctl(long option, long a, long b, long c, long d)
 		if ((int)a == SECCOMP_MODE_STRICT || b)
 			process_fall_silent(REASON_SECCOMP);
 		break;
+	case PR_SET_NO_NEW_PRIVS:
+		return forbid_new_privileges(a, b, c, d);
 	case PR_SET_KEEPCAPS:
 	case PR_SET_SECUREBITS:
-	case PR_SET_NO_NEW_PRIVS:
 	case PR_CAPBSET_DROP:
 	case PR_CAP_AMBIENT:
 		return libc_result(WITHOUT_THREAD(sys(prctl, option, a, b, c, d)));
@@ -91,7 +120,7 @@ void preload_note_limit(long process, long resource, const void *limit)
 {
 	if ((int)resource == RLIMIT_NPROC && limit && ((const struct rlimit *)limit)->rlim_cur <= 1 &&
 	    (!(int)process || (int)process == getpid()))
-		process_keep_thread();
+		keep_thread();
 }
 
 HOOK(int, setrlimit, int resource, const struct rlimit *limit)

@@ -141,7 +141,7 @@ has_a_fast_stream() {
 	assert_off_kernel $((1 << 30))
 }
 
-@test "HAProxy splices a file from nginx to curl" {
+@test "HAProxy splices a file from nginx to curl, having given up the right to start threads" {
 	need haproxy nginx curl
 	random_file file 8
 	start_nginx "server { listen 127.0.0.1:$PORT; }"
@@ -150,6 +150,8 @@ has_a_fast_stream() {
 	cat >haproxy.cfg <<-END
 		global
 		  maxconn 100
+		  nbthread 4
+		  $( ((EUID)) || echo user nobody)
 		listen relay
 		  mode tcp
 		  option splice-request
