@@ -174,12 +174,12 @@ static void time_epoll(const int *fds)
 	for (uint64_t i = 0; i < count; i++)
 		MUST(epoll_ctl(set, EPOLL_CTL_ADD, fds[i], &(struct epoll_event){ EPOLLIN, { .fd = fds[i] } }));
 	for (uint64_t end = clock_now() + SECOND / 4, start; (start = clock_now()) < end;) {
-		for (int i = 0; i < 1000; i++) {
+		for (int i = 0; i < 200; i++) {
 			ask(fds[0], MESSAGE);
 			CHECK(epoll_wait(set, &event, 1, -1) == 1 && event.data.fd == fds[0]);
 			expect(fds[0], MESSAGE);
 		}
-		best = least(best, (clock_now() - start) / 1000);
+		best = least(best, (clock_now() - start) / 200);
 	}
 	printf("epoll_round_trip_ns %" PRIu64 "\n", best);
 	close(set);
