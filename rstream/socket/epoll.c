@@ -302,7 +302,7 @@ static long doze(struct wait *wait)
 	guard.touched_kernel = false;
 	set->looked_at = wait->count ? 0 : clock_now();
 	pump_run();
-	return found < 0 ? found : 0;
+	return process_error_of_sleep(found, wait->mask);
 }
 
 /* Threads that sleep on this set must not depend on this one coming back. */

@@ -200,6 +200,13 @@ bool process_is_interrupted(const sigset_t *mask)
 	return (guard.held | guard.masked) & ~blocked;
 }
 
+long process_error_of_sleep(long result, const sigset_t *mask)
+{
+	bool kept_out = result == -EINTR && guard.interrupted && !process_is_interrupted(mask);
+
+	return result < 0 && !kept_out ? result : 0;
+}
+
 static void undo_nothing(void *unused)
 {
 	(void)unused;

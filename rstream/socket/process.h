@@ -56,6 +56,8 @@ void process_forget_threads(void);
 
 /* Inside the guard: whether a handler that was put off should end a wait with this mask, or NULL. */
 bool process_is_interrupted(const sigset_t *mask);
+/* Inside the guard: the error of a sleep with this mask, or 0. A signal that the mask keeps out is none. */
+long process_error_of_sleep(long result, const sigset_t *mask);
 /* Waits for one descriptor as a blocking call on it would, under SA_RESTART too. 0 or a negative errno. */
 int process_wait_restartably(struct pollfd *entry);
 
