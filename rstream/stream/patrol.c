@@ -12,7 +12,7 @@ enum { STALLED_TICKS = 3 };
 static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND, FABRIC_TICK = 250 * MILLISECOND;
 static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND;
-static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 5 * SECOND, REPORT_TICK = 250 * MILLISECOND;
+static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
 {
@@ -103,7 +103,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 	if (limit && now >= epoch->active_at + limit)
 		epoch_leave(stream, REASON_IDLE, URGENCY_QUIET);
 	/* On a grid, so that all idle streams share one wake-up. */
-	return (now / tick + 1) * tick;
+	return least((now / tick + 1) * tick, limit && !epoch->urgency ? epoch->active_at + limit : NEVER);
 }
 
 /* An anchor that has ended while the link's fate stays unknown: the peer is stuck, or lost its socket unawares. */
