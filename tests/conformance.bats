@@ -30,6 +30,12 @@ conforms_on() {
 	conforms_on sockets
 }
 
+@test "bulk and closing cases pass without CQ data, as on iWARP" {
+	FABSOCK_TRANSPORT=sockets FABSOCK_TEST_IWARP=1 CONFORMANCE_HEAT_SECONDS=30 DEADLINE=600 limited \
+		python3 "$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 120 \
+		bulk_both_ways one_way_stream half_close data_outlives
+}
+
 @test "every conformance case passes on rxd" {
 	conforms_on rxd
 }

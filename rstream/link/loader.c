@@ -19,6 +19,7 @@ static char *const manners[] = {
 	"RDMAV_FORK_SAFE=1",
 };
 
+static void *libfabric;
 static struct library stock;
 static struct fi_provider *bundled[PATH_COUNT];
 static bool stock_started;
@@ -108,7 +109,7 @@ static bool load_libfabric(void)
 	if (stock.getinfo)
 		return true;
 
-	void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+	void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
 
 	if (!handle) {
 		log_trace(NULL, "%s", dlerror());
@@ -126,6 +127,7 @@ static bool load_libfabric(void)
 	if (!found.getinfo || !found.fabric || !found.dupinfo || !found.freeinfo)
 		return false;
 	stock = found;
+	libfabric = handle;
 	return true;
 }
 
@@ -197,6 +199,21 @@ enum reason loader_open_bundled(struct library *library, enum path path)
 	library->getinfo = bundled[path]->getinfo;
 	library->fabric = bundled[path]->fabric;
 	return REASON_NONE;
+}
+
+bool loader_drop_devices(void)
+{
+	if (libfabric)
+		dlclose(libfabric);
+	libfabric = NULL;
+	stock = (struct library){ 0 };
+	stock_started = false;
+
+	void *survivor = dlopen("librdmacm.so.1", RTLD_NOW | RTLD_NOLOAD);
+
+	if (survivor)
+		dlclose(survivor);
+	return !survivor;
 }
 
 void loader_forget(void)

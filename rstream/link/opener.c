@@ -26,7 +26,9 @@ static unsigned refusal_count;
 
 static struct lock opening; /* taken with no other lock held */
 static bool unusable, watching_exit;
-static bool used_devices, inherited_devices;
+static bool used_devices;
+/* A device that the parent opened is no use to a child: its doorbell pages are not inherited. */
+static enum { DEVICES_OURS, DEVICES_INHERITED, DEVICES_STUCK } devices;
 
 enum reason opener_reason(const struct domain *domain, int error)
 {
@@ -92,7 +94,9 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 
 	if (hardware && !has_rdma_device())
 		return REASON_NO_PROVIDER;
-	if (inherited_devices && (hardware || !strcmp(name, "verbs")))
+	if (devices == DEVICES_INHERITED)
+		devices = !has_rdma_device() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
+	if (devices == DEVICES_STUCK && (hardware || !strcmp(name, "verbs")))
 		return REASON_NO_PROVIDER;
 
 	enum reason why = bundled ? loader_open_bundled(&library, bundled) : loader_open_stock(&library);
@@ -151,7 +155,6 @@ void opener_forget(void)
 	/* A libfabric that was half started has locks that nobody will release. */
 	unusable |= load_relaxed(&opening.word) != LOCK_FREE;
 	opening = (struct lock){ 0 };
-	/* librdmacm keeps each device open for good, and the kernel lets only the opener use it. */
-	inherited_devices = used_devices;
+	devices = used_devices ? DEVICES_INHERITED : DEVICES_OURS;
 	loader_forget();
 }
