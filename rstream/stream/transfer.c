@@ -245,6 +245,22 @@ static void peek_past_anchor(struct stream *stream, struct transfer *transfer, s
 		take_from_anchor(stream, transfer, UINT64_MAX);
 }
 
+/*
+ * Until the writer has started, only bytes that were in the anchor before a look at its board are sure to come first. A
+ * later one may be from the heir of a writer that has since started, written to the link, and died.
+ */
+static bool limit_to_bytes_before_start(struct stream *stream, struct read_plan *plan)
+{
+	const struct handback *state = &stream->epoch.state;
+
+	if (!stream_is_on_shm(stream) || epoch_heard(stream, NOTICE_STARTED) || handback_fate_known(state) ||
+	    state->lost)
+		return true;
+	plan->limit = anchor_unread(stream->fd);
+	plan->source = plan->limit ? READ_ANCHOR : READ_NOTHING;
+	return (uint32_t)stream->shm.rx->board[BOARD_FLAGS] == state->theirs.flags;
+}
+
 static int receive_carefully(struct stream *stream, struct transfer *transfer)
 {
 	struct epoch *epoch = &stream->epoch;
@@ -254,6 +270,8 @@ static int receive_carefully(struct stream *stream, struct transfer *transfer)
 
 	if (stream->link && !epoch->rx_done)
 		plan = handback_plan(&epoch->state, stream->link);
+	if (!epoch->rx_done && !limit_to_bytes_before_start(stream, &plan))
+		return AGAIN;
 	if (plan.source == READ_ANCHOR && !epoch->aborted)
 		taken = take_from_anchor(stream, transfer, plan.limit);
 	if (transfer->flags & MSG_PEEK && stream->link && !epoch->rx_done)

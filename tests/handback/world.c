@@ -119,8 +119,8 @@ static void send_on_anchor(uint8_t byte)
 }
 
 /*
- * An heir, which shares the socket by fork, goes on only where the dead owner left no mark of hazard. The model assumes
- * that an epoch, a death and the heir's first write do not all fall between a reader's look at the board and its read.
+ * An heir, which shares the socket by fork, goes on only where the dead owner left no mark of hazard. The reader's look
+ * at the board and its read are one step for it, as transfer.c takes only bytes that came before that look.
  */
 static bool writer_has_heir(void)
 {
