@@ -337,7 +337,7 @@ static long sleep_for_change(struct round *round)
 			waiter_drain(waiter, bells[i].fd);
 	pump_run();
 	round->too_long = error == -EINVAL;
-	return round->too_long ? 0 : error;
+	return process_error_of_sleep(round->too_long ? 0 : error, request->mask);
 }
 
 /* A thread that waits on one stream alone sleeps as a read does, and needs no descriptor. */
