@@ -35,7 +35,7 @@ enum trait {
 	MORTAL = 4,
 };
 
-struct kind {
+struct kind { /* NOLINT(clang-analyzer-optin.performance.Padding): in the order that its table reads best */
 	const char *name;
 	void (*run)(const struct step *step);
 	unsigned weight, traits;

@@ -163,7 +163,8 @@ SCENARIO(sendfile_moves_the_files_position_and_stops_at_its_end)
 	MUST(ftruncate(file, 1500));
 	MUST(lseek(file, 0, SEEK_SET));
 	CHECK(sendfile(fd, file, NULL, 1000) == 1000 && lseek(file, 0, SEEK_CUR) == 1000);
-	CHECK(sendfile(fd, file, NULL, 1000) == 500 && sendfile(fd, file, NULL, 1000) == 0);
+	CHECK(sendfile(fd, file, NULL, 1000) == 500);
+	CHECK(sendfile(fd, file, NULL, 1000) == 0);
 	expect_pattern(fd, 1500);
 	finish(fd);
 }
@@ -291,7 +292,7 @@ static int control_type(int fd, size_t length, int flags)
 	struct msghdr message = { NULL, 0, &(struct iovec){ bytes, length }, 1, control, sizeof(control), 0 };
 
 	CHECK(recvmsg(fd, &message, flags) == (ssize_t)length);
-	return message.msg_controllen ? CMSG_FIRSTHDR(&message)->cmsg_type : -1;
+	return CMSG_FIRSTHDR(&message) ? CMSG_FIRSTHDR(&message)->cmsg_type : -1;
 }
 
 SCENARIO(tcp_inq_comes_with_each_read)

@@ -372,8 +372,9 @@ SCENARIO(handler_flags_hold_in_a_blocked_read)
 SCENARIO(older_ways_to_install_a_handler)
 {
 	int fd = stream = open_stream(NULL);
+	void (*volatile writer)(int) = write_a_byte;
 
-	CHECK(signal(SIGALRM, count) == SIG_DFL && signal(SIGALRM, write_a_byte) == count);
+	CHECK(signal(SIGALRM, count) == SIG_DFL && signal(SIGALRM, writer) == count);
 	ualarm(10000, 0);
 	CHECK(read(fd, bytes, 1) == 1);
 	CHECK(sigset(SIGALRM, count) == write_a_byte && sysv_signal(SIGALRM, count) == count);

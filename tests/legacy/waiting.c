@@ -77,7 +77,8 @@ SCENARIO(poll_with_a_thousand_entries)
 	for (int i = 0; i < 1000; i++)
 		entries[i] = (struct pollfd){ i % 100 == 99 ? fd : quiet, POLLIN, 0 };
 	send_pattern(fd, 1);
-	CHECK(poll(entries, 1000, -1) >= 1 && poll(entries, 1000, -1) == 10 && entries[999].revents == POLLIN);
+	CHECK(poll(entries, 1000, -1) >= 1);
+	CHECK(poll(entries, 1000, -1) == 10 && entries[999].revents == POLLIN);
 	expect_pattern(fd, 1);
 	finish(fd);
 }
@@ -184,7 +185,8 @@ SCENARIO(one_shot_that_fired_while_cold_stays_spent)
 		round_trip(fd);
 	CHECK(ready(set, 0) == 0 && watch(set, EPOLL_CTL_MOD, fd, EPOLLOUT | EPOLLONESHOT) == 0);
 	expect_fast(fd);
-	CHECK(ready(set, 0) == EPOLLOUT && ready(set, 0) == 0);
+	CHECK(ready(set, 0) == EPOLLOUT);
+	CHECK(ready(set, 0) == 0);
 	force_hand_back(fd);
 	round_trip(fd);
 	CHECK(ready(set, 5) == 0);
