@@ -65,6 +65,6 @@ commit() {
 }
 
 @test "another user can neither join a rendezvous nor hold it up" {
-	setpriv --reuid 54321 true || skip "only root can act as another user"
+	((EUID == 0)) && setpriv --reuid 54321 true || skip "only root can act as another user"
 	commit upgrade threads epoll
 }

@@ -141,6 +141,8 @@ static void bells_that_nobody_has(void)
 
 static void closing_the_bells(void)
 {
+	/* The server sends its bell when it first sleeps. */
+	await(channel.bells[0] > 0);
 	for (int i = 0; i < CHANNEL_BELLS; i++)
 		if (channel.bells[i] > 0)
 			shutdown(channel.bells[i], SHUT_RDWR);

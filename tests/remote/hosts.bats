@@ -166,6 +166,33 @@ upgrade_first() {
 	finish
 }
 
+# cut_all_but_anchor VERDICT...
+cut_all_but_anchor() {
+	fault tcp dport != "$PORT" tcp sport != "$PORT" "$@"
+}
+
+@test "a stream waits out the silence of both its link and its control channel" {
+	begin $MB
+	runs_on sockets tcp_side
+	cut_all_but_anchor drop
+	# The writer replays, but the reader cannot hear from which offset.
+	flows_on anchor 4096
+	on server nft flush chain inet test faults
+	on client nft flush chain inet test faults
+	flows_on anchor $MB
+	finish
+}
+
+@test "a reset of both link and control channel never gives a clean end with bytes missing" {
+	begin $MB
+	runs_on sockets tcp_side
+	cut_all_but_anchor reject with tcp reset
+	touch gate
+	wait_until has_ended "${PROCESS[server]}"
+	wait_until has_ended "${PROCESS[client]}"
+	grep -q 'Connection reset by peer' server.log || finish
+}
+
 # late HOST: that end counts as busy only after some seconds of the sender's trickle.
 late() {
 	SETTINGS[$1]=FABSOCK_UPGRADE_AFTER=12000
