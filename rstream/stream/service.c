@@ -209,7 +209,6 @@ static void close_down(void)
 {
 	pump_shut_down();
 	waiters_close_descriptors();
-	owner_service_ended();
 	local_close();
 	hidden_close(&service.kin_fd);
 	loop_close();
@@ -236,6 +235,8 @@ static void *run(void *unused)
 	}
 	close_down();
 	service.running = false;
+	/* Only now, or a thread that still saw the service run could leave something behind for it. */
+	owner_service_ended();
 	unlock(&service.lock);
 	sys(futex, &service.running, FUTEX_WAKE_PRIVATE, INT32_MAX);
 	return unused;
