@@ -15,7 +15,20 @@
 enum { STRANGER = 54321, STRANGERS_CALLS = 40, FLOOD = 5000 };
 
 static struct puppet good, bad;
+static pid_t server;
 static uint16_t port;
+
+/* However loaded the machine, a process that spins gets some time in a tenth of a second. */
+static bool is_at_rest(void)
+{
+	struct timespec before, after;
+	clockid_t clock;
+
+	expect(clock_getcpuclockid(server, &clock) == 0 && clock_gettime(clock, &before) == 0);
+	usleep(100 * 1000);
+	expect(clock_gettime(clock, &after) == 0);
+	return before.tv_sec == after.tv_sec && after.tv_nsec - before.tv_nsec < 200 * (long)MICROSECOND;
+}
 
 static void head_beyond_the_window(void)
 {
@@ -141,8 +154,9 @@ static void bells_that_nobody_has(void)
 
 static void closing_the_bells(void)
 {
-	/* The server sends its bell when it first sleeps. */
-	await(channel.bells[0] > 0);
+	/* The server sends its bell when it first sleeps, and takes an end that comes with a ring for the ring alone.
+	 */
+	await(channel.bells[0] > 0 && is_at_rest());
 	for (int i = 0; i < CHANNEL_BELLS; i++)
 		if (channel.bells[i] > 0)
 			shutdown(channel.bells[i], SHUT_RDWR);
@@ -295,26 +309,14 @@ static const struct fault {
 	{ "bells", "closing_the_bells", expect_end_of_channel, closing_the_bells },
 };
 
-/* However loaded the machine, a process that spins gets some time in a tenth of a second. */
-static bool is_at_rest(pid_t server)
-{
-	struct timespec before, after;
-	clockid_t clock;
-
-	expect(clock_getcpuclockid(server, &clock) == 0 && clock_gettime(clock, &before) == 0);
-	usleep(100 * 1000);
-	expect(clock_gettime(clock, &after) == 0);
-	return before.tv_sec == after.tv_sec && after.tv_nsec - before.tv_nsec < 200 * (long)MICROSECOND;
-}
-
-static void run(const struct fault *fault, pid_t server)
+static void run(const struct fault *fault)
 {
 	puppet_bind(&good, port);
 	puppet_bind(&bad, port);
 	puppet_connect_and_open_channel(&good);
 	puppet_upgrade(&good);
 	fault->run(fault->commit);
-	await(is_at_rest(server));
+	await(is_at_rest());
 }
 
 int main(int argc, char **argv)
@@ -324,7 +326,8 @@ int main(int argc, char **argv)
 			puts(fault->name);
 		if (argc == 4 && strcmp(argv[3], fault->name) == 0) {
 			port = strtoul(argv[2], NULL, 10);
-			run(fault, strtol(argv[1], NULL, 10));
+			server = strtol(argv[1], NULL, 10);
+			run(fault);
 			return 0;
 		}
 	}

@@ -6,10 +6,12 @@ load hosts
 
 MB=$((1 << 20))
 GB=$((1 << 30))
-export DEADLINE=$((2 * DEADLINE))
+# The resets themselves must get through.
+RESET=(tcp flags '& rst == 0' reject with tcp reset)
 
 setup() {
 	local why
+	export DEADLINE=$((2 * DEADLINE))
 	need unshare nsenter ip nft
 	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
 	cd "$BATS_TEST_TMPDIR" || return
@@ -23,6 +25,7 @@ setup() {
 
 teardown() {
 	stop_all
+	cat ./*.trace 2>/dev/null || true
 	hosts_down
 }
 
@@ -57,7 +60,6 @@ finish() {
 	touch gate
 	wait_until has_ended "${PROCESS[$RECEIVER]}"
 	wait_until has_ended "${PROCESS[$SENDER]}"
-	cat ./*.trace || true
 	[[ $(<"$SENDER.log") =~ ^[0-9]+\ [0-9a-f]{32}$ ]]
 	assert_equal "$(<"$RECEIVER.log")" "$(<"$SENDER.log")"
 }
@@ -77,7 +79,7 @@ status_has() {
 
 # says HOST path|reason VALUE
 says() {
-	wait_until status_has "$1" "\"$2\": \"$3\"" || { on "$1" "$FABSOCK" status; cat ./*.trace; false; }
+	wait_until status_has "$1" "\"$2\": \"$3\"" || { on "$1" "$FABSOCK" status; false; }
 }
 
 # runs_on TRANSPORT COUNTER [BYTES]: that much comes over the transport, and next to nothing over the anchor meanwhile.
@@ -139,7 +141,7 @@ upgrade_first() {
 @test "1 GB arrives when the provider's connection is reset, over the anchor and then the next transport" {
 	begin $GB
 	runs_on sockets tcp_side
-	fault_on_link reject with tcp reset
+	fault_on_link "${RESET[@]}"
 	runs_on rxd udp_side
 	finish
 }
@@ -168,15 +170,18 @@ upgrade_first() {
 
 # cut_all_but_anchor VERDICT...
 cut_all_but_anchor() {
-	fault tcp dport != "$PORT" tcp sport != "$PORT" "$@"
+	fault tcp dport "$PORT" accept
+	fault tcp sport "$PORT" accept
+	fault meta l4proto tcp "$@"
 }
 
 @test "a stream waits out the silence of both its link and its control channel" {
 	begin $MB
 	runs_on sockets tcp_side
+	before=$(counted server anchor)
 	cut_all_but_anchor drop
 	# The writer replays, but the reader cannot hear from which offset.
-	flows_on anchor 4096
+	wait_until has_counted anchor $((before + 4096))
 	on server nft flush chain inet test faults
 	on client nft flush chain inet test faults
 	flows_on anchor $MB
@@ -186,7 +191,7 @@ cut_all_but_anchor() {
 @test "a reset of both link and control channel never gives a clean end with bytes missing" {
 	begin $MB
 	runs_on sockets tcp_side
-	cut_all_but_anchor reject with tcp reset
+	cut_all_but_anchor "${RESET[@]}"
 	touch gate
 	wait_until has_ended "${PROCESS[server]}"
 	wait_until has_ended "${PROCESS[client]}"
