@@ -86,10 +86,18 @@ static bool is_in_kernel_tally(const struct stream *stream)
 	return stream->counted && stream->best_path == PATH_KERNEL;
 }
 
+static bool has_sought_in_vain(const struct stream *stream)
+{
+	return stream->search.listed && stream->search.attempts >= 2 && stream->best_path == PATH_KERNEL;
+}
+
 void stream_explain(struct stream *stream, enum reason reason)
 {
 	if (stream->pin)
 		reason = stream->pin;
+	/* The stream's end is not why it stayed on the kernel, if the peer had time to answer. */
+	if (reason == REASON_CLOSED && has_sought_in_vain(stream))
+		reason = stream->reason > REASON_UPGRADING ? stream->reason : REASON_NO_PEER;
 	store_relaxed(&stream->row->reason, reason);
 	if (reason == stream->reason)
 		return;
@@ -128,7 +136,7 @@ void stream_rest(struct stream *stream, enum reason reason)
 	stream->gate &= ~(GATE_ENGAGED | GATE_AWAITED);
 	store_relaxed(&stream->busy_at, stream->pin ? NEVER : stream->heat + settings.upgrade_after);
 	stream_explain(stream, reason);
-	enforce_require(stream, stream->reason);
+	enforce_require(stream, stream->pin ?: reason);
 	stream_notify(stream);
 	stream_post(stream);
 }
