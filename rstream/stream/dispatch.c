@@ -37,6 +37,20 @@ static void leave_deaf_channel(struct stream *stream)
 	stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_GENTLE);
 }
 
+/* A message that makes no sense costs the stream that it names. False when it names none. */
+static bool reset_addressee(struct channel *channel, const struct message *message)
+{
+	struct stream *stream = seated(channel, message->to, false);
+
+	if (!stream)
+		return false;
+	if (stream->link)
+		stream->link->state = LINK_CORRUPT;
+	epoch_step(stream);
+	stream_unlock(stream);
+	return true;
+}
+
 static void to_epoch(struct channel *channel, const struct message *message)
 {
 	struct stream *stream = seated(channel, message->to, false);
@@ -82,7 +96,7 @@ bool dispatch_message(struct channel *channel, const struct message *message, si
 		return false;
 	}
 	if (length != sizeof *message)
-		return false;
+		return length >= offsetof(struct message, from) && reset_addressee(channel, message);
 
 	switch (message->type) {
 	case MESSAGE_MAILBOX:
@@ -104,7 +118,7 @@ bool dispatch_message(struct channel *channel, const struct message *message, si
 		to_epoch(channel, message);
 		return true;
 	default:
-		return false;
+		return reset_addressee(channel, message);
 	}
 }
 

@@ -44,11 +44,11 @@ commit() {
 	done
 }
 
-@test "wrong offsets, credits and notices, and scribbling, reset that one stream" {
+@test "wrong offsets, credits, notices and messages, and scribbling, reset that one stream" {
 	commit reset threads epoll poll
 }
 
-@test "a wrong control message ends the channel, and its streams go on over the kernel" {
+@test "a wrong message that names no stream ends the channel, and its streams go on over the kernel" {
 	commit end_of_channel threads epoll
 }
 

@@ -81,6 +81,18 @@ static void scribbling(void)
 		bad.memory[i] = random();
 }
 
+static void unknown_message_about_it(void)
+{
+	puppet_say((struct message){ .type = MESSAGE_TYPES, .to = bad.peer_handle }, -1);
+}
+
+static void short_message_about_it(void)
+{
+	struct message message = { .version = MESSAGE_VERSION, .type = MESSAGE_NOTICE, .to = bad.peer_handle };
+
+	wire_send(channel.fd, &message, MESSAGE_SIZE - 1, -1);
+}
+
 static void unknown_message(void)
 {
 	puppet_say((struct message){ .type = MESSAGE_TYPES }, -1);
@@ -291,6 +303,8 @@ static const struct fault {
 	FAULT(reset, withdrawn_notice),
 	FAULT(reset, impossible_replay),
 	FAULT(reset, scribbling),
+	FAULT(reset, unknown_message_about_it),
+	FAULT(reset, short_message_about_it),
 	FAULT(end_of_channel, unknown_message),
 	FAULT(end_of_channel, short_message),
 	FAULT(end_of_channel, other_version),
