@@ -20,6 +20,9 @@ PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
 	[AC_MSG_ERROR([libfabric 1.17 or later is missing: install the package libfabric-dev])])
 dnl libfabric 2 dropped FI_EP_SOCK_STREAM.
 AM_CONDITIONAL([HAVE_SOCK_STREAM], [$PKG_CONFIG --exists 'libfabric < 2'])
+PKG_CHECK_MODULES([VERBS], [libibverbs librdmacm], [have_verbs=yes],
+	[AC_MSG_WARN([RDMA will use a few low descriptors: install the packages libibverbs-dev and librdmacm-dev])])
+AM_CONDITIONAL([HAVE_VERBS], [test "$have_verbs" = yes])
 PKG_CHECK_MODULES([SODIUM], [libsodium], [],
 	[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [],

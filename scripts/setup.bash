@@ -2,7 +2,8 @@
 # shellcheck shell=bash
 
 # shellcheck disable=SC2034 # for the scripts that source this
-BUILD_PACKAGES=(autoconf automake gcc libc6-dev libtool make pkg-config libfabric-dev libsodium-dev)
+BUILD_PACKAGES=(autoconf automake gcc libc6-dev libtool make pkg-config libfabric-dev libibverbs-dev librdmacm-dev
+	libsodium-dev)
 BUILD=${BUILD:-$PWD/build}
 JOBS=${JOBS:-$(nproc)}
 

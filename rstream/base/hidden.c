@@ -12,6 +12,7 @@ enum { CEILING = 1 << 15, SHARE = 8, MARGIN = 8 };
 
 struct lock hidden_lock;
 static _Atomic uint64_t bitmap[CEILING / 64];
+static _Atomic bool ceded;
 static _Atomic int count, crowded_from = INT_MAX, crowded_until;
 
 int hidden_top(uint64_t limit)
@@ -65,11 +66,29 @@ int hidden_copy(int fd)
 	return high;
 }
 
-static void drop(int fd)
+static void unmark(int fd)
 {
 	bitmap[fd / 64] &= ~(UINT64_C(1) << fd % 64);
 	count--;
+}
+
+static void drop(int fd)
+{
+	unmark(fd);
 	sys(close, fd);
+}
+
+void hidden_cede(int fd)
+{
+	if (!hidden_is(fd))
+		return;
+	unmark(fd);
+	ceded = true;
+}
+
+bool hidden_any_ceded(void)
+{
+	return atomic_exchange(&ceded, false);
 }
 
 void hidden_close(int *fd)

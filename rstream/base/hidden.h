@@ -24,6 +24,10 @@ int hidden_adopt(long fd);
 int hidden_copy(int fd);
 /* Closes *fd if it is not negative, and sets it to -1. */
 void hidden_close(int *fd);
+/* With hidden_lock: the program has put a file of its own at this number, which libfabric may have kept for good. */
+void hidden_cede(int fd);
+/* Since the last call. */
+bool hidden_any_ceded(void);
 
 /* Under this RLIMIT_NOFILE they lie from the floor to below the top, where `fabsock status` knows them. */
 int hidden_top(uint64_t limit);

@@ -104,12 +104,34 @@ static void restore_environment(void)
 	our_environment = NULL;
 }
 
+/* Opens a module of ours by the end of its name. `built` is its folder in the build tree. */
+static void *open_module(const char *name, const char *built, int flags)
+{
+	/* Installed; then in the build tree, seen from preload/.libs and from a folder one deeper. */
+	const char *const places[][2] = { { "", "libfabric" }, { "../../", built }, { "../../../", built } };
+	char file[PATH_MAX + 64];
+
+	for (size_t i = 0; i < ARRAY_LENGTH(places) && own_folder[0]; i++) {
+		snprintf(file, sizeof file, "%s/%s%s/libfabsock_%s.so", own_folder, places[i][0], places[i][1], name);
+		if (access(file, F_OK))
+			continue;
+
+		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL | flags);
+
+		if (!handle)
+			log_trace(NULL, "%s", dlerror());
+		return handle;
+	}
+	log_trace(NULL, "libfabsock_%s.so is not in %s/libfabric", name, own_folder);
+	return NULL;
+}
+
 static bool load_libfabric(void)
 {
 	if (stock.getinfo)
 		return true;
 
-	void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
+	void *handle = open_module("verbs", "rstream/link/.libs", 0) ?: dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
 
 	if (!handle) {
 		log_trace(NULL, "%s", dlerror());
@@ -152,32 +174,10 @@ enum reason loader_open_stock(struct library *library)
 	return stock_started ? REASON_NONE : REASON_NO_LIBFABRIC;
 }
 
-static void *open_plugin(enum path path)
-{
-	/* Installed; then in the build tree, seen from preload/.libs and from a folder one deeper. */
-	const char *built = path == PATH_SOCKETS ? "sockets_prov/.libs" : "rxd/.libs";
-	const char *const places[][2] = { { "", "libfabric" }, { "../../", built }, { "../../../", built } };
-	char file[PATH_MAX + 64];
-
-	for (size_t i = 0; i < ARRAY_LENGTH(places) && own_folder[0]; i++) {
-		snprintf(file, sizeof file, "%s/%s%s/libfabsock_%s-fi.so", own_folder, places[i][0], places[i][1],
-			 path_name(path));
-		if (access(file, F_OK))
-			continue;
-
-		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-
-		if (!handle)
-			log_trace(NULL, "%s", dlerror());
-		return handle;
-	}
-	log_trace(NULL, "the %s provider is not in %s/libfabric", path_name(path), own_folder);
-	return NULL;
-}
-
 static struct fi_provider *start_plugin(enum path path)
 {
-	void *handle = open_plugin(path);
+	void *handle = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs", RTLD_NODELETE)
+					    : open_module("rxd-fi", "rxd/.libs", RTLD_NODELETE);
 	struct fi_provider *(*start)(void) = handle ? dlsym(handle, "fi_prov_ini") : NULL;
 
 	return start ? start() : NULL;

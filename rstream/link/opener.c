@@ -27,8 +27,8 @@ static unsigned refusal_count;
 static struct lock opening; /* taken with no other lock held */
 static bool unusable, watching_exit;
 static bool used_devices;
-/* A device that the parent opened is no use to a child: its doorbell pages are not inherited. */
-static enum { DEVICES_OURS, DEVICES_INHERITED, DEVICES_STUCK } devices;
+/* An open device is of no use in a child, which lacks its doorbell pages, or once the program has taken its number. */
+static enum { DEVICES_OURS, DEVICES_STALE, DEVICES_STUCK } devices;
 
 enum reason opener_reason(const struct domain *domain, int error)
 {
@@ -94,7 +94,7 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 
 	if (hardware && !has_rdma_device())
 		return REASON_NO_PROVIDER;
-	if (devices == DEVICES_INHERITED)
+	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE)
 		devices = !has_rdma_device() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
 	if (devices == DEVICES_STUCK && (hardware || !strcmp(name, "verbs")))
 		return REASON_NO_PROVIDER;
@@ -155,6 +155,6 @@ void opener_forget(void)
 	/* A libfabric that was half started has locks that nobody will release. */
 	unusable |= load_relaxed(&opening.word) != LOCK_FREE;
 	opening = (struct lock){ 0 };
-	devices = used_devices ? DEVICES_INHERITED : DEVICES_OURS;
+	devices = used_devices ? DEVICES_STALE : DEVICES_OURS;
 	loader_forget();
 }

@@ -236,6 +236,8 @@ static int replace(int fd, int target, int flags)
 	lock(&hidden_lock);
 	int result = kernel_dup3(fd, target, flags);
 
+	if (result >= 0)
+		hidden_cede(target);
 	unlock(&hidden_lock);
 	saved = errno;
 	if (result >= 0)

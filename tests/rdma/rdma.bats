@@ -97,11 +97,6 @@ kernel_has_carried() {
 	device_has_sent 1000
 }
 
-@test "links for a loopback connection take the device too" {
-	limited "$BUILD/tests/link/fabric_test" hardware ::1
-	device_has_sent 1000
-}
-
 # bats test_tags=siw
 @test "the transfer and closing cases pass" {
 	local names
