@@ -13,8 +13,9 @@
  */
 enum { WAKING_ALLOWANCE = 4 };
 enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9, QUEUED_RETREAT = 32 };
+enum { CALLS_TIMED = 8 };
 
-static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, LONE_YIELD = MICROSECOND;
+static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, QUICKEST_SWITCH = 500;
 static const uint64_t QUEUED_YIELD = 5 * MILLISECOND;
 static const uint64_t LONG_YIELD = 200 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
 
@@ -62,6 +63,25 @@ static bool was_switched_out(void)
 	return usage.ru_nivcsw != before;
 }
 
+/* A yield that takes this long let another thread run. The price of a system call differs tenfold between machines. */
+static uint64_t shared_yield(void)
+{
+	static _Atomic uint64_t known;
+	uint64_t call = NEVER;
+
+	if (likely(load_relaxed(&known)))
+		return load_relaxed(&known);
+	for (int i = 0; i < CALLS_TIMED; i++) {
+		struct rusage usage;
+		uint64_t before = clock_now();
+
+		sys(getrusage, RUSAGE_THREAD, &usage);
+		call = least(call, clock_now() - before);
+	}
+	store_relaxed(&known, 2 * call + QUICKEST_SWITCH);
+	return load_relaxed(&known);
+}
+
 static void retreat(uint64_t now, uint64_t cost)
 {
 	/* Several others took a turn each. That is no accident, and finding it out again would cost as much. */
@@ -82,7 +102,7 @@ static bool yield(struct spin *spin)
 
 	uint64_t after = clock_now(), cost = after - spin->now;
 
-	spin_record.sharing = cost >= LONE_YIELD;
+	spin_record.sharing = cost >= shared_yield();
 	spin->yield_at = spin_record.sharing ? after : after + YIELD_EVERY;
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
 	if (cost < LONG_YIELD || !was_switched_out())
