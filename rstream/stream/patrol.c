@@ -88,12 +88,23 @@ static uint64_t watch_fabric(struct stream *stream, uint64_t now)
 	return epoch->dormant ? NEVER : epoch->tick_at;
 }
 
+static uint64_t traffic_of(const struct stream *stream)
+{
+	return stream->link->written + stream->link->consumed + stream->heat;
+}
+
+/* On a grid, so that all idle streams share one wake-up. */
+static uint64_t next_tick(uint64_t now)
+{
+	uint64_t tick = report_wanted() ? REPORT_TICK : least(IDLE_TICK, most(settings.idle * SECOND / 4, REPORT_TICK));
+
+	return (now / tick + 1) * tick;
+}
+
 static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 {
 	struct epoch *epoch = &stream->epoch;
-	uint64_t traffic = stream->link->written + stream->link->consumed + stream->heat;
-	uint64_t limit = settings.idle * SECOND,
-		 tick = report_wanted() ? REPORT_TICK : least(IDLE_TICK, most(limit / 4, REPORT_TICK));
+	uint64_t traffic = traffic_of(stream), limit = settings.idle * SECOND;
 
 	release_report(stream);
 	if (traffic != epoch->traffic && stream->link->state != LINK_CONNECTING) {
@@ -102,8 +113,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 	}
 	if (limit && now >= epoch->active_at + limit)
 		epoch_leave(stream, REASON_IDLE, URGENCY_QUIET);
-	/* On a grid, so that all idle streams share one wake-up. */
-	return least((now / tick + 1) * tick, limit && !epoch->urgency ? epoch->active_at + limit : NEVER);
+	return limit && !epoch->urgency ? epoch->active_at + limit : NEVER;
 }
 
 /* An anchor that has ended while the link's fate stays unknown: the peer is stuck, or lost its socket unawares. */
@@ -163,11 +173,26 @@ uint64_t patrol_attend(struct stream *stream, uint64_t now)
 		due = least(watch_setup(stream, now), watch_window(stream, now));
 		due = least(due, least(watch_fabric(stream, now), watch_churn(stream, now)));
 	}
-	if (epoch->urgency < URGENCY_QUIET)
+	bool ticking = epoch->urgency < URGENCY_QUIET;
+
+	if (ticking)
 		due = least(due, watch_idleness(stream, now));
 	due = least(due, watch_anchor(stream, now));
 	epoch_step(stream);
-	return stream_is_engaged(stream) ? least(due, watch_leaving(stream, now)) : NEVER;
+	if (!stream_is_engaged(stream))
+		return NEVER;
+	epoch->calm_until = least(due, watch_leaving(stream, now));
+	return least(epoch->calm_until, ticking ? next_tick(now) : NEVER);
+}
+
+uint64_t patrol_glance(const struct stream *stream, uint64_t now)
+{
+	const struct epoch *epoch = &stream->epoch;
+
+	if (!stream_is_engaged(stream) || !stream->link || epoch->urgency || now >= epoch->calm_until ||
+	    traffic_of(stream) != epoch->traffic)
+		return 0;
+	return least(epoch->calm_until, next_tick(now));
 }
 
 void patrol_anchor(struct stream *stream, uint32_t events)

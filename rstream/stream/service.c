@@ -131,7 +131,16 @@ static void on_stream_job(struct job *job)
 
 static void on_stream_timer(struct timer *timer)
 {
-	attend(container_of(timer, struct stream, timer));
+	struct stream *stream = container_of(timer, struct stream, timer);
+
+	lock(&stream->lock);
+	uint64_t due = patrol_glance(stream, clock_now());
+
+	unlock(&stream->lock);
+	if (due)
+		loop_schedule(timer, due);
+	else
+		attend(stream);
 }
 
 static void on_anchor(struct source *source, uint32_t events)

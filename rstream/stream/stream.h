@@ -54,6 +54,7 @@ struct epoch {
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
+	uint64_t calm_until; /* the patrol has nothing to do before, but to notice traffic */
 	uint64_t churn_at;
 	uint64_t tick_at, arrived; /* the watch for a stalled fabric */
 	unsigned stalled_ticks;
