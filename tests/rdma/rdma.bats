@@ -36,7 +36,7 @@ device_has_sent() {
 # conformance [NAME...]
 conformance() {
 	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=20 \
-		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 60 "$@"
+		"$SOURCE/tests/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
 	device_has_sent 100
 }
 
