@@ -49,11 +49,17 @@ static bool is_safe(int fd, size_t size)
 	       !sys(fstat, fd, &file) && (size_t)file.st_size == size;
 }
 
+/* Not through libc, where ThreadSanitizer would take a change of mapping for a write that races with the glances. */
+static void *map(void *address, size_t size, int protection, int flags, int fd)
+{
+	long result = sys(mmap, address, size, protection, flags | (address ? MAP_FIXED : 0), fd, 0);
+
+	return result < 0 ? MAP_FAILED : (void *)result;
+}
+
 static void *map_nothing(void *address)
 {
-	int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0);
-
-	return mmap(address, SHARED_LARGEST, PROT_READ, flags, -1, 0);
+	return map(address, SHARED_LARGEST, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
 }
 
 void *shared_map(int fd, size_t size)
@@ -67,7 +73,7 @@ void *shared_map(int fd, size_t size)
 	unlock(&vacant.lock);
 	if (address == MAP_FAILED)
 		return NULL;
-	if (mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+	if (map(address, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd) == MAP_FAILED) {
 		shared_unmap(address);
 		return NULL;
 	}

@@ -68,6 +68,9 @@ static int choose_error(struct supervisor *supervisor, int number, uint64_t *dic
 
 	while (failures[i].number != number)
 		i++;
+	/* A sanitizer's runtime ends the process when it cannot map memory for itself. */
+	if (SANITIZED && (number == SYS_mmap || number == SYS_mprotect))
+		return 0;
 	if (!rarity || (supervisor->only_memory && !failures[i].is_memory) || random_below(dice, rarity))
 		return 0;
 	supervisor->failed++;

@@ -17,9 +17,8 @@ void skip(const char *reason)
 
 void skip_if_sanitized(void)
 {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-	skip("a sanitizer would disturb it");
-#endif
+	if (SANITIZED)
+		skip("a sanitizer would disturb it");
 }
 
 void send_pattern(int fd, size_t length)

@@ -13,7 +13,8 @@ static void count_done(void *argument)
 	done++;
 }
 
-static void wait_and_read(int fd)
+/* A cancellation unwinds without clearing AddressSanitizer's marks, and its own runtime then trips over them. */
+__attribute__((no_sanitize_address)) static void wait_and_read(int fd)
 {
 	pthread_cleanup_push(count_done, NULL);
 	waiter_wait(&waiter, PATIENCE);
