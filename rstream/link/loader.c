@@ -126,12 +126,26 @@ static void *open_module(const char *name, const char *built, int flags)
 	return NULL;
 }
 
+/*
+ * libibverbs can never be unloaded once it has its drivers. It goes first, or it would bind to the shim and keep that
+ * loaded, and with it the librdmacm that a fork child has to drop.
+ */
+static void *open_libfabric(void)
+{
+	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+	void *handle = verbs ? open_module("verbs", "rstream/link/.libs", 0) : NULL;
+
+	if (verbs)
+		dlclose(verbs);
+	return handle ?: dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
+}
+
 static bool load_libfabric(void)
 {
 	if (stock.getinfo)
 		return true;
 
-	void *handle = open_module("verbs", "rstream/link/.libs", 0) ?: dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
+	void *handle = open_libfabric();
 
 	if (!handle) {
 		log_trace(NULL, "%s", dlerror());

@@ -104,6 +104,11 @@ kernel_has_carried() {
 	conformance "${names[@]}"
 }
 
+# bats test_tags=short
+@test "a child forked after RDMA was used gets it too, and descriptors stay low" {
+	conformance data_outlives_the_writer descriptor_numbers_stay_lowest_first
+}
+
 @test "the waiting and process cases pass" {
 	local names
 	mapfile -t names < <(cases_in 3_waiting.py 4_processes.py)
