@@ -151,6 +151,14 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 		ssize_t moved =
 			IO(fd, &transfer, REAL(splice)(source, source_offset, target, target_offset, count, flags));
 
+		/* The kernel would have gone on with whatever else the pipe holds. */
+		if (sending && transfer.diverted && moved > 0 && !is_ready(fd, 0)) {
+			ssize_t rest =
+				engine_splice(source, NULL, target, NULL, count - moved, flags | SPLICE_F_NONBLOCK);
+
+			errno = saved;
+			return moved + (rest > 0 ? rest : 0);
+		}
 		if (moved >= 0 || (errno != -PIPE_NOT_READY && errno != -IO_CHECK_FIRST))
 			return moved;
 		errno = saved;

@@ -7,6 +7,7 @@
 #include "rstream/stream/channel.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/offer.h"
+#include "rstream/stream/replay.h"
 
 static const uint64_t LONG_STAY = 5 * SECOND, WAKE_UP_TIME = 200 * MICROSECOND;
 
@@ -154,6 +155,20 @@ static void let_reader_finish(struct stream *stream)
 	}
 }
 
+/*
+ * The reset goes ahead of our notice. Otherwise it would race with the peer's replay, whose send would take the error
+ * off the peer's anchor.
+ */
+static void reset_early(struct stream *stream, bool resets)
+{
+	stream->link->ops->refresh_rx(stream->link);
+	if (!resets && (!link_unread(stream->link) || stream->epoch.rx_done))
+		return;
+	replay_send(stream);
+	if (anchor_inode(stream->fd) == stream->search.inode)
+		anchor_abort(stream->fd, false);
+}
+
 void release_for_close(struct stream *stream)
 {
 	struct epoch *epoch = &stream->epoch;
@@ -162,6 +177,8 @@ void release_for_close(struct stream *stream)
 	let_reader_finish(stream);
 	epoch->closing = true;
 	epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
+	if (!shared && stream->link)
+		reset_early(stream, resets);
 	epoch_step(stream);
 	if (!stream_is_engaged(stream))
 		return;

@@ -24,6 +24,10 @@ compare_on() {
 	FABSOCK_UPGRADE_AFTER=0 FABSOCK_TEST_CHURN=500 compare_on shm --seed 1000000 --count "$(amount 1000 20000)" --fast 5
 }
 
+@test "a reset at close does not race with the peer's replay" {
+	compare_on shm --seed 25313 --count 1 --repeat 300
+}
+
 # Each new process loads libfabric, so few ends are mortal.
 @test "scripts on sockets" {
 	compare_on sockets --seed 2000000 --count "$(amount 300 10000)" --mortal 1 --fast 10

@@ -169,6 +169,26 @@ SCENARIO(sendfile_moves_the_files_position_and_stops_at_its_end)
 	finish(fd);
 }
 
+enum { PIPEFUL = PATTERN_SPAN }; /* more than a window */
+
+static void read_a_pipeful_late(int fd)
+{
+	pause_for(500 * MILLISECOND);
+	expect_pattern(fd, PIPEFUL);
+}
+
+SCENARIO(splice_empties_the_pipe_across_a_hand_back)
+{
+	int fd = open_stream(read_a_pipeful_late), ends[2];
+
+	MUST(pipe(ends));
+	if (fcntl(ends[1], F_SETPIPE_SZ, PIPEFUL) < 0)
+		skip("pipes may not be that large");
+	CHECK(write(ends[1], pattern_at(0), PIPEFUL) == PIPEFUL);
+	CHECK(splice(ends[0], NULL, fd, NULL, PIPEFUL + 1, 0) == PIPEFUL);
+	CHECK(reap(peer) == 0);
+}
+
 SCENARIO(splice_at_an_empty_or_full_pipe_loses_nothing)
 {
 	int fd = open_loaded(), ends[2];
