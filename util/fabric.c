@@ -5,6 +5,7 @@
 #include "util/object.h"
 #include "util/passive.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
 #include <sys/eventfd.h>
@@ -44,6 +45,16 @@ static void *progress_thread(void *argument)
 	return NULL;
 }
 
+/* A program may unload libfabric, and so this plug-in, without closing the fabric whose thread runs in it. */
+static void stay_loaded(void)
+{
+	static char here;
+	Dl_info self;
+
+	if (dladdr(&here, &self) && self.dli_fname)
+		dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 static int start_thread(struct fabric *fabric)
 {
 	sigset_t all, before;
@@ -52,6 +63,7 @@ static int start_thread(struct fabric *fabric)
 	fabric->stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (fabric->stop_fd < 0)
 		return -errno;
+	stay_loaded();
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	error = pthread_create(&fabric->thread, NULL, progress_thread, fabric);

@@ -460,6 +460,12 @@ void fabric_shut_down(void)
 	leave_fabric();
 }
 
+void fabric_unload(void)
+{
+	if (!fabric.ports)
+		opener_unload();
+}
+
 void fabric_forget(void)
 {
 	fabric = (struct fabric){ .wait_set = -1, .bell = -1 };

@@ -21,6 +21,7 @@ static char *const manners[] = {
 
 static void *libfabric;
 static struct library stock;
+static void *plugins[PATH_COUNT];
 static struct fi_provider *bundled[PATH_COUNT];
 static bool stock_started;
 static char **program_environment, **our_environment;
@@ -105,7 +106,7 @@ static void restore_environment(void)
 }
 
 /* Opens a module of ours by the end of its name. `built` is its folder in the build tree. */
-static void *open_module(const char *name, const char *built, int flags)
+static void *open_module(const char *name, const char *built)
 {
 	/* Installed; then in the build tree, seen from preload/.libs and from a folder one deeper. */
 	const char *const places[][2] = { { "", "libfabric" }, { "../../", built }, { "../../../", built } };
@@ -116,7 +117,7 @@ static void *open_module(const char *name, const char *built, int flags)
 		if (access(file, F_OK))
 			continue;
 
-		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL | flags);
+		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
 
 		if (!handle)
 			log_trace(NULL, "%s", dlerror());
@@ -133,7 +134,7 @@ static void *open_module(const char *name, const char *built, int flags)
 static void *open_libfabric(void)
 {
 	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
-	void *handle = verbs ? open_module("verbs", "rstream/link/.libs", 0) : NULL;
+	void *handle = verbs ? open_module("verbs", "rstream/link/.libs") : NULL;
 
 	if (verbs)
 		dlclose(verbs);
@@ -190,9 +191,11 @@ enum reason loader_open_stock(struct library *library)
 
 static struct fi_provider *start_plugin(enum path path)
 {
-	void *handle = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs", RTLD_NODELETE)
-					    : open_module("rxd-fi", "rxd/.libs", RTLD_NODELETE);
-	struct fi_provider *(*start)(void) = handle ? dlsym(handle, "fi_prov_ini") : NULL;
+	if (!plugins[path])
+		plugins[path] = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs")
+						     : open_module("rxd-fi", "rxd/.libs");
+
+	struct fi_provider *(*start)(void) = plugins[path] ? dlsym(plugins[path], "fi_prov_ini") : NULL;
 
 	return start ? start() : NULL;
 }
@@ -215,13 +218,28 @@ enum reason loader_open_bundled(struct library *library, enum path path)
 	return REASON_NONE;
 }
 
-bool loader_drop_devices(void)
+static void close_libfabric(void)
 {
 	if (libfabric)
 		dlclose(libfabric);
 	libfabric = NULL;
 	stock = (struct library){ 0 };
 	stock_started = false;
+}
+
+void loader_unload(void)
+{
+	close_libfabric();
+	for (int path = 0; path < PATH_COUNT; path++) {
+		if (plugins[path])
+			dlclose(plugins[path]);
+		plugins[path] = bundled[path] = NULL;
+	}
+}
+
+bool loader_drop_devices(void)
+{
+	close_libfabric();
 
 	void *survivor = dlopen("librdmacm.so.1", RTLD_NOW | RTLD_NOLOAD);
 

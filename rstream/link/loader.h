@@ -16,5 +16,7 @@ void loader_look_beside(const char *library);
  * used. False if something else holds it loaded.
  */
 bool loader_drop_devices(void);
+/* Likewise, for good, and the bundled providers too. */
+void loader_unload(void);
 /* In a fork child. */
 void loader_forget(void);

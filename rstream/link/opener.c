@@ -150,6 +150,15 @@ enum reason opener_open(struct domain *domain, const struct transport *transport
 	return why;
 }
 
+void opener_unload(void)
+{
+	lock(&opening);
+	if (!unusable)
+		loader_unload();
+	unusable = true;
+	unlock(&opening);
+}
+
 void opener_forget(void)
 {
 	/* A libfabric that was half started has locks that nobody will release. */

@@ -8,5 +8,7 @@ enum reason opener_open(struct domain *domain, const struct transport *transport
 			int wait_set);
 /* What 0 or a negative error from this domain or its endpoints means to a stream. */
 enum reason opener_reason(const struct domain *domain, int error);
+/* With no domain open; none can be opened afterwards. */
+void opener_unload(void);
 /* In a fork child. */
 void opener_forget(void);

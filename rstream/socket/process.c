@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/fabric.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/set.h"
@@ -115,6 +116,9 @@ void process_abandon(enum reason reason)
 static void fall_silent(enum reason reason)
 {
 	process_abandon_guarded(reason);
+	/* Destructors that we brought in make system calls, which the filter may punish at exit. */
+	if (!service_is_running() && !guard_in_handler())
+		fabric_unload();
 	log_trace(NULL, "every stream stays on the kernel: %s", reason_words(reason));
 	table_open = false;
 	table_for_each(fd, file)

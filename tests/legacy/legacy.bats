@@ -15,6 +15,10 @@ load ../rig/rig
 	on sockets legacy/legacy cancel_
 }
 
+@test "libfabric's destructors do not run under a seccomp filter" {
+	on sockets legacy/legacy seccomp_
+}
+
 @test "the scenarios pass on sockets" {
 	only_when_long
 	on sockets legacy/legacy

@@ -181,8 +181,12 @@ SCENARIO(one_shot_that_fired_while_cold_stays_spent)
 	int fd = open_cold(NULL), set = set_with(fd, EPOLLOUT | EPOLLONESHOT);
 
 	CHECK(ready(set, 0) == EPOLLOUT);
-	for (int i = 0; i < 2000; i++)
-		round_trip(fd);
+	/* Until the watch is armed again, only the outgoing direction can leave the kernel. */
+	for (uint64_t before = UINT64_MAX; before != kernel_sent(fd) && (before == UINT64_MAX || is_preloaded());) {
+		before = kernel_sent(fd);
+		for (int i = 0; i < 20; i++)
+			round_trip(fd);
+	}
 	CHECK(ready(set, 0) == 0 && watch(set, EPOLL_CTL_MOD, fd, EPOLLOUT | EPOLLONESHOT) == 0);
 	expect_fast(fd);
 	CHECK(ready(set, 0) == EPOLLOUT);
