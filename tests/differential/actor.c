@@ -1,6 +1,7 @@
 /* One end of the connections: takes its turns at a script's steps, and keeps in step with the other end. */
 #include "tests/differential/actor.h"
 
+#include <linux/sock_diag.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
@@ -13,6 +14,8 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "rstream/base/sys.h"
 
 #include "rstream/base/sys.h"
 
@@ -143,6 +146,16 @@ static const char *unsettled(const struct view *view)
 	return poll(&entry, 1, 0) == 1 ? NULL : "POLLRDHUP";
 }
 
+/* The kernel merges a burst into one buffer, and the unread end of that can keep its window shut. */
+static void widen_if_full(int fd)
+{
+	uint32_t memory[SK_MEMINFO_VARS] = { 0 };
+
+	CHECK(sys(getsockopt, fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){ sizeof(memory) }) == 0);
+	if (memory[SK_MEMINFO_RMEM_ALLOC] > memory[SK_MEMINFO_RCVBUF] / 2)
+		set_option(fd, SOL_SOCKET, SO_RCVBUF, memory[SK_MEMINFO_RCVBUF]);
+}
+
 void settle(const struct view *view)
 {
 	uint64_t deadline = clock_now() + board->patience * MILLISECOND;
@@ -152,6 +165,8 @@ void settle(const struct view *view)
 		int queued = -1;
 
 		pause_for(least(tries + 1, 200) * 5 * MICROSECOND);
+		if (tries == 200)
+			widen_if_full(view->fd);
 		if (clock_left(deadline))
 			continue;
 		ioctl(view->fd, FIONREAD, &queued);

@@ -40,6 +40,8 @@ void meet(void);
 /* Waits until all that the far end did has arrived. */
 void settle(const struct view *view);
 void settle_all(void);
+/* After both shutdowns. Until the link is handed back, late bytes are taken where the kernel would send an RST. */
+void await_refusal(const struct view *view);
 _Noreturn void exec_actor(bool preloaded);
 
 /* Checked reads and writes that keep the model. */

@@ -13,6 +13,12 @@
 
 enum { FIRST_COPY = 40, ALL_SLOTS = (1 << SLOTS) - 1 };
 
+void await_refusal(const struct view *view)
+{
+	while (view->near->shut_read && view->near->shut_write && !(kernel_events(view->fd) & POLLRDHUP))
+		pause_for(20 * MICROSECOND);
+}
+
 void step_shutdown(const struct step *step)
 {
 	static const int ways[] = { SHUT_RD, SHUT_WR, SHUT_RDWR, SHUT_WR };
@@ -24,9 +30,7 @@ void step_shutdown(const struct step *step)
 	note_result(shutdown(view.fd, ways[step->way]));
 	view.near->shut_read |= ways[step->way] != SHUT_WR;
 	view.near->shut_write |= ways[step->way] != SHUT_RD && !view.near->reset;
-	/* Until the link is handed back, late bytes are taken where the kernel would answer them with an RST. */
-	while (view.near->shut_read && view.near->shut_write && !(kernel_events(view.fd) & POLLRDHUP))
-		pause_for(20 * MICROSECOND);
+	await_refusal(&view);
 }
 
 static bool outlives(const struct end *end, unsigned connection, unsigned closing)

@@ -168,6 +168,7 @@ void step_wake(const struct step *step)
 		dawdle(&dice);
 		note_result(shutdown(view.fd, SHUT_WR));
 		view.near->shut_write = true;
+		await_refusal(&view);
 		return;
 	}
 	struct waiter waiter = waiter_open(step->way, view.fd, POLLIN);
