@@ -146,12 +146,14 @@ static bool is_edge(const struct watch *watch)
 	return (watch->events & (EPOLLET | EPOLLONESHOT)) == EPOLLET;
 }
 
+enum { READING = EPOLLIN | EPOLLRDNORM };
+
 static bool has_news_to_read(const struct watch *watch)
 {
 	struct view view = view_of_watch(watch);
 	bool is_news = !is_edge(watch) || watch->changed || watch->saw_sent != view.far->sent;
 
-	return is_live(watch) && !watch->spent && watch->events & EPOLLIN && unread(&view) && is_news;
+	return is_live(watch) && !watch->spent && watch->events & READING && unread(&view) && is_news;
 }
 
 /* The kernel gives more edges than these, but a program cannot count on them. */
@@ -195,7 +197,7 @@ static void gather_news(const struct step *step, uint32_t masks[])
 	for (unsigned i = 0; i < MAX_WATCHES; i++) {
 		const struct watch *watch = &self->watches[i];
 
-		while (has_news_to_read(watch) && !(masks[i] & (watch->events & EPOLLONESHOT ? ~0U : EPOLLIN))) {
+		while (has_news_to_read(watch) && !(masks[i] & (watch->events & EPOLLONESHOT ? ~0U : READING))) {
 			gather(step, board->patience, masks);
 			if (!clock_left(deadline))
 				give_up("entry %u never reported its bytes", i);
