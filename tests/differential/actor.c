@@ -17,8 +17,6 @@
 
 #include "rstream/base/sys.h"
 
-#include "rstream/base/sys.h"
-
 /* An end's progress is the step that it has come to, times this, plus its meetings in that step. */
 enum { MEETINGS = 64 };
 

@@ -182,11 +182,13 @@ SCENARIO(one_shot_that_fired_while_cold_stays_spent)
 
 	CHECK(ready(set, 0) == EPOLLOUT);
 	/* Until the watch is armed again, only the outgoing direction can leave the kernel. */
-	for (uint64_t before = UINT64_MAX; before != kernel_sent(fd) && (before == UINT64_MAX || is_preloaded());) {
+	uint64_t before;
+
+	do {
 		before = kernel_sent(fd);
 		for (int i = 0; i < 20; i++)
 			round_trip(fd);
-	}
+	} while (is_preloaded() && kernel_sent(fd) != before);
 	CHECK(ready(set, 0) == 0 && watch(set, EPOLL_CTL_MOD, fd, EPOLLOUT | EPOLLONESHOT) == 0);
 	expect_fast(fd);
 	CHECK(ready(set, 0) == EPOLLOUT);
