@@ -1,4 +1,6 @@
 /* fork: the parent gives each file a shared cell, and the child forgets all that the parent had going. */
+#include <pthread.h>
+
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
@@ -164,4 +166,9 @@ void process_after_fork_in_child(void)
 	process_forget_threads();
 	errno = saved;
 	guard_leave();
+}
+
+bool process_watch_forks(void)
+{
+	return pthread_atfork(process_before_fork, process_after_fork_in_parent, process_after_fork_in_child) == 0;
 }

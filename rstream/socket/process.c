@@ -276,9 +276,7 @@ void engine_start(void)
 	libc_resolve_all();
 	if (!settings_load(error, sizeof error)) {
 		log_alert(NULL, "%s; staying on kernel TCP", error);
-	} else if (pthread_key_create(&thread_key, on_thread_exit) == 0 &&
-		   pthread_atfork(process_before_fork, process_after_fork_in_parent, process_after_fork_in_child) ==
-			   0) {
+	} else if (pthread_key_create(&thread_key, on_thread_exit) == 0 && process_watch_forks()) {
 		count_thread();
 		table_adopt_process();
 		table_open = true;

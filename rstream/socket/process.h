@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <poll.h>
 
+#include "rstream/socket/fork.h"
 #include "rstream/socket/table.h"
 
 #define PROCESS_GUARDED(action)                                                                                        \
@@ -41,13 +42,6 @@ void process_keep_thread(void);
 
 /* Takes every socket that it shares from any relative that has it on a link. */
 void process_claim_all(void);
-
-/* Whether this thread is inside the guard only because it is forking. */
-bool process_is_forking(void);
-/* Around a fork that runs no handlers. */
-void process_before_fork(void);
-void process_after_fork_in_parent(void);
-void process_after_fork_in_child(void);
 
 /* Inside the guard, for the fork handlers and the exit. */
 void process_abandon_guarded(enum reason reason);

@@ -1,0 +1,2 @@
+/* A descriptor changes under another thread. */
+#include "tests/legacy/scenario.h"
