@@ -1,9 +1,11 @@
-/* Time is monotonic nanoseconds everywhere. */
+/* Time is the kernel's monotonic nanoseconds everywhere. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
+
+#include "util/kernel_clock.h"
 
 #define MICROSECOND UINT64_C(1000)
 #define MILLISECOND UINT64_C(1000000)
@@ -12,9 +14,8 @@
 
 static inline uint64_t clock_now(void)
 {
-	struct timespec now;
+	struct timespec now = kernel_clock(CLOCK_MONOTONIC);
 
-	clock_gettime(CLOCK_MONOTONIC, &now);
 	return now.tv_sec * SECOND + now.tv_nsec;
 }
 

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
@@ -122,7 +123,7 @@ void log_trace(const struct tuple *tuple, const char *format, ...)
 	struct timespec now;
 	va_list values;
 
-	clock_gettime(CLOCK_REALTIME, &now);
+	now = kernel_clock(CLOCK_REALTIME);
 	append(&line, "fabsock[%ld] %02ld:%02ld:%02ld.%06ld ", sys(getpid), now.tv_sec / 3600 % 24,
 	       now.tv_sec / 60 % 60, now.tv_sec % 60, now.tv_nsec / 1000);
 	errno = saved;
