@@ -7,16 +7,23 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <unistd.h>
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 
-static struct {
+/* How many vacant header pages are tried, for one with free addresses behind it. */
+enum { TRIES = 8 };
+
+/* Addresses that once held shared memory, and now hold zeros. */
+struct vacancies {
 	struct lock lock;
 	void **addresses;
-	size_t count, size;
-} vacant;
+	size_t count, size, turn;
+};
+
+static struct vacancies vacant_wholes, vacant_headers;
 
 int shared_create(const char *name, size_t size)
 {
@@ -50,48 +57,118 @@ static bool is_safe(int fd, size_t size)
 }
 
 /* Not through libc, where ThreadSanitizer would take a change of mapping for a write that races with the glances. */
-static void *map(void *address, size_t size, int protection, int flags, int fd)
+static char *map(void *address, size_t size, int protection, int flags, int fd, size_t offset)
 {
-	long result = sys(mmap, address, size, protection, flags | (address ? MAP_FIXED : 0), fd, 0);
+	long result = sys(mmap, address, size, protection, flags, fd, offset);
 
-	return result < 0 ? MAP_FAILED : (void *)result;
+	return result < 0 ? NULL : (char *)result;
 }
 
-static void *map_nothing(void *address)
+static char *map_file(void *address, size_t size, int flags, int fd, size_t offset)
 {
-	return map(address, SHARED_LARGEST, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+	char *memory = map(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, offset);
+
+	if (memory)
+		sys(madvise, memory, size, MADV_DONTFORK);
+	return memory;
+}
+
+static char *map_zeros(void *address, size_t size, int flags)
+{
+	return map(address, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+}
+
+static void vacate(struct vacancies *vacant, void *address, size_t size)
+{
+	if (!map_zeros(address, size, MAP_FIXED))
+		return;
+	lock(&vacant->lock);
+	if (pages_reserve(&vacant->addresses, &vacant->size, (vacant->count + 1) * sizeof(void *)))
+		vacant->addresses[vacant->count++] = address;
+	unlock(&vacant->lock);
 }
 
 void *shared_map(int fd, size_t size)
 {
+	struct vacancies *vacant = &vacant_wholes;
+
 	if (size > SHARED_LARGEST || !is_safe(fd, size))
 		return NULL;
 
-	lock(&vacant.lock);
-	void *address = vacant.count ? vacant.addresses[--vacant.count] : map_nothing(NULL);
+	lock(&vacant->lock);
+	void *address = vacant->count ? vacant->addresses[--vacant->count] : map_zeros(NULL, SHARED_LARGEST, 0);
 
-	unlock(&vacant.lock);
-	if (address == MAP_FAILED)
-		return NULL;
-	if (map(address, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd) == MAP_FAILED) {
-		shared_unmap(address);
-		return NULL;
-	}
-	madvise(address, size, MADV_DONTFORK);
-	return address;
+	unlock(&vacant->lock);
+	if (!address || map_file(address, size, MAP_FIXED, fd, 0))
+		return address;
+	shared_unmap(address);
+	return NULL;
 }
 
 void shared_unmap(void *memory)
 {
-	if (map_nothing(memory) == MAP_FAILED)
-		return;
-	lock(&vacant.lock);
-	if (pages_reserve(&vacant.addresses, &vacant.size, (vacant.count + 1) * sizeof(void *)))
-		vacant.addresses[vacant.count++] = memory;
-	unlock(&vacant.lock);
+	vacate(&vacant_wholes, memory, SHARED_LARGEST);
+}
+
+/* Maps all but the first page behind a vacant one, unless something else has moved in there. */
+static bool map_behind(char *header, int fd, size_t size)
+{
+	size_t page = getpagesize();
+
+	if (size <= page)
+		return true;
+
+	char *rest = map_file(header + page, size - page, 0, fd, page);
+
+	if (rest && rest != header + page)
+		sys(munmap, rest, size - page);
+	return rest == header + page;
+}
+
+/* The newest is the likeliest to have room. The others take turns, so that none is passed over for good. */
+static char *take_header(int fd, size_t size)
+{
+	struct vacancies *vacant = &vacant_headers;
+	char *header = NULL;
+
+	lock(&vacant->lock);
+	for (size_t tries = 0; !header && tries < least(TRIES, vacant->count); tries++) {
+		size_t index = tries ? vacant->turn++ % (vacant->count - 1) : vacant->count - 1;
+
+		if (map_behind(vacant->addresses[index], fd, size)) {
+			header = vacant->addresses[index];
+			vacant->addresses[index] = vacant->addresses[--vacant->count];
+		}
+	}
+	unlock(&vacant->lock);
+	return header;
+}
+
+void *shared_map_rings(int fd, size_t size)
+{
+	if (!is_safe(fd, size))
+		return NULL;
+
+	char *header = take_header(fd, size);
+
+	if (!header)
+		return map_file(NULL, size, 0, fd, 0);
+	if (map_file(header, getpagesize(), MAP_FIXED, fd, 0))
+		return header;
+	shared_unmap_rings(header, size);
+	return NULL;
+}
+
+void shared_unmap_rings(void *memory, size_t size)
+{
+	size_t page = getpagesize();
+
+	if (size > page)
+		sys(munmap, (char *)memory + page, size - page);
+	vacate(&vacant_headers, memory, page);
 }
 
 void shared_forget(void)
 {
-	vacant = (typeof(vacant)){ 0 };
+	vacant_wholes = vacant_headers = (struct vacancies){ 0 };
 }

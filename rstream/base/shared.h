@@ -13,4 +13,7 @@ int shared_create(const char *name, size_t size);
 /* Maps a descriptor from shared_create, ours or the peer's. NULL unless it is sealed at exactly this size. */
 void *shared_map(int fd, size_t size);
 void shared_unmap(void *memory);
+/* The same for memory that is glanced at only in its first 4096 bytes. The addresses of the rest are given back. */
+void *shared_map_rings(int fd, size_t size);
+void shared_unmap_rings(void *memory, size_t size);
 void shared_forget(void);

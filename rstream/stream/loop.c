@@ -7,16 +7,13 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
-#include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 
-/* The heap is address space until it is used, and has room for every stream that the table can hold. */
-enum { BATCH = 64, MOST_TIMERS = (1 << 20) + (1 << 16) };
+enum { BATCH = 64 };
 
 static int epoll_fd = -1, doorbell = -1;
 static struct job *_Atomic jobs;
-static struct timer **heap; /* from index 1 */
-static uint32_t timers;
+static struct timer *earliest; /* the root of a pairing heap, which needs no memory but the timers */
 static struct epoll_event batch[BATCH];
 static int batch_length;
 
@@ -53,39 +50,64 @@ void loop_drop(int *fd, struct source *source)
 			batch[i].data.ptr = NULL;
 }
 
-static void place(struct timer *timer, uint32_t slot)
+static void place(struct timer *timer, struct timer **slot)
 {
-	heap[slot] = timer;
-	timer->slot = slot;
+	*slot = timer;
+	if (timer)
+		timer->slot = slot;
 }
 
-static void sift(struct timer *timer, uint32_t slot)
+/* Joins two heaps, either of which may be empty. The root's sibling and slot are left to the caller. */
+static struct timer *meld(struct timer *one, struct timer *other)
 {
-	for (; slot > 1 && heap[slot / 2]->due > timer->due; slot /= 2)
-		place(heap[slot / 2], slot);
-	for (uint32_t child; (child = 2 * slot) <= timers; slot = child) {
-		child += child < timers && heap[child + 1]->due < heap[child]->due;
-		if (heap[child]->due >= timer->due)
-			break;
-		place(heap[child], slot);
+	if (!one || !other)
+		return one ?: other;
+
+	struct timer *root = other->due < one->due ? other : one, *child = root == one ? other : one;
+
+	place(root->child, &child->sibling);
+	place(child, &root->child);
+	return root;
+}
+
+/* In pairs first, and then from the last pair back, which is what keeps the heap shallow. */
+static struct timer *meld_siblings(struct timer *first)
+{
+	struct timer *pairs = NULL, *root = NULL, *next;
+
+	for (; first; first = next) {
+		next = first->sibling ? first->sibling->sibling : NULL;
+
+		struct timer *pair = meld(first, first->sibling);
+
+		pair->sibling = pairs;
+		pairs = pair;
 	}
-	place(timer, slot);
+	for (; pairs; pairs = next) {
+		next = pairs->sibling;
+		root = meld(root, pairs);
+	}
+	return root;
+}
+
+static void add_to_heap(struct timer *timers)
+{
+	place(meld(earliest, timers), &earliest);
+	if (earliest)
+		earliest->sibling = NULL;
 }
 
 void loop_schedule(struct timer *timer, uint64_t due)
 {
-	uint32_t slot = timer->slot;
-
-	timer->due = due;
-	if (due != NEVER) {
-		sift(timer, slot ? slot : ++timers);
-	} else if (slot) {
-		struct timer *last = heap[timers--];
-
-		timer->slot = 0;
-		if (last != timer)
-			sift(last, slot);
+	if (timer->slot) {
+		place(timer->sibling, timer->slot);
+		add_to_heap(meld_siblings(timer->child));
 	}
+	timer->due = due;
+	timer->slot = NULL;
+	timer->child = NULL;
+	if (due != NEVER)
+		add_to_heap(timer);
 }
 
 void loop_post(struct job *job)
@@ -123,8 +145,8 @@ static void run_timers(void)
 	uint64_t now = clock_now();
 
 	/* Bounded, so that a crowd of timers does not keep the peers waiting. */
-	for (int i = 0; i < BATCH && timers && heap[1]->due <= now; i++) {
-		struct timer *timer = heap[1];
+	for (int i = 0; i < BATCH && earliest && earliest->due <= now; i++) {
+		struct timer *timer = earliest;
 
 		loop_schedule(timer, NEVER);
 		timer->fire(timer);
@@ -133,7 +155,7 @@ static void run_timers(void)
 
 void loop_turn(void)
 {
-	int timeout = timers ? (int)least((clock_left(heap[1]->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX) : -1;
+	int timeout = earliest ? (int)least((clock_left(earliest->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX) : -1;
 
 	batch_length = sys(epoll_pwait, epoll_fd, batch, BATCH, timeout, NULL, 0);
 	for (int i = 0; i < batch_length; i++) {
@@ -149,11 +171,10 @@ void loop_turn(void)
 
 int loop_open(void)
 {
-	heap = pages_get(MOST_TIMERS * sizeof(void *));
 	epoll_fd = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
 	doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
 	/* Edge-triggered, so it is never read. */
-	if (heap && loop_watch(doorbell, EPOLLIN | EPOLLET, NULL) == 0)
+	if (loop_watch(doorbell, EPOLLIN | EPOLLET, NULL) == 0)
 		return 0;
 	loop_close();
 	return -EMFILE;
@@ -161,13 +182,12 @@ int loop_open(void)
 
 void loop_close(void)
 {
-	while (heap && timers)
-		loop_schedule(heap[1], NEVER);
+	while (earliest)
+		loop_schedule(earliest, NEVER);
 	for (struct job *job = jobs; job; job = job->next)
 		job->posted = false;
 	hidden_close(&epoll_fd);
 	hidden_close(&doorbell);
-	pages_put(heap, MOST_TIMERS * sizeof(void *));
 	loop_forget();
 }
 
@@ -175,6 +195,6 @@ void loop_forget(void)
 {
 	epoll_fd = doorbell = -1;
 	jobs = NULL;
-	heap = NULL;
-	timers = batch_length = 0;
+	earliest = NULL;
+	batch_length = 0;
 }

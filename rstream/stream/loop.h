@@ -11,7 +11,8 @@ struct source {
 struct timer {
 	void (*fire)(struct timer *timer);
 	uint64_t due;
-	uint32_t slot; /* in the heap; 0 when not scheduled */
+	struct timer **slot; /* what points at it in the heap; NULL when not scheduled */
+	struct timer *child, *sibling;
 };
 
 struct job {

@@ -1,0 +1,44 @@
+/* The status table as it grows, read as `fabsock status` reads it. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/stream/rows.h"
+
+static struct status_row *rows[STATUS_ROWS];
+
+static struct status_row read_row(uint32_t index)
+{
+	struct status_row row;
+
+	assert_int_equal(pread(hidden_next(0), &row, sizeof row, index * sizeof row), sizeof row);
+	return row;
+}
+
+static void every_row_shows_in_the_file(void **state)
+{
+	(void)state;
+	for (uint32_t i = 1; i < STATUS_ROWS; i++) {
+		rows[i] = rows_get(i);
+		assert_int_equal(read_row(i).inode, i);
+	}
+	assert_int_equal(read_row(0).rows_used, STATUS_ROWS);
+	assert_ptr_equal(rows_get(1), &rows_nowhere);
+	rows_put(&rows[5000]);
+	rows[5000] = rows_get(7);
+	assert_int_equal(read_row(5000).inode, 7);
+	for (uint32_t i = 1; i < STATUS_ROWS; i++)
+		rows_put(&rows[i]);
+	assert_int_equal(hidden_next(0), -1);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = { cmocka_unit_test(every_row_shows_in_the_file) };
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
