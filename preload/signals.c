@@ -1,6 +1,7 @@
 /* The program's handlers go behind the guard, and libfabric gets none. Threads inherit being inside the library. */
 #include "preload/preload.h"
 
+#include <link.h>
 #include <pthread.h>
 
 #include "rstream/base/pool.h"
@@ -79,6 +80,18 @@ HOOK(int, pthread_cancel, pthread_t thread)
 	return NEXT(pthread_cancel)(thread);
 }
 
+HOOK(int, pthread_setcanceltype, int type, int *old)
+{
+	int error = NEXT(pthread_setcanceltype)(type, old);
+
+	if (!error && !guard.depth)
+		guard.cancels_at_once = type == PTHREAD_CANCEL_ASYNCHRONOUS;
+	return error;
+}
+
+/* The program's default may be too small for a provider, or so large that it counts against the program's limits. */
+enum { PROVIDER_STACK = 1 << 20 };
+
 struct start {
 	void *(*function)(void *);
 	void *argument;
@@ -95,6 +108,51 @@ static void *start_inside(void *pointer)
 	return start.function(start.argument);
 }
 
+static int add_thread_storage(struct dl_phdr_info *object, size_t size, void *total)
+{
+	(void)size;
+	for (unsigned i = 0; i < object->dlpi_phnum; i++)
+		if (object->dlpi_phdr[i].p_type == PT_TLS)
+			*(size_t *)total += object->dlpi_phdr[i].p_memsz + object->dlpi_phdr[i].p_align;
+	return 0;
+}
+
+static size_t thread_storage_size(void)
+{
+	size_t total = 0;
+
+	dl_iterate_phdr(add_thread_storage, &total);
+	return total;
+}
+
+static int create_inside(typeof(pthread_create) *create, pthread_t *thread, const pthread_attr_t *attributes,
+			 struct start *start)
+{
+	sigset_t all, before;
+
+	/* It never leaves the guard, so a signal that it took would be put off for ever. */
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	int error = create(thread, attributes, start_inside, start);
+
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return error;
+}
+
+/* libc takes the program's thread-local storage out of the stack. */
+static int create_with_stack(typeof(pthread_create) *create, pthread_t *thread, struct start *start)
+{
+	pthread_attr_t attributes;
+	int error = pthread_attr_init(&attributes);
+
+	if (error)
+		return error;
+	pthread_attr_setstacksize(&attributes, PROVIDER_STACK + thread_storage_size());
+	error = create_inside(create, thread, &attributes, start);
+	pthread_attr_destroy(&attributes);
+	return error;
+}
+
 HOOK(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *),
      void *argument)
 {
@@ -106,7 +164,8 @@ HOOK(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, v
 	if (!start)
 		return EAGAIN;
 	*start = (struct start){ function, argument };
-	int error = NEXT(pthread_create)(thread, attributes, start_inside, start);
+	int error = attributes ? create_inside(NEXT(pthread_create), thread, attributes, start)
+			       : create_with_stack(NEXT(pthread_create), thread, start);
 
 	if (error)
 		pool_put(&starts, start);

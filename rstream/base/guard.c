@@ -1,21 +1,24 @@
 #include "rstream/base/guard.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <ucontext.h>
 
+#include "rstream/base/kept.h"
+#include "rstream/base/mask.h"
 #include "rstream/base/sys.h"
 
-enum { SIGNALS = 65, LARGEST_HANDLER_STACK = 1 << 20 };
-
-typedef void handler_function(int, siginfo_t *, void *);
+enum { SIGNALS = 65, FIRST_QUEUED_SIGNAL = 32, LARGEST_HANDLER_STACK = 1 << 20 };
 
 struct disposition {
 	handler_function *_Atomic handler;
 	_Atomic int flags;
+	_Atomic uint64_t mask; /* what is blocked while the handler runs */
 };
 
 THREAD_LOCAL struct guard guard;
 static struct disposition dispositions[SIGNALS];
+static _Atomic uint64_t handled; /* the signals behind the trampoline */
 static sigaction_function *_Atomic real_sigaction;
 
 static void trampoline(int number, siginfo_t *info, void *context);
@@ -31,53 +34,134 @@ static void reinstall(int number)
 	}
 }
 
-/* Queues the signal again, blocked, so that the kernel itself delivers it later with its stack, mask and details. */
-static void put_off(int number, siginfo_t *info, ucontext_t *context)
+/* The kernel delivers it again later, with its stack, mask and details. */
+static void queue_again(int number, siginfo_t *info)
 {
-	int flags = dispositions[number].flags;
-	uint64_t bit = UINT64_C(1) << (number - 1);
 	long process = sys(getpid), thread = sys(gettid);
 
-	sys(rt_sigprocmask, SIG_BLOCK, &bit, NULL, sizeof bit);
-	if (flags & SA_RESETHAND)
+	if (dispositions[number].flags & SA_RESETHAND)
 		reinstall(number);
 	sys(rt_tgsigqueueinfo, process, thread, number, info);
-	if (sigismember(&context->uc_sigmask, number)) {
-		guard.masked |= bit;
-	} else {
-		sigaddset(&context->uc_sigmask, number);
-		guard.held |= bit;
+}
+
+/* A real-time signal would go to the end of its queue, or find it full. */
+static bool keep(int number, const siginfo_t *info, uint64_t mask)
+{
+	const struct disposition *disposition = &dispositions[number];
+	struct kept_signal signal = { *info, disposition->handler, disposition->flags,
+				      (mask & ~(guard.barred | guard.held)) | disposition->mask };
+	struct kept_signals *kept = number < FIRST_QUEUED_SIGNAL ? NULL : kept_add(guard.kept, &signal);
+
+	if (kept)
+		guard.kept = kept;
+	return kept;
+}
+
+/* The kernel stacks the frames of signals that are pending together. Only the lowest has the program's mask. */
+static bool is_stacked(const ucontext_t *context)
+{
+#if defined(__x86_64__)
+	return (uintptr_t)context->uc_mcontext.gregs[REG_RIP] == (uintptr_t)trampoline;
+#else
+	return context->uc_mcontext.pc == (uintptr_t)trampoline;
+#endif
+}
+
+static void bar_signals(int number, ucontext_t *context)
+{
+	uint64_t mask = mask_of(&context->uc_sigmask);
+
+	guard.held |= mask_bit(number);
+	if (!is_stacked(context)) {
+		guard.barred |= (handled | guard.held) & ~mask;
+		guard.masked |= guard.held & ~guard.barred;
+		guard.held &= guard.barred;
 	}
+	mask_store(&context->uc_sigmask, mask | guard.barred | guard.held);
+}
+
+static void put_off(int number, siginfo_t *info, ucontext_t *context)
+{
+	uint64_t mask = mask_exchange(UINT64_MAX);
+
+	if (!keep(number, info, mask))
+		queue_again(number, info);
+	bar_signals(number, context);
 	if (guard.interrupted != INTERRUPT_FAIL)
-		guard.interrupted = flags & SA_RESTART ? INTERRUPT_RESTART : INTERRUPT_FAIL;
+		guard.interrupted = dispositions[number].flags & SA_RESTART ? INTERRUPT_RESTART : INTERRUPT_FAIL;
 	guard.timeout = (struct timespec){ 0 };
+}
+
+/* libc makes cancellation asynchronous around a blocking call, unseen, and a handler inherits that. */
+static void learn_cancel_type(void)
+{
+	int type;
+
+	pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type);
+	if (type != PTHREAD_CANCEL_DEFERRED)
+		pthread_setcanceltype(type, NULL);
+}
+
+static void run_handler(handler_function *handler, int number, siginfo_t *info, void *context)
+{
+	const char *outer = guard.handler_frame;
+
+	guard.handler_frame = __builtin_frame_address(0);
+	handler(number, info, context);
+	guard.handler_frame = outer;
 }
 
 static void trampoline(int number, siginfo_t *info, void *context)
 {
-	const char *outer = guard.handler_frame;
-
 	if (guard.depth) {
 		put_off(number, info, context);
 		return;
 	}
-	guard.handler_frame = __builtin_frame_address(0);
-	dispositions[number].handler(number, info, context);
-	guard.handler_frame = outer;
+	learn_cancel_type();
+	run_handler(dispositions[number].handler, number, info, context);
+}
+
+/* In this order, so that a handler in between finds nothing to undo. */
+void guard_enter_uncancelled(void)
+{
+	int type;
+
+	pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type);
+	guard.depth++;
+	guard.cancels_at_once = false;
+	guard.cancel_put_off |= type != PTHREAD_CANCEL_DEFERRED;
+}
+
+static void deliver_signals(void)
+{
+	uint64_t mask = mask_exchange(UINT64_MAX) & ~guard.barred, masked = guard.masked;
+	struct kept_signals *kept = guard.kept;
+
+	guard.held = guard.masked = guard.barred = 0;
+	guard.kept = NULL;
+	guard.interrupted = INTERRUPT_NONE;
+	if (kept) {
+		masked &= ~kept_numbers(kept);
+		mask = kept_deliver(kept, mask, run_handler);
+	}
+	mask_exchange(mask);
+	if (masked) {
+		mask &= ~masked;
+		sys(ppoll, NULL, 0, &(struct timespec){ 0 }, &mask, sizeof mask);
+	}
 }
 
 void guard_deliver(void)
 {
-	uint64_t held = guard.held, masked = guard.masked, mask;
 	int saved = errno;
 
-	guard.held = guard.masked = 0;
-	guard.interrupted = INTERRUPT_NONE;
-	sys(rt_sigprocmask, SIG_UNBLOCK, &held, &mask, sizeof held);
-	if (masked) {
-		mask &= ~(held | masked);
-		sys(ppoll, NULL, 0, &(struct timespec){ 0 }, &mask, sizeof mask);
+	if (guard.cancel_put_off) {
+		guard.cancel_put_off = false;
+		// NOLINTNEXTLINE(concurrency-thread-canceltype-asynchronous)
+		pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
 	}
+	if (guard.interrupted)
+		deliver_signals();
 	errno = saved;
 }
 
@@ -103,6 +187,7 @@ int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction
 		real_sigaction = real;
 		disposition->handler = wanted->sa_sigaction;
 		disposition->flags = wanted->sa_flags;
+		disposition->mask = mask_of(&wanted->sa_mask) | (wanted->sa_flags & SA_NODEFER ? 0 : mask_bit(number));
 		wrapped = *wanted;
 		wrapped.sa_sigaction = trampoline;
 		wrapped.sa_flags |= SA_SIGINFO;
@@ -110,6 +195,10 @@ int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction
 	}
 	if (real(number, wanted, old))
 		return -1;
+	if (wanted && wanted->sa_sigaction == trampoline)
+		handled |= mask_bit(number);
+	else if (wanted)
+		handled &= ~mask_bit(number);
 	if (old && old->sa_sigaction == trampoline) {
 		old->sa_sigaction = old_handler;
 		old->sa_flags = (old->sa_flags & ~SA_SIGINFO) | (old_flags & SA_SIGINFO);

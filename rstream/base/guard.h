@@ -1,7 +1,7 @@
 /*
  * The guard marks a thread as inside the library. There, libc calls (libfabric's) pass the interposer, and the
  * program's signal handlers are put off until the guard is left: a handler that does I/O or jumps out never finds a
- * lock held or a step half done.
+ * lock held or a step half done. Asynchronous cancellation is put off likewise.
  */
 #pragma once
 
@@ -18,27 +18,35 @@ struct guard {
 	volatile enum interruption interrupted;
 	bool vforked; /* a vfork child ran on this thread, and its descriptors are not the table's */
 	bool touched_kernel; /* this thread may have made another descriptor ready */
+	volatile bool cancels_at_once; /* the thread's cancellation type is asynchronous; the preload keeps track */
+	volatile bool cancel_put_off; /* it was, and will be when the guard is left */
 	volatile uint64_t held; /* signals put off, blocked until the guard is left */
 	volatile uint64_t masked; /* signals put off that only a call's own mask let in */
+	volatile uint64_t barred; /* `held`, and the other handled signals, which wait their turn in the kernel */
+	struct kept_signals *volatile kept; /* the real-time ones among `held` and `masked` */
 	struct timespec timeout; /* of the coming sleep; a signal zeroes it, so none is slept through */
 	const char *handler_frame;
 };
 
 extern THREAD_LOCAL struct guard guard;
 
+void guard_enter_uncancelled(void);
 void guard_deliver(void);
 
 static inline void guard_enter(void)
 {
-	guard.depth++;
+	if (unlikely(guard.cancels_at_once))
+		guard_enter_uncancelled();
+	else
+		guard.depth++;
 	atomic_signal_fence(memory_order_seq_cst);
 }
 
-/* Runs the handlers that were put off, which may never return. */
+/* Runs the cancellation and the handlers that were put off, and so may never return. */
 static inline void guard_leave(void)
 {
 	atomic_signal_fence(memory_order_seq_cst);
-	if (--guard.depth == 0 && unlikely(guard.interrupted))
+	if (--guard.depth == 0 && unlikely(guard.interrupted | guard.cancel_put_off))
 		guard_deliver();
 }
 

@@ -44,11 +44,16 @@ static void write_for_ever(int fd)
 		send_pattern(fd, PATTERN_SPAN);
 }
 
+static void discard(int fd)
+{
+	while (MUST(recv(fd, (char[1 << 16]){ 0 }, 1 << 16, 0)))
+		;
+}
+
 static void stop_and_discard(int fd)
 {
 	raise(SIGSTOP);
-	while (MUST(recv(fd, (char[1 << 16]){ 0 }, 1 << 16, 0)))
-		;
+	discard(fd);
 }
 
 SCENARIO(cancel_in_a_blocked_write)
@@ -61,6 +66,50 @@ SCENARIO(cancel_in_a_blocked_write)
 	CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
 	kill(peer, SIGCONT);
 	send_pattern(fd, LOAD);
+	finish(fd);
+}
+
+static _Noreturn void *write_asynchronously_cancelled(void *argument)
+{
+	// NOLINTNEXTLINE(concurrency-thread-canceltype-asynchronous)
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+	for (size_t size = 1;; size = size * 3 % (1 << 17))
+		MUST(write(*(int *)argument, pattern_at(0), size));
+}
+
+SCENARIO(asynchronous_cancel_at_any_moment_of_a_write)
+{
+	skip_if_sanitized();
+	int fd = open_stream(discard);
+	pthread_t thread;
+
+	for (int round = 0; round < 50; round++) {
+		CHECK(pthread_create(&thread, NULL, write_asynchronously_cancelled, &fd) == 0);
+		usleep(1000);
+		CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	}
+	finish(fd);
+}
+
+static _Noreturn void *compute_after_a_round_trip(void *argument)
+{
+	// NOLINTNEXTLINE(concurrency-thread-canceltype-asynchronous)
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+	round_trip(*(int *)argument);
+	for (done++;;)
+		cpu_relax();
+}
+
+SCENARIO(asynchronous_cancel_still_works_after_a_call)
+{
+	skip_if_sanitized();
+	int fd = open_stream(NULL);
+	pthread_t thread;
+
+	CHECK(pthread_create(&thread, NULL, compute_after_a_round_trip, &fd) == 0);
+	EVENTUALLY(done);
+	CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	expect_fast(fd);
 	finish(fd);
 }
 

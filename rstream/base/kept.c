@@ -1,0 +1,119 @@
+#include "rstream/base/kept.h"
+
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include "rstream/base/mask.h"
+
+#define STACK_AUTODISARM (1U << 31) /* SS_AUTODISARM, which libc does not define */
+
+enum { FIRST_SIZE = 4096 };
+
+struct kept_signals {
+	size_t size, count;
+	long thread; /* a fork child inherits the list, but no signal */
+	struct kept_signal signals[];
+};
+
+struct delivery {
+	struct kept_signal signal;
+	handler_runner *run;
+	ucontext_t context;
+};
+
+static THREAD_LOCAL struct delivery *starting;
+
+static struct kept_signals *enlarge(struct kept_signals *kept)
+{
+	size_t size = kept ? 2 * kept->size : FIRST_SIZE;
+	long address = kept ? sys(mremap, kept, kept->size, size, MREMAP_MAYMOVE)
+			    : sys(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (address < 0)
+		return NULL;
+	kept = (struct kept_signals *)address;
+	kept->size = size;
+	kept->thread = sys(gettid);
+	return kept;
+}
+
+struct kept_signals *kept_add(struct kept_signals *kept, const struct kept_signal *signal)
+{
+	if (!kept || sizeof *kept + (kept->count + 1) * sizeof *signal > kept->size)
+		kept = enlarge(kept);
+	if (kept)
+		kept->signals[kept->count++] = *signal;
+	return kept;
+}
+
+uint64_t kept_numbers(const struct kept_signals *kept)
+{
+	uint64_t numbers = 0;
+
+	for (size_t i = 0; i < kept->count; i++)
+		numbers |= mask_bit(kept->signals[i].info.si_signo);
+	return numbers;
+}
+
+static void call_handler(void)
+{
+	struct delivery *delivery = starting;
+	struct kept_signal *signal = &delivery->signal;
+
+	if (delivery->context.uc_stack.ss_flags & STACK_AUTODISARM)
+		sys(sigaltstack, &(stack_t){ .ss_flags = SS_DISABLE }, NULL);
+	mask_exchange(signal->mask);
+	delivery->run(signal->handler, signal->info.si_signo, &signal->info, &delivery->context);
+	mask_exchange(UINT64_MAX);
+}
+
+static __attribute__((noinline)) void call_on_stack(const stack_t *stack)
+{
+	ucontext_t there, back;
+
+	getcontext(&there);
+	there.uc_stack = *stack;
+	there.uc_link = &back;
+	makecontext(&there, call_handler, 0);
+	swapcontext(&back, &there);
+}
+
+static uint64_t deliver(struct delivery *delivery, uint64_t mask)
+{
+	ucontext_t *context = &delivery->context;
+	volatile bool called = false;
+
+	/* A handler may also return by setcontext. */
+	getcontext(context);
+	if (!called) {
+		called = true;
+		mask_store(&context->uc_sigmask, mask);
+		sys(sigaltstack, NULL, &context->uc_stack);
+		starting = delivery;
+		if (delivery->signal.flags & SA_ONSTACK && !(context->uc_stack.ss_flags & (SS_DISABLE | SS_ONSTACK)))
+			call_on_stack(&context->uc_stack);
+		else
+			call_handler();
+	}
+	starting = NULL;
+	if (context->uc_stack.ss_flags & STACK_AUTODISARM)
+		sys(sigaltstack, &context->uc_stack, NULL);
+	return mask_of(&context->uc_sigmask);
+}
+
+uint64_t kept_deliver(struct kept_signals *kept, uint64_t mask, handler_runner *run)
+{
+	size_t count = kept->count;
+	bool ours = kept->thread == sys(gettid);
+
+	for (size_t i = 0; i < count; i++) {
+		struct delivery delivery = { .signal = kept->signals[i], .run = run };
+
+		/* Beforehand, as the handler may never return. */
+		if (i == count - 1)
+			sys(munmap, kept, kept->size);
+		if (ours)
+			mask = deliver(&delivery, mask);
+	}
+	return mask;
+}
