@@ -137,6 +137,12 @@ void word_set(_Atomic uint32_t *word, uint32_t value)
 		sys(futex, word, FUTEX_WAKE, INT_MAX);
 }
 
+void word_add(_Atomic uint32_t *word)
+{
+	++*word;
+	sys(futex, word, FUTEX_WAKE, INT_MAX);
+}
+
 bool word_await(_Atomic uint32_t *word, uint32_t value, uint64_t deadline)
 {
 	struct timespec until = clock_timespec(deadline);

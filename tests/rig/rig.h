@@ -60,6 +60,7 @@ const char *parse_options(int count, char **arguments, const struct number_optio
 void *shared_new(size_t size, int *fd);
 void *shared_map(int fd, size_t size);
 void word_set(_Atomic uint32_t *word, uint32_t value);
+void word_add(_Atomic uint32_t *word);
 /* Sleeps until the word has reached the value; false at the deadline. */
 bool word_await(_Atomic uint32_t *word, uint32_t value, uint64_t deadline);
 

@@ -85,7 +85,11 @@ static ssize_t send_corked(int fd, const uint8_t *bytes, size_t length)
 
 ssize_t write_by(enum write_way way, int fd, uint64_t offset, size_t length)
 {
-	const uint8_t *bytes = pattern_at(offset);
+	return way == BY_SENDFILE ? send_file(fd, offset, length) : write_bytes_by(way, fd, pattern_at(offset), length);
+}
+
+ssize_t write_bytes_by(enum write_way way, int fd, const uint8_t *bytes, size_t length)
+{
 	struct iovec pieces[3];
 	struct mmsghdr messages[2] = { { .msg_hdr = { .msg_iov = pieces, .msg_iovlen = 1 } },
 				       { .msg_hdr = { .msg_iov = pieces + 1, .msg_iovlen = 2 } } };
@@ -106,8 +110,6 @@ ssize_t write_by(enum write_way way, int fd, uint64_t offset, size_t length)
 		return syscall(SYS_write, fd, bytes, length);
 	case BY_SENDMMSG:
 		return sendmmsg(fd, messages, 2, 0) < 0 ? -1 : (ssize_t)messages[0].msg_len + messages[1].msg_len;
-	case BY_SENDFILE:
-		return send_file(fd, offset, length);
 	case BY_SPLICE_OUT:
 		return splice_out(fd, bytes, length);
 	case BY_CORK:

@@ -42,6 +42,8 @@ extern const char *const write_ways[WRITE_WAYS], *const read_ways[READ_WAYS], *c
 
 /* Sends the pattern from this offset on; length is at most PATTERN_SPAN. */
 ssize_t write_by(enum write_way way, int fd, uint64_t offset, size_t length);
+/* Any way but BY_SENDFILE. */
+ssize_t write_bytes_by(enum write_way way, int fd, const uint8_t *bytes, size_t length);
 ssize_t read_by(enum read_way way, int fd, uint8_t *buffer, size_t length);
 
 struct waiter {
