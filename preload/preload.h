@@ -3,15 +3,11 @@
 
 #undef _FORTIFY_SOURCE
 
+#include "preload/hook.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
 
-/* Defines an exported function whose C name need not match libc's declaration of the symbol. */
-#define HOOK(type, name, ...)                                                                                          \
-	EXPORT type hook_##name(__VA_ARGS__) __asm__(#name);                                                           \
-	EXPORT type hook_##name(__VA_ARGS__)
-#define ALIAS(name, of) EXPORT extern typeof(hook_##of) hook_##name __asm__(#name) __attribute__((alias(#of)))
-/* The next definition of the hook that this is used in. */
+/* libc's own definition of the hook that this is used in. */
 #define NEXT(name) REAL_AS(typeof(hook_##name), #name)
 
 /* libc's report of an overflow that _FORTIFY_SOURCE has caught. */

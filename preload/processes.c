@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "preload/redirect.h"
 #include "rstream/base/sys.h"
 
 EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
@@ -14,7 +15,11 @@ EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
 __attribute__((constructor)) static void start(void)
 {
 	guard_sees_handlers = true;
+	bool sees_every_call = redirect_finish();
+
 	engine_start();
+	if (!sees_every_call)
+		process_abandon(REASON_DIRECT);
 }
 
 HOOK(__attribute__((noreturn)) void, _exit, int status)
@@ -154,6 +159,19 @@ HOOK(int, posix_spawnp, pid_t *child, const char *name, const posix_spawn_file_a
 	before_spawn(actions);
 	return NEXT(posix_spawnp)(child, name, actions, attributes, arguments, environment);
 }
+
+/* These return an error number, also where glibc is older than 2.39 and lacks them. */
+#define PIDFD_SPAWN_HOOK(name)                                                                                         \
+	HOOK(int, name, int *pidfd, const char *path, const posix_spawn_file_actions_t *actions,                       \
+	     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])                  \
+	{                                                                                                              \
+		before_spawn(actions);                                                                                 \
+		int error = NEXT(name)(pidfd, path, actions, attributes, arguments, environment);                      \
+		return error < 0 ? ENOSYS : error;                                                                     \
+	}
+
+PIDFD_SPAWN_HOOK(pidfd_spawn)
+PIDFD_SPAWN_HOOK(pidfd_spawnp)
 
 HOOK(int, system, const char *command)
 {

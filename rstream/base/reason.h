@@ -42,7 +42,8 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(PEER_BROKEN, "peer-broken", "the peer broke the protocol")                                                   \
 	X(PEER_LEFT, "peer-left", "the peer went back to kernel TCP; its own status says why")                         \
 	X(REQUESTED, "requested", "the program asked for kernel TCP")                                                  \
-	X(SIDE_PORT, "side-port", "the port for its rendezvous is taken, or all of FABSOCK_SIDE_PORTS are")
+	X(SIDE_PORT, "side-port", "the port for its rendezvous is taken, or all of FABSOCK_SIDE_PORTS are")            \
+	X(DIRECT, "direct", "the process can call libc past fabsock: it uses dlmopen, or libc's symbols are sealed")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

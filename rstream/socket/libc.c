@@ -6,6 +6,8 @@
 extern struct libc_slot __start_libc_slots[] __attribute__((visibility("hidden")));
 extern struct libc_slot __stop_libc_slots[] __attribute__((visibility("hidden")));
 
+void *(*libc_find_original)(const char *name);
+
 static long missing(void)
 {
 	return libc_result(-ENOSYS);
@@ -26,8 +28,10 @@ void *libc_resolve_in(const char *library, const char *name)
 
 void *libc_resolve(struct libc_slot *slot)
 {
-	void *function = libc_resolve_in("libc.so.6", slot->name);
+	void *function = libc_find_original ? libc_find_original(slot->name) : NULL;
 
+	if (!function)
+		function = libc_resolve_in("libc.so.6", slot->name);
 	slot->function = function;
 	return function;
 }

@@ -27,6 +27,9 @@ struct libc_slot {
 	})
 #define REAL(name) REAL_AS(typeof(name), #name)
 
+/* Set by the preload, which makes dlsym lead back to itself: libc's own function of that name, or NULL to ask dlsym. */
+extern void *(*libc_find_original)(const char *name);
+
 void *libc_resolve(struct libc_slot *slot);
 /* For a function of another library, which the program may have loaded privately. */
 void *libc_resolve_in(const char *library, const char *name);

@@ -1,6 +1,7 @@
 """peer.py server|client PORT [CODE]: an echo server, or its client. Each runs the code on its connection, `sock`."""
 
 import ctypes
+import mmap
 import os
 import socket
 import struct
@@ -9,12 +10,20 @@ import threading
 import time
 
 MESSAGE = bytes(range(250)) * 4
-glibc = ctypes.CDLL("libc.so.6")
+
+# getsockopt as a bare system call: every way into libc leads to the interposer.
+GETSOCKOPT = {
+    "x86_64": "b837000000 4989ca 0f05 c3",  # mov eax, 55; mov r10, rcx; syscall; ret
+    "aarch64": "281a80d2 010000d4 c0035fd6",  # mov x8, 209; svc 0; ret
+}
+text = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+text.write(bytes.fromhex(GETSOCKOPT[os.uname().machine]))
+kernel_getsockopt = ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(text)))
 
 
 def kernel_bytes(sock):
     info, size = ctypes.create_string_buffer(256), ctypes.c_uint(256)
-    glibc.getsockopt(sock.fileno(), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    kernel_getsockopt(sock.fileno(), socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
     return sum(struct.unpack_from("QQ", info, 120))
 
 

@@ -10,6 +10,7 @@ import threading
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.fdopen.restype = ctypes.c_void_p
+libc.dlmopen.restype = ctypes.c_void_p
 kept = []
 
 
@@ -25,8 +26,12 @@ def use_up_descriptors():
 def forbid_threads():
     if os.getuid() == 0:
         os.setuid(65534)
-    # Past the interposer, which would start its thread while it still may.
-    assert ctypes.CDLL("libc.so.6").setrlimit(resource.RLIMIT_NPROC, bytes(16)) == 0
+    # From outside, or the interposer would start its thread while it still may.
+    in_child(lambda: resource.prlimit(os.getppid(), resource.RLIMIT_NPROC, (0, 0)))
+
+
+def open_namespace():
+    assert libc.dlmopen(ctypes.c_long(-1), b"libm.so.6", os.RTLD_NOW)
 
 
 def install_seccomp_filter():

@@ -71,6 +71,7 @@ broken_library() {
 @test "no-thread" { reports no-thread 'forbid_threads(); exchange(sock, 1000)'; }
 @test "privileges" { traces privileges 'heat(sock); libc.unshare(0); hold()'; }
 @test "seccomp" { shows seccomp 'heat(sock); install_seccomp_filter(); chatter(sock)'; }
+@test "direct" { shows direct 'heat(sock); open_namespace(); chatter(sock)'; }
 @test "shared" { shows shared 'heat(sock); in_child(lambda: (exchange(sock, 1), hold()))'; }
 @test "exec" { shows exec 'heat(sock); spawn_heir(sock); chatter(sock)'; }
 @test "passed" { shows passed 'heat(sock); pass_on(sock); chatter(sock)'; }

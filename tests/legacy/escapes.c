@@ -1,9 +1,12 @@
 /* Ways in which a stream leaves the sight of libc's socket calls: stdio, raw system calls, AIO, descriptor passing. */
 #include <aio.h>
+#include <dlfcn.h>
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
+#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 
 #include "tests/legacy/scenario.h"
 
@@ -238,4 +241,34 @@ SCENARIO(stream_is_copied_by_pidfd_getfd)
 		skip("the kernel refuses pidfd_getfd");
 	carry_on(copy);
 	finish(fd);
+}
+
+static void spawn_heir_by(const char *function)
+{
+	typeof(posix_spawn) *spawn = dlsym(dlopen("libc.so.6", RTLD_LAZY), function);
+	char number[16];
+	siginfo_t end;
+	int pidfd;
+
+	if (!spawn)
+		skip("it needs glibc 2.39");
+	int fd = open_loaded();
+
+	snprintf(number, sizeof(number), "%d", fd);
+	MUST(fcntl(fd, F_SETFD, 0));
+	CHECK(spawn(&pidfd, program, NULL, NULL, (char *[]){ "legacy", "carry-on", number, NULL },
+		    (char *[]){ NULL }) == 0);
+	MUST(waitid(P_ALL, 0, &end, WEXITED));
+	CHECK(end.si_pid != peer && end.si_code == CLD_EXITED && end.si_status == 0);
+	finish(fd);
+}
+
+SCENARIO(pidfd_spawn_leaves_the_stream_to_a_child)
+{
+	spawn_heir_by("pidfd_spawn");
+}
+
+SCENARIO(pidfd_spawnp_leaves_the_stream_to_a_child)
+{
+	spawn_heir_by("pidfd_spawnp");
 }

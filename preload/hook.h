@@ -1,0 +1,37 @@
+/*
+ * Defining libc's names. An exported name is one jump, through its hook's `entry`. That leads to our function, or to
+ * another interposer's when one comes between us and libc; see redirect.h.
+ */
+#pragma once
+
+/* Each hook leaves one in the section "hooks", so that there is no list to keep. */
+struct hook {
+	void *entry; /* first, for the jump */
+	const char *name;
+	void *function;
+	void *original; /* libc's function, once libc's symbol leads to ours */
+};
+
+#if defined(__x86_64__)
+#define LANDING_PAD "endbr64\n"
+#define JUMP_THROUGH(pointer) "jmp *" pointer "(%rip)\n"
+#else
+#define LANDING_PAD "hint 34\n" /* bti c */
+#define JUMP_THROUGH(pointer) "adrp x16, " pointer "\nldr x16, [x16, :lo12:" pointer "]\nbr x16\n"
+#endif
+
+#define ASSEMBLY_FUNCTION(name, body)                                                                                  \
+	__asm__(".pushsection .text\n.balign 16\n.globl " name "\n.type " name ", %function\n" name ":\n"              \
+		".cfi_startproc\n" LANDING_PAD body ".cfi_endproc\n.size " name ", . - " name "\n.popsection")
+
+#define EXPORT_HOOK(name, function)                                                                                    \
+	struct hook hooked_##name                                                                                      \
+		__attribute__((used, section("hooks"), aligned(32))) = { function, #name, function, 0 };               \
+	ASSEMBLY_FUNCTION(#name, JUMP_THROUGH("hooked_" #name))
+
+/* Defines the function hook_NAME, whose type need not match libc's declaration, and exports it as NAME. */
+#define HOOK(type, name, ...)                                                                                          \
+	type hook_##name(__VA_ARGS__);                                                                                 \
+	EXPORT_HOOK(name, hook_##name);                                                                                \
+	type hook_##name(__VA_ARGS__)
+#define ALIAS(name, of) EXPORT_HOOK(name, hook_##of)

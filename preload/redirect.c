@@ -1,0 +1,162 @@
+/* This runs before libc and the sanitizers are ready, and must call neither. */
+#include "preload/redirect.h"
+
+#include "preload/hook.h"
+#include "preload/symbols.h"
+#include "rstream/socket/libc.h"
+
+extern struct hook __start_hooks[] __attribute__((visibility("hidden")));
+extern struct hook __stop_hooks[] __attribute__((visibility("hidden")));
+
+#define for_each_hook(hook) for (struct hook *hook = __start_hooks; hook < __stop_hooks; hook++)
+
+/* Before glibc 2.34, the other two define some of our names as well. */
+static bool is_glibc(const struct symbols *symbols)
+{
+	return symbols_same_name(symbols->soname, "libc.so.6") ||
+	       symbols_same_name(symbols->soname, "libpthread.so.0") ||
+	       symbols_same_name(symbols->soname, "librt.so.1");
+}
+
+static void *address_of(const struct symbols *symbols, const Elf64_Sym *symbol)
+{
+	return (void *)(symbols->base + symbol->st_value);
+}
+
+static void *find_original(const char *name)
+{
+	for_each_hook(hook) if (symbols_same_name(hook->name, name)) return hook->original;
+	return NULL;
+}
+
+static bool redirect_versions(const struct symbols *symbols, const struct symbols_editor *editor, struct hook *hook)
+{
+	for (Elf64_Sym *symbol = NULL; (symbol = symbols_next(symbols, hook->name, symbol));)
+		if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC ||
+		    !symbols_set_value(editor, symbol, (Elf64_Addr)hook->function - symbols->base))
+			return false;
+	return true;
+}
+
+static bool redirect_library(const struct symbols *symbols)
+{
+	struct symbols_editor editor;
+	bool complete = true;
+
+	if (!symbols_open(&editor, symbols))
+		return false;
+	for_each_hook(hook)
+	{
+		const Elf64_Sym *symbol = symbols_find(symbols, hook->name);
+
+		if (symbol && !hook->original && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
+			hook->original = address_of(symbols, symbol);
+		complete &= redirect_versions(symbols, &editor, hook);
+	}
+	symbols_close(&editor);
+	return complete;
+}
+
+static bool redirect_glibc(const struct link_map *self)
+{
+	struct symbols symbols;
+	bool complete = true;
+
+	libc_find_original = find_original;
+	for (const struct link_map *object = self->l_next; object; object = object->l_next) {
+		symbols_read(&symbols, object);
+		if (is_glibc(&symbols))
+			complete &= redirect_library(&symbols);
+	}
+	return complete;
+}
+
+/* Lets an object's definitions go first, where they lead back to us. One that needs a resolver is passed over. */
+static void yield_to(const struct symbols *symbols)
+{
+	for_each_hook(hook)
+	{
+		const Elf64_Sym *symbol = hook->original ? symbols_find(symbols, hook->name) : NULL;
+
+		if (symbol && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
+			hook->entry = is_glibc(symbols) ? hook->function : address_of(symbols, symbol);
+	}
+}
+
+/* Backwards, so that the first definition after ours has the last word. */
+static void yield_to_interposers(const struct link_map *self, const struct link_map *libc)
+{
+	struct symbols symbols;
+
+	for (const struct link_map *object = libc->l_prev; object != self; object = object->l_prev) {
+		symbols_read(&symbols, object);
+		yield_to(&symbols);
+	}
+}
+
+static const struct link_map *find_self(void)
+{
+	const struct link_map *object = _r_debug.r_map;
+
+	while (object && object->l_ld != _DYNAMIC)
+		object = object->l_next;
+	return object;
+}
+
+static const struct link_map *find_libc_after(const struct link_map *self)
+{
+	struct symbols symbols;
+
+	for (const struct link_map *object = self->l_next; object; object = object->l_next) {
+		symbols_read(&symbols, object);
+		if (symbols_same_name(symbols.soname, "libc.so.6"))
+			return object;
+	}
+	return NULL;
+}
+
+static bool succeeded(void)
+{
+	return true;
+}
+
+static bool failed(void)
+{
+	return false;
+}
+
+/*
+ * A program with its own copy of _r_debug gets it filled in only after we are relocated. By now an interposer may hold
+ * libc's own functions, so it must not go first, and cannot be called in their stead.
+ */
+static bool redirect_late(void)
+{
+	const struct link_map *self = find_self(), *libc = self ? find_libc_after(self) : NULL;
+	struct symbols symbols;
+
+	if (!libc)
+		return self;
+	for (const struct link_map *object = self->l_next; object != libc; object = object->l_next) {
+		symbols_read(&symbols, object);
+		for_each_hook(hook) if (!is_glibc(&symbols) && symbols_find(&symbols, hook->name)) return false;
+	}
+	return redirect_glibc(self);
+}
+
+/* The resolver of an indirect function is the only code of a library that the loader runs this early. */
+__attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
+{
+	const struct link_map *self = find_self(), *libc = self ? find_libc_after(self) : NULL;
+
+	if (!self)
+		return redirect_late;
+	/* Loaded after libc, we interpose on nothing. */
+	if (!libc)
+		return succeeded;
+	bool complete = redirect_glibc(self);
+
+	yield_to_interposers(self, libc);
+	return complete ? succeeded : failed;
+}
+
+bool redirect_finish(void) __attribute__((ifunc("redirect_early")));

@@ -1,0 +1,17 @@
+/*
+ * Takes libc's place in the dynamic linker's eyes. In libc's symbol table, in this process's memory, each name that we
+ * hook is given the address of our function. Every look-up that ends in libc then finds us: from a plugin loaded with
+ * RTLD_DEEPBIND, by dlsym or dlvsym in any handle, or by another interposer's RTLD_NEXT. dlopen and dlsym themselves
+ * are left alone, so they see their true callers.
+ *
+ * An interposer between us and libc thus has us behind it, and our exported name jumps straight to it. It sees every
+ * call, as it would without us, and never runs inside one of ours.
+ *
+ * This happens while the loader relocates the library, before any constructor can have looked a function up.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+/* For the constructor. False if some look-up may still find libc's own function. */
+bool redirect_finish(void) __attribute__((visibility("hidden")));
