@@ -14,6 +14,7 @@ enum { PIPE_NOT_READY = -5001 };
 struct passing {
 	int fd;
 	off_t *offset;
+	size_t room; /* whole pages that the pipe is known to have free */
 };
 
 static long read_file(struct transfer *transfer, void *span, size_t length)
@@ -27,15 +28,6 @@ static long read_file(struct transfer *transfer, void *span, size_t length)
 	return got;
 }
 
-static long read_pipe(struct transfer *transfer, void *span, size_t length)
-{
-	struct passing *passing = transfer->context;
-	struct iovec part = { span, length };
-	long got = sys(vmsplice, passing->fd, &part, 1, SPLICE_F_NONBLOCK);
-
-	return got == -EAGAIN ? PIPE_NOT_READY : got;
-}
-
 static bool is_ready(int fd, short events)
 {
 	struct pollfd entry = { fd, events, 0 };
@@ -43,15 +35,64 @@ static bool is_ready(int fd, short events)
 	return sys(ppoll, &entry, 1, &(struct timespec){ 0 }, NULL, 0) > 0;
 }
 
+/* The call is not for this kernel or this kind of pipe, or a container's profile denies it. */
+static bool is_unavailable(long result)
+{
+	return result == -EOPNOTSUPP || result == -ENOSYS || result == -EPERM || result == -EACCES;
+}
+
+static long read_pipe(struct transfer *transfer, void *span, size_t length)
+{
+	struct passing *passing = transfer->context;
+	struct iovec part = { span, length };
+	long got = sys(vmsplice, passing->fd, &part, 1, SPLICE_F_NONBLOCK);
+
+	if (is_unavailable(got))
+		got = sys(preadv2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
+	if (is_unavailable(got))
+		got = is_ready(passing->fd, POLLIN) ? sys(read, passing->fd, span, length) : -EAGAIN;
+	return got == -EAGAIN ? PIPE_NOT_READY : got;
+}
+
+/* How much a write takes without waiting. A pipe counts in pages, and the bytes in it may have one each. */
+static size_t pipe_room(int fd)
+{
+	long size = sys(fcntl, fd, F_GETPIPE_SZ);
+	int queued = 1;
+
+	if (size > 0 && (sys(fcntl, fd, F_GETFL) & O_NONBLOCK || (sys(ioctl, fd, FIONREAD, &queued) == 0 && !queued)))
+		return size;
+	return is_ready(fd, POLLOUT) ? getpagesize() : 0;
+}
+
+/* For a pipe that cannot be told not to wait: on an older kernel, with a name, or once the kernel has spliced it. */
+static long write_what_fits(struct passing *passing, const char *span, size_t length)
+{
+	size_t done = 0, page = getpagesize();
+	long put = -EAGAIN;
+
+	while (done < length) {
+		if (!passing->room)
+			passing->room = pipe_room(passing->fd);
+		if (!passing->room)
+			break;
+		put = sys(write, passing->fd, span + done, least(length - done, passing->room));
+		if (put <= 0)
+			break;
+		done += put;
+		passing->room -= (put + page - 1) / page * page;
+	}
+	return done ? (long)done : put;
+}
+
 static long write_pipe(struct transfer *transfer, void *span, size_t length)
 {
 	struct passing *passing = transfer->context;
 	struct iovec part = { span, length };
-	long put = sys(pwritev2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
+	long put = passing->room ? -EOPNOTSUPP : sys(pwritev2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
 
-	/* An older kernel cannot be told not to wait, but a pipe that is writable takes this much. */
-	if (put == -EOPNOTSUPP)
-		put = is_ready(passing->fd, POLLOUT) ? sys(write, passing->fd, span, least(length, PIPE_BUF)) : -EAGAIN;
+	if (is_unavailable(put))
+		put = write_what_fits(passing, span, length);
 	return put == -EAGAIN ? PIPE_NOT_READY : put;
 }
 
@@ -83,7 +124,7 @@ static bool is_plain_file(int fd)
 
 ssize_t engine_sendfile(int fd, int source, off_t *offset, size_t count)
 {
-	struct passing passing = { source, offset };
+	struct passing passing = { .fd = source, .offset = offset };
 	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &passing };
 
 	process_escape(source, REASON_FEATURE);
@@ -127,7 +168,7 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 {
 	bool sending = as_sock(table_find(target));
 	int fd = sending ? target : source;
-	struct passing passing = { sending ? source : target, NULL };
+	struct passing passing = { .fd = sending ? source : target };
 	const unsigned known = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
 
 	for (;;) {
@@ -137,6 +178,7 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 					     .context = &passing };
 		int saved = errno;
 
+		passing.room = 0;
 		transfer.unchecked = !may_be_on_link(fd);
 		if (!transfer.unchecked && count) {
 			bool plain = !source_offset && !target_offset && !(flags & ~known) &&

@@ -1,10 +1,14 @@
 /* Every name of the read and write family, their odd arguments, and the options of socket(7) and tcp(7). */
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <linux/sockios.h>
+#include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 
+#include "rstream/base/sys.h"
 #include "tests/legacy/scenario.h"
 
 ssize_t __recvfrom_chk(int fd, void *buffer, size_t length, size_t size, int flags, void *name, socklen_t *name_size);
@@ -204,6 +208,52 @@ SCENARIO(splice_at_an_empty_or_full_pipe_loses_nothing)
 	CHECK(recv(fd, bytes + 100, LOAD - 100, MSG_WAITALL) == LOAD - 100 && memcmp(bytes, pattern_at(0), LOAD) == 0);
 	close(ends[1]);
 	CHECK(splice(ends[0], NULL, fd, NULL, 100, 0) == 0);
+	finish(fd);
+}
+
+SCENARIO(splice_fills_a_pipe_that_the_kernel_has_spliced)
+{
+	int fd = open_loaded(), ends[2];
+
+	MUST(pipe(ends));
+	CHECK(vmsplice(ends[1], &(struct iovec){ bytes, 1 }, 1, 0) == 1 && read(ends[0], bytes, 1) == 1);
+	CHECK(splice(fd, NULL, ends[1], NULL, LOAD, 0) == LOAD);
+	expect_pattern(ends[0], LOAD);
+	load(fd);
+	CHECK(write(ends[1], "", 1) == 1 && splice(fd, NULL, ends[1], NULL, LOAD, 0) == LOAD);
+	CHECK(read(ends[0], bytes, 1) == 1);
+	expect_pattern(ends[0], LOAD);
+	finish(fd);
+}
+
+/* Past the interposer, as a container's profile is in place before the program starts. */
+static void deny(unsigned number)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ, number, 0, 1),
+		BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
+		BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+	};
+
+	CHECK(sys(prctl, PR_SET_NO_NEW_PRIVS, 1) == 0);
+	CHECK(sys(seccomp, SECCOMP_SET_MODE_FILTER, 0, (&(struct sock_fprog){ ARRAY_LENGTH(code), code })) == 0);
+}
+
+SCENARIO(splice_needs_neither_vmsplice_nor_preadv2)
+{
+	static const unsigned denied[] = { SYS_vmsplice, SYS_preadv2 };
+	int fd = open_stream(NULL), ends[2];
+	uint64_t before = kernel_sent(fd);
+
+	MUST(pipe(ends));
+	for (size_t i = 0; i < ARRAY_LENGTH(denied); i++) {
+		deny(denied[i]);
+		CHECK(write(ends[1], pattern_at(0), LOAD) == LOAD);
+		CHECK(splice(ends[0], NULL, fd, NULL, LOAD + 1, 0) == LOAD);
+		expect_pattern(fd, LOAD);
+	}
+	CHECK(!is_preloaded() || kernel_sent(fd) == before);
 	finish(fd);
 }
 
