@@ -138,7 +138,7 @@ int rselect(int count, fd_set *readable, fd_set *writable, fd_set *exceptional, 
 
 int repoll_create(int size)
 {
-	return size > 0 ? engine()->epoll_create1(0) : libc_result(-EINVAL);
+	return size >= 0 ? engine()->epoll_create1(0) : libc_result(-EINVAL);
 }
 
 int repoll_ctl(int set, int operation, int fd, struct epoll_event *event)

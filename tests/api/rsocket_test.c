@@ -163,7 +163,7 @@ static void a_burst_passes_the_smallest_queues(void **state)
 
 static void every_waiting_call_sees_the_link(void **state)
 {
-	int fd = ((struct pair *)*state)->fd, set = repoll_create(1);
+	int fd = ((struct pair *)*state)->fd, set = repoll_create(0);
 	struct epoll_event event = { .events = EPOLLIN, .data.u64 = 7 };
 	struct pollfd entry = { .fd = fd, .events = POLLIN };
 	uint64_t before = kernel_bytes(fd);
