@@ -54,6 +54,8 @@ void use_preload(void)
 		fail(EXIT_FAILURE, "cannot find " LIBRARY " beside this program or in " LIBDIR "; run make install");
 	if (strchr(path, ':'))
 		fail(EXIT_FAILURE, "the loader cannot take a path with a colon: move %s", path);
+	/* Its runtime would refuse to come after us, though we let it see every call first. */
+	append_to_list("ASAN_OPTIONS", "verify_asan_link_order=0");
 	if (!strchr(path, ' ')) {
 		append_to_list("LD_PRELOAD", path);
 		return;

@@ -3,6 +3,18 @@
 
 load programs
 
+assert_pinger_is_fast() {
+	local before
+	before=$(interface_bytes)
+	run -0 limited "$FABSOCK" run --upgrade-after 1 --upgrade-wait 10000 -- ./pinger "$PORT"
+	assert_equal "$output" "160000 bytes came back"
+	assert_off_kernel 320000 "$before"
+}
+
+serve_eagerly() {
+	serve server FABSOCK_UPGRADE_AFTER=1 FABSOCK_UPGRADE_WAIT=10000 python3 "$HERE/echo.py" server "$PORT"
+}
+
 @test "Python's asyncio echoes, while it starts subprocesses" {
 	assert_echoes python3 "$HERE/echo.py"
 }
@@ -16,6 +28,32 @@ load programs
 	need java javac
 	javac -d . "$HERE/Echo.java"
 	assert_echoes java -XX:-UsePerfData -cp . Echo
+}
+
+@test "PHP shares a stream between its core and a deep-bound extension" {
+	need php
+	php -m | grep -qx sockets || skip "PHP lacks its sockets extension"
+	serve server python3 "$HERE/echo.py" server "$PORT"
+	assert_equal "$(preloaded php "$HERE/echo.php" "$PORT")" "40960000 bytes came back"
+	assert_off_kernel 81920000
+}
+
+@test "a program built with a sanitizer starts, and leaves the kernel" {
+	[[ -z $SANITIZER_RUNTIME ]] || skip "the library has a sanitizer of its own"
+	serve_eagerly
+	for sanitizer in address leak thread; do
+		"${CC:-cc}" -fsanitize=$sanitizer -o pinger "$HERE/pinger.c" && limited ./pinger "$PORT" ||
+			skip "the $sanitizer sanitizer does not work here"
+		assert_pinger_is_fast
+	done
+}
+
+@test "a program with its own copy of the loader's _r_debug leaves the kernel" {
+	[[ -z $SANITIZER_RUNTIME ]] || skip "with an interposer behind the library, it stays on the kernel"
+	printf '#include <link.h>\nvoid *first_object(void) { return _r_debug.r_map; }\n' >debug.c
+	"${CC:-cc}" -fno-pie -no-pie -o pinger "$HERE/pinger.c" debug.c
+	serve_eagerly
+	assert_pinger_is_fast
 }
 
 @test "socat forks for each client and relays through a program" {
