@@ -13,6 +13,11 @@ AC_PROG_AWK
 AM_PROG_AR
 LT_INIT([disable-static pic-only])
 
+dnl Before glibc 2.34 these are in libraries of their own.
+AC_SEARCH_LIBS([dlvsym], [dl])
+AC_SEARCH_LIBS([pthread_create], [pthread])
+AC_SEARCH_LIBS([shm_open], [rt])
+
 m4_ifndef([PKG_CHECK_MODULES], [m4_fatal([pkg.m4 is missing: install the package pkg-config])])
 PKG_PROG_PKG_CONFIG
 AS_IF([test -z "$PKG_CONFIG"], [AC_MSG_ERROR([pkg-config is missing: install the package pkg-config])])
@@ -22,6 +27,7 @@ dnl libfabric 2 dropped FI_EP_SOCK_STREAM.
 AM_CONDITIONAL([HAVE_SOCK_STREAM], [$PKG_CONFIG --exists 'libfabric < 2'])
 PKG_CHECK_MODULES([VERBS], [libibverbs librdmacm], [have_verbs=yes],
 	[AC_MSG_WARN([RDMA will use a few low descriptors: install the packages libibverbs-dev and librdmacm-dev])])
+AS_IF([test "$have_verbs" = yes], [PKG_CHECK_MODULES([IBVERBS], [libibverbs])])
 AM_CONDITIONAL([HAVE_VERBS], [test "$have_verbs" = yes])
 PKG_CHECK_MODULES([SODIUM], [libsodium], [],
 	[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])

@@ -24,7 +24,7 @@ static int open_network(struct network *base)
 
 static const struct transport transport = {
 	.provider = &rxd_provider,
-	.protocol = FI_PROV_SPECIFIC | 0x667302,
+	.protocol = PROVIDER_SPECIFIC | 0x667302,
 	.network_size = sizeof(struct rxd_network),
 	.find_places = find_places,
 	.open = open_network,

@@ -6,7 +6,7 @@ extern struct fi_provider sockets_provider;
 
 static const struct transport transport = {
 	.provider = &sockets_provider,
-	.protocol = FI_PROV_SPECIFIC | 0x667301,
+	.protocol = PROVIDER_SPECIFIC | 0x667301,
 	.extended = true,
 	.network_size = sizeof(struct sockets_network),
 	.find_places = places_on_interfaces,

@@ -11,6 +11,9 @@
 #include <rdma/fabric.h>
 #include <rdma/providers/fi_log.h>
 
+/* Marks a protocol number as a provider's own. libfabric's headers lack FI_PROV_SPECIFIC from 1.21 on. */
+#define PROVIDER_SPECIFIC (UINT32_C(1) << 31)
+
 struct channel;
 struct connection;
 struct places;

@@ -6,25 +6,23 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "rstream/base/common.h"
+#include "rstream/base/guard.h"
 #include "rstream/base/log.h"
-
-/* What libfabric and the libraries under it must find in the environment while they start. */
-static char *const manners[] = {
-	"IPATH_NO_BACKTRACE=1", /* or PSM takes over six signals */
-	"FI_MR_CACHE_MAX_COUNT=0", /* or verbs patches mmap and munmap */
-	"FI_MR_CACHE_MONITOR=disabled",
-	"RDMAV_FORK_SAFE=1",
-};
+#include "rstream/base/sys.h"
+#include "rstream/link/environment.h"
 
 static void *libfabric;
 static struct library stock;
 static void *plugins[PATH_COUNT];
 static struct fi_provider *bundled[PATH_COUNT];
 static bool stock_started;
-static char **program_environment, **our_environment;
+static const struct environment_ops *environment;
+static const char *first_variables = "";
+static THREAD_LOCAL bool loading;
 static char own_folder[PATH_MAX];
 
 void loader_look_beside(const char *library)
@@ -44,65 +42,23 @@ __attribute__((constructor)) static void find_own_folder(void)
 		loader_look_beside(self.dli_fname);
 }
 
-static bool asks_for_handlers(const char *variable)
+/* Later the program may be changing its environment on another thread, or have written its title over it. */
+__attribute__((constructor)) static void copy_variables(void)
 {
-	return !strncmp(variable, "HFI_BACKTRACE=", 14) || !strncmp(variable, "PSM3_BACKTRACE=", 15);
-}
+	size_t size = 1;
 
-/* setenv would free memory under other threads. For the same reason the copy is never freed. */
-static bool extend_environment(void)
-{
-	char **original = environ;
-	size_t count = 0, used = ARRAY_LENGTH(manners);
+	for (char **entry = environ; entry && *entry; entry++)
+		size += strlen(*entry) + 1;
 
-	while (original && original[count])
-		count++;
+	long address = sys(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *end = (char *)address;
 
-	char **copy = calloc(used + count + 1, sizeof *copy);
-
-	if (!copy)
-		return false;
-	memcpy(copy, manners, sizeof manners);
-	for (size_t i = 0; i < count && original[i]; i++)
-		if (!asks_for_handlers(original[i]))
-			copy[used++] = original[i];
-	program_environment = original;
-	our_environment = copy;
-	__atomic_store_n(&environ, copy, __ATOMIC_RELEASE);
-	return true;
-}
-
-static bool is_ours(const char *variable)
-{
-	for (size_t i = 0; i < ARRAY_LENGTH(manners); i++)
-		if (variable == manners[i])
-			return true;
-	return false;
-}
-
-static bool is_unchanged(char **current)
-{
-	char **original = program_environment;
-
-	for (current += ARRAY_LENGTH(manners); original && *original; original++)
-		if (!asks_for_handlers(*original) && *current++ != *original)
-			return false;
-	return !*current;
-}
-
-/* If the program has changed its environment meanwhile, the change stays and only our variables go. */
-static void restore_environment(void)
-{
-	char **current = environ;
-
-	if (current == our_environment && is_unchanged(current)) {
-		environ = program_environment;
-	} else if (current) {
-		while (*current && is_ours(*current))
-			current++;
-		environ = current;
-	}
-	our_environment = NULL;
+	if (address < 0)
+		return;
+	first_variables = end;
+	for (char **entry = environ; entry && *entry; entry++)
+		if (**entry)
+			end = stpcpy(end, *entry) + 1;
 }
 
 /* Opens a module of ours by the end of its name. `built` is its folder in the build tree. */
@@ -127,31 +83,51 @@ static void *open_module(const char *name, const char *built)
 	return NULL;
 }
 
-/*
- * libibverbs can never be unloaded once it has its drivers. It goes first, or it would bind to the shim and keep that
- * loaded, and with it the librdmacm that a fork child has to drop.
- */
-static void *open_libfabric(void)
+static bool is_our_call(void)
 {
-	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
-	void *handle = verbs ? open_module("verbs", "rstream/link/.libs") : NULL;
+	return loading || guard.depth;
+}
 
-	if (verbs)
-		dlclose(verbs);
-	return handle ?: dlopen("libfabric.so.1", RTLD_NOW | RTLD_LOCAL);
+/*
+ * This also loads libibverbs, which can never be unloaded once it has its drivers. It goes first, or it would bind to
+ * the shim and keep that loaded, and with it the librdmacm that a fork child has to drop.
+ */
+static bool load_environment(void)
+{
+	if (environment)
+		return true;
+
+	void *module = open_module("environment", "rstream/link/.libs");
+
+	environment = module ? dlsym(module, ENVIRONMENT_SYMBOL) : NULL;
+	if (environment)
+		environment->start(first_variables, is_our_call);
+	return environment;
+}
+
+/* If the program had loaded libfabric itself, it was not among the shim's new dependencies. */
+static void adopt_shared_libfabric(void)
+{
+	void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
+
+	if (!handle)
+		return;
+	environment->adopt(handle);
+	dlclose(handle);
 }
 
 static bool load_libfabric(void)
 {
 	if (stock.getinfo)
 		return true;
-
-	void *handle = open_libfabric();
-
-	if (!handle) {
-		log_trace(NULL, "%s", dlerror());
+	if (!load_environment())
 		return false;
-	}
+	adopt_shared_libfabric();
+
+	void *handle = open_module("verbs", "rstream/link/.libs");
+
+	if (!handle)
+		return false;
 
 	/* These versions fix the layout of the structures, in 1.17 and in every later release. */
 	struct library found = {
@@ -180,11 +156,10 @@ static void start_providers(void)
 
 enum reason loader_open_stock(struct library *library)
 {
-	if (!stock_started && extend_environment()) {
-		if (load_libfabric())
-			start_providers();
-		restore_environment();
-	}
+	loading = true;
+	if (!stock_started && load_libfabric())
+		start_providers();
+	loading = false;
 	*library = stock;
 	return stock_started ? REASON_NONE : REASON_NO_LIBFABRIC;
 }
@@ -194,22 +169,23 @@ static struct fi_provider *start_plugin(enum path path)
 	if (!plugins[path])
 		plugins[path] = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs")
 						     : open_module("rxd-fi", "rxd/.libs");
+	if (!plugins[path])
+		return NULL;
+	environment->adopt(plugins[path]);
 
-	struct fi_provider *(*start)(void) = plugins[path] ? dlsym(plugins[path], "fi_prov_ini") : NULL;
+	struct fi_provider *(*start)(void) = dlsym(plugins[path], "fi_prov_ini");
 
 	return start ? start() : NULL;
 }
 
 enum reason loader_open_bundled(struct library *library, enum path path)
 {
-	if (!stock.getinfo && extend_environment()) {
-		load_libfabric();
-		restore_environment();
-	}
+	loading = true;
+	if (load_libfabric() && !bundled[path])
+		bundled[path] = start_plugin(path);
+	loading = false;
 	if (!stock.getinfo)
 		return REASON_NO_LIBFABRIC;
-	if (!bundled[path])
-		bundled[path] = start_plugin(path);
 	if (!bundled[path])
 		return REASON_NO_PROVIDER;
 	*library = stock;
@@ -246,10 +222,4 @@ bool loader_drop_devices(void)
 	if (survivor)
 		dlclose(survivor);
 	return !survivor;
-}
-
-void loader_forget(void)
-{
-	if (our_environment)
-		restore_environment();
 }

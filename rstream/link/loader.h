@@ -18,5 +18,3 @@ void loader_look_beside(const char *library);
 bool loader_drop_devices(void);
 /* Likewise, for good, and the bundled providers too. */
 void loader_unload(void);
-/* In a fork child. */
-void loader_forget(void);

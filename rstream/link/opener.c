@@ -165,5 +165,4 @@ void opener_forget(void)
 	unusable |= load_relaxed(&opening.word) != LOCK_FREE;
 	opening = (struct lock){ 0 };
 	devices = used_devices ? DEVICES_STALE : DEVICES_OURS;
-	loader_forget();
 }

@@ -11,7 +11,8 @@
 
 #include "rstream/base/common.h"
 
-#define NEXT(name) ((typeof(name) *)dlsym(RTLD_NEXT, #name))
+/* Before glibc 2.36, dlsym with RTLD_NEXT gives the oldest version, whose structures are laid out differently. */
+#define NEXT(name, version) ((typeof(name) *)dlvsym(RTLD_NEXT, #name, version))
 
 /* Inside the library, the preload's dup gives a hidden descriptor. */
 static void move_high(int *fd)
@@ -27,7 +28,7 @@ static void move_high(int *fd)
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-	struct ibv_context *context = NEXT(ibv_open_device)(device);
+	struct ibv_context *context = NEXT(ibv_open_device, "IBVERBS_1.1")(device);
 
 	if (context) {
 		move_high(&context->cmd_fd);
@@ -38,7 +39,7 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-	struct ibv_comp_channel *channel = NEXT(ibv_create_comp_channel)(context);
+	struct ibv_comp_channel *channel = NEXT(ibv_create_comp_channel, "IBVERBS_1.0")(context);
 
 	if (channel)
 		move_high(&channel->fd);
@@ -47,7 +48,7 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 
 EXPORT struct rdma_event_channel *rdma_create_event_channel(void)
 {
-	struct rdma_event_channel *channel = NEXT(rdma_create_event_channel)();
+	struct rdma_event_channel *channel = NEXT(rdma_create_event_channel, "RDMACM_1.0")();
 
 	if (channel)
 		move_high(&channel->fd);

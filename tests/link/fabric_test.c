@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/base/guard.h"
 #include "rstream/link/fabric.h"
 
 #include <cmocka.h>
@@ -157,19 +158,27 @@ static void exchange_on_new_pair(uint32_t window, uint64_t total, int bits)
 static void loading_leaves_handlers_and_environment_alone(void **state)
 {
 	struct sigaction before[SIGSYS], after;
-	char **environment = environ;
+	char **environment = environ, **unreadable = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	uint8_t code[16];
 
 	(void)state;
 	memcpy(code, munmap, sizeof code);
 	for (int number = 1; number < SIGSYS; number++)
 		sigaction(number, NULL, &before[number]);
+	/* As when another thread's setenv has just freed the array. The guard is held as on the service thread. */
+	environ = unreadable;
+	guard.depth++;
 	exchange_on_new_pair(LINK_WINDOW, 100, 4);
+	guard.depth--;
+
+	char **found = environ;
+
+	environ = environment;
+	assert_ptr_equal(found, unreadable);
 	for (int number = 1; number < SIGSYS; number++) {
 		sigaction(number, NULL, &after);
 		assert_ptr_equal(after.sa_handler, before[number].sa_handler);
 	}
-	assert_ptr_equal(environ, environment);
 	assert_memory_equal(code, munmap, sizeof code);
 }
 
