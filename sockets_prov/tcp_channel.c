@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 enum {
@@ -122,13 +123,27 @@ static void pause_changed(struct channel *channel)
 	update_watch(from_channel(channel));
 }
 
+/* MSG_TRUNC writes nothing, but memory checkers expect a buffer all the same. */
+static void discard_unread(int fd)
+{
+	uint8_t unused[4096];
+	int left = 0;
+	ssize_t taken = 0;
+
+	for (ioctl(fd, FIONREAD, &left); left > 0; left -= taken) {
+		taken = recv(fd, unused, sizeof(unused), MSG_TRUNC);
+		if (taken <= 0)
+			return;
+	}
+}
+
 /* Closing with unread bytes would reset the connection, and throw away what we have sent but not delivered. */
 static void close_channel(struct channel *channel)
 {
 	struct tcp_channel *tcp = from_channel(channel);
 
 	if (!tcp->ended)
-		recv(tcp->watch.fd, NULL, INT32_MAX, MSG_TRUNC);
+		discard_unread(tcp->watch.fd);
 	loop_close_watch(tcp->network->network.loop, &tcp->watch);
 	free(tcp);
 }
