@@ -9,6 +9,14 @@
 #include <netinet/udp.h>
 #include <sys/epoll.h>
 
+/* glibc 2.28 lacks these. A kernel that does too refuses them. */
+#ifndef UDP_SEGMENT
+#define UDP_SEGMENT 103
+#endif
+#ifndef UDP_GRO
+#define UDP_GRO 104
+#endif
+
 enum {
 	RECEIVE_BATCH = 8,
 	RECEIVE_SIZE = 65536,

@@ -32,7 +32,7 @@ static int bind_domain(struct fid *fid, struct fid *other, uint64_t flags)
 	loop_lock(&domain->fabric->loop);
 	error = event_queue_attach(&domain->events, other, domain->fabric);
 	if (!error)
-		domain->reports_regions = flags & FI_REG_MR;
+		domain->reports_regions = flags & LEGACY_REG_MR;
 	loop_unlock(&domain->fabric->loop);
 	return error;
 }
@@ -82,8 +82,8 @@ int domain_open(struct fid_fabric *fid, struct fi_info *info, struct fid_domain 
 	domain->fid = (struct fid_domain){ { FI_CLASS_DOMAIN, context, &object_ops }, &domain_ops, &region_ops };
 	domain->fabric = fabric;
 	domain->address_format = info->addr_format;
-	domain->virtual_addresses = mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR);
-	domain->provider_keys = mode & (FI_MR_BASIC | FI_MR_PROV_KEY);
+	domain->virtual_addresses = mode & (LEGACY_MR_BASIC | FI_MR_VIRT_ADDR);
+	domain->provider_keys = mode & (LEGACY_MR_BASIC | FI_MR_PROV_KEY);
 	trigger_init(domain);
 	fabric_hold(fabric, &fabric->users);
 	*result = &domain->fid;

@@ -212,7 +212,7 @@ static bool fit_domain(struct offer *offer, const struct fi_domain_attr *hints)
 	ours->resource_mgmt = hints->resource_mgmt ? hints->resource_mgmt : ours->resource_mgmt;
 	ours->control_progress = hints->control_progress ? hints->control_progress : ours->control_progress;
 	ours->data_progress = hints->data_progress ? hints->data_progress : ours->data_progress;
-	if (hints->mr_mode == FI_MR_BASIC || hints->mr_mode == FI_MR_SCALABLE)
+	if (hints->mr_mode == LEGACY_MR_BASIC || hints->mr_mode == LEGACY_MR_SCALABLE)
 		ours->mr_mode = hints->mr_mode;
 	return true;
 }
@@ -240,7 +240,7 @@ static bool make_offer(struct offer *offer, enum fi_ep_type type, const struct q
 	offer->fabric = (struct fi_fabric_attr){ .prov_version = offer->transport->provider->version,
 						 .api_version = query->version };
 	if (query->version < FI_VERSION(1, 5) && !offer->domain.mr_mode)
-		offer->domain.mr_mode = FI_MR_SCALABLE;
+		offer->domain.mr_mode = LEGACY_MR_SCALABLE;
 	return true;
 }
 

@@ -14,6 +14,10 @@ enum {
 	BUFFERED_DEFAULT = 16 << 20, /* bytes of unexpected messages */
 };
 
+/* Programs written for libfabric 1 still pass these, whose names libfabric 2 warns of. */
+enum { LEGACY_MR_BASIC = 1 << 0, LEGACY_MR_SCALABLE = 1 << 1 };
+#define LEGACY_REG_MR (1ULL << 59)
+
 #define COMPLETION_LEVELS (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE)
 #define TRANSMIT_FLAGS (FI_COMPLETION | FI_INJECT | COMPLETION_LEVELS)
 #define RECEIVE_FLAGS (FI_COMPLETION | FI_MULTI_RECV)

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include <sys/syscall.h>
+#include "rstream/base/newer_linux.h"
 
 #define sys(name, ...) SYS_PADDED(SYS_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
 #define SYS_PADDED(number, a, b, c, d, e, f, ...)                                                                      \
