@@ -148,6 +148,8 @@ __attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
 {
 	const struct link_map *self = find_self(), *libc = self ? find_libc_after(self) : NULL;
 
+	if (!redirect_is_wanted)
+		return succeeded;
 	if (!self)
 		return redirect_late;
 	/* Loaded after libc, we interpose on nothing. */

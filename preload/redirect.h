@@ -13,5 +13,8 @@
 
 #include <stdbool.h>
 
+/* Defined apart, in a file that is compiled like the hooks. */
+extern const bool redirect_is_wanted __attribute__((visibility("hidden")));
+
 /* For the constructor. False if some look-up may still find libc's own function. */
 bool redirect_finish(void) __attribute__((visibility("hidden")));

@@ -165,7 +165,8 @@ static long process(long number, const long a[6])
 	case SYS_clone:
 		return raw_fork(number, a, a[0]);
 	case SYS_clone3:
-		return a[0] ? raw_fork(number, a, ((struct clone_args *)a[0])->flags) : NOT_OURS;
+		/* Its struct clone_args, which older headers lack, starts with the flags. */
+		return a[0] ? raw_fork(number, a, *(const uint64_t *)a[0]) : NOT_OURS;
 	case SYS_exit_group:
 		process_exit();
 		return NOT_OURS;
