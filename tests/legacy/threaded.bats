@@ -20,6 +20,10 @@ PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 	on shm differential/differential --count 300 --mortal 0 --fast 10
 }
 
+@test "threaded scripts" {
+	on shm differential/threaded --count 500 --mortal 0
+}
+
 @test "faults" {
 	on shm faults/faults --count 50 --fast 30
 }

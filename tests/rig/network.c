@@ -142,12 +142,24 @@ uint64_t kernel_received(int fd)
 	return kernel_info(fd).tcpi_bytes_received;
 }
 
-uint64_t kernel_consumed(int fd)
+bool ask_kernel_consumed(int fd, uint64_t *consumed)
 {
+	struct tcp_info info = { 0 };
 	int unread = 0;
 
-	sys(ioctl, fd, FIONREAD, &unread);
-	return kernel_received(fd) - unread;
+	if (sys(ioctl, fd, FIONREAD, &unread) ||
+	    sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof(info) }))
+		return false;
+	*consumed = info.tcpi_bytes_received - unread;
+	return true;
+}
+
+uint64_t kernel_consumed(int fd)
+{
+	uint64_t consumed;
+
+	CHECK(ask_kernel_consumed(fd, &consumed));
+	return consumed;
 }
 
 uint64_t kernel_sent(int fd)

@@ -95,6 +95,8 @@ int kernel_state(int fd);
 int kernel_events(int fd);
 uint64_t kernel_received(int fd);
 uint64_t kernel_consumed(int fd);
+/* False if the descriptor has been closed. */
+bool ask_kernel_consumed(int fd, uint64_t *consumed);
 uint64_t kernel_sent(int fd);
 
 /* The interposer's options for tests. Without it they do nothing, and force_busy returns false. */

@@ -20,18 +20,16 @@ struct log {
 struct flow {
 	_Atomic uint32_t offered[LANES], sent[LANES]; /* before a call, and by its result */
 	_Atomic uint32_t reads[LOGS], received;
+	_Atomic uint32_t bypassed; /* the most that the readers were seen to be ahead of the kernel's count */
 	_Atomic unsigned writers_done, readers_done, clean_ends;
 	_Atomic int read_error, write_error;
 	_Atomic bool in_handler;
 };
 
-struct tally {
-	_Atomic uint64_t bytes, fast_bytes, acts, fast_acts;
-};
-
-/* Zeroed for each script. Only `pids` and `flows` are not counts that others wait for. */
+/* Zeroed for each script. */
 struct progress {
 	_Atomic uint32_t connected, ready, phase, pieces, acts_done, finished;
+	_Atomic unsigned acts, fast_acts; /* those done by an end, and those of them on a stream that had a link */
 	_Atomic pid_t pids[2];
 	struct flow flows[MAX_STREAMS][2]; /* by the writing end */
 };
@@ -42,7 +40,6 @@ struct board {
 	uint16_t ports[FAMILY_COUNT];
 	struct plan plan;
 	struct progress now;
-	struct tally tally;
 	uint8_t lanes[LANES][LANE_SIZE];
 	struct log logs[MAX_STREAMS][2][LOGS];
 };

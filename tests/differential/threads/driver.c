@@ -43,7 +43,7 @@ static struct {
 /* Shared by the jobs. */
 static struct {
 	_Atomic uint64_t taken, scripts, findings;
-	struct tally tally;
+	_Atomic uint64_t bytes, fast_bytes, acts, fast_acts;
 } * totals;
 
 struct pair {
@@ -167,7 +167,17 @@ static void report(const struct pair *pair, const char *failure)
 	fflush(stdout);
 }
 
-static bool passes(const struct plan *plan)
+static void tally(const struct board *board)
+{
+	for (unsigned i = 0; i < 2 * board->plan.stream_count; i++) {
+		totals->bytes += board->now.flows[i / 2][i % 2].received;
+		totals->fast_bytes += board->now.flows[i / 2][i % 2].bypassed;
+	}
+	totals->acts += board->now.acts;
+	totals->fast_acts += board->now.fast_acts;
+}
+
+static void compare(const struct plan *plan)
 {
 	struct pair *pair = &reference;
 	const char *failure = pair_run(pair, plan) ?: verdict_on(pair->board, false);
@@ -176,22 +186,14 @@ static bool passes(const struct plan *plan)
 		pair = &subject;
 		failure = pair_run(pair, plan) ?: verdict_on(pair->board, is_on_fabric());
 		failure = failure ?: verdict_beside(subject.board, reference.board, is_on_fabric());
+		tally(subject.board);
 	}
 	if (!failure)
-		return true;
+		return;
 	totals->findings++;
 	report(pair, failure);
 	pause_for(options.hold * SECOND);
 	pair_stop(pair);
-	return false;
-}
-
-static void add_tally(const struct tally *tally)
-{
-	totals->tally.bytes += tally->bytes;
-	totals->tally.fast_bytes += tally->fast_bytes;
-	totals->tally.acts += tally->acts;
-	totals->tally.fast_acts += tally->fast_acts;
 }
 
 static _Noreturn void run_job(uint64_t deadline)
@@ -210,12 +212,11 @@ static _Noreturn void run_job(uint64_t deadline)
 		if (run >= options.count * options.repeat)
 			break;
 		plan_generate(&plan, options.seed + run / options.repeat, &options.limits);
-		passes(&plan);
+		compare(&plan);
 		totals->scripts++;
 	}
 	pair_stop(&reference);
 	pair_stop(&subject);
-	add_tally(&subject.board->tally);
 	_exit(0);
 }
 
@@ -265,12 +266,11 @@ int main(int count, char **arguments)
 	parse(count, arguments);
 	totals = shared_new(sizeof(*totals), NULL);
 	bool completed = run_jobs();
-	const struct tally *tally = &totals->tally;
-	uint64_t fast = 100 * tally->fast_bytes / most(tally->bytes, 1);
+	uint64_t fast = 100 * totals->fast_bytes / most(totals->bytes, 1);
 
 	printf("%" PRIu64 " scripts, %" PRIu64 " differences; %" PRIu64 "%% of %" PRIu64
 	       " bytes bypassed the kernel; %" PRIu64 "%% of %" PRIu64 " acts met a stream on a link\n",
-	       totals->scripts, totals->findings, fast, tally->bytes, 100 * tally->fast_acts / most(tally->acts, 1),
-	       tally->acts);
+	       totals->scripts, totals->findings, fast, totals->bytes, 100 * totals->fast_acts / most(totals->acts, 1),
+	       totals->acts);
 	return !completed || totals->findings || fast < options.fast;
 }

@@ -94,27 +94,17 @@ static void take_turns(void)
 			continue;
 		board_take_turn(board, i);
 		yield(act->yields);
-		board->tally.acts++;
-		board->tally.fast_acts += path_of(side->fd) != PATH_KERNEL;
+		board->now.acts++;
+		board->now.fast_acts += path_of(side->fd) != PATH_KERNEL;
 		act_on(side, act);
 		word_add(&board->now.acts_done);
 	}
-}
-
-/* Whatever the kernel has delivered counts against the link, even a replay of bytes that the link had brought. */
-static void count_bytes(const struct side *side)
-{
-	uint64_t received = board->now.flows[side->stream][!me].received;
-
-	board->tally.bytes += received;
-	board->tally.fast_bytes += received - least(received, kernel_consumed(side->fd));
 }
 
 static void close_in_order(void)
 {
 	for (struct side *side = sides; side < sides + plan->stream_count; side++) {
 		workers_join(side);
-		count_bytes(side);
 		MUST(close(side->fd));
 	}
 }
@@ -142,8 +132,6 @@ static void leave(void)
 		return close_in_order();
 	}
 	yield(plan->yields);
-	for (struct side *side = sides; side < sides + plan->stream_count; side++)
-		count_bytes(side);
 	if (plan->ending == END_EXIT)
 		exit(0);
 	if (plan->ending == END_QUICK_EXIT)

@@ -73,7 +73,8 @@ static struct flow_plan random_flow(uint64_t *dice, const struct plan *plan, uns
 		flow.pace = PACE_LAZY;
 	if (one_in(dice, plan->ending == END_KILL ? 2 : 16) && from == plan->leaver)
 		flow.pace = PACE_HELD;
-	flow.share = one_in(dice, 40) ? 1 + random_below(dice, LARGEST_SHARE) : 64 + random_size(dice, 40000);
+	flow.share =
+		one_in(dice, 100) ? LARGEST_SHARE - random_below(dice, LARGEST_SHARE / 2) : 61 * random_size(dice, 600);
 	/* A full window that nobody reads is handed back. */
 	if (plan->ending == END_KILL || flow.pace == PACE_HELD)
 		flow.share = least(flow.share, 40000);

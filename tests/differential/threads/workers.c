@@ -178,6 +178,14 @@ static void *run_writer(void *argument)
 	return end_work(worker);
 }
 
+static void count_bypassed(struct flow *flow, int fd)
+{
+	uint64_t received = flow->received, by_kernel;
+
+	if (ask_kernel_consumed(fd, &by_kernel) && received > by_kernel + flow->bypassed)
+		flow->bypassed = received - by_kernel;
+}
+
 static ssize_t read_to_log(const struct side *side, int fd, unsigned index, enum read_way way, size_t length)
 {
 	struct flow *flow = flow_from(side, !me);
@@ -191,6 +199,7 @@ static ssize_t read_to_log(const struct side *side, int fd, unsigned index, enum
 		log->ends[reads] = used + result;
 		flow->reads[index] = reads + 1;
 		flow->received += result;
+		count_bypassed(flow, fd);
 	}
 	return result;
 }
