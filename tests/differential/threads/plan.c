@@ -28,7 +28,7 @@ static bool one_in(uint64_t *dice, unsigned count)
 
 static unsigned count_ways(unsigned kind)
 {
-	unsigned count = 0;
+	unsigned count = 1;
 
 	while (count < ARRAY_LENGTH(act_kinds[kind].ways) && act_kinds[kind].ways[count])
 		count++;
@@ -114,6 +114,8 @@ void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *l
 
 	*plan = (struct plan){ .seed = seed, .stream_count = 1 };
 	plan->ending = mortal ? END_EXIT + random_below(&dice, 3) : random_below(&dice, END_EXIT);
+	if (limits->without & WITHOUT_CLOSE_UNDER && !mortal)
+		plan->ending = least(plan->ending, END_CLOSE);
 	plan->family = random_below(&dice, FAMILY_COUNT);
 	plan->leaver = random_below(&dice, 2);
 	plan->yields = random_below(&dice, 4);
@@ -127,7 +129,7 @@ void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *l
 		plan->streams[i] = random_stream(&dice, plan);
 	choose_acts(&dice, plan);
 	for (struct act *act = plan->acts; act < plan->acts + plan->act_count; act++)
-		if (limits->without & 1 << act->kind)
+		if (act->kind < ACT_UPGRADE && limits->without & 1 << act->kind)
 			*act = (struct act){ .kind = ACT_UPGRADE };
 }
 

@@ -73,10 +73,12 @@ struct plan {
 	struct stream_plan streams[MAX_STREAMS];
 };
 
+enum { WITHOUT_CLOSE_UNDER = 1 << ACT_UPGRADE };
+
 struct plan_limits {
 	uint64_t streams; /* 0 for one to three; otherwise from a quarter of this to all of it */
 	uint64_t mortal; /* scripts in a thousand */
-	uint64_t without; /* a bit for each kind of act that becomes an upgrade */
+	uint64_t without; /* a bit for each kind of act that becomes an upgrade, and WITHOUT_CLOSE_UNDER */
 };
 
 void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *limits);
