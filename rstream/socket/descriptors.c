@@ -1,11 +1,13 @@
 /* Making, copying and closing descriptors. */
 #include <errno.h>
 #include <limits.h>
-#include <linux/close_range.h>
+#include <pthread.h>
+#include <sys/stat.h>
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/numbers.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/set.h"
 #include "rstream/stream/service.h"
@@ -39,7 +41,12 @@ int engine_socket(int domain, int type, int protocol)
 		fd = REAL(socket)(domain, type, protocol);
 	if (fd < 0 || !is_tracking())
 		return fd;
-	PROCESS_GUARDED(is_tcp(domain, type, protocol) ? (void)table_add_socket(fd, true) : table_remove_stale(fd));
+	if (is_tcp(domain, type, protocol)) {
+		PROCESS_GUARDED(table_add_socket(fd, true));
+	} else {
+		numbers_note_not_tcp(fd);
+		PROCESS_GUARDED(table_remove_stale(fd));
+	}
 	return fd;
 }
 
@@ -51,7 +58,6 @@ static void start_if_eager(int fd)
 		stream_become_busy(&sock->stream, sock->stream.gate);
 }
 
-/* Whether an accepted socket is TCP at all is asked once it is busy. */
 static void add_accepted(int listener_fd, int fd)
 {
 	struct sock *listener = table_lock_sock(listener_fd);
@@ -84,13 +90,15 @@ static int kernel_accept(int fd, struct sockaddr *address, socklen_t *length, in
 
 int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flags)
 {
+	/* Asked first, as another thread may close the listener during the call. */
+	bool tcp = is_tracking() && (as_sock(table_peek(fd)) || numbers_is_tcp(fd));
 	int accepted = kernel_accept(fd, address, length, flags);
 
 	if (made_room(accepted))
 		accepted = kernel_accept(fd, address, length, flags);
 	if (accepted < 0 || !is_tracking())
 		return accepted;
-	PROCESS_GUARDED(add_accepted(fd, accepted));
+	PROCESS_GUARDED(tcp ? add_accepted(fd, accepted) : table_remove_stale(accepted));
 	start_if_eager(accepted);
 	return accepted;
 }
@@ -125,11 +133,38 @@ static void let_hiding_finish(void)
 	PROCESS_GUARDED((lock(&hidden_lock), unlock(&hidden_lock)));
 }
 
+static int close_behind_veil(int fd, struct sock *veil)
+{
+	int cancellation;
+
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+	int result = REAL(close)(fd);
+
+	table_unveil(fd, veil);
+	pthread_setcancelstate(cancellation, NULL);
+	return result;
+}
+
+static int close_known(int fd)
+{
+	int saved = errno;
+
+	guard_enter();
+	struct sock *veil = table_veil(fd);
+
+	errno = saved;
+	int result = veil ? close_behind_veil(fd, veil) : 0;
+
+	guard_leave();
+	return veil ? result : REAL(close)(fd);
+}
+
 int engine_close(int fd)
 {
+	numbers_forget(fd, fd);
 	if (table_find(fd)) {
 		if (!table_in_vfork_child())
-			PROCESS_GUARDED(table_remove(fd));
+			return close_known(fd);
 	} else if (unlikely(hidden_is(fd))) {
 		if (!guard.depth)
 			return libc_result(-EBADF);
@@ -150,31 +185,38 @@ static long close_around_hidden(unsigned first, unsigned last, int flags)
 {
 	long result = 0;
 
+	lock(&hidden_lock);
 	for (int ours; !result && (ours = hidden_next(first)) >= 0 && (unsigned)ours <= last; first = ours + 1)
 		result = close_span(first, ours - 1, flags);
-	return result ?: close_span(first, last, flags);
+	result = result ?: close_span(first, last, flags);
+	unlock(&hidden_lock);
+	return result;
 }
 
 static long close_range_guarded(unsigned first, unsigned last, int flags)
 {
 	/* Where the kernel lacks the call, the descriptors stay open and must stay known. */
 	long result = sys(close_range, UINT_MAX, UINT_MAX, 0);
+	unsigned known_end = table_in_vfork_child() ? 0 : table_end;
 
-	if (result)
-		return result;
-	if (!table_in_vfork_child())
-		for (unsigned fd = first; fd <= last && fd < (unsigned)table_end; fd++)
-			table_remove(fd);
-	lock(&hidden_lock);
-	result = close_around_hidden(first, last, flags);
-	unlock(&hidden_lock);
-	return result;
+	for (unsigned fd = first; !result && fd <= last && fd < known_end; fd++) {
+		if (!table_peek(fd))
+			continue;
+
+		struct sock *veil = table_veil(fd);
+
+		result = close_around_hidden(first, fd, flags);
+		table_unveil(fd, veil);
+		first = fd + 1;
+	}
+	return result ?: close_around_hidden(first, last, flags);
 }
 
 int engine_close_range(unsigned first, unsigned last, int flags)
 {
 	long result;
 
+	numbers_forget(first, last);
 	if (!load_relaxed(&table_open) || guard.depth || first > last || flags & ~CLOSE_RANGE_UNSHARE)
 		return libc_result(sys(close_range, first, last, flags));
 	/* A table of its own is more than we can follow, if there is another thread to keep the old one. */
@@ -223,15 +265,40 @@ static int kernel_dup3(int fd, int target, int flags)
 	return flags < 0 ? REAL(dup2)(fd, target) : REAL(dup3)(fd, target, flags);
 }
 
+/* True also where /proc does not tell. */
+static bool has_other_threads(void)
+{
+	struct stat tasks;
+
+	return sys(newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0) || tasks.st_nlink != 3U + service_is_running();
+}
+
+static bool is_open(int fd)
+{
+	return sys(fcntl, fd, F_GETFD) >= 0;
+}
+
+/* Another thread's call on the target may be past the table already, or be restarted by the kernel. */
+static void pin_if_used_unseen(int fd, int target)
+{
+	if (numbers_used_by_stdio(target))
+		table_pin(fd, REASON_STDIO);
+	else if (table_peek(fd) && is_open(target) && !hidden_is(target) && has_other_threads())
+		table_pin(fd, REASON_DESCRIPTORS);
+}
+
 static int replace(int fd, int target, int flags)
 {
 	int saved = errno;
+	bool same = table_peek(fd) && table_peek(fd) == table_peek(target);
 
-	if (target <= 2)
-		table_pin(fd, REASON_STDIO);
-	/* A call that is going to fail closes nothing. */
-	if (table_peek(target) && sys(fcntl, fd, F_GETFD) >= 0 && (flags < 0 || !(flags & ~O_CLOEXEC)))
-		table_remove(target);
+	/* A call that is going to fail closes nothing, and nor does one that puts back the same file. */
+	if (same || !is_open(fd) || (flags >= 0 && flags & ~O_CLOEXEC))
+		return kernel_dup3(fd, target, flags);
+	pin_if_used_unseen(fd, target);
+
+	struct sock *veil = table_veil(target);
+
 	errno = saved;
 	lock(&hidden_lock);
 	int result = kernel_dup3(fd, target, flags);
@@ -240,6 +307,7 @@ static int replace(int fd, int target, int flags)
 		hidden_cede(target);
 	unlock(&hidden_lock);
 	saved = errno;
+	table_unveil(target, veil);
 	if (result >= 0)
 		table_duplicate(fd, target);
 	errno = saved;
@@ -248,6 +316,7 @@ static int replace(int fd, int target, int flags)
 
 int engine_dup3(int fd, int target, int flags)
 {
+	numbers_forget(target, target);
 	if (!load_relaxed(&table_open) || guard.depth || fd == target)
 		return kernel_dup3(fd, target, flags);
 	if (hidden_is(fd))

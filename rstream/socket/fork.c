@@ -4,13 +4,16 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/set.h"
 #include "rstream/stream/pump.h"
 #include "rstream/stream/service.h"
 
-static THREAD_LOCAL bool daemonizing, forking;
+static const uint64_t LOADING_PATIENCE = SECOND, RETRY = 100 * MICROSECOND;
+
+static THREAD_LOCAL bool daemonizing, forking, amid_loading;
 
 static struct kin *kin_of(struct file *file)
 {
@@ -51,8 +54,14 @@ static bool is_in_use(struct sock *sock)
 {
 	struct stream *stream = &sock->stream;
 	uint64_t gate = atomic_fetch_or(&stream->gate, GATE_UNCLAIMED);
-	bool used = !(gate & GATE_UNCLAIMED) && (GATE_COUNT(gate, RX) || GATE_COUNT(gate, TX) || sock->watches ||
-						 stream->kin.grip || load_relaxed(&stream->busy_at) == NEVER);
+
+	/* A first use that is still waiting for the owner has counted this process already. */
+	if (gate & GATE_UNCLAIMED)
+		return stream->kin.user;
+
+	/* Whoever has the lock may be past its look at the gate. */
+	bool used = stream->lock.word || GATE_COUNT(stream->gate, RX) || GATE_COUNT(stream->gate, TX) ||
+		    stream->holds || sock->watches || stream->kin.grip || load_relaxed(&stream->busy_at) == NEVER;
 
 	if (used)
 		stream->gate &= ~GATE_UNCLAIMED;
@@ -85,18 +94,47 @@ static bool lacks_cells(void)
 	return false;
 }
 
-static void lock_for_fork(void)
+static void pause_briefly(void)
 {
-	lock(&pump_loading);
-	lock(&table_lock);
-	lock(&kin_lock);
+	struct timespec pause = clock_timespec(RETRY);
+
+	sys(nanosleep, &pause, NULL);
+}
+
+/* The loader may itself be waiting for this thread: for the allocator, the dynamic linker or the list of handlers. */
+static bool exclude_loading(void)
+{
+	for (uint64_t deadline = clock_now() + LOADING_PATIENCE; !lock_try(&pump_loading); pause_briefly())
+		if (!clock_left(deadline))
+			return false;
+	return true;
+}
+
+void process_expect_fork(void)
+{
+	if (load_relaxed(&pump_loading.word) && !guard.depth)
+		PROCESS_GUARDED(exclude_loading() ? unlock(&pump_loading) : (void)0);
 }
 
 static void unlock_after_fork(void)
 {
 	unlock(&kin_lock);
 	unlock(&table_lock);
-	unlock(&pump_loading);
+	if (!amid_loading)
+		unlock(&pump_loading);
+}
+
+/* Behind a veil, the table and the kernel disagree. */
+static void lock_for_fork(void)
+{
+	for (;; pause_briefly()) {
+		amid_loading = !exclude_loading();
+		lock(&table_lock);
+		lock(&kin_lock);
+		if (!table_veils)
+			return;
+		unlock_after_fork();
+	}
 }
 
 void process_before_fork(void)
@@ -149,6 +187,12 @@ void process_after_fork_in_child(void)
 	table_adopt_process();
 	hidden_drop_all();
 	service_forget();
+	kin_note_birth();
+	/* Half of libfabric is here, and no thread to finish it. */
+	if (amid_loading) {
+		pump_loading = (struct lock){ 0 };
+		service_forbid(REASON_NO_LIBFABRIC);
+	}
 	poll_forget();
 	table_forget_pools();
 	set_forget_pools();
@@ -170,5 +214,10 @@ void process_after_fork_in_child(void)
 
 bool process_watch_forks(void)
 {
-	return pthread_atfork(process_before_fork, process_after_fork_in_parent, process_after_fork_in_child) == 0;
+	static _Atomic bool asked, refused;
+
+	if (!atomic_exchange(&asked, true))
+		refused =
+			pthread_atfork(process_before_fork, process_after_fork_in_parent, process_after_fork_in_child);
+	return !refused;
 }

@@ -3,8 +3,13 @@
 
 #include <stdbool.h>
 
-/* Registers the fork handlers. */
+/*
+ * Registers the fork handlers, once. Registered before all others, they run closest to the fork itself, so that the
+ * program's handlers find the library in working order.
+ */
 bool process_watch_forks(void);
+/* Before any handler has taken a lock that loading libfabric needs: lets a load end, if it does so soon. */
+void process_expect_fork(void);
 /* Whether this thread is inside the guard only because it is forking. */
 bool process_is_forking(void);
 /* Around a fork that runs no handlers. */

@@ -22,7 +22,7 @@ static int adopt(struct waiter *waiter, int fd, bool wanted)
 
 void set_add(int fd)
 {
-	struct set *set = fd < TABLE_SIZE ? pool_get(&sets) : NULL;
+	struct set *set = table_reserve(fd) ? pool_get(&sets) : NULL;
 
 	if (!set) {
 		table_remove_stale(fd);
@@ -60,7 +60,7 @@ static struct set *take_reference(int fd)
 	return NULL;
 }
 
-static void for_each_member(struct set *set, void (*act)(struct stream *))
+static void for_each_member(struct set *set, void (*act)(struct stream *, struct set *))
 {
 	table_for_each(fd, file) {
 		struct sock *sock = table_lock_sock(fd);
@@ -68,20 +68,23 @@ static void for_each_member(struct set *set, void (*act)(struct stream *))
 		if (!sock)
 			continue;
 		if (watches_include(sock, set))
-			act(&sock->stream);
+			act(&sock->stream, set);
 		stream_unlock(&sock->stream);
 	}
 }
 
-static void begin_leaving(struct stream *stream)
+static void begin_leaving(struct stream *stream, struct set *set)
 {
 	stream_claim(stream);
+	if (kin_lost_owner(&stream->kin))
+		watches_restore(sock_of(stream), set);
 	if (stream_is_engaged(stream))
 		stream_hand_back(stream, REASON_EPOLL, URGENCY_QUIET);
 }
 
-static void finish_leaving(struct stream *stream)
+static void finish_leaving(struct stream *stream, struct set *set)
 {
+	(void)set;
 	stream_await_release(stream, NEVER);
 }
 
@@ -147,6 +150,16 @@ static void bury(struct set *set)
 	unlock(&set->harvest);
 }
 
+/* Whether its last descriptor here is closing while relatives, who see only the kernel's set, may have theirs. */
+static bool is_left_to_relatives(struct set *set)
+{
+	lock(&table_lock);
+	bool left = set->file.descriptors == 1 && set->kin.cell && set->detached;
+
+	unlock(&table_lock);
+	return left;
+}
+
 void set_remove(int fd)
 {
 	struct set *set = take_reference(fd);
@@ -156,6 +169,10 @@ void set_remove(int fd)
 	/* A thread that waits on a closed set goes on waiting in the kernel, which must then have every member. */
 	if (set->sleepers && set->detached)
 		set_expose(fd);
+	if (is_left_to_relatives(set)) {
+		set->exposed = true;
+		set_hand_back_members(set);
+	}
 	lock(&set->descriptor_lock);
 	lock(&table_lock);
 	bool present = table[fd] == &set->file, last = present && --set->file.descriptors == 0;

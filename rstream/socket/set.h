@@ -82,6 +82,10 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 void watch_heat(struct watch *watch);
 void watch_free(struct watch *watch);
 bool watches_use_descriptor(const struct sock *sock, int fd);
+/* Whether a set that a relative may wait on lacks a registration of this socket. */
+bool watches_owed_to_relative(const struct sock *sock);
+/* Puts back those that a killed relative had taken out of the set. */
+void watches_restore(struct sock *sock, const struct set *set);
 bool watches_include(const struct sock *sock, const struct set *set);
 void watches_drop(struct sock *sock, int fd);
 void watches_forget(struct sock *sock);

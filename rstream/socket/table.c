@@ -1,27 +1,81 @@
 #include "rstream/socket/table.h"
 
+#include <sys/socket.h>
+
+#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/socket/numbers.h"
 #include "rstream/socket/set.h"
 
-struct file *_Atomic table[TABLE_SIZE];
+enum { FIRST_CAPACITY = 1024, LOW_PROCESS_IDS = 1024 };
+
+static struct file *_Atomic first_entries[FIRST_CAPACITY];
+static _Atomic int capacity = FIRST_CAPACITY;
+
+struct file *_Atomic *_Atomic table = first_entries;
+unsigned table_veils;
 _Atomic int table_end;
 struct lock table_lock;
 _Atomic bool table_open;
 
-static struct pool socks = POOL_OF(struct sock);
+static struct pool socks = POOL_OF(struct sock), veils = POOL_OF(struct sock);
 static long process;
+static bool leader_has_robust_list;
+
+/* libc gives the kernel one for each of its threads, and a vfork child starts with none. */
+static bool has_robust_list(void)
+{
+	void *head = NULL;
+
+	return sys(get_robust_list, 0, &head, &(size_t){ 0 }) == 0 && head;
+}
 
 void table_adopt_process(void)
 {
 	process = sys(getpid);
+	leader_has_robust_list = process < LOW_PROCESS_IDS && has_robust_list();
 	guard.vforked = false;
+}
+
+/* A new PID namespace counts from 1 again, so a child there may have its parent's id if that is low. */
+static bool is_namesake(void)
+{
+	return leader_has_robust_list && !has_robust_list() && sys(gettid) == process;
 }
 
 bool table_in_vfork_child(void)
 {
-	return guard.vforked = sys(getpid) != process;
+	return guard.vforked = sys(getpid) != process || is_namesake();
+}
+
+static void grow(int fd)
+{
+	int larger = capacity;
+
+	while (larger <= fd)
+		larger *= 2;
+
+	struct file *_Atomic *entries = pages_get(larger * sizeof *entries);
+
+	if (!entries)
+		return;
+	for (int i = 0; i < table_end; i++)
+		store_relaxed(&entries[i], table[i]);
+	table = entries;
+	capacity = larger;
+}
+
+bool table_reserve(int fd)
+{
+	if (unlikely(fd >= capacity) && fd < TABLE_SIZE) {
+		lock(&table_lock);
+		if (fd >= capacity)
+			grow(fd);
+		unlock(&table_lock);
+	}
+	return fd < capacity;
 }
 
 static void set_entry(int fd, struct file *file)
@@ -41,7 +95,7 @@ void table_add(int fd, struct file *file)
 
 struct sock *table_add_socket(int fd, bool connector)
 {
-	struct sock *sock = fd < TABLE_SIZE ? pool_get(&socks) : NULL;
+	struct sock *sock = table_reserve(fd) ? pool_get(&socks) : NULL;
 
 	if (!sock) {
 		table_remove_stale(fd);
@@ -51,7 +105,7 @@ struct sock *table_add_socket(int fd, bool connector)
 	sock->watches = NULL;
 	sock->pollers = NULL;
 	stream_init(&sock->stream, fd, connector);
-	if (fd <= 2)
+	if (numbers_used_by_stdio(fd))
 		sock->stream.pin = REASON_STDIO;
 	unlock(&sock->stream.lock);
 	table_add(fd, &sock->file);
@@ -65,11 +119,13 @@ void owner_free(struct stream *stream)
 
 void table_duplicate(int fd, int copy)
 {
-	if (copy <= 2 || copy >= TABLE_SIZE)
-		table_pin(fd, copy <= 2 ? REASON_STDIO : REASON_DESCRIPTORS);
+	bool fits = table_peek(fd) && table_reserve(copy);
+
+	if (!fits || numbers_used_by_stdio(copy))
+		table_pin(fd, fits ? REASON_STDIO : REASON_DESCRIPTORS);
 	table_remove_stale(copy);
 	lock(&table_lock);
-	if (table_peek(fd) && copy < TABLE_SIZE)
+	if (fits && table_peek(fd))
 		set_entry(copy, table[fd]);
 	unlock(&table_lock);
 }
@@ -82,47 +138,109 @@ int table_other_descriptor(const struct file *file, int fd)
 	return -1;
 }
 
-static void remove_socket(struct sock *sock, int fd)
+static bool has_other_descriptors(struct sock *sock)
+{
+	lock(&table_lock);
+	bool shared = sock->file.descriptors > 1;
+
+	unlock(&table_lock);
+	return shared;
+}
+
+/* The kernel keeps a registration while any descriptor of the socket is open, here or in a relative. */
+static void return_lasting_watches(struct sock *sock, int fd)
+{
+	if (!watches_use_descriptor(sock, fd))
+		return;
+	if (has_other_descriptors(sock)) {
+		stream_pin(&sock->stream, REASON_EPOLL);
+	} else if (sock->stream.fd >= 0 && watches_owed_to_relative(sock)) {
+		stream_hand_back(&sock->stream, REASON_EPOLL, URGENCY_FORCED);
+		stream_await_release(&sock->stream, NEVER);
+	}
+}
+
+/* It sends every call the slow way, to its lock. */
+static struct sock *make_veil(void)
+{
+	struct sock *veil = pool_get(&veils);
+
+	if (!veil)
+		return NULL;
+	lock(&veil->stream.lock);
+	veil->stream.gate = GATE_SLOW;
+	veil->stream.busy_at = NEVER;
+	return veil;
+}
+
+void table_unveil(int fd, struct sock *veil)
+{
+	if (!veil)
+		return;
+	lock(&table_lock);
+	if (table[fd] == &veil->file)
+		table[fd] = NULL;
+	table_veils--;
+	unlock(&table_lock);
+	unlock(&veil->stream.lock);
+	pool_put(&veils, veil);
+}
+
+static struct sock *remove_socket(struct sock *sock, int fd)
 {
 	struct stream *stream = &sock->stream;
+	/* A cold socket that loses its last descriptor stays on the kernel, where any call is in order. */
+	struct sock *veil = stream_is_engaged(stream) || has_other_descriptors(sock) ? make_veil() : NULL;
 
-	/* The kernel keeps a registration whose descriptor is closed, and nobody could change it any more. */
-	if (load_relaxed(&table[fd]) == &sock->file && sock->watches && watches_use_descriptor(sock, fd)) {
-		lock(&table_lock);
-		bool shared = sock->file.descriptors > 1;
-
-		unlock(&table_lock);
-		if (shared)
-			stream_pin(stream, REASON_EPOLL);
-	}
 	lock(&table_lock);
-	bool present = table[fd] == &sock->file, last = present && --sock->file.descriptors == 0;
-	int other = present && !last && stream->fd == fd ? table_other_descriptor(&sock->file, fd) : -1;
+	bool last = --sock->file.descriptors == 0;
+	int other = !last && stream->fd == fd ? table_other_descriptor(&sock->file, fd) : -1;
 
-	if (present)
-		store_relaxed(&table[fd], NULL);
+	store_release(&table[fd], veil ? &veil->file : NULL);
+	table_veils += veil != NULL;
 	unlock(&table_lock);
-	if (present)
-		watches_drop(sock, fd);
+	watches_drop(sock, fd);
 	if (other >= 0)
 		stream_move(stream, other);
 	if (last)
 		stream_close(stream);
+	return veil;
+}
+
+static bool close_may_wait(int fd)
+{
+	struct linger linger = { 0 };
+
+	sys(getsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof linger });
+	return linger.l_onoff && linger.l_linger;
+}
+
+struct sock *table_veil(int fd)
+{
+	struct sock *sock = table_lock_sock(fd), *veil = NULL;
+
+	if (!sock) {
+		set_remove(fd);
+		return NULL;
+	}
+	return_lasting_watches(sock, fd);
+	if (table_peek(fd) == &sock->file)
+		veil = remove_socket(sock, fd);
+
+	/* The number is free while a close lingers, and its next user must not wait for that. */
+	bool early = veil && sock->stream.closed && !stream_is_engaged(&sock->stream) && close_may_wait(fd);
+
+	stream_unlock(&sock->stream);
+	if (!early)
+		return veil;
+	table_unveil(fd, veil);
+	return NULL;
 }
 
 void table_remove(int fd)
 {
-	if (!table_peek(fd))
-		return;
-
-	struct sock *sock = table_lock_sock(fd);
-
-	if (sock) {
-		remove_socket(sock, fd);
-		stream_unlock(&sock->stream);
-	} else {
-		set_remove(fd);
-	}
+	if (table_peek(fd))
+		table_unveil(fd, table_veil(fd));
 }
 
 void table_remove_stale(int fd)
@@ -153,5 +271,5 @@ void table_pin(int fd, enum reason reason)
 
 void table_forget_pools(void)
 {
-	socks = (struct pool)POOL_OF(struct sock);
+	socks = veils = (struct pool)POOL_OF(struct sock);
 }

@@ -20,9 +20,11 @@ struct sock {
 	struct stream stream;
 };
 
-extern struct file *_Atomic table[TABLE_SIZE];
+/* It grows under table_lock, ahead of table_end. Outgrown copies stay mapped for the readers that are in them. */
+extern struct file *_Atomic *_Atomic table;
 extern _Atomic int table_end; /* no entry from here on was ever filled */
 extern struct lock table_lock;
+extern unsigned table_veils; /* how many are down; under table_lock */
 /* Set once the settings are read, and cleared for good by seccomp. */
 extern _Atomic bool table_open;
 
@@ -44,7 +46,7 @@ static inline bool table_bypassed(void)
 
 static inline struct file *table_peek(int fd)
 {
-	return (unsigned)fd < TABLE_SIZE ? load_acquire(&table[fd]) : NULL;
+	return (unsigned)fd < (unsigned)load_acquire(&table_end) ? load_acquire(&load_acquire(&table)[fd]) : NULL;
 }
 
 static inline struct file *table_find(int fd)
@@ -76,11 +78,22 @@ static inline struct sock *table_lock_sock(int fd)
 	return NULL;
 }
 
+/* No guard, no lock: a write to the anchor was cut short, so edge-triggered watches are owed the next room. */
+void watches_note_no_room(struct sock *sock);
+
 /* The rest is called inside the guard, with no lock. */
 struct sock *table_add_socket(int fd, bool connector);
+/* Whether there is an entry for this number, which table_add needs. */
+bool table_reserve(int fd);
 void table_add(int fd, struct file *file);
 void table_duplicate(int fd, int copy);
-/* Before the descriptor is closed. */
+/*
+ * Before the descriptor is closed or replaced. Where a call must not reach the anchor meanwhile, the entry becomes a
+ * veil: a locked stand-in at which other threads wait. Returns it or NULL, for table_unveil after the kernel's call.
+ */
+struct sock *table_veil(int fd);
+void table_unveil(int fd, struct sock *veil);
+/* Both at once, for a descriptor whose socket is on the kernel. */
 void table_remove(int fd);
 /* When it turns out to have been closed past our sight: the number is another file's by now. */
 void table_remove_stale(int fd);

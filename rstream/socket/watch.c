@@ -263,12 +263,43 @@ void owner_notify(struct stream *stream)
 		waiter_ring(poller->waiter);
 }
 
+void watches_note_no_room(struct sock *sock)
+{
+	struct stream *stream = &sock->stream;
+
+	/* Until then the watches are the kernel's, which keeps its own account. */
+	if (!(stream->gate & GATE_ENGAGED))
+		return;
+	guard_enter();
+	lock(&stream->lock);
+	stream->room_edges++;
+	stream->sequence++;
+	owner_notify(stream);
+	unlock(&stream->lock);
+	guard_leave();
+}
+
 bool watches_use_descriptor(const struct sock *sock, int fd)
 {
 	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
 		if (watch->fd == fd && is_ours(watch))
 			return true;
 	return false;
+}
+
+bool watches_owed_to_relative(const struct sock *sock)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->detached && watch->set->kin.cell && sock->stream.kin.cell && is_ours(watch))
+			return true;
+	return false;
+}
+
+void watches_restore(struct sock *sock, const struct set *set)
+{
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->set == set && !watch->detached && !watch->spent)
+			tell_kernel(watch, EPOLL_CTL_ADD);
 }
 
 bool watches_include(const struct sock *sock, const struct set *set)

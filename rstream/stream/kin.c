@@ -20,6 +20,7 @@ struct lock kin_lock;
 static struct pool arenas = POOL_OF(struct arena);
 static struct arena *newest;
 static _Atomic uint64_t our_name;
+static uint64_t pid_space;
 
 bool kin_reserve(size_t cells)
 {
@@ -42,6 +43,7 @@ static void publish_grip(const struct kin *kin)
 
 	if (kin->grip) {
 		cell->owner_name = our_name;
+		cell->pid_space = pid_space;
 		cell->owner = sys(getpid);
 		cell->peer = kin->peer;
 	}
@@ -69,9 +71,21 @@ void kin_share(struct kin *kin, bool used)
 	set_user(kin, used);
 }
 
+void kin_note_birth(void)
+{
+	/* A parent in another PID namespace has no id in this one. */
+	if (sys(getppid) == 0)
+		pid_space = local_random();
+}
+
 static bool is_gone(int process)
 {
 	return process > 0 && sys(kill, process, 0) == -ESRCH;
+}
+
+static bool shares_process_ids(const struct cell *cell)
+{
+	return cell->pid_space == pid_space;
 }
 
 /* Asks the owner's service thread to look at its cells. False when there is no such thread any more. */
@@ -83,7 +97,7 @@ static bool poke(const struct cell *cell)
 
 	if (fd >= 0)
 		sys(close, fd);
-	return sent != -ECONNREFUSED && !is_gone(cell->owner);
+	return sent != -ECONNREFUSED && !(shares_process_ids(cell) && is_gone(cell->owner));
 }
 
 bool kin_claim(struct kin *kin)
@@ -102,9 +116,11 @@ bool kin_claim(struct kin *kin)
 		}
 		/* The owner's peer may be mending the stream past the counters, so it stays on the kernel. */
 		grip = atomic_exchange(&cell->grip, GRIP_NONE);
-		if (grip)
-			cell->pin = REASON_SHARED;
-		return !grip || (grip == GRIP_LINK && !is_gone(cell->peer));
+		if (!grip)
+			return true;
+		cell->pin = REASON_SHARED;
+		cell->orphaned = true;
+		return grip == GRIP_LINK && shares_process_ids(cell) && !is_gone(cell->peer);
 	}
 	return true;
 }

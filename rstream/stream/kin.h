@@ -19,7 +19,9 @@ struct cell {
 	_Atomic uint32_t users, grip, pin;
 	_Atomic uint32_t version; /* of an epoll set's contents */
 	_Atomic uint64_t owner_name;
+	_Atomic uint64_t pid_space; /* names the PID namespace of the next two */
 	_Atomic int32_t owner, peer; /* process ids */
+	_Atomic bool orphaned; /* an owner died on its link */
 };
 
 struct kin {
@@ -45,6 +47,9 @@ void kin_drop(struct kin *kin);
 bool kin_grip(struct kin *kin, enum grip grip, int peer);
 void kin_pin(struct kin *kin, enum reason reason);
 
+/* In a fork child. */
+void kin_note_birth(void);
+
 /* The socket on which the service thread hears from newcomers, or a negative errno. */
 int kin_listen(void);
 
@@ -53,6 +58,13 @@ static inline bool kin_is_contested(const struct kin *kin)
 	const struct cell *cell = kin->cell;
 
 	return cell && (cell->users > 1 || cell->pin);
+}
+
+static inline bool kin_lost_owner(const struct kin *kin)
+{
+	const struct cell *cell = kin->cell;
+
+	return cell && cell->orphaned;
 }
 
 static inline enum reason kin_pin_of(const struct kin *kin)
