@@ -17,7 +17,7 @@ static const char usage[] =
 	"  --repeat N          run each script so many times, to catch a race again (1)\n"
 	"  --jobs N            scripts at a time (4)\n"
 	"  --streams N         a script has from N/4 to N streams, 32 at most; by default from one to three\n"
-	"  --mortal PERMILLE   of scripts in which an end exits or is killed, in a new process (50)\n"
+	"  --mortal PERMILLE   of scripts in which an end exits, execs or is killed, in a new process (50)\n"
 	"  --without SUM       leave out 1 signals, 2 dups, 4 stops, 8 hand-backs, 16 forks, 32 exec, 64 escapes,\n"
 	"                      128 the last close under running threads\n"
 	"  --fast PERCENT      fail unless so many bytes bypassed the kernel (51 with an interposer)\n"
@@ -264,6 +264,8 @@ int main(int count, char **arguments)
 {
 	if (count == 4 && !strcmp(arguments[1], "end"))
 		end_main(atoi(arguments[2]), atoi(arguments[3]));
+	if (count == 2 && !strcmp(arguments[1], "leave"))
+		return 0;
 	parse(count, arguments);
 	totals = shared_new(sizeof(*totals), NULL);
 	bool completed = run_jobs();

@@ -7,6 +7,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+enum { SMALL_BUFFER = 8192 };
+
 /* The first upgrade of a process may have libfabric to load. */
 static const uint64_t UPGRADE_PATIENCE = 5 * SECOND;
 
@@ -49,6 +51,10 @@ static void open_side(struct side *side)
 	MUST(close(fd));
 	if (plan->streams[side->stream].nonblocking[me])
 		set_nonblocking(side->fd, true);
+	if (plan->streams[side->stream].small_buffers) {
+		set_option(side->fd, SOL_SOCKET, SO_SNDBUF, SMALL_BUFFER);
+		set_option(side->fd, SOL_SOCKET, SO_RCVBUF, 4 * SMALL_BUFFER);
+	}
 	force_busy(side->fd);
 }
 
@@ -136,6 +142,8 @@ static void leave(void)
 		exit(0);
 	if (plan->ending == END_QUICK_EXIT)
 		_exit(0);
+	if (plan->ending == END_EXEC)
+		MUST(execl("/proc/self/exe", "threaded", "leave", NULL));
 	if (plan->ending == END_KILL)
 		raise(SIGKILL);
 	close_under_workers();

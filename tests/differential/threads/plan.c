@@ -53,7 +53,7 @@ static struct act random_act(uint64_t *dice, const struct plan *plan)
 
 	act.way = random_below(dice, count_ways(act.kind));
 	act.end = random_below(dice, 2);
-	act.stream = random_below(dice, plan->stream_count);
+	act.stream = random_below(dice, most(plan->stream_count, 1));
 	act.yields = random_below(dice, 3);
 	act.stall = one_in(dice, 200) && plan->ending != END_KILL ? LONG_STALL : random_size(dice, SHORT_STALL);
 	return act;
@@ -85,7 +85,7 @@ static struct flow_plan random_flow(uint64_t *dice, const struct plan *plan, uns
 /* Only where nothing flows toward an abrupt leaver does TCP promise the survivor all bytes and a clean end. */
 static struct stream_plan random_stream(uint64_t *dice, const struct plan *plan)
 {
-	struct stream_plan stream;
+	struct stream_plan stream = { .small_buffers = one_in(dice, 100) && plan->ending != END_KILL };
 
 	for (unsigned end = 0; end < 2; end++) {
 		stream.from[end] = random_flow(dice, plan, end);
@@ -113,7 +113,7 @@ void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *l
 	bool mortal = random_below(&dice, 1000) < limits->mortal;
 
 	*plan = (struct plan){ .seed = seed, .stream_count = 1 };
-	plan->ending = mortal ? END_EXIT + random_below(&dice, 3) : random_below(&dice, END_EXIT);
+	plan->ending = mortal ? END_EXIT + random_below(&dice, END_KILL - END_EXIT + 1) : random_below(&dice, END_EXIT);
 	if (limits->without & WITHOUT_CLOSE_UNDER && !mortal)
 		plan->ending = least(plan->ending, END_CLOSE);
 	plan->family = random_below(&dice, FAMILY_COUNT);
@@ -146,12 +146,13 @@ static void print_flow(const struct stream_plan *stream, unsigned from, FILE *ou
 void plan_print(const struct plan *plan, FILE *out)
 {
 	static const char *const endings[] = {
-		"shutdown", "close",   "close under its threads", "dup2 a file under its threads", "exit",
-		"_exit",    "SIGKILL",
+		"shutdown", "close",   "close under its threads", "dup2 a file under its threads", "exit", "_exit",
+		"exec",	    "SIGKILL",
 	};
 
 	for (unsigned i = 0; i < plan->stream_count; i++) {
-		fprintf(out, "  stream %u%s:", i, plan->cold ? " (cold)" : "");
+		fprintf(out, "  stream %u%s%s:", i, plan->cold ? " (cold)" : "",
+			plan->streams[i].small_buffers ? " (small buffers)" : "");
 		print_flow(&plan->streams[i], 0, out);
 		print_flow(&plan->streams[i], 1, out);
 		fputc('\n', out);

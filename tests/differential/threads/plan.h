@@ -45,6 +45,7 @@ enum ending {
 	/* From here on, the leaver dies. */
 	END_EXIT,
 	END_QUICK_EXIT,
+	END_EXEC,
 	END_KILL,
 };
 
@@ -59,7 +60,7 @@ struct flow_plan {
 
 struct stream_plan {
 	struct flow_plan from[2];
-	bool nonblocking[2];
+	bool nonblocking[2], small_buffers;
 };
 
 struct plan {
