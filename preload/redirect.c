@@ -18,6 +18,11 @@ static bool is_glibc(const struct symbols *symbols)
 	       symbols_same_name(symbols->soname, "librt.so.1");
 }
 
+static bool is_fabsock(const struct symbols *symbols)
+{
+	return symbols_find(symbols, "fabsock_engine_1");
+}
+
 static void *address_of(const struct symbols *symbols, const Elf64_Sym *symbol)
 {
 	return (void *)(symbols->base + symbol->st_value);
@@ -90,7 +95,8 @@ static void yield_to_interposers(const struct link_map *self, const struct link_
 
 	for (const struct link_map *object = libc->l_prev; object != self; object = object->l_prev) {
 		symbols_read(&symbols, object);
-		yield_to(&symbols);
+		if (!is_fabsock(&symbols))
+			yield_to(&symbols);
 	}
 }
 
@@ -115,6 +121,19 @@ static const struct link_map *find_libc_after(const struct link_map *self)
 	return NULL;
 }
 
+/* Where two installations are preloaded, the first serves the process and the second gets no calls. */
+static bool is_second_copy(const struct link_map *self)
+{
+	struct symbols symbols;
+
+	for (const struct link_map *object = self->l_prev; object; object = object->l_prev) {
+		symbols_read(&symbols, object);
+		if (is_fabsock(&symbols))
+			return true;
+	}
+	return false;
+}
+
 static bool succeeded(void)
 {
 	return true;
@@ -134,7 +153,7 @@ static bool redirect_late(void)
 	const struct link_map *self = find_self(), *libc = self ? find_libc_after(self) : NULL;
 	struct symbols symbols;
 
-	if (!libc)
+	if (!libc || is_second_copy(self))
 		return self;
 	for (const struct link_map *object = self->l_next; object != libc; object = object->l_next) {
 		symbols_read(&symbols, object);
@@ -153,7 +172,7 @@ __attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
 	if (!self)
 		return redirect_late;
 	/* Loaded after libc, we interpose on nothing. */
-	if (!libc)
+	if (!libc || is_second_copy(self))
 		return succeeded;
 	bool complete = redirect_glibc(self);
 

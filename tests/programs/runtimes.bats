@@ -56,6 +56,14 @@ serve_eagerly() {
 	assert_pinger_is_fast
 }
 
+@test "of two copies of the library, the first serves the process" {
+	[[ -z $SANITIZER_RUNTIME ]] || skip "a sanitizer allows each global only once"
+	cp "$PRELOAD_LIBRARY" first.so
+	"${CC:-cc}" -o pinger "$HERE/pinger.c"
+	serve_eagerly
+	LD_PRELOAD=$PWD/first.so assert_pinger_is_fast
+}
+
 @test "socat forks for each client and relays through a program" {
 	need socat
 	random_file file 64
