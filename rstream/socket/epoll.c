@@ -482,11 +482,9 @@ static int wait_for_events(struct wait *wait, bool precise)
 
 		if (!set)
 			return call_kernel(wait, wait->deadline == NEVER ? NEVER : clock_left(wait->deadline), precise);
-		if (unlikely(set->inherited))
-			PROCESS_GUARDED((set = set_hold(wait->fd), set ? set_release(set) : (void)0));
-		result = !set				? -EAGAIN
-			 : load_relaxed(&set->detached) ? wait_with_streams(wait)
-							: wait_in_kernel(wait, set, precise);
+		if (unlikely(set->inherited || set->unwaited))
+			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
+		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
 	} while (result == -EAGAIN);
 	errno = saved;
 	return libc_result(result);

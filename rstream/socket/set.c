@@ -106,6 +106,34 @@ struct set *set_hold(int fd)
 	return set;
 }
 
+static void pin_shared_sockets(void)
+{
+	table_for_each(fd, file) {
+		struct sock *sock = table_lock_sock(fd);
+
+		if (!sock)
+			continue;
+		if (sock->stream.kin.cell)
+			stream_pin(&sock->stream, REASON_EPOLL);
+		stream_unlock(&sock->stream);
+	}
+}
+
+void set_prepare_first_wait(int fd)
+{
+	struct set *set = set_hold(fd);
+
+	if (!set)
+		return;
+
+	const struct cell *cell = set->kin.cell;
+
+	/* A relative has changed the set since the fork, and may have added any socket that we share. */
+	if (atomic_exchange(&set->unwaited, false) && cell && cell->version != set->version)
+		pin_shared_sockets();
+	set_release(set);
+}
+
 bool set_is_private(const struct set *set)
 {
 	const struct cell *cell = set->kin.cell;
@@ -201,7 +229,7 @@ void set_forget(struct set *set)
 	set->harvest = set->descriptor_lock = (struct lock){ 0 };
 	waiter_init(&set->waiter, adopt);
 	set->detached = set->sleepers = 0;
-	set->inherited = set->made_elsewhere = true;
+	set->inherited = set->unwaited = set->made_elsewhere = true;
 	set->kin.user = false;
 	set->incoming = set->hot = NULL;
 	set->hot_end = &set->hot;

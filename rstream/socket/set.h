@@ -44,6 +44,7 @@ struct set {
 	_Atomic bool closed;
 	_Atomic bool exposed; /* somebody waits on it past our sight */
 	_Atomic bool inherited; /* by fork, and not used here yet */
+	_Atomic bool unwaited; /* inherited, and not waited on here yet */
 	bool made_elsewhere; /* by the process that this one was forked from */
 	struct kin kin;
 	_Atomic uint32_t version;
@@ -69,6 +70,8 @@ void set_remove(int fd);
 void set_expose(int fd);
 /* Returns the set with a reference, made this process's own if it was inherited; or NULL. */
 struct set *set_hold(int fd);
+/* Before the first wait on an inherited set. */
+void set_prepare_first_wait(int fd);
 void set_release(struct set *set);
 /* Whether no other process waits on it or has changed it. */
 bool set_is_private(const struct set *set);

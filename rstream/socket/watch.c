@@ -180,8 +180,8 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 		return event ? -EINVAL : -EFAULT;
 	if (changes)
 		stream_claim(stream);
-	/* The set's maker would not know of this watch, and would leave it in the kernel at an upgrade. */
-	if (operation == EPOLL_CTL_ADD && set->made_elsewhere && stream->kin.cell)
+	/* The set's other users would not know of this watch, and would leave it in the kernel at an upgrade. */
+	if (operation == EPOLL_CTL_ADD && (set->made_elsewhere || kin_is_contested(&set->kin)) && stream->kin.cell)
 		stream_pin(stream, REASON_EPOLL);
 	if (changes && event->events & EPOLLEXCLUSIVE) {
 		stream->exclusive = true;

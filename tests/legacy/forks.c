@@ -159,6 +159,46 @@ SCENARIO(heir_waits_in_a_set_after_the_parent_exits)
 	leave_set_to_heir(just_exit);
 }
 
+SCENARIO(heir_waits_for_a_socket_that_the_parent_added_later)
+{
+	int fd = open_loaded(), set = MUST(epoll_create1(0)), cue[2];
+
+	MUST(pipe(cue));
+	pid_t heir = MUST(fork());
+
+	if (!heir) {
+		await_cue(cue[0]);
+		CHECK(ready(set, 3000) == EPOLLIN);
+		carry_on(fd);
+		_exit(0);
+	}
+	MUST(watch(set, EPOLL_CTL_ADD, fd, EPOLLIN));
+	give_cue(cue[1]);
+	CHECK(reap(heir) == 0);
+	finish(fd);
+}
+
+static void be_killed(int fd, int set)
+{
+	(void)fd, (void)set;
+	raise(SIGKILL);
+}
+
+static void leave_set_by_dying(int unused)
+{
+	(void)unused;
+	leave_set_to_heir(be_killed);
+}
+
+SCENARIO(heir_waits_in_a_set_after_the_parent_is_killed)
+{
+	const char *transport = getenv("FABSOCK_TRANSPORT");
+
+	if (transport && strcmp(transport, "shm") != 0)
+		skip("on a fabric, a killed process resets its streams");
+	CHECK(reap(in_child(leave_set_by_dying, -1)) != 0);
+}
+
 /* The write waits for an owner that has the stream on a link. Without one, it is the pause that sleeps. */
 static void send_one(int fd)
 {
@@ -242,4 +282,27 @@ SCENARIO(vfork_child_has_the_same_id_as_its_parent)
 	if (unshare(CLONE_NEWPID))
 		skip("no PID namespace can be made");
 	CHECK(reap(in_child(outlive_a_namesake, -1)) == 0);
+}
+
+static _Atomic bool upgraded;
+
+static void *fork_until_upgraded(void *unused)
+{
+	while (!upgraded)
+		CHECK(reap(in_child(nothing, -1)) == 0);
+	return unused;
+}
+
+/* On a fabric, the first upgrade loads libfabric. */
+SCENARIO(forks_while_the_first_stream_upgrades)
+{
+	skip_if_sanitized();
+	int fd = open_cold(NULL);
+	pthread_t forker;
+
+	CHECK(pthread_create(&forker, NULL, fork_until_upgraded, NULL) == 0);
+	expect_fast(fd);
+	upgraded = true;
+	join(forker);
+	finish(fd);
 }
