@@ -21,6 +21,7 @@ PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 }
 
 @test "threaded scripts" {
+	TSAN_OPTIONS+=:suppressions=$SOURCE/tests/differential/threads/tsan.supp
 	on shm differential/threaded --count 500 --mortal 0
 }
 

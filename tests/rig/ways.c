@@ -142,10 +142,9 @@ static ssize_t receive_from(int fd, uint8_t *buffer, size_t length)
 
 static ssize_t peek_and_discard(int fd, uint8_t *buffer, size_t length)
 {
-	static uint8_t untouched[PATTERN_SPAN];
 	ssize_t seen = recv(fd, buffer, length, MSG_PEEK);
 
-	return seen <= 0 ? seen : recv(fd, untouched, seen, MSG_TRUNC);
+	return seen <= 0 ? seen : recv(fd, buffer, seen, MSG_TRUNC);
 }
 
 ssize_t read_by(enum read_way way, int fd, uint8_t *buffer, size_t length)

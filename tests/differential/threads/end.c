@@ -171,6 +171,20 @@ static void run_script(void)
 		survive();
 }
 
+/* It is registered before any stream is busy, so it runs after the library's own. */
+static void linger(void)
+{
+	if (!plan->lingers)
+		return;
+	word_add(&board->now.acts_done);
+	for (unsigned i = 0; i < plan->stream_count; i++) {
+		const struct flow_plan *inward = &plan->streams[i].from[!me];
+
+		while (board->now.flows[i][!me].received < inward->writers * inward->share)
+			pause_for(200 * MICROSECOND);
+	}
+}
+
 static void run_script_in_child(void)
 {
 	pid_t child = fork_tied();
@@ -191,6 +205,7 @@ void end_main(int board_fd, unsigned end)
 	plan = &board->plan;
 	me = end;
 	workers_handle_signals();
+	CHECK(atexit(linger) == 0);
 	for (uint32_t round = 1;; round++) {
 		word_await(&board->started, round, NEVER);
 		tend_spare_stream();

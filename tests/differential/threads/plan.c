@@ -96,15 +96,34 @@ static struct stream_plan random_stream(uint64_t *dice, const struct plan *plan)
 	return stream;
 }
 
+/* The survivor is stopped for longer than the leaver's hand-back waits, and the leaver's threads read meanwhile. */
+static void cut_hand_back_short(uint64_t *dice, struct plan *plan)
+{
+	plan->acts[plan->act_count++] = (struct act){ .kind = ACT_STOP, .end = !plan->leaver, .stall = LONG_STALL };
+	plan->late_phase = ending_phase(plan);
+	if (!is_mortal(plan))
+		plan->acts[plan->act_count++] = (struct act){ ACT_PROCESS, PROCESS_FAILS_EXEC, .end = plan->leaver };
+	for (struct stream_plan *stream = plan->streams; stream < plan->streams + plan->stream_count; stream++)
+		for (unsigned from = 0; from < 2; from++)
+			if (!one_in(dice, 4))
+				stream->from[from].pace = PACE_LATE;
+}
+
+/* Each costs a long stall. An exit that lingers shows the most. */
+static unsigned rarity_of_cut(const struct plan *plan)
+{
+	if (plan->lingers)
+		return 4;
+	return is_mortal(plan) ? 40 : 1000;
+}
+
 static void choose_acts(uint64_t *dice, struct plan *plan)
 {
-	plan->act_count = 1 + random_below(dice, MAX_ACTS - 1);
+	plan->act_count = 1 + random_below(dice, MAX_ACTS - 2);
 	for (unsigned i = 0; i < plan->act_count; i++)
 		plan->acts[i] = random_act(dice, plan);
-	if (is_mortal(plan) && plan->ending != END_KILL && one_in(dice, 8))
-		plan->acts[plan->act_count++] = (struct act){ .kind = ACT_STOP,
-							      .end = !plan->leaver,
-							      .stall = one_in(dice, 4) ? LONG_STALL : SHORT_STALL };
+	if (plan->ending != END_KILL && one_in(dice, rarity_of_cut(plan)))
+		cut_hand_back_short(dice, plan);
 }
 
 void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *limits)
@@ -120,6 +139,7 @@ void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *l
 	plan->leaver = random_below(&dice, 2);
 	plan->yields = random_below(&dice, 4);
 	plan->aftermath = random_below(&dice, ESCAPE_WAYS + 1);
+	plan->lingers = one_in(&dice, 2) && plan->ending == END_EXIT;
 	plan->cold = one_in(&dice, 16) && plan->ending != END_KILL;
 	if (limits->streams)
 		plan->stream_count = fewest + random_below(&dice, limits->streams - fewest + 1);
@@ -135,7 +155,7 @@ void plan_generate(struct plan *plan, uint64_t seed, const struct plan_limits *l
 
 static void print_flow(const struct stream_plan *stream, unsigned from, FILE *out)
 {
-	static const char *const paces[] = { "eager", "lazy", "held" };
+	static const char *const paces[] = { "eager", "lazy", "held", "late" };
 	const struct flow_plan *flow = &stream->from[from];
 
 	fprintf(out, " %c%s writes %u x %" PRIu32 " to %u %s;", 'A' + from,
@@ -163,7 +183,8 @@ void plan_print(const struct plan *plan, FILE *out)
 			fprintf(out, " for up to %" PRIu32 " us", act->stall);
 		fputc('\n', out);
 	}
-	fprintf(out, "  %c ends with %s\n", 'A' + plan->leaver, endings[plan->ending]);
+	fprintf(out, "  %c ends with %s%s\n", 'A' + plan->leaver, endings[plan->ending],
+		plan->lingers ? ", lingering" : "");
 	if (plan->ending == END_KILL && plan->aftermath < ESCAPE_WAYS)
 		fprintf(out, "  %c %s\n", 'A' + !plan->leaver, act_kinds[ACT_ESCAPE].ways[plan->aftermath]);
 }

@@ -9,7 +9,7 @@
 
 #include "tests/rig/ways.h"
 
-enum { MAX_STREAMS = 32, MAX_ACTS = 6, MAX_WRITERS = 2, MAX_READERS = 3, LARGEST_SHARE = 400000 };
+enum { MAX_STREAMS = 32, MAX_ACTS = 7, MAX_WRITERS = 2, MAX_READERS = 3, LARGEST_SHARE = 400000 };
 
 enum act_kind {
 	ACT_SIGNAL,
@@ -49,7 +49,12 @@ enum ending {
 	END_KILL,
 };
 
-enum pace { PACE_EAGER, PACE_LAZY /* a few calls in each phase */, PACE_HELD /* not before the ending is over */ };
+enum pace {
+	PACE_EAGER,
+	PACE_LAZY, /* a few calls in each phase */
+	PACE_HELD, /* not before the ending is over */
+	PACE_LATE, /* not before `late_phase` is well under way */
+};
 
 /* What goes one way on a stream. */
 struct flow_plan {
@@ -67,8 +72,9 @@ struct plan {
 	uint64_t seed;
 	enum family family;
 	enum ending ending;
-	unsigned stream_count, act_count, leaver, yields;
+	unsigned stream_count, act_count, leaver, yields, late_phase;
 	unsigned aftermath; /* the survivor's way of escape after a kill, or ESCAPE_WAYS */
+	bool lingers; /* an exit handler waits for the bytes that are still to come */
 	bool cold; /* the traffic does not wait for the upgrade */
 	struct act acts[MAX_ACTS];
 	struct stream_plan streams[MAX_STREAMS];

@@ -237,6 +237,10 @@ static void keep_pace(enum pace pace, unsigned reads)
 {
 	if (pace == PACE_HELD)
 		word_await(&board->now.phase, last_phase(&board->plan), NEVER);
+	if (pace == PACE_LATE && !reads) {
+		word_await(&board->now.phase, board->plan.late_phase, NEVER);
+		pause_for(10 * MILLISECOND);
+	}
 	if (pace == PACE_LAZY)
 		word_await(&board->now.phase, least(reads / 3, ending_phase(&board->plan)), NEVER);
 }
