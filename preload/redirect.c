@@ -8,14 +8,15 @@
 extern struct hook __start_hooks[] __attribute__((visibility("hidden")));
 extern struct hook __stop_hooks[] __attribute__((visibility("hidden")));
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare. */
 #define for_each_hook(hook) for (struct hook *hook = __start_hooks; hook < __stop_hooks; hook++)
 
-/* Before glibc 2.34, the other two define some of our names as well. */
+/* Before glibc 2.34, the others define some of our names as well. */
 static bool is_glibc(const struct symbols *symbols)
 {
 	return symbols_same_name(symbols->soname, "libc.so.6") ||
 	       symbols_same_name(symbols->soname, "libpthread.so.0") ||
-	       symbols_same_name(symbols->soname, "librt.so.1");
+	       symbols_same_name(symbols->soname, "librt.so.1") || symbols_same_name(symbols->soname, "libdl.so.2");
 }
 
 static bool is_fabsock(const struct symbols *symbols)
