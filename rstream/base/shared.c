@@ -24,6 +24,8 @@ struct vacancies {
 };
 
 static struct vacancies vacant_wholes, vacant_headers;
+/* Only then is munlock called, which a service manager's filter may forbid. */
+static _Atomic bool unlocking;
 
 int shared_create(const char *name, size_t size)
 {
@@ -61,6 +63,8 @@ static char *map(void *address, size_t size, int protection, int flags, int fd, 
 {
 	long result = sys(mmap, address, size, protection, flags, fd, offset);
 
+	if (result >= 0 && unlocking)
+		sys(munlock, result, size);
 	return result < 0 ? NULL : (char *)result;
 }
 
@@ -166,6 +170,11 @@ void shared_unmap_rings(void *memory, size_t size)
 	if (size > page)
 		sys(munmap, (char *)memory + page, size - page);
 	vacate(&vacant_headers, memory, page);
+}
+
+void shared_stay_unlocked(void)
+{
+	unlocking = true;
 }
 
 void shared_forget(void)

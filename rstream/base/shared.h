@@ -16,4 +16,6 @@ void shared_unmap(void *memory);
 /* The same for memory that is glanced at only in its first 4096 bytes. The addresses of the rest are given back. */
 void *shared_map_rings(int fd, size_t size);
 void shared_unmap_rings(void *memory, size_t size);
+/* Exempts later mappings from mlockall(MCL_FUTURE). */
+void shared_stay_unlocked(void);
 void shared_forget(void);
