@@ -111,9 +111,15 @@ static void run_handler(handler_function *handler, int number, siginfo_t *info, 
 	guard.handler_frame = outer;
 }
 
+/* abort ends the process as soon as the handler returns. */
+static bool may_be_abort(int number, const siginfo_t *info)
+{
+	return number == SIGABRT && info->si_code == SI_TKILL && info->si_pid == sys(getpid);
+}
+
 static void trampoline(int number, siginfo_t *info, void *context)
 {
-	if (guard.depth) {
+	if (guard.depth && !may_be_abort(number, info)) {
 		put_off(number, info, context);
 		return;
 	}
@@ -169,7 +175,7 @@ void guard_deliver(void)
 static bool can_be_put_off(int number)
 {
 	return number > 0 && number < SIGNALS && number != SIGSEGV && number != SIGBUS && number != SIGFPE &&
-	       number != SIGILL && number != SIGTRAP && number != SIGSYS && number != SIGABRT;
+	       number != SIGILL && number != SIGTRAP && number != SIGSYS;
 }
 
 int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real)

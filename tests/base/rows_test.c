@@ -24,13 +24,13 @@ static void every_row_shows_in_the_file(void **state)
 	(void)state;
 	for (uint32_t i = 1; i < STATUS_ROWS; i++) {
 		rows[i] = rows_get(i);
-		assert_int_equal(read_row(i).inode, i);
+		assert_true(read_row(i).inode == i);
 	}
-	assert_int_equal(read_row(0).rows_used, STATUS_ROWS);
+	assert_true(read_row(0).rows_used == STATUS_ROWS);
 	assert_ptr_equal(rows_get(1), &rows_nowhere);
 	rows_put(&rows[5000]);
 	rows[5000] = rows_get(7);
-	assert_int_equal(read_row(5000).inode, 7);
+	assert_true(read_row(5000).inode == 7);
 	for (uint32_t i = 1; i < STATUS_ROWS; i++)
 		rows_put(&rows[i]);
 	assert_int_equal(hidden_next(0), -1);

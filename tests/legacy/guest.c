@@ -156,6 +156,34 @@ SCENARIO(signals_that_a_call_lets_in_together_are_blocked_again)
 	finish(fd);
 }
 
+static int stream;
+
+static void write_a_byte(int number)
+{
+	(void)number;
+	send_pattern(stream, 1);
+}
+
+static void abort_the_reader(int fd)
+{
+	uint64_t received_by_kernel = kernel_received(fd);
+
+	await_sleep(getppid());
+	MUST(kill(getppid(), SIGABRT));
+	expect_pattern(fd, 1);
+	CHECK(!is_preloaded() || kernel_received(fd) == received_by_kernel);
+	send_pattern(fd, 1);
+	expect_end(fd);
+}
+
+SCENARIO(handler_of_a_sent_sigabrt_writes_under_a_blocked_read)
+{
+	handle(SIGABRT, write_a_byte, SA_RESTART);
+	stream = open_stream(abort_the_reader);
+	expect_pattern(stream, 1);
+	finish(stream);
+}
+
 static bool frozen;
 
 /* Stands in front of libc's for the whole process, as libfaketime's does. */
