@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/differential/threads/board.h"
@@ -124,6 +125,8 @@ static const char *stop_an_end(const struct pair *pair, unsigned index)
 		return failure;
 	board_take_turn(board, index);
 	kill(board->now.pids[act->end], SIGSTOP);
+	/* A stop takes a moment. Only an end that is not mortal is our child, and can be waited for. */
+	waitid(P_PID, board->now.pids[act->end], &(siginfo_t){ 0 }, WSTOPPED | WEXITED | WNOWAIT);
 	word_add(&board->now.acts_done);
 	word_await(&board->now.acts_done, index + 2, clock_now() + act->stall * MICROSECOND);
 	kill(board->now.pids[act->end], SIGCONT);
