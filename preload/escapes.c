@@ -5,38 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-HOOK(FILE *, fdopen, int fd, const char *mode)
-{
-	FILE *file = NEXT(fdopen)(fd, mode);
-
-	if (file)
-		process_escape(fd, REASON_STDIO);
-	return file;
-}
-
-/* Both close a descriptor inside libc. */
-static void forget(FILE *file)
-{
-	int saved = errno, fd = file ? fileno_unlocked(file) : -1;
-
-	if (table_find(fd) && !table_in_vfork_child())
-		PROCESS_GUARDED(table_remove(fd));
-	errno = saved;
-}
-
-HOOK(int, fclose, FILE *file)
-{
-	forget(file);
-	return NEXT(fclose)(file);
-}
-
-HOOK(FILE *, freopen, const char *path, const char *mode, FILE *file)
-{
-	forget(file);
-	return NEXT(freopen)(path, mode, file);
-}
-ALIAS(freopen64, freopen);
-
 HOOK(int, __vdprintf_chk, int fd, int level, const char *format, va_list arguments)
 {
 	process_escape(fd, REASON_STDIO);

@@ -179,12 +179,6 @@ HOOK(int, system, const char *command)
 	return NEXT(system)(command);
 }
 
-HOOK(FILE *, popen, const char *command, const char *mode)
-{
-	process_escape_inheritable();
-	return NEXT(popen)(command, mode);
-}
-
 HOOK(int, daemon, int keep_folder, int keep_descriptors)
 {
 	process_daemonize(true);

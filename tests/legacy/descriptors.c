@@ -177,3 +177,45 @@ SCENARIO(accepted_unix_socket_keeps_message_bounds)
 		CHECK(recv(ends[1], bytes, sizeof(bytes), MSG_WAITALL) == 3);
 	}
 }
+
+static void expect_order_through(FILE *file, int fd)
+{
+	CHECK(fwrite(pattern_at(0), PIECE, 1, file) == 1 && fflush(file) == 0);
+	CHECK(write(fd, pattern_at(PIECE), PIECE) == PIECE);
+	expect_pattern(fd, PIECE + PIECE);
+}
+
+SCENARIO(socket_is_put_under_an_open_file)
+{
+	for (int way = 0; way < 3; way++) {
+		int fd = open_stream(NULL);
+		FILE *file = way ? fopen("/dev/null", "w") : tmpfile();
+
+		if (way == 2) {
+			close(fileno(file));
+			CHECK(dup(fd) == fileno(file));
+		} else {
+			MUST(dup2(fd, fileno(file)));
+		}
+		expect_order_through(file, fd);
+		fclose(file);
+		finish(fd);
+	}
+}
+
+SCENARIO(new_socket_takes_the_number_of_an_open_file)
+{
+	int for_listener = MUST(open("/dev/null", O_RDONLY));
+	FILE *file = fopen("/dev/null", "w");
+
+	close(for_listener);
+	close(fileno(file));
+	int fd = open_cold(NULL);
+
+	CHECK(fd == fileno(file));
+	for (uint64_t deadline = clock_now() + SECOND / 2; clock_left(deadline);)
+		expect_order_through(file, fd);
+	fclose(file);
+	CHECK(reap(peer) == 0 && open_stream(NULL) == fd);
+	finish(fd);
+}
