@@ -27,10 +27,9 @@ static const struct plugin *plugin_of(void *handle)
 	return dlsym(handle, "plugin");
 }
 
+/* A sanitizer's dlopen refuses the flag. */
 static const struct plugin *load_deep(const char *name)
 {
-	/* Their dlopen refuses the flag. */
-	skip_if_sanitized();
 	return plugin_of(dlopen(module_path(name), RTLD_LAZY | RTLD_DEEPBIND));
 }
 
@@ -55,6 +54,7 @@ static void share_at_speed(int fd, const struct plugin *plugin)
 
 SCENARIO(deep_plugin_is_loaded_before_the_stream)
 {
+	skip_if_sanitized();
 	const struct plugin *plugin = load_deep("plugin_now");
 
 	share_at_speed(open_stream(NULL), plugin);
@@ -62,6 +62,7 @@ SCENARIO(deep_plugin_is_loaded_before_the_stream)
 
 SCENARIO(deep_plugin_binds_lazily_on_a_busy_stream)
 {
+	skip_if_sanitized();
 	int fd = open_stream(NULL);
 
 	share_at_speed(fd, load_deep("plugin_lazy"));
@@ -69,6 +70,7 @@ SCENARIO(deep_plugin_binds_lazily_on_a_busy_stream)
 
 SCENARIO(deep_plugin_loads_another_from_its_own_folder)
 {
+	skip_if_sanitized();
 	int fd = open_stream(NULL);
 	void *handle;
 
@@ -78,6 +80,7 @@ SCENARIO(deep_plugin_loads_another_from_its_own_folder)
 
 SCENARIO(deep_plugin_writes_in_its_constructor)
 {
+	skip_if_sanitized();
 	int fd = open_loaded();
 	char text[16];
 
@@ -92,6 +95,7 @@ SCENARIO(deep_plugin_writes_in_its_constructor)
 
 SCENARIO(deep_plugin_closes_and_a_file_takes_the_number)
 {
+	skip_if_sanitized();
 	int fd = open_stream(expect_end);
 	char text[4];
 
@@ -120,6 +124,7 @@ SCENARIO(functions_from_the_handle_of_a_library_that_needs_libc)
 
 SCENARIO(plugin_in_a_new_namespace_gets_kernel_tcp)
 {
+	skip_if_sanitized();
 	int fd = open_loaded();
 	void *handle;
 
@@ -133,9 +138,9 @@ SCENARIO(plugin_in_a_new_namespace_gets_kernel_tcp)
 
 SCENARIO(dlmopen_in_the_first_namespace_costs_nothing)
 {
+	skip_if_sanitized();
 	int fd = open_stream(NULL);
 
-	skip_if_sanitized();
 	share_at_speed(fd, plugin_of(dlmopen(LM_ID_BASE, module_path("plugin_now"), RTLD_NOW | RTLD_DEEPBIND)));
 }
 
