@@ -15,15 +15,15 @@
 #include "rstream/link/endpoint.h"
 #include "rstream/link/opener.h"
 
-enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
+enum { OWNER_BATCH = 64, EVENT_BATCH = 64, PIECE = 128 << 10 };
 
 _Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries the invitation's token");
 
 struct fabric_link {
+	struct endpoint endpoint; /* first, so that a leak checker finds a pointer to the start */
 	struct link link;
 	void *owner;
 	struct fabric_link *next_closed;
-	struct endpoint endpoint;
 };
 
 /* A transport, opened for one local address. */
@@ -43,6 +43,7 @@ static struct fabric {
 	_Atomic int wait_set;
 	int bell; /* in the wait set, for work that no provider knows of */
 	bool rung;
+	bool halted;
 } fabric = { .wait_set = -1, .bell = -1 };
 
 /* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
@@ -82,6 +83,8 @@ static void flush(struct endpoint *endpoint)
 {
 	bool was_refused = endpoint->is_refused;
 
+	if (unlikely(fabric.halted))
+		return;
 	transfer_flush(endpoint);
 	if (unlikely((endpoint->is_refused && !was_refused) || (endpoint->error && endpoint->is_changed)))
 		ring_bell();
@@ -152,6 +155,7 @@ static void close_link(struct link *link)
 }
 
 static const struct link_ops operations = {
+	.piece = PIECE,
 	.publish = publish,
 	.release = release,
 	.refresh_tx = refresh_tx,
@@ -262,7 +266,7 @@ static int follow(struct endpoint *endpoint, const struct tuple *anchor, const s
 
 static struct fabric_link *create_link(const struct fabric_request *request, enum reason *why)
 {
-	struct domain *domain = find_domain(request->transport, request->anchor);
+	struct domain *domain = fabric.halted ? NULL : find_domain(request->transport, request->anchor);
 	struct fabric_link *self = domain ? malloc(sizeof *self) : NULL;
 
 	if (!self) {
@@ -404,6 +408,11 @@ bool fabric_progress(void (*changed)(void *owner), bool connections)
 	void *owners[OWNER_BATCH];
 
 	enter_fabric();
+	if (unlikely(fabric.halted)) {
+		leave_fabric();
+		return false;
+	}
+
 	bool happened = connections && serve_connections();
 
 	/* A domain without links costs a spinning thread nothing. */
@@ -433,7 +442,7 @@ uint64_t fabric_may_sleep(void)
 	uint64_t longest = NEVER;
 
 	enter_fabric();
-	for (struct port *port = fabric.ports; port && longest; port = port->next) {
+	for (struct port *port = fabric.ports; port && longest && !fabric.halted; port = port->next) {
 		struct domain *domain = &port->domain;
 
 		if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
@@ -448,8 +457,10 @@ uint64_t fabric_may_sleep(void)
 void fabric_shut_down(void)
 {
 	enter_fabric();
-	free_closed_links();
-	close_ports(true);
+	if (!fabric.halted) {
+		free_closed_links();
+		close_ports(true);
+	}
 	if (!fabric.ports) {
 		int set = atomic_exchange(&fabric.wait_set, -1);
 
@@ -457,6 +468,13 @@ void fabric_shut_down(void)
 		hidden_close(&fabric.bell);
 		fabric.rung = false;
 	}
+	leave_fabric();
+}
+
+void fabric_halt(void)
+{
+	enter_fabric();
+	fabric.halted |= fabric.ports != NULL;
 	leave_fabric();
 }
 
@@ -468,6 +486,13 @@ void fabric_unload(void)
 
 void fabric_forget(void)
 {
+	/* Never used again, but a leak checker must still find them. */
+	static struct port *volatile inherited;
+
+	for (struct port *port; (port = fabric.ports); inherited = port) {
+		fabric.ports = port->next;
+		port->next = inherited;
+	}
 	fabric = (struct fabric){ .wait_set = -1, .bell = -1 };
 	opener_forget();
 }

@@ -53,7 +53,9 @@ uint64_t fabric_may_sleep(void);
 
 /* Service thread only, with no link left: closes every libfabric object, descriptor and thread. */
 void fabric_shut_down(void);
-/* After that, for good: runs the destructors of libfabric and the libraries under it now, and not at exit. */
+/* Any thread, as the process exits with links open: libfabric, whose destructors are next, is not called again. */
+void fabric_halt(void);
+/* With nothing open, for good: runs the destructors of libfabric and the libraries under it now, and not at exit. */
 void fabric_unload(void);
 /* In a fork child: forgets everything without touching it. The caller closes the hidden descriptors. */
 void fabric_forget(void);

@@ -9,15 +9,10 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
+#include "rstream/protocol/link_view.h"
+#include "rstream/protocol/notice.h"
 
 enum { LINK_WINDOW = 256 << 10, LINK_SMALLEST_WINDOW = 4 << 10 };
-
-enum link_state {
-	LINK_CONNECTING,
-	LINK_UP,
-	LINK_DOWN, /* failed or closed by the peer; what has arrived can still be read */
-	LINK_CORRUPT, /* the peer broke the protocol */
-};
 
 /* The most that a link on a fabric may use; its provider may allow less. */
 struct queue_limits {
@@ -29,6 +24,9 @@ enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
 
 #define QUEUE_LIMITS_DEFAULT ((struct queue_limits){ LINK_SENDS, LINK_RECEIVES, UINT16_MAX })
 
+/* Among a link's doorbells, bit N is doorbell N of the peer's waiters, and this one stands for its futex. */
+#define LINK_FUTEX (UINT32_C(1) << 31)
+
 struct link {
 	const struct link_ops *ops;
 	/* The byte at an offset is at ring[(offset - origin) & (window - 1)]. Only the link moves an origin. */
@@ -38,12 +36,25 @@ struct link {
 	uint64_t acked; /* consumed by the peer's application, as far as is known; acked <= written <= acked + window */
 	uint64_t received; /* consumed <= received <= consumed + window */
 	uint64_t consumed; /* moved by release */
+	uint64_t refresh_at; /* a writer that has come this far calls refresh_tx, though it has room */
 	uint32_t window; /* a power of two, the same at both ends */
 	enum link_state state;
 	enum reason failure; /* why it is LINK_DOWN */
+	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
+	bool tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
+
+	/* Words that the peer itself moves from `received` and from `acked`. They may be loaded with no lock. */
+	const _Atomic uint64_t *head, *tail;
+	/* Futexes that the two ends' threads sleep on. A waker stores 0. */
+	_Atomic uint32_t *futex, *peer_futex;
 };
 
+/* Those from `freeze_tx` on, and the words and futexes of the link, exist only with `shared_offsets`. */
 struct link_ops {
+	size_t piece; /* the most to copy between two commits, so that the peer can work meanwhile */
+	/* Both ends see the offsets themselves. Otherwise bytes arrive only while some thread drives the fabric. */
+	bool shared_offsets;
+
 	/*
 	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False,
 	 * with nothing changed, when the direction is frozen or the link is not up.
@@ -59,7 +70,44 @@ struct link_ops {
 	void (*refresh_rx)(struct link *link);
 	/* Frees the link, whatever its state. */
 	void (*close)(struct link *link);
+
+	/* These are idempotent and need no reply. freeze_rx returns where the peer's residue begins, unchecked. */
+	void (*freeze_tx)(struct link *link);
+	void (*seal_rx)(struct link *link);
+	uint64_t (*freeze_rx)(struct link *link);
+	/* Whether this end won the right to replay its frozen residue, or to read the peer's from the ring alone. */
+	bool (*claim)(struct link *link, bool outgoing);
+	/* Notices that need no service thread. Fetching is false when the peer's flags are still `known`. */
+	void (*post_notice)(struct link *link, const struct notice *notice);
+	bool (*fetch_notice)(struct link *link, uint32_t known, struct notice *notice);
+	/* Has the peer ring this doorbell when it next writes, or has made room. */
+	void (*arm)(struct link *link, bool outgoing, uint32_t doorbell);
 };
+
+static inline struct link_view link_view(const struct link *link)
+{
+	return (struct link_view){ link->written, link->acked,	 link->received,  link->consumed,  link->window,
+				   link->state,	  link->failure, link->tx_frozen, link->rx_sealed, link->rx_frozen };
+}
+
+/* Whether it moves only while a thread of this process drives it. */
+static inline bool link_needs_progress(const struct link *link)
+{
+	return link && !link->head;
+}
+
+static inline void link_freeze_tx(struct link *link)
+{
+	if (link->ops->freeze_tx)
+		link->ops->freeze_tx(link);
+	else
+		link->ops->refresh_tx(link);
+}
+
+static inline bool link_claim(struct link *link, bool outgoing)
+{
+	return link->ops->claim ? link->ops->claim(link, outgoing) : outgoing;
+}
 
 static inline size_t link_room(const struct link *link)
 {

@@ -81,6 +81,7 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 
 	*passage = (struct passage){ .direction = transfer->direction };
 	transfer->total = least(transfer->total, LONGEST_TRANSFER);
+	passage->wanted = transfer->total;
 	transfer->piecewise = transfer->total >= PIECEWISE_FROM && !transfer->move &&
 			      (transfer->direction == TX || transfer->flags & MSG_WAITALL);
 	if (!sock) {
@@ -89,9 +90,13 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 	}
 	if (!transfer->piecewise && !is_rare(transfer) &&
 	    stream_enter_kernel(&sock->stream, transfer->direction, false, &passage->ticket)) {
-		passage->sock = sock;
-		guard.touched_kernel = true;
-		return false;
+		/* A thread that found the socket before a close, and was counted after it, looks again. */
+		if (likely(table_peek(fd) == &sock->file)) {
+			passage->sock = sock;
+			guard.touched_kernel = true;
+			return false;
+		}
+		stream_leave_kernel(&sock->stream, transfer->direction, passage->ticket, -1);
 	}
 	do {
 		if (unlikely(load_relaxed(&io_cancellation_used)))
@@ -107,7 +112,7 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 static ALWAYS_INLINE size_t move_quickly(struct stream *stream, enum direction direction, void *buffer, size_t size,
 					 int flags, bool alone)
 {
-	if (unlikely(load_relaxed(&stream->route[direction]) != ROUTE_SHM))
+	if (unlikely(load_relaxed(&stream->route[direction]) != ROUTE_LINK))
 		return 0;
 	if (direction == TX)
 		return transfer_quick_send(stream, buffer, size) ? size : 0;
@@ -130,13 +135,13 @@ static __attribute__((noinline)) size_t move_locked(int fd, struct sock *sock, e
 	return moved;
 }
 
-/* One buffer on a direction that is steady on shared memory. Returns the count, or 0 when nothing was done. */
+/* One buffer on a direction that is steady on a link. Returns the count, or 0 when nothing was done. */
 static ALWAYS_INLINE size_t try_quickly(int fd, enum direction direction, void *buffer, size_t size, int flags)
 {
 	struct sock *sock = as_sock(table_peek(fd));
 	size_t moved = 0;
 
-	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_SHM || !buffer ||
+	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_LINK || !buffer ||
 	    unlikely(guard.depth | guard.vforked | load_relaxed(&io_cancellation_used)))
 		return 0;
 	guard_enter();
@@ -254,6 +259,30 @@ ssize_t engine_recvfrom(int fd, void *buffer, size_t size, int flags, struct soc
 	return result;
 }
 
+/* Of the options that ask for one, a link honours TCP_INQ alone. An end of stream counts as a byte there. */
+static void add_control_messages(int fd, struct msghdr *message)
+{
+	size_t room = message->msg_control ? message->msg_controllen : 0;
+	struct sock *sock = as_sock(table_find(fd));
+	struct pollfd entry = { .fd = fd, .events = POLLRDHUP };
+	int unread = 0;
+
+	message->msg_controllen = 0;
+	if (likely(!sock || !sock->stream.tells_unread))
+		return;
+	if (room < CMSG_LEN(sizeof unread)) {
+		message->msg_flags |= MSG_CTRUNC;
+		return;
+	}
+	engine_ioctl(fd, FIONREAD, &unread);
+	if (!unread && !stream_is_steady(&sock->stream, RX) && engine_poll(&entry, 1, 0) > 0)
+		unread = 1;
+	memcpy(message->msg_control, &(struct cmsghdr){ CMSG_LEN(sizeof unread), SOL_TCP, TCP_CM_INQ },
+	       sizeof(struct cmsghdr));
+	memcpy(CMSG_DATA((struct cmsghdr *)message->msg_control), &unread, sizeof unread);
+	message->msg_controllen = least(room, CMSG_SPACE(sizeof unread));
+}
+
 ssize_t engine_recvmsg(int fd, struct msghdr *message, int flags)
 {
 	bool by_kernel = false;
@@ -267,8 +296,8 @@ ssize_t engine_recvmsg(int fd, struct msghdr *message, int flags)
 	if (!by_kernel && result >= 0) {
 		if (message->msg_name)
 			message->msg_namelen = 0;
-		message->msg_controllen = 0;
 		message->msg_flags = flags & MSG_CMSG_CLOEXEC;
+		add_control_messages(fd, message);
 	}
 	return result;
 }

@@ -14,6 +14,7 @@ struct passage {
 	struct sock *sock; /* NULL when the call is not counted */
 	enum direction direction;
 	uint64_t ticket;
+	size_t wanted;
 };
 
 /* True, with *result and errno as libc would set them, when the stream has served the call. Else it has a passage. */
@@ -21,6 +22,8 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 
 static inline ssize_t io_leave(const struct passage *passage, ssize_t result)
 {
+	if (passage->sock && passage->direction == TX && unlikely((size_t)result != passage->wanted))
+		watches_note_no_room(passage->sock);
 	if (passage->sock)
 		stream_leave_kernel(&passage->sock->stream, passage->direction, passage->ticket, result);
 	return result;

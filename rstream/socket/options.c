@@ -5,11 +5,14 @@
 #include <string.h>
 
 #include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/set.h"
 #include "rstream/stream/anchor.h"
+#include "rstream/stream/counters.h"
 #include "rstream/stream/epoch.h"
+#include "rstream/stream/patrol.h"
 #include "rstream/stream/pump.h"
 
 enum { IOCTL_TYPE_SOCKET = 0x89 };
@@ -40,6 +43,12 @@ static long reread(struct stream *stream, long unused)
 	if (stream_is_engaged(stream))
 		stream_read_options(stream);
 	return unused;
+}
+
+static long count_queued(struct stream *stream, long unused)
+{
+	(void)unused;
+	return counters_queued(stream);
 }
 
 static long pin(struct stream *stream, long reason)
@@ -88,7 +97,7 @@ static long count_unread(struct stream *stream, long otherwise)
 
 	if (!stream_is_engaged(stream))
 		return otherwise;
-	if (stream->link && !stream_is_on_shm(stream)) {
+	if (link_needs_progress(stream->link)) {
 		stream->holds++;
 		unlock(&stream->lock);
 		pump_run();
@@ -96,7 +105,7 @@ static long count_unread(struct stream *stream, long otherwise)
 		stream_let_go(stream);
 	}
 	/* The thread that drives a fabric may not have told the stream's watches yet. */
-	if (ready_events(stream, READABLE, &glance) && !stream_is_on_shm(stream))
+	if (ready_events(stream, READABLE, &glance) && link_needs_progress(stream->link))
 		stream_wake(stream);
 	return ready_bytes(stream);
 }
@@ -128,6 +137,8 @@ int engine_ioctl(int fd, unsigned long request, void *argument)
 
 	if (known == FIONBIO && result == 0)
 		with_stream(fd, reread, 0, 0);
+	if ((known == SIOCOUTQ || known == SIOCOUTQNSD) && result == 0)
+		*(int *)argument += with_stream(fd, count_queued, 0, 0);
 	return result;
 }
 
@@ -184,6 +195,7 @@ static bool is_harmless_tcp_option(int name)
 	case TCP_FASTOPEN:
 	case TCP_NOTSENT_LOWAT:
 	case TCP_SAVE_SYN:
+	case TCP_INQ:
 		return true;
 	default:
 		return false;
@@ -211,7 +223,8 @@ static long get_own(struct stream *stream, long name)
 {
 	epoch_step(stream);
 	if (name == FABSOCK_OPTION_PATH)
-		return stream_is_steady(stream, TX) ? settings.transports[stream->epoch.transport].path : PATH_KERNEL;
+		return stream_is_steady(stream, TX) ? settings.transports[stream->attachment.transport].path
+						    : PATH_KERNEL;
 	if (name == FABSOCK_OPTION_WINDOW)
 		return stream->link ? stream->link->window : stream->largest_window ?: LINK_WINDOW;
 	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
@@ -282,6 +295,65 @@ static long set_own(int fd, int name, int value)
 	return 0;
 }
 
+/* Programs switch off what was never on. */
+static bool has_value(int fd, int level, int name, const void *value, socklen_t length)
+{
+	uint8_t now[2 * sizeof(int)];
+	socklen_t size = length;
+
+	return value && length >= sizeof(int) && length <= sizeof now &&
+	       !sys(getsockopt, fd, level, name, now, &size) && size == length && !memcmp(now, value, length);
+}
+
+static bool matters_to_link(int level, int name)
+{
+	if (level == IPPROTO_TCP)
+		return name == TCP_USER_TIMEOUT || name == TCP_INQ;
+	return level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVTIMEO_NEW ||
+				       name == SO_SNDTIMEO_NEW || name == SO_SNDBUF || name == SO_SNDBUFFORCE);
+}
+
+/* A window is fixed for an epoch, so a smaller send buffer takes a new one. */
+static long follow_option(struct stream *stream, long unused)
+{
+	if (!stream_is_engaged(stream))
+		return unused;
+	stream_read_options(stream);
+	stream_post(stream);
+	if (anchor_fitting_window(stream->fd) < stream->link->window)
+		stream_hand_back(stream, REASON_UPGRADING, URGENCY_GENTLE);
+	return unused;
+}
+
+struct option_call {
+	int fd, level, name;
+	void *value;
+	socklen_t *length;
+	bool setting;
+	long result;
+};
+
+/* A probe of the anchor sets these for a moment. */
+static bool is_borrowed(int level, int name)
+{
+	return (level == SOL_SOCKET && name == SO_KEEPALIVE) || (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
+}
+
+static long call_unborrowed(struct stream *stream, long pointer)
+{
+	struct option_call *call = (struct option_call *)pointer;
+
+	if (is_borrowed(call->level, call->name))
+		patrol_end_probe(stream);
+	if (call->setting)
+		call->result = sys(setsockopt, call->fd, call->level, call->name, call->value, *call->length);
+	else
+		call->result = sys(getsockopt, call->fd, call->level, call->name, call->value, call->length);
+	if (!call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_INFO)
+		counters_add_link(stream, call->value, *call->length);
+	return true;
+}
+
 int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t length)
 {
 	if (!as_sock(table_find(fd)))
@@ -293,13 +365,18 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 			memcpy(&number, value, sizeof number);
 		return libc_result(set_own(fd, name, number));
 	}
-	if (!is_harmless_option(level, name, value, length))
+	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
 		with_stream(fd, pin, REASON_FEATURE, 0);
+
+	struct option_call call = { fd, level, name, (void *)value, &length, .setting = true };
+
+	if (is_borrowed(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0))
+		return libc_result(call.result);
 
 	int result = REAL(setsockopt)(fd, level, name, value, length);
 
-	if (level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name >= SO_RCVTIMEO_NEW))
-		with_stream(fd, reread, 0, 0);
+	if (result == 0 && matters_to_link(level, name))
+		with_stream(fd, follow_option, 0, 0);
 	return result;
 }
 
@@ -307,17 +384,13 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 static long take_error(struct stream *stream, long none)
 {
 	epoch_step(stream);
-	if (!stream_is_engaged(stream))
-		return none;
-	if (stream->epoch.state.lost)
-		epoch_abort(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 
-	int error = stream->error;
+	int error = stream->epoch.error;
 
-	if (!error || stream->epoch.state.lost)
+	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->epoch))
 		return none;
-	stream->error = 0;
-	epoch_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return error;
 }
 
@@ -328,6 +401,12 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		with_stream(fd, pin, REASON_FEATURE, 0);
+	if (sock && (is_borrowed(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {
+		struct option_call call = { fd, level, name, value, length, .setting = false };
+
+		if (with_stream(fd, call_unborrowed, (long)&call, 0))
+			return libc_result(call.result);
+	}
 	if (sock && value && length && *length >= sizeof own) {
 		if (level == SOL_FABSOCK)
 			own = with_stream(fd, get_own, name, -1);

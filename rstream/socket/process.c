@@ -13,16 +13,18 @@
 #include "rstream/socket/set.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
-#include "rstream/stream/release.h"
+#include "rstream/stream/patrol.h"
+#include "rstream/stream/pump.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/service.h"
 
 /* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
-static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = 5 * SECOND;
+static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
 
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
 static _Atomic bool exit_hooked;
+static THREAD_LOCAL bool in_exec;
 
 static bool is_active(void)
 {
@@ -54,8 +56,18 @@ static bool is_inheritable(int fd)
 	return sys(fcntl, fd, F_GETFD) == 0;
 }
 
+/* All hand-backs begin before the first is awaited, so that silent peers cost one wait between them. */
 static void escape_inheritable(void)
 {
+	table_for_each(fd, file) {
+		struct sock *sock =
+			as_sock(file) && service_is_running() && is_inheritable(fd) ? table_lock_sock(fd) : NULL;
+
+		if (sock) {
+			stream_begin_pin(&sock->stream, REASON_EXEC);
+			stream_unlock(&sock->stream);
+		}
+	}
 	table_for_each(fd, file)
 		if (is_inheritable(fd))
 			table_pin(fd, REASON_EXEC);
@@ -71,7 +83,8 @@ void process_escape_inheritable(void)
 
 static void suspend(enum reason reason, bool vacate)
 {
-	service_suspend(reason, NEVER);
+	service_suspend(reason, clock_now() + (vacate ? SHARED_EXIT_PATIENCE : OVERDUE_AFTER),
+			vacate ? STOP_OR_ABANDON : STOP_OR_PARK);
 	if (vacate)
 		rows_hide();
 }
@@ -82,10 +95,30 @@ void process_suspend(enum reason reason, bool vacate)
 		PROCESS_GUARDED(suspend(reason, vacate));
 }
 
+static void take_back(struct stream *stream, uint64_t unused)
+{
+	bool only_for_exec = !stream->forced_before_exec && !stream->kin.cell;
+
+	(void)unused;
+	if (!stream_is_engaged(stream))
+		return;
+	stream_claim(stream);
+	stream->timers.forced_since = 0;
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = only_for_exec });
+}
+
+static void resume(void)
+{
+	if (in_exec && service_has_run())
+		for_each_stream(take_back, 0);
+	in_exec = false;
+	service_resume();
+}
+
 void process_resume(void)
 {
 	if (is_active() && !table_in_vfork_child())
-		PROCESS_GUARDED(service_resume());
+		PROCESS_GUARDED(resume());
 }
 
 void process_vacate(void)
@@ -102,7 +135,7 @@ static void pin(struct stream *stream, uint64_t reason)
 void process_abandon_guarded(enum reason reason)
 {
 	service_forbid(reason);
-	service_suspend(reason, NEVER);
+	service_suspend(reason, clock_now() + SHARED_EXIT_PATIENCE, STOP_OR_ABANDON);
 	for_each_stream(pin, reason);
 	service_resume();
 }
@@ -133,48 +166,84 @@ void process_fall_silent(enum reason reason)
 		PROCESS_GUARDED(fall_silent(reason));
 }
 
+/* Whether another process, or the next program, may read the socket when this one is gone. */
+static bool has_heirs(const struct stream *stream)
+{
+	return stream->kin.cell || stream->epoch.urgency == URGENCY_FORCED;
+}
+
 static void begin_exit(struct stream *stream, uint64_t unused)
 {
 	(void)unused;
-	stream_hand_back(stream, REASON_CLOSED, URGENCY_QUIET);
+	stream_hand_back(stream, REASON_CLOSED, stream->kin.cell ? URGENCY_FORCED : URGENCY_QUIET);
 }
 
-static void finish_exit(struct stream *stream, uint64_t began)
+static void await_exit(struct stream *stream, uint64_t began)
 {
-	if (!stream_await_release(stream, began + (stream->kin.cell ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE)) ||
-	    (stream_is_engaged(stream) && stream->kin.cell)) {
-		stream->epoch.closing = true;
-		release_by_force(stream);
-	} else if (stream_is_engaged(stream) && stream->link && link_unread(stream->link)) {
-		anchor_reset_on_close(stream->fd);
-	}
+	if (stream_is_engaged(stream))
+		stream_await_release(stream, began + (has_heirs(stream) ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE));
 }
 
-static void settle(void)
+static void finish_exit(struct stream *stream, uint64_t unused)
+{
+	(void)unused;
+	if (stream_is_engaged(stream))
+		stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = has_heirs(stream) });
+}
+
+/* Streams that a silent peer keeps engaged stay so: other threads may still use them, and an exec may fail. */
+static bool settle(void)
 {
 	uint64_t began = clock_now();
 
 	service_pause(REASON_CLOSED);
 	if (service_has_run()) {
 		for_each_stream(begin_exit, 0);
-		for_each_stream(finish_exit, began);
+		for_each_stream(await_exit, began);
 	}
-	service_suspend(REASON_CLOSED, clock_now() + EXIT_PATIENCE);
+
+	/* Streams that the program has closed, and messages that are queued, are the service thread's to finish. */
+	bool stopped = service_suspend(REASON_CLOSED, most(began + EXIT_PATIENCE, clock_now() + EXIT_PATIENCE / 5),
+				       STOP_OR_STAY);
+
 	service_resume();
+	if (service_has_run())
+		for_each_stream(finish_exit, 0);
+	if (!stopped)
+		service_settle_closed();
 	process_leave_relatives();
+	return stopped;
+}
+
+static void leave_for_good(void)
+{
+	if (!settle())
+		pump_halt();
 }
 
 void process_exit(void)
 {
 	if (is_active() && table_end && !table_in_vfork_child())
-		PROCESS_GUARDED(settle());
+		PROCESS_GUARDED(leave_for_good());
+}
+
+static void mark_for_exec(struct stream *stream, uint64_t unused)
+{
+	(void)unused;
+	stream->forced_before_exec = stream_is_engaged(stream) && stream->epoch.urgency == URGENCY_FORCED;
 }
 
 void process_exec(void)
 {
+	bool own = is_active() && !table_in_vfork_child();
+
+	if (own && service_has_run())
+		PROCESS_GUARDED(for_each_stream(mark_for_exec, 0));
 	process_escape_inheritable();
-	if (is_active() && !table_in_vfork_child())
-		PROCESS_GUARDED(settle());
+	if (!own)
+		return;
+	in_exec = true;
+	PROCESS_GUARDED(settle());
 }
 
 void process_keep_thread(void)
@@ -228,6 +297,12 @@ int process_wait_restartably(struct pollfd *entry)
 	return failed ? -EINTR : 0;
 }
 
+static void end_service_thread(void)
+{
+	service_suspend(REASON_CLOSED, clock_now() + SHARED_EXIT_PATIENCE, STOP_OR_ABANDON);
+	service_resume();
+}
+
 /* The process ends with its last thread, and the service thread must not be that one. */
 static void on_thread_exit(void *unused)
 {
@@ -236,8 +311,8 @@ static void on_thread_exit(void *unused)
 		return;
 	if (is_active())
 		PROCESS_GUARDED(service_dismiss());
-	process_suspend(REASON_CLOSED, false);
-	process_resume();
+	if (is_active() && !table_in_vfork_child())
+		PROCESS_GUARDED(end_service_thread());
 }
 
 static void count_thread(void)

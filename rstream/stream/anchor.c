@@ -18,7 +18,7 @@
 
 /* The kernel's tcp_info, as far as the counters that glibc's lacks. */
 struct counters {
-	uint8_t state, unused[119];
+	uint8_t state, congestion, retransmits, probes, backoff, unused[115];
 	uint64_t acked, received;
 };
 
@@ -92,8 +92,7 @@ bool anchor_has_rare_option(int fd)
 	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_ZEROCOPY, 0) ||
 	       option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) ||
 	       option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) || option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 ||
-	       option(fd, IPPROTO_TCP, TCP_INQ, 0) || option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
-	       sys(fcntl, fd, F_GETFL) & O_ASYNC;
+	       option(fd, IPPROTO_TCP, TCP_ULP, 0) || sys(fcntl, fd, F_GETFL) & O_ASYNC;
 }
 
 uint64_t anchor_timeout(int fd, int which)
@@ -168,6 +167,14 @@ bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *que
 	return true;
 }
 
+long anchor_discard(int fd, size_t length)
+{
+	/* The kernel leaves it untouched, but valgrind wants to see a buffer. */
+	static char unused[64 << 10];
+
+	return sys(recvfrom, fd, unused, least(length, sizeof unused), MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
+}
+
 unsigned anchor_poll(int fd)
 {
 	struct pollfd entry = { fd, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0 };
@@ -232,14 +239,88 @@ uint32_t anchor_largest_window(int scratch_fd)
 void anchor_abort(int fd, bool then_end)
 {
 	if (sys(connect, fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr)))
-		anchor_reset_on_close(fd);
+		anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
 	if (then_end)
 		sys(shutdown, fd, SHUT_RDWR);
 }
 
-void anchor_reset_on_close(int fd)
+struct linger anchor_set_linger(int fd, struct linger linger)
 {
-	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 }, sizeof(struct linger));
+	struct linger before = linger_of(fd);
+
+	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger);
+	return before;
+}
+
+/* No packet that has been sent with the usual hop limit, or has passed a router, has this many hops left. */
+bool anchor_fence(int fd, int saved[2])
+{
+	saved[0] = option(fd, IPPROTO_IP, IP_MINTTL, 0);
+	saved[1] = option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, 0);
+	anchor_unfence(fd, (int[]){ UINT8_MAX, UINT8_MAX });
+	return option(fd, IPPROTO_IP, IP_MINTTL, 0) == UINT8_MAX;
+}
+
+void anchor_unfence(int fd, const int saved[2])
+{
+	set_option(fd, IPPROTO_IP, IP_MINTTL, saved[0]);
+	set_option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, saved[1]);
+}
+
+void anchor_begin_probe(int fd, struct keepalive *saved)
+{
+	*saved =
+		(struct keepalive){ option(fd, SOL_SOCKET, SO_KEEPALIVE, 0), option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0) };
+	anchor_end_probe(fd, &(struct keepalive){ .on = true, .idle = 1 });
+}
+
+/* Setting the idle time last restarts the timer from the last packet that came. */
+void anchor_end_probe(int fd, const struct keepalive *saved)
+{
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, saved->on);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, saved->idle);
+}
+
+bool anchor_tells_unread(int fd)
+{
+	return option(fd, IPPROTO_TCP, TCP_INQ, 0);
+}
+
+uint64_t anchor_user_timeout(int fd)
+{
+	return (uint32_t)option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0) * MILLISECOND;
+}
+
+/* The kernel tunes a buffer that the program has left alone, and one that tuning has made is never this small. */
+uint32_t anchor_fitting_window(int fd)
+{
+	enum { SEND_BUFFER_LOCKED = 1, SMALLEST_TUNED = 40 << 10 };
+	int size = option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	uint32_t window = LINK_WINDOW;
+
+	if (locks < 0 ? size >= SMALLEST_TUNED : !(locks & SEND_BUFFER_LOCKED))
+		return window;
+	/* Half of it stands for the peer's receive buffer. */
+	while (window / 2 > (uint32_t)size && window > LINK_SMALLEST_WINDOW)
+		window /= 2;
+	return window;
+}
+
+bool anchor_has_timed_out(int fd)
+{
+	struct counters now = counters(fd);
+
+	return now.state == TCP_CLOSE && (now.retransmits || now.probes || now.backoff);
+}
+
+bool anchor_is_retransmitting(int fd)
+{
+	return counters(fd).retransmits;
+}
+
+uint64_t anchor_unsent(int fd)
+{
+	return queue_length(fd, SIOCOUTQ);
 }
 
 void anchor_acknowledge(int fd)

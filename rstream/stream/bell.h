@@ -11,9 +11,6 @@
 
 #include "rstream/stream/channel.h"
 
-/* In a link's bell words, bit N is bell N, and this one stands for threads asleep on the futex. */
-#define BELL_FUTEX (UINT32_C(1) << 31)
-
 struct hookup {
 	struct channel *channel;
 	struct pigeonhole *hole;

@@ -8,11 +8,12 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/stream/anchor.h"
 #include "rstream/stream/bell.h"
 #include "rstream/stream/dispatch.h"
 #include "rstream/stream/service.h"
 
-enum { READ_BATCH = 64, LONGEST_QUEUE = 16 * CHANNEL_STREAMS };
+enum { READ_BATCH = 4 * CHANNEL_STREAMS, LONGEST_QUEUE = 16 * CHANNEL_STREAMS };
 
 static const uint64_t UNUSED_LIFE = 2 * SECOND;
 
@@ -46,6 +47,9 @@ static long transmit(const struct channel *channel, const void *bytes, size_t le
 
 void channel_break(struct channel *channel)
 {
+	/* One that has ended may be freed at any moment, and must not be posted again. */
+	if (channel->fd < 0)
+		return;
 	channel->broken = true;
 	loop_post(&channel->job);
 }
@@ -134,6 +138,32 @@ bool channel_is_clear(struct channel *channel)
 
 	unlock(&channel->lock);
 	return clear;
+}
+
+bool channel_has_news(struct channel *channel)
+{
+	if (service_is_this_thread())
+		return false;
+	lock(&channel->lock);
+	/* In this order, since the flag is set before a message leaves the socket. */
+	bool news = channel->fd >= 0 && (anchor_unread(channel->fd) || channel->receiving);
+
+	unlock(&channel->lock);
+	return news;
+}
+
+bool channel_will_be_heard(struct channel *channel)
+{
+	lock(&channel->lock);
+	bool delivered = channel->fd >= 0 && !channel->writing && (!channel->session || !anchor_unsent(channel->fd));
+
+	unlock(&channel->lock);
+	return delivered && channel->features & FEATURE_HEARS_FIRST;
+}
+
+bool channel_is_stalled(struct channel *channel)
+{
+	return channel->session && anchor_is_retransmitting(channel->fd);
 }
 
 static void unlink_channel(struct channel *channel)
@@ -317,8 +347,10 @@ static void on_ready(struct source *source, uint32_t events)
 			loop_post(&channel->job);
 		unlock(&channel->lock);
 	}
+	channel->receiving = true;
 	if (!receive(channel, READ_BATCH))
 		end(channel);
+	channel->receiving = channel->silent = false;
 }
 
 static struct channel *open_channel(int fd)
@@ -353,6 +385,8 @@ struct channel *channel_open_local(int fd, const struct ucred *who, int side)
 
 	if (!channel)
 		return NULL;
+	/* A stopped peer must find all our notices when it goes on, even if this process has ended. */
+	sys(setsockopt, fd, SOL_SOCKET, SO_SNDBUF, &(int){ INT32_MAX / 2 }, sizeof(int));
 	channel->who = *who;
 	channel->side = side;
 	if (side == 0 && !bells_make_mailbox(channel)) {
@@ -360,6 +394,15 @@ struct channel *channel_open_local(int fd, const struct ucred *who, int side)
 		return NULL;
 	}
 	return channel;
+}
+
+/* A stateful firewall must not forget it. It lasts through about as long a partition as TCP's own retries do. */
+static void keep_alive(int fd)
+{
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){ 4 }, sizeof(int));
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){ 8 }, sizeof(int));
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){ 120 }, sizeof(int));
+	sys(setsockopt, fd, SOL_SOCKET, SO_KEEPALIVE, &(int){ 1 }, sizeof(int));
 }
 
 struct channel *channel_open_remote(int fd, struct remote_session *session, const struct tuple *anchor)
@@ -370,6 +413,7 @@ struct channel *channel_open_remote(int fd, struct remote_session *session, cons
 		remote_session_free(session);
 		return NULL;
 	}
+	keep_alive(fd);
 	channel->session = session;
 	channel->anchor = *anchor;
 	return channel;
@@ -385,10 +429,14 @@ bool channel_none_left(void)
 	return !count;
 }
 
-void channel_retire_all(void)
+void channel_retire_all(bool at_once)
 {
-	for (struct channel *channel = first; channel; channel = channel->next)
+	for (struct channel *channel = first; channel; channel = channel->next) {
+		lock(&channel->lock);
+		channel->broken |= at_once;
 		loop_post(&channel->job);
+		unlock(&channel->lock);
+	}
 }
 
 void channel_forget_all(void)

@@ -47,6 +47,9 @@ struct channel {
 	bool broken; /* any thread may ask for its end */
 	bool deaf; /* we could not keep one of the peer's bells */
 	bool writing;
+	_Atomic bool receiving; /* a message may have been read and not yet acted on */
+	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
+	_Atomic uint32_t features; /* the peer's */
 
 	struct seat *seats;
 	size_t seats_size;
@@ -65,8 +68,8 @@ struct channel *channel_open_remote(int fd, struct remote_session *session, cons
 /* The channels that have not ended, by their `next`. */
 struct channel *channel_first(void);
 bool channel_none_left(void);
-/* Has every channel end as soon as it has no stream and has sent everything. */
-void channel_retire_all(void);
+/* Has every channel end as soon as it has no stream and has sent everything, or at once. */
+void channel_retire_all(bool at_once);
 void channel_forget_all(void);
 
 /* Gives a stream its handle, or 0. A channel outlives the streams that are seated on it. */
@@ -81,6 +84,13 @@ void channel_send(struct channel *channel, const struct message *message);
 /* Sends a message with a descriptor now, or not at all. */
 bool channel_send_with(struct channel *channel, const struct message *message, int fd);
 bool channel_is_clear(struct channel *channel);
+/* Whether the peer has said something that is yet to be acted on. Never so for the service thread, which reads first.
+ */
+bool channel_has_news(struct channel *channel);
+/* Whether the peer's kernel has all that was sent, and the peer will read it before it replays. */
+bool channel_will_be_heard(struct channel *channel);
+/* Whether the network has stopped delivering to the peer. */
+bool channel_is_stalled(struct channel *channel);
 /* These two with the channel's lock. */
 void channel_flush(struct channel *channel);
 void channel_break(struct channel *channel);

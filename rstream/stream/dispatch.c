@@ -13,8 +13,8 @@ static struct stream *seated(struct channel *channel, uint64_t handle, bool any_
 	if (!stream)
 		return NULL;
 	lock(&stream->lock);
-	if (stream_is_engaged(stream) && stream->epoch.channel == channel &&
-	    (any_generation || stream->epoch.handle == handle))
+	if (stream_is_engaged(stream) && stream->attachment.channel == channel &&
+	    (any_generation || stream->attachment.handle == handle))
 		return stream;
 	unlock(&stream->lock);
 	return NULL;
@@ -44,8 +44,7 @@ static bool reset_addressee(struct channel *channel, const struct message *messa
 
 	if (!stream)
 		return false;
-	if (stream->link)
-		stream->link->state = LINK_CORRUPT;
+	stream->link->state = LINK_CORRUPT;
 	epoch_step(stream);
 	stream_unlock(stream);
 	return true;
@@ -61,11 +60,11 @@ static void to_epoch(struct channel *channel, const struct message *message)
 		return;
 	}
 	if (message->type == MESSAGE_NOTICE)
-		epoch_hear(stream, &message->notice);
+		stream_hear(stream, &message->notice);
 	else if (message->type == MESSAGE_ACCEPT)
-		epoch_accepted(stream, message->from);
+		stream_accepted(stream, message->from);
 	else
-		epoch_declined(stream, message->reason);
+		stream_declined(stream, message->reason);
 	stream_unlock(stream);
 }
 
@@ -73,6 +72,7 @@ static void to_search(struct channel *channel, const struct message *message, in
 {
 	struct stream *stream = seek_find(channel, message);
 
+	channel->features = message->features;
 	if (!stream) {
 		if (message->type == MESSAGE_OFFER)
 			offer_decline(channel, message, REASON_UPGRADING);
@@ -124,5 +124,5 @@ bool dispatch_message(struct channel *channel, const struct message *message, si
 
 void dispatch_end(struct channel *channel)
 {
-	for_each_seated(channel, epoch_peer_died);
+	for_each_seated(channel, stream_peer_died);
 }

@@ -7,183 +7,137 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/anchor.h"
 #include "rstream/stream/bell.h"
 #include "rstream/stream/offer.h"
-#include "rstream/stream/release.h"
-#include "rstream/stream/replay.h"
+#include "rstream/stream/patrol.h"
+#include "rstream/stream/refill.h"
 #include "rstream/stream/spin.h"
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
 enum { MOST_QUEUED_AT_START = 16 << 10 };
 
-void epoch_wake_futex(_Atomic uint32_t *ticket)
+static const uint64_t LONG_STAY = 5 * SECOND;
+
+/* Fills in the result and returns true, or returns false when the action cannot be done now. */
+typedef bool action_function(struct stream *stream, const struct link_view *view, struct epoch_event *result);
+
+static unsigned apply(struct stream *stream, const struct epoch_event *event)
 {
-	*ticket = 0;
-	sys(futex, ticket, FUTEX_WAKE, INT32_MAX);
+	struct link_view view = link_view(stream->link);
+
+	return epoch_apply(&stream->epoch, event, &view);
 }
 
-void epoch_ring(struct stream *stream)
+void stream_record(struct stream *stream, struct epoch_event event)
 {
-	uint32_t bells = stream->shm.bells_due;
-
-	stream->shm.bells_due = 0;
-	spin_record.woke_peer |= bells & BELL_FUTEX;
-	if (bells & ~BELL_FUTEX && stream->epoch.channel)
-		bells_ring(stream->epoch.channel, bells, stream->epoch.peer_handle);
-	if (bells & BELL_FUTEX)
-		epoch_wake_futex(&stream->shm.rx->ticket);
+	apply(stream, &event);
 }
 
-enum reason epoch_peers_reason(unsigned reason)
-{
-	bool mutual = offer_blames_transport(reason) || reason == REASON_NO_TRANSPORT || reason == REASON_SLOW_READER ||
-		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
-		      reason == REASON_VERSION || reason == REASON_UPGRADING;
-
-	return mutual ? reason : REASON_PEER_LEFT;
-}
-
-void epoch_leave(struct stream *stream, enum reason reason, enum urgency urgency)
-{
-	struct epoch *epoch = &stream->epoch;
-
-	if (!epoch->reason)
-		epoch->reason = reason;
-	if (urgency <= epoch->urgency)
-		return;
-	epoch->urgency = urgency;
-	epoch->leaving_since = clock_now();
-	epoch->tx_leaving = true;
-}
-
-void epoch_distrust(struct stream *stream)
-{
-	stream->link->state = LINK_CORRUPT;
-	stream->epoch.state.lost = stream->epoch.orphaned = true;
-	stream->pin = stream->pin ?: REASON_PEER_BROKEN;
-	epoch_leave(stream, REASON_PEER_BROKEN, URGENCY_GENTLE);
-	epoch_abort(stream);
-}
-
-void epoch_save_error(struct stream *stream, long result)
+void stream_save_error(struct stream *stream, long result)
 {
 	/* The kernel repeats EPIPE by itself. */
-	if (result < 0 && result != -EAGAIN && result != -EPIPE && result != -ENOTCONN && !stream->error)
-		stream->error = -result;
+	if (result < 0 && result != -EAGAIN && result != -EPIPE && result != -ENOTCONN)
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_ERROR, .count = -result });
 }
 
-void epoch_abort(struct stream *stream)
+void stream_wake_futex(_Atomic uint32_t *futex)
 {
-	if (stream->epoch.aborted)
-		return;
-	stream->epoch.aborted = stream->epoch.state.lost = true;
-	stream->error = ECONNRESET;
-	anchor_abort(stream->fd, true);
+	*futex = 0;
+	sys(futex, futex, FUTEX_WAKE, INT32_MAX);
 }
 
-/* On shared memory a notice lies on the board, where it needs no service thread; the message only draws attention. */
-void epoch_tell(struct stream *stream)
+void stream_ring_peer(struct stream *stream)
 {
-	struct epoch *epoch = &stream->epoch;
-	struct notice *mine = &epoch->state.mine;
+	uint32_t doorbells = stream->link->doorbells_due;
 
-	mine->reason = epoch->reason;
-	epoch->told = mine->flags;
-	if (stream_is_on_shm(stream)) {
-		_Atomic uint64_t *board = stream->shm.tx->board;
-
-		store_relaxed(&board[BOARD_REASON], mine->reason);
-		store_relaxed(&board[BOARD_START], mine->start);
-		store_relaxed(&board[BOARD_FROM], mine->from);
-		store_relaxed(&board[BOARD_TO], mine->to);
-		board[BOARD_FLAGS] = mine->flags;
-	}
-	if (!epoch->channel || !epoch->peer_handle)
-		return;
-
-	struct message message = { .type = MESSAGE_NOTICE, .to = epoch->peer_handle, .bytes = { 0 } };
-
-	message.notice = *mine;
-	channel_send(epoch->channel, &message);
+	stream->link->doorbells_due = 0;
+	spin_record.woke_peer |= doorbells & LINK_FUTEX;
+	if (doorbells & ~LINK_FUTEX && stream->attachment.channel)
+		bells_ring(stream->attachment.channel, doorbells, stream->attachment.peer_handle);
+	if (doorbells & LINK_FUTEX)
+		stream_wake_futex(stream->link->peer_futex);
 }
 
-static void read_board(struct stream *stream)
+/* A notice that lies in the link needs no service thread; the message then only draws attention. */
+void stream_tell(struct stream *stream)
 {
-	_Atomic uint64_t *board = stream->shm.rx->board;
-	struct notice notice = { .flags = board[BOARD_FLAGS] };
+	struct attachment *attachment = &stream->attachment;
+	struct message message = { .type = MESSAGE_NOTICE, .to = attachment->peer_handle, .bytes = { 0 } };
 
-	if (notice.flags == stream->epoch.state.theirs.flags)
-		return;
-	notice.reason = load_relaxed(&board[BOARD_REASON]);
-	notice.start = load_relaxed(&board[BOARD_START]);
-	notice.from = load_relaxed(&board[BOARD_FROM]);
-	notice.to = load_relaxed(&board[BOARD_TO]);
-	if (!handback_hear(&stream->epoch.state, &notice, stream->link))
-		stream->link->state = LINK_CORRUPT;
+	message.notice = stream->epoch.mine;
+	if (stream->link->ops->post_notice)
+		stream->link->ops->post_notice(stream->link, &message.notice);
+	if (attachment->channel && attachment->peer_handle)
+		channel_send(attachment->channel, &message);
 }
 
-static void observe_shm(struct stream *stream)
+static void fetch_notice(struct stream *stream)
 {
-	struct epoch *epoch = &stream->epoch;
-
-	read_board(stream);
-	if (epoch->rx_done || !(stream->shm.rx_frozen || epoch->state.bounded || epoch->urgency))
-		return;
-
-	struct shm_bounds bounds = shm_freeze_rx(&stream->shm);
-
-	/* The writer may have started since the look above. */
-	read_board(stream);
-	if (bounds.from != bounds.to)
-		epoch_mark_hazard(stream);
-	if (!handback_bound(&epoch->state, bounds.from, bounds.to, stream->link))
-		stream->link->state = LINK_CORRUPT;
-}
-
-static void observe(struct stream *stream)
-{
-	struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
-	bool on_shm = stream_is_on_shm(stream);
+	struct notice notice;
 
-	link->ops->refresh_rx(link);
-	if (link->state == LINK_DOWN)
-		epoch_leave(stream, link->failure ?: REASON_LINK_FAILED, URGENCY_GENTLE);
-	if (on_shm && link->state == LINK_UP)
-		observe_shm(stream);
-	if (epoch_heard(stream, NOTICE_STOP | NOTICE_GONE) || (on_shm && stream->shm.tx_frozen && !epoch->tx_leaving)) {
-		epoch_leave(stream, epoch_peers_reason(epoch->state.theirs.reason), URGENCY_GENTLE);
-		if (on_shm && link->state == LINK_UP)
-			observe_shm(stream);
-	}
-	if (link->state == LINK_CORRUPT)
-		epoch_distrust(stream);
-	if ((epoch->orphaned || epoch_heard(stream, NOTICE_GONE)) && !epoch->rx_done && !epoch->state.lost)
-		handback_orphan(&epoch->state, on_shm && shm_claim_salvage(&stream->shm));
+	if (link->ops->fetch_notice && link->state == LINK_UP &&
+	    link->ops->fetch_notice(link, stream->epoch.theirs.flags, &notice))
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice });
+}
+
+/* The descriptor may have been closed past our sight, and be another file by now. */
+static bool still_has_anchor(const struct stream *stream)
+{
+	return anchor_inode(stream->fd) == stream->search.inode;
+}
+
+static bool publish_ownership(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	result->kind = EVENT_OWNERSHIP_PUBLISHED;
+	kin_grip(&stream->kin, (enum grip)epoch_ownership(&stream->epoch, view), stream->kin.peer);
+	return true;
+}
+
+static bool seal_rx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view, (void)result;
+	stream->link->ops->seal_rx(stream->link);
+	/* The writer may have started since the last look. */
+	fetch_notice(stream);
+	return true;
+}
+
+static bool freeze_rx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_RX_FROZEN, .count = stream->link->ops->freeze_rx(stream->link) };
+	fetch_notice(stream);
+	return true;
+}
+
+static bool claim_salvage(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_SALVAGE_CLAIMED, .flag = link_claim(stream->link, RX) };
+	return true;
+}
+
+static bool count_read(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_READ_COUNTED;
+	return !GATE_COUNT(stream->gate, RX) && !owner_waits_on_anchor(stream) &&
+	       anchor_count_read(stream->fd, &result->count);
 }
 
 /* A start that holds stops the writer until the reader reads. A burst is spared that: its queue soon drains. */
 static bool may_wait_for_shorter_queue(struct stream *stream, uint64_t written)
 {
-	struct epoch *epoch = &stream->epoch;
+	struct attachment *attachment = &stream->attachment;
 
-	epoch->crowded_at = epoch->crowded_at ?: written;
-	return !stream->wait_until && written - epoch->crowded_at < LINK_WINDOW;
+	attachment->crowded_at = attachment->crowded_at ?: written;
+	return !stream->wait_until && written - attachment->crowded_at < LINK_WINDOW;
 }
 
-static void start_tx(struct stream *stream)
+static void announce_start(struct stream *stream, uint64_t offset)
 {
-	struct notice *mine = &stream->epoch.state.mine;
-	uint64_t queued;
-
-	if (GATE_COUNT(stream->gate, TX) || !anchor_count_written(stream->fd, stream->connector, &mine->start, &queued))
-		return;
-	if (queued > MOST_QUEUED_AT_START && may_wait_for_shorter_queue(stream, mine->start))
-		return;
-	mine->flags |= NOTICE_STARTED | (queued > MOST_QUEUED_AT_START ? NOTICE_HOLDING : 0);
-
-	const struct transport *transport = &settings.transports[stream->epoch.transport];
+	const struct transport *transport = &settings.transports[stream->attachment.transport];
 
 	if (stream->best_path == PATH_KERNEL) {
 		if (atomic_exchange(&stream->counted, true))
@@ -193,61 +147,288 @@ static void start_tx(struct stream *stream)
 	stream->best_path = transport->path;
 	stream->row->transport = *transport;
 	stream_explain(stream, stream->transport_reason);
-	log_trace(&stream->search.tuple, "on %s from offset %lu", path_name(transport->path),
-		  (unsigned long)mine->start);
+	log_trace(&stream->search.tuple, "on %s from offset %lu", path_name(transport->path), (unsigned long)offset);
 }
 
-static void upgrade(struct stream *stream)
+static bool count_written(struct stream *stream, const struct link_view *view, struct epoch_event *result)
 {
-	struct epoch *epoch = &stream->epoch;
-	struct handback *state = &epoch->state;
+	uint64_t queued;
 
-	if (!epoch->greeted || epoch->urgency || stream->link->state != LINK_UP)
-		return;
-	if (!epoch_said(stream, NOTICE_READY) && !state->bounded && !GATE_COUNT(stream->gate, RX) &&
-	    !owner_waits_on_anchor(stream) && anchor_count_read(stream->fd, &state->anchor_read))
-		state->mine.flags |= NOTICE_READY;
-	if (!epoch->tx_leaving && handback_may_start(state))
-		start_tx(stream);
-	if (handback_owes_arrival(state))
-		state->mine.flags |= NOTICE_ARRIVED;
+	(void)view;
+	if (GATE_COUNT(stream->gate, TX) ||
+	    !anchor_count_written(stream->fd, stream->connector, &result->count, &queued))
+		return false;
+	result->kind = EVENT_WRITTEN_COUNTED;
+	result->flag = queued > MOST_QUEUED_AT_START;
+	if (result->flag && may_wait_for_shorter_queue(stream, result->count))
+		return false;
+	announce_start(stream, result->count);
+	return true;
 }
 
-static void choose_routes(struct stream *stream)
+/* A reader that has stopped waiting for us counts on our replaying no more than its notice asks for. */
+static bool must_hear_first(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
-	const struct handback *state = &epoch->state;
-	enum route steady = stream_is_on_shm(stream) ? ROUTE_SHM : ROUTE_FABRIC, rx = ROUTE_CAREFUL, tx = ROUTE_CAREFUL;
 
-	if (!state->lost && !stream->error) {
-		if (epoch->rx_done || !epoch_said(stream, NOTICE_READY))
-			rx = ROUTE_KERNEL;
-		else if (!state->bounded && !epoch->urgency && epoch_heard(stream, NOTICE_STARTED) &&
-			 state->anchor_read == state->theirs.start)
-			rx = steady;
-		if (epoch_is_tx_done(stream) || !epoch_said(stream, NOTICE_STARTED))
-			tx = ROUTE_KERNEL;
-		else if (handback_may_publish(state))
-			tx = steady;
+	return !epoch->shared_offsets && stream->link->acked != stream->link->written && !epoch_is_hurried(epoch) &&
+	       stream->attachment.channel && channel_has_news(stream->attachment.channel);
+}
+
+static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (must_hear_first(stream)) {
+		stream_post(stream);
+		return false;
 	}
-	if (rx == steady && !stream_is_steady(stream, RX))
-		anchor_acknowledge(stream->fd);
-	store_relaxed(&stream->route[RX], rx);
-	store_relaxed(&stream->route[TX], tx);
+	link_freeze_tx(stream->link);
+	result->kind = EVENT_TX_FROZEN;
+	return true;
+}
+
+static bool claim_replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (stream->epoch.replayed != stream->epoch.replay_end && !still_has_anchor(stream))
+		result->kind = EVENT_REPLAY_FAILED;
+	else
+		*result = (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = link_claim(stream->link, TX) };
+	return true;
+}
+
+static bool replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+	size_t length = epoch->replay_end - epoch->replayed;
+	const uint8_t *bytes = link_span(link, link->tx_ring, epoch->replayed - link->tx_origin, &length);
+	long sent = anchor_replay(stream->fd, bytes, length);
+	bool retrying = stream->attachment.replay_refused;
+
+	(void)view;
+	/* The anchor lives on after these, so giving up would leave a hole ahead of the next write. */
+	stream->attachment.replay_refused = sent == -ENOBUFS || sent == -ENOMEM;
+	if (stream->attachment.replay_refused && !retrying)
+		stream_post(stream);
+	if (sent == -EAGAIN || stream->attachment.replay_refused)
+		return false;
+	stream_save_error(stream, sent);
+	/* A killed reader's kernel sent a FIN, where with these bytes unread it would have sent a reset. */
+	if (sent > 0 && epoch->reason == REASON_PEER_DIED && anchor_poll(stream->fd) & POLLERR)
+		stream_save_error(stream, -ECONNRESET);
+	*result = (struct epoch_event){ .kind = sent < 0 ? EVENT_REPLAY_FAILED : EVENT_REPLAYED, .count = sent };
+	return true;
+}
+
+static bool discard(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	uint64_t overlap = epoch_overlap(&stream->epoch, view);
+	long taken = anchor_discard(stream->fd, overlap);
+
+	stream_save_error(stream, taken);
+	/* An anchor that has ended repeats nothing more. */
+	*result = (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken > 0 ? (uint64_t)taken : overlap };
+	return taken != -EAGAIN;
+}
+
+static bool check_landing(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_LANDED;
+	return anchor_unread(stream->fd) >= epoch_landing(&stream->epoch);
+}
+
+static bool fence(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	const struct epoch *epoch = &stream->epoch;
+	uint64_t received;
+
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_FENCED, .flag = true };
+	if (!epoch_wants_fence(epoch)) {
+		anchor_unfence(stream->fd, stream->attachment.minimum_hops);
+		return true;
+	}
+	/* A replay that came in ahead of the fence would be read as it is. */
+	result->flag = anchor_fence(stream->fd, stream->attachment.minimum_hops) &&
+		       anchor_count_read(stream->fd, &received) &&
+		       received + anchor_unread(stream->fd) <= epoch->theirs.start;
+	return true;
+}
+
+static bool refill(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_REFILLED;
+	return !still_has_anchor(stream) || refill_anchor(stream);
+}
+
+static bool reset(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (still_has_anchor(stream))
+		anchor_abort(stream->fd, stream->epoch.urgency < URGENCY_QUIET);
+	result->kind = EVENT_RESET;
+	return true;
+}
+
+static bool tell(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	stream_tell(stream);
+	result->kind = EVENT_TOLD;
+	return true;
+}
+
+static bool shut_down(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	static const int how[] = { [1 << RX] = SHUT_RD, [1 << TX] = SHUT_WR, [1 << RX | 1 << TX] = SHUT_RDWR };
+
+	(void)view;
+	sys(shutdown, stream->fd, how[epoch_shutdowns(&stream->epoch)]);
+	result->kind = EVENT_SHUT_DOWN;
+	return true;
+}
+
+static bool prepare_close(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	if (epoch_resets_at_close(&stream->epoch, view))
+		stream->attachment.linger = anchor_set_linger(stream->fd, (struct linger){ .l_onoff = 1 });
+	else
+		anchor_set_linger(stream->fd, stream->attachment.linger);
+	result->kind = EVENT_CLOSE_PREPARED;
+	return true;
+}
+
+static void leave_channel(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	if (!attachment->channel)
+		return;
+	channel_unseat(attachment->channel, attachment->handle);
+	attachment->channel = NULL;
+	stream_post(stream);
+}
+
+static bool detach(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	leave_channel(stream);
+	result->kind = EVENT_DETACHED;
+	return true;
+}
+
+static action_function *const actions[ACTION_END] = {
+	[ACTION_PUBLISH_OWNERSHIP] = publish_ownership,
+	[ACTION_SEAL_RX] = seal_rx,
+	[ACTION_FREEZE_RX] = freeze_rx,
+	[ACTION_CLAIM_SALVAGE] = claim_salvage,
+	[ACTION_COUNT_READ] = count_read,
+	[ACTION_COUNT_WRITTEN] = count_written,
+	[ACTION_FREEZE_TX] = freeze_tx,
+	[ACTION_CLAIM_REPLAY] = claim_replay,
+	[ACTION_REPLAY] = replay,
+	[ACTION_DISCARD] = discard,
+	[ACTION_CHECK_LANDING] = check_landing,
+	[ACTION_FENCE] = fence,
+	[ACTION_REFILL] = refill,
+	[ACTION_RESET] = reset,
+	[ACTION_TELL] = tell,
+	[ACTION_SHUT_DOWN] = shut_down,
+	[ACTION_PREPARE_CLOSE] = prepare_close,
+	[ACTION_DETACH] = detach,
+};
+
+void stream_report(struct stream *stream)
+{
+	uint64_t traffic = stream->link->written + stream->link->consumed;
+
+	if (!report_wanted())
+		return;
+	report_bytes(settings.transports[stream->attachment.transport].path, traffic - stream->attachment.reported);
+	stream->attachment.reported = traffic;
+}
+
+static void leave_link(struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+
+	stream_report(stream);
+	stream->link_bytes[TX] += epoch->mine.from;
+	stream->link_bytes[RX] += epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->consumed;
+	stream_notify(stream); /* while the futex in the link's memory is still there */
+	stream->link = NULL;
+	stream->row->transport = (struct transport){ 0 };
+	offer_free_link(link);
+}
+
+static void end(struct stream *stream)
+{
+	enum reason reason = epoch_final_reason(&stream->epoch);
+	bool next_transport = epoch_blames_transport(reason);
+
+	if (stream->enrolled)
+		loop_unwatch(stream->fd);
+	patrol_end_probe(stream);
+	leave_channel(stream);
+	leave_link(stream);
+	store_relaxed(&stream->route[RX], ROUTE_KERNEL);
+	store_relaxed(&stream->route[TX], ROUTE_KERNEL);
+	stream->phase = PHASE_COLD;
+	owner_disengage(stream);
+	kin_grip(&stream->kin, GRIP_NONE, 0);
+	if (next_transport) {
+		stream->failed_transports |= 1U << stream->attachment.transport;
+		stream->transport_reason = reason;
+	}
+	if ((next_transport || reason == REASON_UPGRADING) && !stream->pin && stream->enrolled) {
+		stream->phase = PHASE_SEEKING;
+		stream->gate &= ~GATE_ENGAGED;
+		stream_explain(stream, reason);
+		stream_notify(stream);
+	} else {
+		if (clock_now() - stream->timers.began > LONG_STAY)
+			stream->failures = 0;
+		stream_rest(stream, reason);
+	}
+	stream->epoch.urgency = URGENCY_NONE;
 }
 
 static uint64_t fingerprint(const struct stream *stream)
 {
-	const struct handback *state = &stream->epoch.state;
+	const struct epoch *epoch = &stream->epoch;
+	const uint8_t parts[] = { epoch->theirs.flags, epoch->tx,     epoch->rx,	 epoch->fate,
+				  epoch->urgency,      epoch->escape, epoch->error != 0, epoch->done.detached };
+	uint64_t all = 0;
 
-	return state->mine.flags | state->theirs.flags << 8 | stream->route[RX] << 16 | stream->route[TX] << 18 |
-	       state->bounded << 20 | state->lost << 21 | state->salvaging << 22 | stream->epoch.urgency << 23;
+	for (size_t i = 0; i < ARRAY_LENGTH(parts); i++)
+		all = all << 8 | parts[i];
+	return all;
+}
+
+/* Shows the program's calls, and those that wait, where the epoch stands. */
+static void show_state(struct stream *stream)
+{
+	struct link_view view = link_view(stream->link);
+	enum route rx = epoch_route(&stream->epoch, &view, RX);
+
+	if (rx == ROUTE_LINK && !stream_is_steady(stream, RX))
+		anchor_acknowledge(stream->fd);
+	store_relaxed(&stream->route[RX], rx);
+	store_relaxed(&stream->route[TX], epoch_route(&stream->epoch, &view, TX));
+	if (stream->attachment.fingerprint == fingerprint(stream))
+		return;
+	stream->attachment.fingerprint = fingerprint(stream);
+	stream_notify(stream);
+	if (stream->epoch.urgency)
+		stream_post(stream);
 }
 
 void epoch_step(struct stream *stream)
 {
-	struct epoch *epoch = &stream->epoch;
-
 	if (!stream_is_engaged(stream))
 		return;
 	/* A vfork child has other descriptors than the stream knows of. */
@@ -255,60 +436,82 @@ void epoch_step(struct stream *stream)
 		stream_post(stream);
 		return;
 	}
-	if (stream->link) {
-		observe(stream);
-		upgrade(stream);
-		replay_send(stream);
-		replay_receive(stream);
-		if (epoch->told != epoch->state.mine.flags)
-			epoch_tell(stream);
-		release_shutdowns(stream);
+	/* In this order, no byte is seen on the link before the notice that says where it belongs. */
+	stream->link->ops->refresh_rx(stream->link);
+	fetch_notice(stream);
+
+	unsigned due = apply(stream, &(struct epoch_event){ .kind = EVENT_LOOK }), passed_over = 0;
+
+	while (due & ~passed_over) {
+		enum epoch_action action = __builtin_ctz(due & ~passed_over);
+		struct link_view view = link_view(stream->link);
+		struct epoch_event result = { .kind = EVENT_LOOK };
+
+		if (action == ACTION_END) {
+			end(stream);
+			return;
+		}
+		if (actions[action](stream, &view, &result))
+			due = apply(stream, &result);
+		else
+			passed_over |= 1U << action;
 	}
-	if (epoch_is_tx_done(stream) && (epoch->rx_done || epoch->aborted) && !stream->error) {
-		release_stream(stream);
-		return;
-	}
-	if (epoch->urgency >= URGENCY_QUIET)
-		release_remains(stream);
-	if (!stream_is_engaged(stream))
-		return;
-	choose_routes(stream);
-	if (epoch->fingerprint != fingerprint(stream)) {
-		epoch->fingerprint = fingerprint(stream);
-		stream_notify(stream);
-		if (epoch->urgency)
-			stream_post(stream);
-	}
+	show_state(stream);
 }
 
-enum reason epoch_begin(struct stream *stream, struct channel *channel, struct link *link, unsigned transport)
+void stream_step_with(struct stream *stream, struct epoch_event event)
 {
-	struct epoch *epoch = &stream->epoch;
+	if (!stream_is_engaged(stream))
+		return;
+	stream->link->ops->refresh_rx(stream->link);
+	fetch_notice(stream);
+	stream_record(stream, event);
+	epoch_step(stream);
+}
 
+void stream_stop_waiting(struct stream *stream, struct epoch_event event)
+{
+	epoch_step(stream);
+	if (!stream_is_engaged(stream))
+		return;
+	event.delivered = stream->attachment.channel && channel_will_be_heard(stream->attachment.channel);
+	stream_step_with(stream, event);
+}
+
+static enum reason obstacle_in_anchor(const struct stream *stream)
+{
 	/* shutdown(SHUT_RD) leaves the connection established, and may have been a relative's. */
-	if (anchor_inode(stream->fd) != stream->search.inode || anchor_poll(stream->fd) & POLLRDHUP)
-		return stream->pin = REASON_CLOSED;
-	if (anchor_has_rare_option(stream->fd))
-		return stream->pin = REASON_FEATURE;
-	if (!kin_grip(&stream->kin, link == &stream->shm.link ? GRIP_LINK : GRIP_HAZARD, channel->who.pid))
+	if (!still_has_anchor(stream) || anchor_poll(stream->fd) & POLLRDHUP)
+		return REASON_CLOSED;
+	return anchor_has_rare_option(stream->fd) ? REASON_FEATURE : REASON_NONE;
+}
+
+enum reason stream_engage(struct stream *stream, struct channel *channel, struct link *link, unsigned transport)
+{
+	struct attachment *attachment = &stream->attachment;
+	enum reason why = obstacle_in_anchor(stream);
+
+	if (why)
+		return stream->pin = why;
+	stream->epoch = epoch_new(link->ops->shared_offsets);
+	if (!kin_grip(&stream->kin, (enum grip)stream->epoch.done.ownership, channel->who.pid))
 		return REASON_SHARED;
-
-	*epoch = (struct epoch){ .handle = channel_seat(channel, stream), .transport = transport };
-	enum reason why = !epoch->handle || loop_watch(stream->fd, ANCHOR_EVENTS, &stream->source)
-				  ? REASON_DESCRIPTORS
-				  : owner_engage(stream);
-
+	*attachment = (struct attachment){ .handle = channel_seat(channel, stream), .transport = transport };
+	if (!attachment->handle || loop_watch(stream->fd, ANCHOR_EVENTS, &stream->source))
+		why = REASON_DESCRIPTORS;
+	else
+		why = owner_engage(stream);
 	if (why) {
 		loop_unwatch(stream->fd);
-		if (epoch->handle)
-			channel_unseat(channel, epoch->handle);
+		if (attachment->handle)
+			channel_unseat(channel, attachment->handle);
 		kin_grip(&stream->kin, GRIP_NONE, 0);
 		return why;
 	}
-	epoch->channel = channel;
-	epoch->began = epoch->active_at = clock_now();
+	attachment->channel = channel;
+	stream->timers = (struct stream_timers){ .began = clock_now() };
+	stream->timers.active_at = stream->timers.began;
 	stream->link = link;
-	stream->reported = 0;
 	stream->phase = PHASE_ENGAGED;
 	/* Before the options are read: a call that changes one afterwards sees the flag. */
 	stream->gate |= GATE_ENGAGED;
@@ -318,65 +521,51 @@ enum reason epoch_begin(struct stream *stream, struct channel *channel, struct l
 	return REASON_NONE;
 }
 
-void epoch_accepted(struct stream *stream, uint64_t peer_handle)
+void stream_accepted(struct stream *stream, uint64_t peer_handle)
 {
-	struct epoch *epoch = &stream->epoch;
-
-	if (epoch->peer_handle || !peer_handle)
+	if (stream->attachment.peer_handle || !peer_handle)
 		return;
-	epoch->peer_handle = peer_handle;
-	epoch->greeted = true;
-	epoch->active_at = clock_now();
-	epoch_step(stream);
+	stream->attachment.peer_handle = peer_handle;
+	stream->timers.active_at = clock_now();
+	stream->attachment.fingerprint = 0;
+
+	uint32_t told = stream->epoch.done.flags;
+
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
 	/* The peer promises nothing until it knows that we could answer. */
-	if (stream_is_engaged(stream) && !epoch->told)
-		epoch_tell(stream);
+	if (stream_is_engaged(stream) && stream->epoch.done.flags == told)
+		stream_tell(stream);
 	stream_post(stream);
 }
 
-void epoch_declined(struct stream *stream, unsigned reason)
+void stream_declined(struct stream *stream, unsigned reason)
 {
-	if (stream->epoch.greeted || !stream->link)
+	if (stream->epoch.contact != CONTACT_OFFERED)
 		return;
-	stream->epoch.peer_handle = 0;
-	epoch_leave(stream, epoch_peers_reason(reason), URGENCY_GENTLE);
-	epoch_step(stream);
+	stream->attachment.peer_handle = 0;
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = reason });
 }
 
-void epoch_hear(struct stream *stream, const struct notice *notice)
+void stream_hear(struct stream *stream, const struct notice *notice)
 {
-	struct epoch *epoch = &stream->epoch;
-
-	if (!stream->link || !epoch->peer_handle)
+	if (!stream->attachment.peer_handle)
 		return;
-	if (!epoch->greeted)
-		epoch->active_at = clock_now();
-	epoch->greeted = true;
-	if (!stream_is_on_shm(stream)) {
-		stream->link->ops->refresh_rx(stream->link);
-		if (!handback_hear(&epoch->state, notice, stream->link))
-			stream->link->state = LINK_CORRUPT;
-		stream_post(stream);
+	if (stream->epoch.contact == CONTACT_OFFERED)
+		stream->timers.active_at = clock_now();
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_GREETED });
+	if (stream->link->ops->fetch_notice) {
+		epoch_step(stream);
+		return;
 	}
-	epoch_step(stream);
+	stream_post(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = notice });
 }
 
-void epoch_orphan(struct stream *stream, enum reason reason)
-{
-	stream->epoch.orphaned = true;
-	epoch_leave(stream, reason, URGENCY_GENTLE);
-	epoch_step(stream);
-}
-
-void epoch_peer_died(struct stream *stream)
+void stream_peer_died(struct stream *stream)
 {
 	/* Its last notice may say that it left in good order. */
 	epoch_step(stream);
-	if (stream_is_engaged(stream)) {
-		if (stream->epoch.reason == REASON_LINK_FAILED)
-			stream->epoch.reason = REASON_NONE;
-		epoch_orphan(stream, REASON_PEER_DIED);
-	}
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });
 	if (stream_is_engaged(stream))
-		release_channel(stream);
+		leave_channel(stream);
 }

@@ -1,54 +1,40 @@
-/* One stay on a link: carries out what the hand-back core decides. All with the stream's lock. */
+/*
+ * Carries out an epoch: gives events to its state machine (rstream/protocol/epoch.h), and does to the anchor, the link
+ * and the peer what that asks for. All with the stream's lock. The stream may be cold after any call that steps.
+ */
 #pragma once
 
 #include "rstream/stream/stream.h"
 
-/* The words of a notice on the board in shared memory. */
-enum { BOARD_FLAGS, BOARD_REASON, BOARD_START, BOARD_FROM, BOARD_TO };
-
 /* Service thread only. */
-enum reason epoch_begin(struct stream *stream, struct channel *channel, struct link *link, unsigned transport);
-void epoch_accepted(struct stream *stream, uint64_t peer_handle);
-void epoch_declined(struct stream *stream, unsigned reason);
-void epoch_hear(struct stream *stream, const struct notice *notice);
-void epoch_peer_died(struct stream *stream);
-/* Nothing more is to be expected from the peer. */
-void epoch_orphan(struct stream *stream, enum reason reason);
-void epoch_tell(struct stream *stream);
+enum reason stream_engage(struct stream *stream, struct channel *channel, struct link *link, unsigned transport);
+void stream_accepted(struct stream *stream, uint64_t peer_handle);
+void stream_declined(struct stream *stream, unsigned reason);
+void stream_hear(struct stream *stream, const struct notice *notice);
+void stream_peer_died(struct stream *stream);
+/* Sends our notice as it stands. */
+void stream_tell(struct stream *stream);
 
-/* Takes in what has happened and makes every move that is due. The stream may be cold afterwards. */
+/* Takes in what the link shows, and carries out every action that is due. Does nothing unless it is engaged. */
 void epoch_step(struct stream *stream);
-/* Asks for a hand-back of both directions, which the next step begins. */
-void epoch_leave(struct stream *stream, enum reason reason, enum urgency urgency);
-/* Gives up a link on which the peer has broken the protocol. */
-void epoch_distrust(struct stream *stream);
-/* Resets a connection that has lost bytes, and owes the reader the error. */
-void epoch_abort(struct stream *stream);
-void epoch_save_error(struct stream *stream, long result);
-/* What a reason that the peer gave means at this end. */
-enum reason epoch_peers_reason(unsigned reason);
+/* The same after an event. */
+void stream_step_with(struct stream *stream, struct epoch_event event);
+/* Only records an event; the next step acts on it. */
+void stream_record(struct stream *stream, struct epoch_event event);
+/* Records the error, if any, that a call of ours has taken off the anchor. */
+void stream_save_error(struct stream *stream, long result);
+/* Records an event that ends the wait for the peer, and steps. */
+void stream_stop_waiting(struct stream *stream, struct epoch_event event);
 
-void epoch_wake_futex(_Atomic uint32_t *ticket);
-/* Rings the peer's bells that commits on shared memory have taken. */
-void epoch_ring(struct stream *stream);
+/* Moves the link's bytes so far into the report. */
+void stream_report(struct stream *stream);
+void stream_wake_futex(_Atomic uint32_t *futex);
+/* Rings the peer's doorbells that the link has found armed. */
+void stream_ring_peer(struct stream *stream);
 
-static inline bool epoch_said(const struct stream *stream, uint32_t flags)
+static inline struct read_plan stream_plan(const struct stream *stream)
 {
-	return stream->epoch.state.mine.flags & flags;
-}
+	struct link_view view = link_view(stream->link);
 
-static inline bool epoch_heard(const struct stream *stream, uint32_t flags)
-{
-	return stream->epoch.state.theirs.flags & flags;
-}
-
-static inline bool epoch_is_tx_done(const struct stream *stream)
-{
-	return epoch_said(stream, NOTICE_REPLAYED | NOTICE_GONE);
-}
-
-/* From here on an heir could not tell what the anchor lacks or repeats. */
-static inline void epoch_mark_hazard(struct stream *stream)
-{
-	kin_grip(&stream->kin, GRIP_HAZARD, 0);
+	return epoch_plan(&stream->epoch, &view);
 }

@@ -2,9 +2,14 @@
 #pragma once
 
 #include "rstream/link/fabric.h"
-#include "rstream/stream/handback.h"
+#include "rstream/protocol/notice.h"
 
 enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
+
+enum {
+	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
+	FEATURES = FEATURE_HEARS_FIRST,
+};
 
 enum message_type {
 	MESSAGE_MAILBOX, /* same host: carries the channel's shared page */
@@ -36,6 +41,8 @@ struct message {
 					struct fabric_invitation invitation;
 				};
 			};
+			uint8_t unused[3];
+			uint32_t features; /* of the sender */
 		};
 		struct notice notice;
 		uint8_t bytes[MESSAGE_SIZE - 24];

@@ -4,13 +4,16 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
+#include "rstream/base/pool.h"
 #include "rstream/base/shared.h"
+#include "rstream/link/shm.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/local.h"
 #include "rstream/stream/pump.h"
 #include "rstream/stream/seek.h"
 
 static _Atomic uint64_t ring_memory;
+static struct pool shm_links = POOL_OF(struct shm_link);
 
 /* FNV-1a, never 0. */
 static uint32_t transport_code(const struct transport *transport)
@@ -51,12 +54,6 @@ static bool is_listed(const struct message *seek, unsigned index)
 	return false;
 }
 
-bool offer_blames_transport(unsigned reason)
-{
-	return reason == REASON_NO_LIBFABRIC || reason == REASON_NO_PROVIDER || reason == REASON_MEMLOCK ||
-	       reason == REASON_LINK_FAILED;
-}
-
 static void rule_out(struct stream *stream, unsigned index, enum reason reason)
 {
 	stream->failed_transports |= 1U << index;
@@ -65,26 +62,43 @@ static void rule_out(struct stream *stream, unsigned index, enum reason reason)
 		  reason_words(reason));
 }
 
-void offer_free_link(struct stream *stream, struct link *link)
+uint32_t offer_window(const struct stream *stream)
+{
+	return least(least(local_window(), anchor_fitting_window(stream->fd)), stream->largest_window ?: LINK_WINDOW);
+}
+
+void offer_free_link(struct link *link)
 {
 	ring_memory -= shm_size(link->window);
-	if (link == &stream->shm.link)
-		shared_unmap((uint8_t *)least((uintptr_t)link->tx_ring, (uintptr_t)link->rx_ring) - SHM_HEADER_SIZE);
-	else
+	if (link_needs_progress(link))
 		pump_link_closed();
 	link->ops->close(link);
 }
 
+static void dispose_of_shm(struct shm_link *shm, void *memory)
+{
+	shared_unmap_rings(memory, shm_size(shm->link.window));
+	pool_put(&shm_links, shm);
+}
+
 static struct link *map_shm(struct stream *stream, int fd, uint32_t window, enum reason *why)
 {
-	void *memory = fd < 0 ? NULL : shared_map(fd, shm_size(window));
+	struct shm_link *shm = fd < 0 ? NULL : pool_get(&shm_links);
+	void *memory = shm ? shared_map_rings(fd, shm_size(window)) : NULL;
 
-	*why = memory ? REASON_VERSION : fd == -1 || fd == -EMFILE ? REASON_DESCRIPTORS : REASON_MEMORY;
-	if (memory && shm_open_link(&stream->shm, memory, window, !stream->connector))
-		return &stream->shm.link;
-	if (memory)
-		shared_unmap(memory);
-	return NULL;
+	if (!memory) {
+		if (shm)
+			pool_put(&shm_links, shm);
+		*why = fd == -1 || fd == -EMFILE ? REASON_DESCRIPTORS : REASON_MEMORY;
+		return NULL;
+	}
+	if (!shm_open_link(shm, memory, window, !stream->connector)) {
+		dispose_of_shm(shm, memory);
+		*why = REASON_VERSION;
+		return NULL;
+	}
+	shm->dispose = dispose_of_shm;
+	return &shm->link;
 }
 
 /* The end that connected listens on the fabric, and fills in the offer's invitation. */
@@ -123,9 +137,9 @@ static enum reason engage(struct stream *stream, struct channel *channel, unsign
 	if (!link)
 		return why;
 	ring_memory += shm_size(link->window);
-	why = epoch_begin(stream, channel, link, index);
+	why = stream_engage(stream, channel, link, index);
 	if (why)
-		offer_free_link(stream, link);
+		offer_free_link(link);
 	else
 		seek_end(stream);
 	return why;
@@ -140,7 +154,7 @@ static enum reason offer_transport(struct stream *stream, struct channel *channe
 {
 	struct message offer = seek_message(stream, MESSAGE_OFFER);
 	bool on_shm = settings.transports[index].path == PATH_SHM;
-	uint32_t window = least(local_window(), stream->largest_window ?: LINK_WINDOW);
+	uint32_t window = offer_window(stream);
 
 	if (is_window(wish))
 		window = least(window, wish);
@@ -151,11 +165,11 @@ static enum reason offer_transport(struct stream *stream, struct channel *channe
 	offer.transport = transport_code(&settings.transports[index]);
 	enum reason why = engage(stream, channel, index, &offer, fd);
 
-	offer.from = stream->epoch.handle;
+	offer.from = stream->attachment.handle;
 	if (!why && !on_shm)
 		channel_send(channel, &offer);
 	else if (!why && !channel_send_with(channel, &offer, fd))
-		epoch_declined(stream, REASON_UPGRADING);
+		stream_declined(stream, REASON_UPGRADING);
 	hidden_close(&fd);
 	return why;
 }
@@ -181,7 +195,7 @@ void offer_make(struct stream *stream, struct channel *channel, const struct mes
 		if (!is_usable(stream, i) || !is_listed(seek, i))
 			continue;
 		why = offer_transport(stream, channel, i, seek->number);
-		if (offer_blames_transport(why)) {
+		if (epoch_blames_transport(why)) {
 			rule_out(stream, i, why);
 			why = REASON_NO_TRANSPORT;
 		}
@@ -222,14 +236,14 @@ void offer_take(struct stream *stream, struct channel *channel, const struct mes
 		why = engage(stream, channel, index, &copy, memory_fd);
 
 	if (!why) {
-		stream->epoch.peer_handle = offer->from;
-		channel_send(
-			channel,
-			&(struct message){ .type = MESSAGE_ACCEPT, .to = offer->from, .from = stream->epoch.handle });
+		stream->attachment.peer_handle = offer->from;
+		channel_send(channel, &(struct message){ .type = MESSAGE_ACCEPT,
+							 .to = offer->from,
+							 .from = stream->attachment.handle });
 		return;
 	}
 	offer_decline(channel, offer, why);
-	if (offer_blames_transport(why))
+	if (epoch_blames_transport(why))
 		rule_out(stream, index, why);
 	else
 		give_up(stream, why);
@@ -238,4 +252,5 @@ void offer_take(struct stream *stream, struct channel *channel, const struct mes
 void offer_forget(void)
 {
 	ring_memory = 0;
+	shm_links = (struct pool)POOL_OF(struct shm_link);
 }

@@ -5,6 +5,8 @@
 #include "rstream/stream/stream.h"
 
 bool offer_can_leave_host(void);
+/* The largest that this end can use. */
+uint32_t offer_window(const struct stream *stream);
 void offer_list_transports(const struct stream *stream, struct message *seek);
 /* The end that connected answers a seek, and the other end an offer. Both drop the lock while libfabric loads. */
 void offer_make(struct stream *stream, struct channel *channel, const struct message *seek);
@@ -13,7 +15,5 @@ void offer_refused(struct stream *stream, unsigned reason);
 void offer_decline(struct channel *channel, const struct message *message, enum reason reason);
 
 /* Any thread: frees a link that an offer made. */
-void offer_free_link(struct stream *stream, struct link *link);
-/* Whether the reason speaks against one transport and not against the next. */
-bool offer_blames_transport(unsigned reason);
+void offer_free_link(struct link *link);
 void offer_forget(void);

@@ -34,10 +34,10 @@ static void on_change(void *owner)
 	struct stream *stream = owner;
 
 	lock(&stream->lock);
-	if (stream_is_engaged(stream) && stream->link && !stream_is_on_shm(stream)) {
+	if (link_needs_progress(stream->link)) {
 		stream->link->ops->refresh_rx(stream->link);
-		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_FABRIC ||
-		    stream->route[TX] != ROUTE_FABRIC)
+		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_LINK ||
+		    stream->route[TX] != ROUTE_LINK)
 			epoch_step(stream);
 		stream_wake(stream);
 	}
@@ -199,10 +199,16 @@ void pump_after_sleep(enum pump_duty duty)
 		watched = false;
 }
 
+void pump_halt(void)
+{
+	if (pump_links)
+		fabric_halt();
+}
+
 void pump_shut_down(void)
 {
 	while (drivers)
-		nanosleep(&(struct timespec){ .tv_nsec = 100 * MICROSECOND }, NULL);
+		sys(nanosleep, &(struct timespec){ .tv_nsec = 100 * MICROSECOND }, NULL);
 	if (wait_fd >= 0)
 		loop_unwatch(wait_fd);
 	wait_fd = -1;

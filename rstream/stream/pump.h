@@ -32,6 +32,8 @@ enum pump_duty pump_lend_bell(struct pollfd *bell);
 void pump_ring(void);
 void pump_after_sleep(enum pump_duty duty);
 
+/* The process exits with links open. */
+void pump_halt(void);
 void pump_shut_down(void);
 void pump_forget(void);
 

@@ -16,6 +16,7 @@
 enum { ENDED = POLLRDHUP | POLLHUP | POLLERR };
 
 static const _Atomic uint64_t still;
+static const uint64_t LONGEST_POLL = 8 * SECOND;
 
 static bool has_room(const struct link *link)
 {
@@ -25,36 +26,33 @@ static bool has_room(const struct link *link)
 static void refresh(struct stream *stream, unsigned events)
 {
 	struct link *link = stream->link;
-	bool on_shm = stream_is_on_shm(stream);
 
-	if (on_shm)
-		shm_refresh_rx(link);
-	else if (link)
-		link->ops->refresh_rx(link);
-	if (link && events & WRITABLE && !has_room(link))
+	if (!link)
+		return;
+	link->ops->refresh_rx(link);
+	if (events & WRITABLE && !has_room(link))
 		link->ops->refresh_tx(link);
-	if (!link || !stream_is_steady(stream, RX) || !stream_is_steady(stream, TX) || link->state != LINK_UP ||
-	    (on_shm && (stream->shm.rx_frozen || stream->shm.tx_frozen)))
+	if (!stream_is_steady(stream, RX) || !stream_is_steady(stream, TX) || link->state != LINK_UP ||
+	    link->rx_sealed || link->tx_frozen)
 		epoch_step(stream);
 }
 
 static unsigned careful_rx_events(struct stream *stream, unsigned anchor)
 {
 	const struct epoch *epoch = &stream->epoch;
-	const struct handback *state = &epoch->state;
 
-	if (state->lost || !stream->link)
+	if (epoch_is_broken(epoch))
 		return READABLE | WRITABLE | ENDED;
-	if (epoch->rx_done)
+	if (epoch->rx == RX_DONE)
 		return READABLE | ENDED; /* only a saved error keeps it from the kernel */
 
-	struct read_plan plan = handback_plan(state, stream->link);
-	unsigned ready = handback_fate_known(state) ? anchor & ENDED : 0;
+	struct read_plan plan = stream_plan(stream);
+	unsigned ready = 0;
 
-	if (stream->error)
-		ready |= handback_fate_known(state) ? ENDED : 0;
-	if (epoch->pending_shutdown & 1 << RX)
-		ready |= POLLRDHUP | (epoch_said(stream, NOTICE_REPLAYED) && stream->tx_shut ? POLLHUP : 0);
+	if (epoch_knows_end(epoch))
+		ready = epoch->error ? ENDED : anchor & ENDED;
+	if (epoch_is_shut(epoch, RX))
+		ready |= POLLRDHUP | (epoch->tx == TX_REPLAYED && epoch_is_shut(epoch, TX) ? POLLHUP : 0);
 	if (ready || plan.source == READ_LINK || (plan.source == READ_ANCHOR && anchor & POLLIN && ready_bytes(stream)))
 		ready |= READABLE;
 	return ready;
@@ -70,23 +68,23 @@ static unsigned anchor_events(struct stream *stream)
 		ready |= careful_rx_events(stream, anchor);
 	if (stream->route[TX] == ROUTE_KERNEL)
 		ready |= anchor & WRITABLE;
-	else if (stream->route[TX] == ROUTE_CAREFUL && (stream->error || stream->tx_shut))
+	else if (stream->route[TX] == ROUTE_CAREFUL && (stream->epoch.error || epoch_is_shut(&stream->epoch, TX)))
 		ready |= WRITABLE;
 	return ready;
 }
 
 static void take_glance(const struct stream *stream, unsigned events, unsigned ready, struct glance *glance)
 {
-	const struct shm_link *shm = &stream->shm;
-	bool on_shm = stream_is_on_shm(stream) && stream->link->state == LINK_UP;
-	bool reading = on_shm && !shm->rx_frozen && events & READABLE;
-	bool starving = on_shm && !shm->tx_frozen && events & WRITABLE && !(ready & WRITABLE);
+	const struct link *link = stream->link;
+	bool has_words = link && link->head && link->state == LINK_UP;
+	bool reading = has_words && !link->rx_sealed && events & READABLE;
+	bool starving = has_words && !link->tx_frozen && events & WRITABLE && !(ready & WRITABLE);
 
 	*glance = (struct glance){
-		.head = reading ? &shm->rx->head : &still,
-		.head_seen = reading ? shm->link.received : 0,
-		.tail = starving ? &shm->tx->tail : &still,
-		.tail_seen = starving ? shm->link.acked : 0,
+		.head = reading ? link->head : &still,
+		.head_seen = reading ? link->received : 0,
+		.tail = starving ? link->tail : &still,
+		.tail_seen = starving ? link->acked : 0,
 		.sequence = &stream->sequence,
 		.sequence_seen = load_relaxed(&stream->sequence),
 	};
@@ -116,42 +114,42 @@ unsigned ready_events(struct stream *stream, unsigned events, struct glance *gla
 
 uint64_t ready_bytes(struct stream *stream)
 {
-	const struct handback *state = &stream->epoch.state;
-
 	if (stream_is_steady(stream, RX))
 		return link_unread(stream->link);
-	if (stream->route[RX] == ROUTE_KERNEL || stream->epoch.rx_done || !stream->link)
+	if (stream->route[RX] == ROUTE_KERNEL || stream->epoch.rx == RX_DONE)
 		return anchor_unread(stream->fd);
 
-	struct read_plan plan = handback_plan(state, stream->link);
+	struct read_plan plan = stream_plan(stream);
 	uint64_t queued = anchor_unread(stream->fd), unread = link_unread(stream->link);
 
+	if (plan.source == READ_NOTHING)
+		return 0;
 	if (plan.source == READ_ANCHOR && queued < plan.limit)
 		return queued;
-	return (state->salvaging ? queued : plan.source == READ_ANCHOR ? plan.limit : 0) + unread;
+	if (stream->epoch.rx == RX_SALVAGING)
+		return queued + unread;
+	return plan.source == READ_ANCHOR ? plan.limit + unread : unread;
 }
 
-static void set_bell(struct stream *stream, unsigned events, uint32_t bell)
+static void set_bell(struct link *link, unsigned events, uint32_t bell)
 {
-	struct shm_link *shm = &stream->shm;
-
-	if (events & READABLE && !(shm->rx->reader_bells & bell))
-		shm->rx->reader_bells |= bell;
-	if (events & WRITABLE && !has_room(&shm->link) && !(shm->tx->writer_bells & bell))
-		shm->tx->writer_bells |= bell;
+	if (events & READABLE)
+		link->ops->arm(link, RX, bell);
+	if (events & WRITABLE && !has_room(link))
+		link->ops->arm(link, TX, bell);
 }
 
 void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
 {
-	if (!stream_is_on_shm(stream) || !stream->epoch.channel || stream->epoch.urgency)
+	if (!stream->link || !stream->link->ops->arm || !stream->attachment.channel || stream->epoch.urgency)
 		return;
 
-	int bell = waiter_bell(waiter, stream->epoch.channel);
+	int bell = waiter_bell(waiter, stream->attachment.channel);
 
 	if (bell < 0)
 		stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_GENTLE);
 	else
-		set_bell(stream, events, UINT32_C(1) << bell);
+		set_bell(stream->link, events, UINT32_C(1) << bell);
 }
 
 struct cancellation {
@@ -240,7 +238,7 @@ static bool watch_fabric(struct stream *stream, const struct glance *glance, uin
 	long call[7] = { SYS_ppoll, (long)entries, ARRAY_LENGTH(entries), (long)&guard.timeout };
 
 	/* ppoll does not tell whether an unknown handler wanted a restart. */
-	if (!stream->link || stream_is_on_shm(stream) || !guard_sees_handlers || !pump_claim_watch(&entries[0]))
+	if (!link_needs_progress(stream->link) || !guard_sees_handlers || !pump_claim_watch(&entries[0]))
 		return false;
 	if (glance_changed(glance)) {
 		pump_after_sleep(PUMP_WATCHER);
@@ -266,13 +264,13 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct glanc
 	long timeout = deadline != NEVER || guard_has_handlers() ? (long)&guard.timeout : 0, result = 0;
 	long call[7] = { SYS_futex, (long)&stream->sequence, FUTEX_WAIT_PRIVATE, glance->sequence_seen, timeout };
 
-	if (stream_is_on_shm(stream)) {
-		_Atomic uint32_t *ticket = &stream->shm.tx->ticket;
+	if (stream->link && stream->link->futex) {
+		_Atomic uint32_t *ticket = stream->link->futex;
 		uint32_t value = *ticket;
 
 		if (!value)
 			*ticket = value = new_ticket();
-		set_bell(stream, events, BELL_FUTEX);
+		set_bell(stream->link, events, LINK_FUTEX);
 		call[1] = (long)ticket;
 		call[2] = FUTEX_WAIT;
 		call[3] = value;
@@ -290,7 +288,7 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct glanc
 static bool spin_on(struct stream *stream, const struct glance *glance, uint64_t deadline)
 {
 	struct spin spin;
-	bool changed = false, on_fabric = !stream_is_on_shm(stream);
+	bool changed = false, on_fabric = link_needs_progress(stream->link);
 
 	if (!spin_begin(&spin) && !on_fabric)
 		return false;
@@ -322,7 +320,8 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 
 	stream_enter_kernel(stream, direction, true, &ticket);
 	unlock(&stream->lock);
-	ready_sleep(call, deadline, stop_waiting_in_kernel, stream);
+	/* ppoll knows the anchor by a number, which another thread may close or reuse. */
+	ready_sleep(call, least(deadline, clock_now() + LONGEST_POLL), stop_waiting_in_kernel, stream);
 	stream_leave_kernel(stream, direction, ticket, -1);
 	lock(&stream->lock);
 	return 0;
@@ -331,9 +330,9 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 /* A long write goes on before the window is roomy enough to be worth a wake-up. */
 static bool has_room_for_more(struct stream *stream)
 {
-	if (stream->route[TX] != ROUTE_SHM)
+	if (!stream_is_steady(stream, TX))
 		return false;
-	shm_refresh_tx(stream->link);
+	stream->link->ops->refresh_tx(stream->link);
 	return link_room(stream->link) >= stream->link->window / 4;
 }
 

@@ -32,6 +32,7 @@ struct message seek_message(const struct stream *stream, enum message_type type)
 	memcpy(message.peer, &search->tuple.peer, sizeof message.peer);
 	message.local_port = search->tuple.local_port;
 	message.peer_port = search->tuple.peer_port;
+	message.features = FEATURES;
 	message.inode = search->local ? search->inode : 0;
 	return message;
 }
@@ -41,7 +42,7 @@ void seek_ask(struct stream *stream, struct channel *channel)
 	struct message message = seek_message(stream, MESSAGE_SEEK);
 
 	message.from = stream->connector;
-	message.number = least(local_window(), stream->largest_window ?: LINK_WINDOW);
+	message.number = offer_window(stream);
 	offer_list_transports(stream, &message);
 	if (channel_is_clear(channel))
 		channel_send(channel, &message);

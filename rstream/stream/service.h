@@ -15,11 +15,17 @@ void service_enroll(struct stream *stream);
 /* With a stream's lock: has the thread make biased locks possible, which would hold up the program. */
 void service_want_bias(struct stream *stream);
 
-/*
- * Hands every stream back and ends the thread, which cannot start again until service_resume. With a deadline, what has
- * not settled by then is abandoned.
- */
-void service_suspend(enum reason reason, uint64_t deadline);
+/* What becomes of the thread when a silent peer keeps streams from settling until the deadline. */
+enum stop_mode {
+	STOP_OR_STAY, /* it runs on */
+	STOP_OR_PARK, /* it ends; a new one takes up its streams and descriptors at the resume */
+	STOP_OR_ABANDON, /* it ends, and the streams do without, or are reset */
+};
+
+/* Hands every stream back and ends the thread, which cannot start again until service_resume. False if it runs on. */
+bool service_suspend(enum reason reason, uint64_t deadline, enum stop_mode mode);
+/* The process is about to vanish while the thread runs on: tells that to the streams that are closed but linger. */
+void service_settle_closed(void);
 /* Only keeps streams from growing busy, until a resume of its own. */
 void service_pause(enum reason reason);
 void service_resume(void);
@@ -32,6 +38,7 @@ enum reason service_ban(void);
 
 bool service_has_run(void);
 bool service_is_running(void);
+bool service_is_this_thread(void);
 bool service_is_stopping(void);
 /* In a fork child. */
 void service_forget(void);

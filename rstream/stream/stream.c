@@ -13,14 +13,15 @@
 #include "rstream/base/sys.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
+#include "rstream/stream/patrol.h"
 #include "rstream/stream/pump.h"
-#include "rstream/stream/release.h"
 #include "rstream/stream/rows.h"
 #include "rstream/stream/service.h"
 
 enum { BYTES_AS_ONE_CALL = 16 << 10, MOST_DOUBLINGS = 8 };
 
 static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
+static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND;
 
 void stream_init(struct stream *stream, int fd, bool connector)
 {
@@ -29,6 +30,7 @@ void stream_init(struct stream *stream, int fd, bool connector)
 	stream->connector = connector;
 	stream->reason = REASON_NOT_BUSY;
 	stream->row = &rows_nowhere;
+	stream->used_at[RX] = stream->used_at[TX] = 1;
 	stream->limits = QUEUE_LIMITS_DEFAULT;
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, settings.upgrade_after);
@@ -61,10 +63,10 @@ void stream_wake(struct stream *stream)
 	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
 	if (stream->sleepers) {
 		sys(futex, &stream->sequence, FUTEX_WAKE_PRIVATE, INT32_MAX);
-		if (stream_is_on_shm(stream))
-			epoch_wake_futex(&stream->shm.tx->ticket);
+		if (stream->link && stream->link->futex)
+			stream_wake_futex(stream->link->futex);
 	}
-	if (stream->watchers && stream->link && !stream_is_on_shm(stream))
+	if (stream->watchers && link_needs_progress(stream->link))
 		pump_ring();
 	owner_notify(stream);
 }
@@ -287,8 +289,9 @@ void stream_hand_back(struct stream *stream, enum reason reason, enum urgency ur
 		stream_rest(stream, reason);
 	if (!stream_is_engaged(stream))
 		return;
-	epoch_leave(stream, reason, urgency);
-	epoch_step(stream);
+	if (urgency == URGENCY_FORCED && !stream->timers.forced_since)
+		stream->timers.forced_since = clock_now();
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = urgency });
 }
 
 static bool await_event(struct stream *stream, uint64_t deadline)
@@ -311,13 +314,29 @@ static bool await_event(struct stream *stream, uint64_t deadline)
 
 bool stream_await_release(struct stream *stream, uint64_t deadline)
 {
-	while (stream_is_engaged(stream) && (stream->epoch.channel || stream->epoch.urgency == URGENCY_FORCED))
-		if (!await_event(stream, deadline))
+	bool forced = deadline == NEVER;
+
+	if (forced && stream_is_engaged(stream)) {
+		if (stream->epoch.urgency != URGENCY_FORCED)
+			stream_hand_back(stream, REASON_REQUESTED, URGENCY_FORCED);
+		deadline = clock_now() + ABANDON_AFTER;
+	}
+	while (stream_is_engaged(stream) && !epoch_is_settled(&stream->epoch)) {
+		if (!clock_left(deadline) && !forced)
 			return false;
+		if (!clock_left(deadline))
+			stream_stop_waiting(stream,
+					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+		/* The service thread does this too, unless it has let the stream go. */
+		else if (!guard.vforked)
+			patrol_overdue(stream, clock_now());
+		if (stream_is_engaged(stream) && !epoch_is_settled(&stream->epoch))
+			await_event(stream, clock_now() + AWAIT_TICK);
+	}
 	return true;
 }
 
-void stream_pin(struct stream *stream, enum reason reason)
+void stream_begin_pin(struct stream *stream, enum reason reason)
 {
 	stream_claim(stream);
 	if (!stream->pin)
@@ -325,6 +344,11 @@ void stream_pin(struct stream *stream, enum reason reason)
 	kin_pin(&stream->kin, reason);
 	stream_explain(stream, reason);
 	stream_hand_back(stream, reason, URGENCY_FORCED);
+}
+
+void stream_pin(struct stream *stream, enum reason reason)
+{
+	stream_begin_pin(stream, reason);
 	stream_await_release(stream, NEVER);
 }
 
@@ -342,23 +366,17 @@ void stream_read_options(struct stream *stream)
 	stream->nonblocking = sys(fcntl, stream->fd, F_GETFL) & O_NONBLOCK;
 	stream->timeout[RX] = anchor_timeout(stream->fd, SO_RCVTIMEO);
 	stream->timeout[TX] = anchor_timeout(stream->fd, SO_SNDTIMEO);
+	stream->tells_unread = anchor_tells_unread(stream->fd);
+	stream->user_timeout = anchor_user_timeout(stream->fd);
 }
 
 int stream_shutdown(struct stream *stream, int how)
 {
 	int state = anchor_state(stream->fd);
+	unsigned directions = (how != SHUT_WR ? 1 << RX : 0) | (how != SHUT_RD ? 1 << TX : 0);
 
-	/* The anchor's own shutdown waits for the hand-back, or it would refuse a replay. */
-	if (how != SHUT_WR) {
-		stream->epoch.pending_shutdown |= 1 << RX;
-		epoch_leave(stream, REASON_CLOSED, URGENCY_GENTLE);
-	}
-	if (how != SHUT_RD) {
-		stream->epoch.pending_shutdown |= 1 << TX;
-		stream->epoch.tx_leaving = stream->tx_shut = true;
-	}
 	stream->pin = stream->pin ?: REASON_CLOSED;
-	epoch_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = directions });
 	stream_notify(stream);
 	return state == TCP_CLOSE ? -ENOTCONN : 0;
 }
@@ -386,12 +404,43 @@ static bool linger(struct stream *stream)
 	return true;
 }
 
+/* The reader is likely to be just about to take our last bytes from the link, which is cheaper than a replay. */
+static void let_reader_finish(struct stream *stream)
+{
+	static _Atomic uint64_t resume_at; /* so that closing many slow streams stays quick */
+	struct link *link = stream->link;
+	uint64_t now = clock_now();
+
+	if (!stream_is_steady(stream, TX) || !link->tail || now < resume_at)
+		return;
+	for (link->ops->refresh_tx(link); link->acked != link->written; link->ops->refresh_tx(link)) {
+		if (!clock_left(now + WAKE_UP_TIME)) {
+			resume_at = now + 50 * WAKE_UP_TIME;
+			return;
+		}
+		sys(sched_yield);
+	}
+}
+
+static void close_epoch(struct stream *stream)
+{
+	bool heirs = stream->kin.cell;
+
+	let_reader_finish(stream);
+	stream->timers.forced_since = clock_now();
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,
+						       .heirs = heirs,
+						       .flag = !heirs && anchor_resets_on_close(stream->fd) });
+}
+
 static void finish_closing(struct stream *stream)
 {
 	if (stream_is_engaged(stream))
-		release_for_close(stream);
-	if (stream_is_engaged(stream) && !linger(stream) && !stream_await_release(stream, clock_now() + CLOSE_PATIENCE))
-		release_by_force(stream);
+		close_epoch(stream);
+	if (stream_is_engaged(stream) && !linger(stream)) {
+		stream_await_release(stream, clock_now() + CLOSE_PATIENCE);
+		stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+	}
 	if (stream_is_engaged(stream))
 		anchor_close_at_once(stream->fd);
 	else if (stream->lingering)
@@ -403,9 +452,9 @@ static void finish_closing(struct stream *stream)
 void stream_close(struct stream *stream)
 {
 	stream->closed = true;
-	stream->pin = stream->pin
-			      ?: stream->reason > REASON_UPGRADING || stream->reason == REASON_NOT_BUSY ? stream->reason
-													: REASON_CLOSED;
+	if (!stream->pin)
+		stream->pin = stream->reason == REASON_NONE || stream->reason == REASON_UPGRADING ? REASON_CLOSED
+												  : stream->reason;
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, REASON_CLOSED);
 	/* As in the kernel, a call that waits keeps the connection open. */
@@ -437,6 +486,7 @@ void stream_forget(struct stream *stream, int fd)
 	struct queue_limits limits = stream->limits;
 	enum reason reason = stream->reason;
 	enum path path = stream->best_path;
+	uint64_t received = stream->link_bytes[RX], sent = stream->link_bytes[TX];
 
 	memset(stream, 0, offsetof(struct stream, gate));
 	stream->job.posted = false;
@@ -453,6 +503,8 @@ void stream_forget(struct stream *stream, int fd)
 	stream->counted = counted;
 	stream->reason = reason;
 	stream->best_path = path;
+	stream->link_bytes[RX] = received;
+	stream->link_bytes[TX] = sent;
 	if (eager)
 		stream->busy_at = 0;
 }

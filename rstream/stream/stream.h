@@ -9,28 +9,13 @@
 
 #include "rstream/base/lock.h"
 #include "rstream/base/status.h"
-#include "rstream/link/shm.h"
-#include "rstream/stream/handback.h"
+#include "rstream/link/link.h"
+#include "rstream/protocol/epoch.h"
+#include "rstream/stream/anchor.h"
 #include "rstream/stream/kin.h"
 #include "rstream/stream/loop.h"
 
-enum direction { RX, TX };
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
-
-enum route {
-	ROUTE_KERNEL, /* the program's own call goes to the anchor */
-	ROUTE_SHM, /* steady on a link */
-	ROUTE_FABRIC,
-	ROUTE_CAREFUL, /* between the two: every call consults the epoch */
-};
-
-/* How much of the library a hand-back must leave behind. */
-enum urgency {
-	URGENCY_NONE,
-	URGENCY_GENTLE, /* the link goes once its residue is read or has reached the anchor */
-	URGENCY_QUIET, /* nothing may depend on the peer or the service thread any more */
-	URGENCY_FORCED, /* the anchor must do alone, and is reset if it cannot */
-};
 
 /*
  * The gate counts the threads whose calls are in the kernel on the anchor, for each direction. Its flags send calls the
@@ -44,29 +29,32 @@ enum urgency {
 #define GATE_SLOW (GATE_ENGAGED | GATE_UNCLAIMED | GATE_AWAITED)
 #define GATE_GENERATION (UINT64_C(1) << 39)
 
-struct epoch {
-	struct handback state;
+/* What an epoch has outside its state machine. Zeroed as it begins. */
+struct attachment {
 	struct channel *channel; /* NULL once nothing more is needed from the peer */
 	uint64_t handle, peer_handle;
-	uint64_t began, leaving_since, suspect_since, active_at;
-	uint64_t replayed; /* the link offset up to which our residue is in the anchor */
-	uint64_t unpublished; /* bytes taken from a pipe as the link froze; they follow the residue */
+	unsigned transport; /* in the settings */
+	uint64_t fingerprint; /* of the state that waiters were last told about */
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
+	uint64_t reported; /* bytes */
+	struct linger linger; /* the program's, while ours resets the anchor at its close */
+	int minimum_hops[2]; /* the program's, while the anchor is fenced */
+	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
+};
+
+/* When things happened in an epoch, and when they are due. Zeroed as it begins. */
+struct stream_timers {
+	uint64_t began, forced_since, suspect_since, active_at;
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
-	uint64_t calm_until; /* the patrol has nothing to do before, but to notice traffic */
+	uint64_t calm_until; /* nothing is to be done before, but to notice traffic */
 	uint64_t churn_at;
 	uint64_t tick_at, arrived; /* the watch for a stalled fabric */
 	unsigned stalled_ticks;
-	uint64_t fingerprint; /* of the state that waiters were last told about */
-	uint32_t told; /* the flags that the peer has been sent */
-	enum urgency urgency;
-	enum reason reason;
-	unsigned transport; /* in the settings */
-	unsigned pending_shutdown; /* 1 << direction */
-	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
-	bool greeted; /* both ends know both handles */
-	bool tx_leaving, rx_done, orphaned, aborted, dormant, closing;
+	uint64_t delivery_at, delivery_acked; /* the watch for TCP_USER_TIMEOUT */
+	uint64_t probe_at, probe_traffic; /* the keep-alive of the anchor */
+	struct keepalive keepalive; /* the program's, while `probing` */
+	bool probing, dormant, undelivered;
 };
 
 /* The service thread's alone. */
@@ -89,7 +77,7 @@ struct stream {
 	_Atomic uint32_t sequence; /* moves with every event that the link's own words do not show; a futex */
 	struct link *link;
 	struct status_row *row;
-	struct shm_link shm;
+	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
 	_Atomic uint64_t gate;
@@ -103,16 +91,19 @@ struct stream {
 	enum phase phase;
 	enum reason reason, pin, transport_reason;
 	enum path best_path;
-	int error; /* consumed by a call of ours, and still owed to the program */
 	unsigned holds, sleepers; /* threads that wait on it, and those of them asleep on a futex */
 	unsigned watchers; /* those asleep on the fabric's descriptor and the pump's bell */
 	unsigned failures, failed_transports;
 	uint32_t largest_window; /* 0 for the default */
 	struct queue_limits limits;
 	uint32_t edges, room_edges; /* for edge triggers: counts of events, and of times that a writer found no room */
-	uint64_t retry_at, wait_until, timeout[2], reported;
-	bool connector, eager, nonblocking, tx_shut, exclusive;
+	uint64_t retry_at, wait_until, timeout[2], user_timeout;
+	uint64_t link_bytes[2]; /* that past epochs carried and the anchor never saw */
+	uint64_t shown_bytes[2]; /* in TCP_INFO, where they must never fall */
+	bool connector, eager, nonblocking, exclusive;
 	bool closed, lingering; /* the program has no descriptor left; `fd` is a hidden one */
+	bool forced_before_exec; /* so a failed exec must not take that back */
+	_Atomic bool tells_unread; /* TCP_INQ */
 	bool closing_later; /* when the last hold ends */
 	bool enrolled; /* with the service thread, which may hold pointers to it */
 	_Atomic bool counted;
@@ -120,6 +111,8 @@ struct stream {
 	struct stream *next, **back; /* the service thread's list */
 	struct search search;
 	struct epoch epoch;
+	struct attachment attachment;
+	struct stream_timers timers;
 };
 
 /* What the layer above does for a stream; all but owner_free with its lock. */
@@ -151,8 +144,13 @@ bool stream_warm(struct stream *stream, long bytes);
 void stream_claim(struct stream *stream);
 /* Starts a hand-back of both directions, and ends a search. */
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);
-/* Drops the lock while it waits for the hand-back to end. False at the deadline. */
+/*
+ * Drops the lock while it waits for the hand-back to settle. False at the deadline. With NEVER it forces the hand-back,
+ * which waits for a silent peer only for a time, and may then leave the stream engaged.
+ */
 bool stream_await_release(struct stream *stream, uint64_t deadline);
+/* The first half of stream_pin, so that many streams can wait at once. */
+void stream_begin_pin(struct stream *stream, enum reason reason);
 /* Puts the stream on the kernel for good, and waits until it is there. */
 void stream_pin(struct stream *stream, enum reason reason);
 void stream_await_upgrade(struct stream *stream, enum direction direction);
@@ -176,14 +174,7 @@ static inline bool stream_is_engaged(const struct stream *stream)
 
 static inline bool stream_is_steady(const struct stream *stream, enum direction direction)
 {
-	enum route route = load_relaxed(&stream->route[direction]);
-
-	return route == ROUTE_SHM || route == ROUTE_FABRIC;
-}
-
-static inline bool stream_is_on_shm(const struct stream *stream)
-{
-	return stream->link == &stream->shm.link;
+	return load_relaxed(&stream->route[direction]) == ROUTE_LINK;
 }
 
 /* No lock, no guard: counts a call into the kernel. False when it must go the slow way, unless `anyway`. */

@@ -5,14 +5,14 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
+#include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/patrol.h"
 #include "rstream/stream/pump.h"
 #include "rstream/stream/ready.h"
 
-/* Small enough that the peer copies one piece while we copy the next. */
-enum { SHM_PIECE = 32 << 10, FABRIC_PIECE = 128 << 10, BOUNCE = 4096, PARTS_AT_ONCE = 16 };
+enum { BOUNCE = 64 << 10, PARTS_AT_ONCE = 16 };
 /* Besides a negative errno, an attempt ends in one of these. */
 enum { FINISHED = 0, AGAIN = 1 };
 
@@ -66,17 +66,6 @@ static long exchange(const struct link *link, uint8_t *ring, uint64_t place, str
 	return length;
 }
 
-static size_t piece_size(const struct stream *stream)
-{
-	return stream_is_on_shm(stream) ? SHM_PIECE : FABRIC_PIECE;
-}
-
-static void ring_peer(struct stream *stream)
-{
-	if (stream_is_on_shm(stream) && stream->shm.bells_due)
-		epoch_ring(stream);
-}
-
 static int starve(struct stream *stream)
 {
 	patrol_starved(stream);
@@ -91,19 +80,13 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 	struct link *link = stream->link;
 
 	stream->reads_in_a_row = 0;
-	/* A fabric does not tell whether the peer sleeps. */
-	spin_record.woke_peer |= !stream_is_on_shm(stream);
-	if (unlikely(stream->epoch.dormant)) {
-		stream->epoch.dormant = false;
-		stream_post(stream);
-	}
 	while (left(transfer) && !transfer->ended) {
 		struct transfer next = *transfer;
-		size_t length = least(left(transfer), piece_size(stream));
+		size_t length = least(left(transfer), link->ops->piece);
 
-		if (link_room(link) < length || !stream_is_on_shm(stream) || link->written >= stream->shm.rewind_at)
+		if (link_room(link) < length || link->written >= link->refresh_at)
 			link->ops->refresh_tx(link);
-		if (link->state != LINK_UP || (stream_is_on_shm(stream) && stream->shm.tx_frozen))
+		if (link->state != LINK_UP || link->tx_frozen)
 			return AGAIN;
 		/* A small write goes whole or not at all, so that those of several threads do not mingle. */
 		if (link_room(link) < least(left(transfer), link->window / (transfer->done ? 8 : 4)))
@@ -116,17 +99,14 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 			return moved;
 		if (moved && !link->ops->publish(link, moved)) {
 			/* What came from a pipe cannot be put back. */
-			if (transfer->move) {
-				stream->epoch.unpublished = moved;
+			if (transfer->move)
 				*transfer = next;
-			}
-			epoch_leave(stream, link->state == LINK_UP ? REASON_PEER_LEFT : REASON_LINK_FAILED,
-				    URGENCY_GENTLE);
+			stream_record(stream, (struct epoch_event){ .kind = EVENT_UNPUBLISHED,
+								    .count = transfer->move ? moved : 0 });
 			return AGAIN;
 		}
 		*transfer = next;
-		transfer_count(&stream->row->fast_sent, moved);
-		ring_peer(stream);
+		transfer_account(stream, TX, moved);
 	}
 	return FINISHED;
 }
@@ -139,7 +119,8 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 
 	stream->reads_in_a_row++;
 	while (left(transfer) && !transfer->ended && link_unread(link) > peeked) {
-		size_t length = least(least(left(transfer), piece_size(stream)), link_unread(link) - peeked);
+		size_t length = least(least(left(transfer), link->ops->piece), link_unread(link) - peeked);
+		struct transfer before = *transfer;
 		long moved = exchange(link, link->rx_ring, link->consumed + peeked - link->rx_origin, transfer, length);
 
 		if (moved <= 0)
@@ -148,13 +129,17 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 			peeked += moved;
 			continue;
 		}
-		/* The peer replays from an earlier offset, and we discard the overlap; an heir would not know to. */
 		if (!link->ops->release(link, moved)) {
-			epoch_mark_hazard(stream);
+			/* The peer replays from an earlier offset. We can discard the overlap, and nobody else would.
+			 */
+			if (stream->epoch.escape && stream->epoch.rx != RX_SALVAGING && !transfer->move) {
+				*transfer = before;
+				return AGAIN;
+			}
+			kin_grip(&stream->kin, GRIP_HAZARD, 0);
 			link->consumed += moved;
 		}
-		transfer_count(&stream->row->fast_received, moved);
-		ring_peer(stream);
+		transfer_account(stream, RX, moved);
 	}
 	return FINISHED;
 }
@@ -180,17 +165,17 @@ static long call_anchor(const struct stream *stream, const struct transfer *tran
 /* The bytes leave the anchor only once the pipe has taken them. */
 static long splice_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
 {
-	char bounce[BOUNCE];
+	void *bounce = pages_get(BOUNCE);
 	long length =
-		sys(recvfrom, stream->fd, bounce, least(limit, sizeof bounce), MSG_PEEK | MSG_DONTWAIT, NULL, NULL);
+		bounce ? sys(recvfrom, stream->fd, bounce, least(limit, BOUNCE), MSG_PEEK | MSG_DONTWAIT, NULL, NULL)
+		       : 0;
+	long moved = length > 0 ? transfer->move(transfer, bounce, length) : length;
 
-	if (length <= 0)
-		return length;
-
-	long moved = transfer->move(transfer, bounce, length);
-
-	transfer->ended = moved < length;
-	return moved <= 0 ? moved : sys(recvfrom, stream->fd, NULL, moved, MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
+	pages_put(bounce, BOUNCE);
+	transfer->ended = !bounce || (length > 0 && moved < length);
+	if (!bounce)
+		return -ENOMEM;
+	return moved <= 0 ? moved : anchor_discard(stream->fd, moved);
 }
 
 static long take_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
@@ -204,7 +189,7 @@ static long take_from_anchor(struct stream *stream, struct transfer *transfer, u
 		return taken;
 	advance(transfer, taken);
 	if (!(transfer->flags & MSG_PEEK)) {
-		stream->epoch.state.anchor_read += taken;
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken });
 		stream_warm(stream, taken);
 	}
 	return taken;
@@ -212,28 +197,29 @@ static long take_from_anchor(struct stream *stream, struct transfer *transfer, u
 
 static int take_error(struct stream *stream)
 {
-	int error = stream->error;
+	int error = stream->epoch.error;
 
-	stream->error = 0;
-	if (stream->epoch.aborted)
+	if (stream->epoch.fate == FATE_RESET)
 		sys(getsockopt, stream->fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
-	epoch_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return -error;
 }
 
 /* Nothing can be read now. `anchor_ended` when the anchor gave an end of stream or an error. */
 static int explain_nothing(struct stream *stream, struct transfer *transfer, bool anchor_ended)
 {
-	struct epoch *epoch = &stream->epoch;
-	bool over = epoch->state.lost || (handback_fate_known(&epoch->state) && (anchor_ended || stream->error));
+	const struct epoch *epoch = &stream->epoch;
+	bool over = epoch_is_broken(epoch) || (epoch_knows_end(epoch) && (anchor_ended || epoch->error));
 
 	if (transfer->done)
 		return over ? FINISHED : -EAGAIN;
-	if (epoch->state.lost)
-		epoch_abort(stream);
-	if (over && stream->error)
+	if (epoch_is_broken(epoch) && epoch->fate != FATE_RESET) {
+		stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
+		return AGAIN;
+	}
+	if (over && epoch->error)
 		return take_error(stream);
-	return over || epoch->pending_shutdown & 1 << RX ? FINISHED : -EAGAIN;
+	return over || epoch_is_shut(epoch, RX) ? FINISHED : -EAGAIN;
 }
 
 /* A peek cannot move on to the next source by consuming, so it walks them itself. */
@@ -241,7 +227,7 @@ static void peek_past_anchor(struct stream *stream, struct transfer *transfer, s
 {
 	if (plan.source == READ_LINK || transfer->done == plan.limit)
 		receive_on_link(stream, transfer);
-	if (plan.source == READ_LINK && stream->epoch.state.salvaging && left(transfer))
+	if (plan.source == READ_LINK && stream->epoch.rx == RX_SALVAGING && left(transfer))
 		take_from_anchor(stream, transfer, UINT64_MAX);
 }
 
@@ -251,38 +237,37 @@ static void peek_past_anchor(struct stream *stream, struct transfer *transfer, s
  */
 static bool limit_to_bytes_before_start(struct stream *stream, struct read_plan *plan)
 {
-	const struct handback *state = &stream->epoch.state;
+	const struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
 
-	if (!stream_is_on_shm(stream) || epoch_heard(stream, NOTICE_STARTED) || handback_fate_known(state) ||
-	    state->lost)
+	if (!link->ops->fetch_notice || epoch->theirs.flags & NOTICE_STARTED || epoch_knows_end(epoch) ||
+	    epoch_is_broken(epoch))
 		return true;
 	plan->limit = anchor_unread(stream->fd);
 	plan->source = plan->limit ? READ_ANCHOR : READ_NOTHING;
-	return (uint32_t)stream->shm.rx->board[BOARD_FLAGS] == state->theirs.flags;
+	return !link->ops->fetch_notice(link, epoch->theirs.flags, &(struct notice){ 0 });
 }
 
 static int receive_carefully(struct stream *stream, struct transfer *transfer)
 {
-	struct epoch *epoch = &stream->epoch;
-	struct read_plan plan = { READ_ANCHOR, UINT64_MAX };
+	const struct epoch *epoch = &stream->epoch;
+	struct read_plan plan = stream_plan(stream);
 	size_t before = transfer->done;
 	long taken = -EAGAIN;
 
-	if (stream->link && !epoch->rx_done)
-		plan = handback_plan(&epoch->state, stream->link);
-	if (!epoch->rx_done && !limit_to_bytes_before_start(stream, &plan))
+	if (!limit_to_bytes_before_start(stream, &plan))
 		return AGAIN;
-	if (plan.source == READ_ANCHOR && !epoch->aborted)
+	if (plan.source == READ_ANCHOR && epoch->fate != FATE_RESET)
 		taken = take_from_anchor(stream, transfer, plan.limit);
-	if (transfer->flags & MSG_PEEK && stream->link && !epoch->rx_done)
+	if (transfer->flags & MSG_PEEK && epoch->rx != RX_DONE)
 		peek_past_anchor(stream, transfer, plan);
 	else if (plan.source == READ_LINK)
 		taken = receive_on_link(stream, transfer) ?: -EAGAIN;
 	if (transfer->ended)
 		return transfer->done > before ? FINISHED : taken;
-	if (transfer->done > before)
+	if (transfer->done > before || taken == AGAIN)
 		return transfer->flags & MSG_PEEK ? -EAGAIN : AGAIN;
-	epoch_save_error(stream, taken);
+	stream_save_error(stream, taken);
 	return explain_nothing(stream, transfer, taken != -EAGAIN);
 }
 
@@ -293,7 +278,7 @@ static int receive_steadily(struct stream *stream, struct transfer *transfer)
 	for (;;) {
 		if (link_unread(link) < left(transfer))
 			link->ops->refresh_rx(link);
-		if (link->state != LINK_UP || (stream_is_on_shm(stream) && stream->shm.rx_frozen))
+		if (link->state != LINK_UP || link->rx_sealed || link->rx_frozen)
 			return AGAIN;
 		if (!link_unread(link))
 			return -EAGAIN;
@@ -309,13 +294,13 @@ static int receive_steadily(struct stream *stream, struct transfer *transfer)
 
 static int send_carefully(struct stream *stream, struct transfer *transfer)
 {
-	if (stream->epoch.state.lost) {
-		epoch_abort(stream);
+	if (epoch_is_broken(&stream->epoch)) {
+		stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 		return transfer->done ? FINISHED : TRANSFER_BY_KERNEL;
 	}
-	if (stream->error)
+	if (stream->epoch.error)
 		return transfer->done ? FINISHED : take_error(stream);
-	if (!stream->tx_shut)
+	if (!epoch_is_shut(&stream->epoch, TX))
 		return starve(stream);
 	if (!(transfer->flags & MSG_NOSIGNAL) && !transfer->done) {
 		long process = sys(getpid), thread = sys(gettid);
@@ -325,11 +310,26 @@ static int send_carefully(struct stream *stream, struct transfer *transfer)
 	return -EPIPE;
 }
 
+/*
+ * A call that has waited here goes on waiting here, because the kernel's own call would know neither how much of its
+ * timeout is left nor of a signal that comes before it starts.
+ */
+static bool may_start_afresh(const struct stream *stream, const struct transfer *transfer)
+{
+	if (transfer->done || stream->closed)
+		return false;
+	if (transfer->waited && transfer->move)
+		return anchor_poll(stream->fd) & (POLLERR | POLLHUP | (transfer->direction == TX ? POLLOUT : POLLIN));
+	return !transfer->waited && (!transfer->piecewise || stream->pin);
+}
+
 /* The rest of a call, or a piece of a long one. It never consumes an error that the next call should get. */
 static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 {
-	if (!transfer->done && (!transfer->piecewise || stream->pin) && !stream->closed)
+	if (may_start_afresh(stream, transfer))
 		return TRANSFER_BY_KERNEL;
+	if (transfer->move && !transfer->done && !stream->closed)
+		return -EAGAIN;
 	if (transfer->move) {
 		transfer->diverted = true;
 		return transfer->done ? FINISHED : -EBADF;
@@ -341,6 +341,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 	int flags = transfer->flags & (MSG_PEEK | MSG_TRUNC | MSG_NOSIGNAL | MSG_MORE);
 	long moved = call_anchor(stream, transfer, left(transfer), flags | (transfer->done ? MSG_NOSIGNAL : 0));
 
+	stream->room_edges += moved == -EAGAIN && transfer->direction == TX;
 	if (moved <= 0)
 		return moved;
 	advance(transfer, moved);
@@ -377,7 +378,7 @@ static bool drive_fabric(struct stream *stream)
 {
 	uint32_t seen = stream->sequence;
 
-	if (!stream->link || stream_is_on_shm(stream))
+	if (!link_needs_progress(stream->link))
 		return false;
 	unlock(&stream->lock);
 	pump_run();
@@ -385,9 +386,14 @@ static bool drive_fabric(struct stream *stream)
 	return stream->sequence != seen;
 }
 
+static uint64_t deadline_of(const struct stream *stream, enum direction direction)
+{
+	return stream->timeout[direction] ? clock_now() + stream->timeout[direction] : NEVER;
+}
+
 static int persist(struct stream *stream, struct transfer *transfer)
 {
-	const struct transfer fresh = *transfer;
+	struct transfer fresh = *transfer;
 	uint64_t deadline = 0;
 	bool driven = false;
 
@@ -410,9 +416,8 @@ static int persist(struct stream *stream, struct transfer *transfer)
 			continue;
 		}
 		if (!deadline)
-			deadline = stream->timeout[transfer->direction]
-					   ? clock_now() + stream->timeout[transfer->direction]
-					   : NEVER;
+			deadline = deadline_of(stream, transfer->direction);
+		transfer->waited = fresh.waited = true;
 		result = ready_await(stream, transfer->direction, deadline);
 		if (result)
 			return result;

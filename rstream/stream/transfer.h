@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/uio.h>
 
+#include "rstream/stream/counters.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/spin.h"
 
@@ -22,6 +23,7 @@ struct transfer {
 	void *context;
 	bool unchecked; /* nobody has made sure that `move` can do the job, as the stream seemed cold */
 	bool piecewise; /* so long that it should not wait in the kernel, where it could not upgrade */
+	bool waited;
 	bool ended; /* `move` has no more */
 	bool diverted; /* cut short, because the rest belongs to the anchor and is not in `parts` */
 };
@@ -29,68 +31,68 @@ struct transfer {
 /* Returns the count, a negative errno, -ERESTART or TRANSFER_BY_KERNEL. It drops the lock when it waits. */
 long transfer_run(struct stream *stream, struct transfer *transfer);
 
-static inline void transfer_count(_Atomic uint64_t *counter, size_t bytes)
+/* What follows each piece that the link has carried. */
+static inline void transfer_account(struct stream *stream, enum direction direction, size_t bytes)
 {
+	_Atomic uint64_t *counter = direction == TX ? &stream->row->fast_sent : &stream->row->fast_received;
+
 	store_relaxed(counter, load_relaxed(counter) + bytes);
+	if (unlikely(stream->link->doorbells_due))
+		stream_ring_peer(stream);
+	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))
+		counters_note_use(stream, direction);
 }
 
-enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_AHEAD = 1024, TRANSFER_ONE_WAY = 64, TRANSFER_GLANCES = 100 };
+enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_ONE_WAY = 64, TRANSFER_GLANCES = 100 };
 
-/* The common case of a write on ROUTE_SHM. False, with nothing done, for every other. */
+/* The common case of a write on ROUTE_LINK. False, with nothing done, for every other. */
 static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
 {
-	struct link *link = &stream->shm.link;
+	struct link *link = stream->link;
 	size_t fits = length;
 
-	if (unlikely(link->written >= stream->shm.rewind_at || link_room(link) < length))
-		shm_refresh_tx(link);
+	if (unlikely(link->written >= link->refresh_at || link_room(link) < length))
+		link->ops->refresh_tx(link);
 
 	uint8_t *span = link_span(link, link->tx_ring, link->written - link->tx_origin, &fits);
 
 	if (unlikely(fits < length || link_room(link) < length || link->state != LINK_UP))
 		return false;
 	memcpy(span, bytes, length);
-	if (unlikely(!shm_publish(link, length)))
+	if (unlikely(!link->ops->publish(link, length)))
 		return false;
-	/* The next commit waits for its bytes' cache line, which the reader has; so that is asked for early. */
-	if (link_room(link) > TRANSFER_AHEAD)
-		prefetch_for_write(link->tx_ring +
-				   ((link->written + TRANSFER_AHEAD - link->tx_origin) & (link->window - 1)));
 	stream->reads_in_a_row = 0;
-	transfer_count(&stream->row->fast_sent, length);
-	if (unlikely(stream->shm.bells_due))
-		epoch_ring(stream);
+	transfer_account(stream, TX, length);
 	return true;
 }
 
 /* Asking for the bytes' cache line as well lets it travel together with the offset's. */
-static inline void transfer_await_briefly(struct stream *stream)
+static inline void transfer_await_briefly(struct link *link)
 {
-	struct link *link = &stream->shm.link;
-
-	for (int i = 0; i < TRANSFER_GLANCES && load_relaxed(&stream->shm.rx->head) == link->received; i++) {
+	for (int i = 0; i < TRANSFER_GLANCES && load_relaxed(link->head) == link->received; i++) {
 		link_prefetch_unread(link);
 		cpu_relax();
 	}
-	shm_refresh_rx(link);
+	link->ops->refresh_rx(link);
 }
 
-/* The common case of a read on ROUTE_SHM. 0, with nothing done, for every other. */
+/* The common case of a read on ROUTE_LINK. 0, with nothing done, for every other. */
 static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *bytes, size_t size, bool may_wait,
 						   bool alone)
 {
-	struct link *link = &stream->shm.link;
+	struct link *link = stream->link;
 
 	if (link_unread(link) < size) {
 		uint64_t known = link->received;
+		bool may_spin = may_wait && !stream->nonblocking && link->head;
 
 		if (unlikely(stream->reads_in_a_row > TRANSFER_ONE_WAY) && stream->close_behind && !link_unread(link) &&
-		    may_wait && !stream->nonblocking)
+		    may_spin)
 			spin_fall_behind();
-		shm_refresh_rx(link);
+		link->ops->refresh_rx(link);
 		/* With no other thread after the lock, a prompt answer is awaited right here. */
-		if (!link_unread(link) && alone && may_wait && !stream->nonblocking && spin_is_paying())
-			transfer_await_briefly(stream);
+		if (!link_unread(link) && alone && may_spin && spin_is_paying())
+			transfer_await_briefly(link);
 		stream->close_behind = link->received - known < TRANSFER_QUICK_LIMIT &&
 				       (size < TRANSFER_QUICK_LIMIT || link->received != known);
 	}
@@ -98,14 +100,12 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 	size_t length = least(size, link_unread(link)), fits = length;
 	const uint8_t *span = link_span(link, link->rx_ring, link->consumed - link->rx_origin, &fits);
 
-	if (unlikely(!length || fits < length || length > TRANSFER_QUICK_LIMIT || stream->shm.rx_frozen))
+	if (unlikely(!length || fits < length || length > TRANSFER_QUICK_LIMIT || link->rx_sealed))
 		return 0;
 	memcpy(bytes, span, length);
-	if (unlikely(!shm_release(link, length)))
+	if (unlikely(!link->ops->release(link, length)))
 		return 0;
 	stream->reads_in_a_row++;
-	transfer_count(&stream->row->fast_received, length);
-	if (unlikely(stream->shm.bells_due))
-		epoch_ring(stream);
+	transfer_account(stream, RX, length);
 	return length;
 }

@@ -71,7 +71,7 @@ static void withdrawn_notice(void)
 
 static void impossible_replay(void)
 {
-	bad.shm.tx->board[BOARD_FROM] = bad.shm.tx->board[BOARD_TO] = UINT32_MAX;
+	bad.shm.tx->board[SHM_NOTICE_FROM] = bad.shm.tx->board[SHM_NOTICE_TO] = UINT32_MAX;
 	puppet_notify(&bad, UPGRADED | NOTICE_REPLAYING);
 }
 

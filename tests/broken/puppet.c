@@ -114,7 +114,7 @@ bool puppet_offer(struct puppet *puppet, uint32_t window, int memory_fd)
 
 void puppet_notify(struct puppet *puppet, uint64_t flags)
 {
-	puppet->shm.tx->board[BOARD_FLAGS] = flags;
+	puppet->shm.tx->board[SHM_NOTICE_FLAGS] = flags;
 	puppet_say((struct message){ .type = MESSAGE_NOTICE, .to = puppet->peer_handle }, -1);
 }
 
@@ -122,8 +122,8 @@ void puppet_notify(struct puppet *puppet, uint64_t flags)
 static bool is_ready(struct puppet *puppet)
 {
 	puppet_echo_on_anchor(puppet);
-	puppet->shm.tx->board[BOARD_START] += sizeof text;
-	return puppet->shm.rx->board[BOARD_FLAGS] & NOTICE_READY;
+	puppet->shm.tx->board[SHM_NOTICE_START] += sizeof text;
+	return puppet->shm.rx->board[SHM_NOTICE_FLAGS] & NOTICE_READY;
 }
 
 void puppet_upgrade(struct puppet *puppet)
@@ -132,7 +132,7 @@ void puppet_upgrade(struct puppet *puppet)
 	puppet_notify(puppet, 0);
 	await(is_ready(puppet));
 	puppet_notify(puppet, UPGRADED);
-	await(puppet->shm.rx->board[BOARD_FLAGS] & NOTICE_STARTED);
+	await(puppet->shm.rx->board[SHM_NOTICE_FLAGS] & NOTICE_STARTED);
 	puppet_echo_on_link(puppet);
 }
 
@@ -153,13 +153,13 @@ void puppet_write(struct puppet *puppet, size_t length)
 
 	for (size_t i = 0; i < length; i++)
 		link->tx_ring[(link->written + i) % PUPPET_WINDOW] = text[i % sizeof text];
-	expect(shm_publish(link, length));
+	expect(link->ops->publish(link, length));
 }
 
 static bool has_echoed(struct puppet *puppet)
 {
 	puppet_ring(puppet);
-	shm_refresh_rx(&puppet->shm.link);
+	puppet->shm.link.ops->refresh_rx(&puppet->shm.link);
 	return link_unread(&puppet->shm.link) == sizeof text;
 }
 
@@ -170,7 +170,7 @@ void puppet_echo_on_link(struct puppet *puppet)
 	puppet_write(puppet, sizeof text);
 	await(has_echoed(puppet));
 	expect(memcmp(link->rx_ring + link->consumed - link->rx_origin, text, sizeof text) == 0);
-	expect(shm_release(link, sizeof text));
+	expect(link->ops->release(link, sizeof text));
 }
 
 void puppet_echo_on_anchor(struct puppet *puppet)

@@ -11,6 +11,7 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/shared.h"
+#include "rstream/link/shm.h"
 #include "rstream/stream/anchor.h"
 #include "rstream/stream/channel.h"
 #include "rstream/stream/local.h"
@@ -167,7 +168,7 @@ static void store(struct fuzz_input *input)
 	if (!stream.link)
 		return;
 
-	struct shm_direction *direction = place & 1 ? stream.shm.tx : stream.shm.rx;
+	struct shm_direction *direction = place & 1 ? shm_of(stream.link)->tx : shm_of(stream.link)->rx;
 	_Atomic uint64_t *words[] = { &direction->head, &direction->tail, &direction->origin };
 	unsigned index = place / 2;
 	uint64_t value = (uint64_t)high << 56 | low;

@@ -1,0 +1,768 @@
+/* Every decision of an epoch: take_event records what happened, advance moves the states, and due names the actions. */
+#include "rstream/protocol/epoch.h"
+
+#include <errno.h>
+
+#include "rstream/base/check.h"
+
+#define BIT(number) (1U << (number))
+
+const uint8_t epoch_tx_moves[TX_STATES] = {
+	[TX_ON_ANCHOR] = BIT(TX_HOLDING) | BIT(TX_ON_LINK) | BIT(TX_FROZEN),
+	[TX_HOLDING] = BIT(TX_ON_LINK) | BIT(TX_FROZEN),
+	[TX_ON_LINK] = BIT(TX_FROZEN),
+	[TX_FROZEN] = BIT(TX_REPLAYING) | BIT(TX_GONE),
+	[TX_REPLAYING] = BIT(TX_REPLAYED) | BIT(TX_GONE),
+};
+
+const uint8_t epoch_rx_moves[RX_STATES] = {
+	[RX_ON_ANCHOR] = BIT(RX_READY) | BIT(RX_DONE),
+	[RX_READY] = BIT(RX_CATCHING_UP) | BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
+	[RX_CATCHING_UP] = BIT(RX_ON_LINK) | BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
+	[RX_ON_LINK] = BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
+	[RX_BOUNDED] = BIT(RX_SALVAGING) | BIT(RX_DONE),
+	[RX_SALVAGING] = BIT(RX_DONE),
+};
+
+static void move_tx(struct epoch *epoch, enum tx_state state, uint32_t flags)
+{
+	check(epoch_tx_moves[epoch->tx] & BIT(state));
+	epoch->tx = state;
+	epoch->mine.flags |= flags;
+}
+
+static void move_rx(struct epoch *epoch, enum rx_state state)
+{
+	check(epoch_rx_moves[epoch->rx] & BIT(state));
+	epoch->rx = state;
+}
+
+/* What is known. */
+
+static bool said(const struct epoch *epoch, uint32_t flags)
+{
+	return epoch->mine.flags & flags;
+}
+
+static bool heard(const struct epoch *epoch, uint32_t flags)
+{
+	return epoch->theirs.flags & flags;
+}
+
+static uint64_t unread(const struct link_view *link)
+{
+	return link->received - link->consumed;
+}
+
+static bool is_past_start(const struct epoch *epoch)
+{
+	return heard(epoch, NOTICE_STARTED) && epoch->anchor_read >= epoch->theirs.start;
+}
+
+/*
+ * The link offset at which the anchor stands. A read may overtake the news of a whole epoch and take replayed bytes
+ * unawares; nothing was consumed from the link then, so `from` is 0 even before it is stated.
+ */
+static uint64_t anchor_position(const struct epoch *epoch)
+{
+	return is_past_start(epoch) ? epoch->incoming.from + (epoch->anchor_read - epoch->theirs.start) : 0;
+}
+
+/* Bytes that the program has had and that the anchor has yet to repeat. */
+uint64_t epoch_overlap(const struct epoch *epoch, const struct link_view *link)
+{
+	uint64_t position = anchor_position(epoch);
+
+	return epoch->rx == RX_BOUNDED && link->consumed > position ? link->consumed - position : 0;
+}
+
+bool epoch_knows_end(const struct epoch *epoch)
+{
+	if (epoch->rx == RX_BOUNDED)
+		return heard(epoch, NOTICE_REPLAYED) || epoch->incoming.from == epoch->incoming.to;
+	return epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING;
+}
+
+static bool no_replay_will_come(const struct epoch *epoch)
+{
+	return epoch->contact == CONTACT_LOST || heard(epoch, NOTICE_GONE);
+}
+
+static bool is_tx_leaving(const struct epoch *epoch)
+{
+	return epoch->urgency || epoch_is_shut(epoch, TX);
+}
+
+static bool has_readers(const struct epoch *epoch)
+{
+	return epoch->closing < CLOSING_ORDERLY;
+}
+
+bool epoch_is_hurried(const struct epoch *epoch)
+{
+	return epoch->closing == CLOSING_ABRUPTLY || epoch->closing == CLOSING_AT_EXIT ||
+	       epoch->patience >= PATIENCE_UNWATCHED || epoch_is_broken(epoch);
+}
+
+/* The anchor alone would tell the program something wrong, and no word from the peer can change that. */
+static bool is_stranded(const struct epoch *epoch)
+{
+	return epoch_is_broken(epoch) || epoch->rx == RX_SALVAGING || (epoch->rx == RX_DONE && epoch->error);
+}
+
+/* Shared memory can be read to its end with no help from the peer or the service thread. */
+static bool can_stay_alone(const struct epoch *epoch)
+{
+	return epoch->shared_offsets && epoch->rx == RX_SALVAGING && !epoch_is_broken(epoch) && !epoch->error;
+}
+
+static bool must_give_up_link(const struct epoch *epoch)
+{
+	if (!is_stranded(epoch) || !epoch_is_tx_done(epoch))
+		return false;
+	return epoch->urgency == URGENCY_FORCED || (epoch->urgency == URGENCY_QUIET && !can_stay_alone(epoch));
+}
+
+bool epoch_is_settled(const struct epoch *epoch)
+{
+	if (must_give_up_link(epoch))
+		return false;
+	return epoch->escape || epoch->done.detached;
+}
+
+/* Events. */
+
+static void leave(struct epoch *epoch, enum reason reason, enum urgency urgency)
+{
+	if (!epoch->reason)
+		epoch->reason = reason;
+	epoch->urgency = most(epoch->urgency, urgency);
+}
+
+static void doom(struct epoch *epoch, enum fate fate)
+{
+	epoch->fate = most(epoch->fate, fate);
+}
+
+static void distrust(struct epoch *epoch)
+{
+	epoch->contact = CONTACT_LOST;
+	leave(epoch, REASON_PEER_BROKEN, URGENCY_GENTLE);
+	doom(epoch, FATE_RESETTING);
+}
+
+static bool bounds_are_valid(const struct epoch *epoch, uint32_t their_flags, uint64_t from, uint64_t to,
+			     const struct link_view *link)
+{
+	if (epoch->incoming.known)
+		return from == epoch->incoming.from && to == epoch->incoming.to;
+	if (to && !(their_flags & NOTICE_STARTED))
+		return false;
+	return from <= link->consumed && to >= link->received && to - from <= link->window;
+}
+
+static void take_bounds(struct epoch *epoch, uint64_t from, uint64_t to)
+{
+	epoch->incoming.from = from;
+	epoch->incoming.to = to;
+	epoch->incoming.known = true;
+}
+
+static bool notice_is_valid(const struct epoch *epoch, const struct notice *notice, const struct link_view *link)
+{
+	if (notice->flags & ~NOTICE_ALL || epoch->theirs.flags & ~notice->flags)
+		return false;
+	if (notice->flags & NOTICE_STARTED && !said(epoch, NOTICE_READY))
+		return false;
+	if (heard(epoch, NOTICE_STARTED) && notice->start != epoch->theirs.start)
+		return false;
+	if (notice->flags & NOTICE_STOP && notice->consumed > link->written)
+		return false;
+	if (notice->flags & NOTICE_REPLAYING)
+		return bounds_are_valid(epoch, notice->flags, notice->from, notice->to, link);
+	return !(notice->flags & NOTICE_REPLAYED);
+}
+
+static void take_notice(struct epoch *epoch, const struct notice *notice, const struct link_view *link)
+{
+	if (!notice_is_valid(epoch, notice, link)) {
+		distrust(epoch);
+		return;
+	}
+	epoch->theirs = *notice;
+	if (heard(epoch, NOTICE_REPLAYING))
+		take_bounds(epoch, notice->from, notice->to);
+}
+
+static void take_frozen_rx(struct epoch *epoch, uint64_t from, const struct link_view *link)
+{
+	if (bounds_are_valid(epoch, epoch->theirs.flags, from, link->received, link))
+		take_bounds(epoch, from, link->received);
+	else
+		distrust(epoch);
+}
+
+static void take_frozen_tx(struct epoch *epoch, const struct link_view *link)
+{
+	bool reader_spoke = heard(epoch, NOTICE_STOP);
+
+	epoch->mine.from =
+		reader_spoke && !epoch->shared_offsets ? most(link->acked, epoch->theirs.consumed) : link->acked;
+	epoch->mine.to = link->written;
+	epoch->replayed = epoch->mine.from;
+	epoch->replay_end = epoch->mine.to + epoch->unpublished;
+	move_tx(epoch, TX_FROZEN, 0);
+	/* A dead reader on a fabric may have consumed any part of the residue, for an heir that reads on. */
+	if (epoch->mine.from != epoch->mine.to && !epoch->shared_offsets && epoch->contact == CONTACT_LOST &&
+	    !reader_spoke)
+		doom(epoch, FATE_BROKEN);
+}
+
+static void take_death(struct epoch *epoch, enum reason reason)
+{
+	/* A link fails when its peer dies, and may be the first to show it. */
+	if (epoch->reason == REASON_LINK_FAILED && reason == REASON_PEER_DIED)
+		epoch->reason = REASON_NONE;
+	epoch->contact = CONTACT_LOST;
+	leave(epoch, reason, URGENCY_GENTLE);
+}
+
+static void take_close(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
+{
+	leave(epoch, REASON_CLOSED, URGENCY_FORCED);
+	if (event->heirs) {
+		epoch->closing = CLOSING_FOR_HEIRS;
+	} else if (event->flag || (unread(link) && epoch->rx != RX_DONE)) {
+		epoch->closing = CLOSING_ABRUPTLY;
+	} else {
+		epoch->closing = CLOSING_ORDERLY;
+		epoch->shutdowns_asked |= BIT(TX);
+	}
+}
+
+static void lose_patience(struct epoch *epoch, enum patience patience, const struct epoch_event *event)
+{
+	epoch->patience = most(epoch->patience, patience);
+	epoch->stop_delivered = event->delivered && epoch->done.flags & NOTICE_STOP;
+}
+
+static void take_exit(struct epoch *epoch, const struct epoch_event *event)
+{
+	leave(epoch, REASON_CLOSED, event->heirs ? URGENCY_FORCED : URGENCY_QUIET);
+	if (event->heirs || epoch->escape)
+		lose_patience(epoch, PATIENCE_UNWATCHED, event);
+	else if (!epoch->closing)
+		epoch->closing = CLOSING_AT_EXIT;
+}
+
+static void take_failed_exec(struct epoch *epoch, bool only_for_exec)
+{
+	if (epoch->closing == CLOSING_AT_EXIT)
+		epoch->closing = CLOSING_NOT;
+	if (epoch->patience == PATIENCE_UNWATCHED)
+		epoch->patience = PATIENCE_OVER;
+	if (only_for_exec && epoch->urgency == URGENCY_FORCED && epoch->patience != PATIENCE_ABANDONED &&
+	    !epoch->closing) {
+		epoch->urgency = URGENCY_QUIET;
+		epoch->patience = PATIENCE_LEFT;
+		epoch->escape = ESCAPE_NONE;
+	}
+}
+
+static void take_result(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
+{
+	switch (event->kind) {
+	case EVENT_OWNERSHIP_PUBLISHED:
+		epoch->done.ownership = epoch_ownership(epoch, link);
+		break;
+	case EVENT_RX_FROZEN:
+		take_frozen_rx(epoch, event->count, link);
+		break;
+	case EVENT_SALVAGE_CLAIMED:
+		if (event->flag)
+			move_rx(epoch, RX_SALVAGING);
+		else
+			doom(epoch, FATE_BROKEN);
+		break;
+	case EVENT_READ_COUNTED:
+		epoch->anchor_read = event->count;
+		epoch->mine.flags |= NOTICE_READY;
+		move_rx(epoch, RX_READY);
+		break;
+	case EVENT_WRITTEN_COUNTED:
+		epoch->mine.start = event->count;
+		if (event->flag)
+			move_tx(epoch, TX_HOLDING, NOTICE_STARTED | NOTICE_HOLDING);
+		else
+			move_tx(epoch, TX_ON_LINK, NOTICE_STARTED);
+		break;
+	case EVENT_TX_FROZEN:
+		take_frozen_tx(epoch, link);
+		break;
+	case EVENT_REPLAY_CLAIMED:
+		if (!event->flag)
+			epoch->replayed = epoch->mine.to;
+		move_tx(epoch, TX_REPLAYING, NOTICE_REPLAYING);
+		break;
+	case EVENT_REPLAYED:
+		epoch->replayed += event->count;
+		break;
+	case EVENT_REPLAY_FAILED:
+		move_tx(epoch, TX_GONE, NOTICE_GONE);
+		break;
+	case EVENT_LANDED:
+		move_rx(epoch, RX_DONE);
+		break;
+	case EVENT_FENCED:
+		epoch->done.fence = epoch_wants_fence(epoch);
+		if (!event->flag)
+			doom(epoch, FATE_RESETTING);
+		break;
+	case EVENT_REFILLED:
+		if (epoch->rx != RX_DONE)
+			move_rx(epoch, RX_DONE);
+		epoch->fate = FATE_WHOLE;
+		epoch->error = 0;
+		break;
+	case EVENT_RESET:
+		epoch->fate = FATE_RESET;
+		/* Where the link is about to go, the anchor tells of the reset by itself. */
+		if (epoch->urgency >= URGENCY_QUIET)
+			epoch->error = 0;
+		else if (!epoch->error)
+			epoch->error = ECONNRESET;
+		break;
+	case EVENT_TOLD:
+		epoch->done.flags = epoch->mine.flags;
+		epoch->done.consumed = epoch->mine.consumed;
+		break;
+	case EVENT_SHUT_DOWN:
+		epoch->done.shutdowns |= epoch_shutdowns(epoch);
+		break;
+	case EVENT_CLOSE_PREPARED:
+		epoch->done.reset_at_close = epoch_resets_at_close(epoch, link);
+		break;
+	case EVENT_DETACHED:
+		epoch->done.detached = true;
+		break;
+	default:
+		break;
+	}
+}
+
+static void take_event(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
+{
+	switch (event->kind) {
+	case EVENT_GREETED:
+		epoch->contact = most(epoch->contact, CONTACT_GREETED);
+		break;
+	case EVENT_DECLINED:
+		if (epoch->contact == CONTACT_OFFERED)
+			leave(epoch, epoch_peers_reason(event->reason), URGENCY_GENTLE);
+		break;
+	case EVENT_NOTICE:
+		take_notice(epoch, event->notice, link);
+		break;
+	case EVENT_PEER_GONE:
+		take_death(epoch, event->reason);
+		break;
+	case EVENT_ANCHOR_READ:
+		epoch->anchor_read += event->count;
+		break;
+	case EVENT_ANCHOR_ERROR:
+		epoch->error = epoch->error ?: (int)event->count;
+		break;
+	case EVENT_ANCHOR_TIMED_OUT:
+		leave(epoch, REASON_CLOSED, URGENCY_GENTLE);
+		if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_SALVAGING)
+			move_rx(epoch, is_past_start(epoch) && anchor_position(epoch) <= link->consumed ? RX_SALVAGING
+													: RX_DONE);
+		break;
+	case EVENT_LEAVE:
+		leave(epoch, event->reason, event->urgency);
+		break;
+	case EVENT_UNPUBLISHED:
+		epoch->unpublished = event->count;
+		leave(epoch, link->state == LINK_UP ? REASON_PEER_LEFT : REASON_LINK_FAILED, URGENCY_GENTLE);
+		break;
+	case EVENT_RAN_INTO_BREAK:
+		if (epoch_is_broken(epoch))
+			doom(epoch, FATE_RESETTING);
+		break;
+	case EVENT_ERROR_TAKEN:
+		epoch->error = 0;
+		break;
+	case EVENT_SHUTDOWN:
+		epoch->shutdowns_asked |= event->count;
+		if (epoch_is_shut(epoch, RX))
+			leave(epoch, REASON_CLOSED, URGENCY_GENTLE);
+		break;
+	case EVENT_CLOSE:
+		take_close(epoch, event, link);
+		break;
+	case EVENT_EXIT:
+		take_exit(epoch, event);
+		break;
+	case EVENT_EXEC_FAILED:
+		take_failed_exec(epoch, event->flag);
+		break;
+	case EVENT_OVERDUE:
+		if (epoch->urgency == URGENCY_FORCED)
+			lose_patience(epoch, PATIENCE_OVER, event);
+		break;
+	case EVENT_ABANDON:
+		leave(epoch, event->reason, URGENCY_FORCED);
+		lose_patience(epoch, PATIENCE_ABANDONED, event);
+		break;
+	default:
+		take_result(epoch, event, link);
+	}
+}
+
+/* Moves that need no action. */
+
+static void follow_link_and_peer(struct epoch *epoch, const struct link_view *link)
+{
+	if (link->state == LINK_CORRUPT)
+		distrust(epoch);
+	if (link->state == LINK_DOWN)
+		leave(epoch, link->failure ?: REASON_LINK_FAILED, URGENCY_GENTLE);
+	if (heard(epoch, NOTICE_STOP | NOTICE_GONE) || (link->tx_frozen && !is_tx_leaving(epoch)))
+		leave(epoch, epoch_peers_reason(epoch->theirs.reason), URGENCY_GENTLE);
+}
+
+static void advance_tx(struct epoch *epoch)
+{
+	if (epoch->tx == TX_HOLDING && heard(epoch, NOTICE_ARRIVED))
+		move_tx(epoch, TX_ON_LINK, 0);
+	if (epoch->tx == TX_FROZEN && epoch_is_broken(epoch))
+		move_tx(epoch, TX_GONE, NOTICE_GONE);
+	if (epoch->tx == TX_REPLAYING && epoch->replayed == epoch->replay_end)
+		move_tx(epoch, TX_REPLAYED, NOTICE_REPLAYED);
+	if (epoch->tx == TX_REPLAYING && epoch->fate == FATE_RESET)
+		move_tx(epoch, TX_GONE, NOTICE_GONE);
+	/* An end of stream after lost bytes would be a lie. */
+	if (epoch_is_broken(epoch) && epoch_is_shut(epoch, TX) && has_readers(epoch))
+		doom(epoch, FATE_RESETTING);
+}
+
+static bool anchor_suffices(const struct epoch *epoch, const struct link_view *link)
+{
+	return epoch->rx == RX_BOUNDED && !epoch_is_broken(epoch) && epoch_knows_end(epoch) &&
+	       !epoch_overlap(epoch, link);
+}
+
+static bool may_finish_rx(const struct epoch *epoch, const struct link_view *link)
+{
+	switch (epoch->rx) {
+	case RX_ON_ANCHOR:
+		return epoch->urgency || epoch->incoming.known;
+	case RX_BOUNDED:
+		/* Bytes that were readable stay so: a gentle hand-back keeps the link until the anchor has them too. */
+		if (anchor_suffices(epoch, link))
+			return !unread(link) || epoch->urgency >= URGENCY_QUIET;
+		/* The replay may be waiting for room that only the new reader will make. */
+		return epoch->escape && !epoch_is_broken(epoch) && heard(epoch, NOTICE_REPLAYING) &&
+		       !no_replay_will_come(epoch) && !epoch_overlap(epoch, link);
+	case RX_SALVAGING:
+		return !unread(link) && !epoch_is_broken(epoch);
+	default:
+		return false;
+	}
+}
+
+static void advance_rx(struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->rx == RX_READY && heard(epoch, NOTICE_STARTED))
+		move_rx(epoch, RX_CATCHING_UP);
+	if (epoch->rx == RX_CATCHING_UP && is_past_start(epoch))
+		move_rx(epoch, RX_ON_LINK);
+	if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_BOUNDED && epoch->incoming.known)
+		move_rx(epoch, RX_BOUNDED);
+	if (heard(epoch, NOTICE_HOLDING) && is_past_start(epoch) && !epoch->urgency)
+		epoch->mine.flags |= NOTICE_ARRIVED;
+	/* Before an escape, the writer hears of each byte that it need not replay. */
+	if (epoch->urgency && (!said(epoch, NOTICE_STOP) || (!epoch->shared_offsets && epoch->rx < RX_BOUNDED))) {
+		epoch->mine.flags |= NOTICE_STOP;
+		epoch->mine.consumed = link->consumed;
+	}
+	if (no_replay_will_come(epoch) && !epoch->shared_offsets && !epoch_knows_end(epoch))
+		doom(epoch, FATE_BROKEN);
+	/* Whoever reads past our sight would not discard them. */
+	if (epoch->escape && epoch_overlap(epoch, link))
+		doom(epoch, FATE_RESETTING);
+	if (may_finish_rx(epoch, link))
+		move_rx(epoch, RX_DONE);
+}
+
+/* Whether the replay, when it comes, is sure to begin with the first byte that the program has not had. */
+static bool replay_will_be_exact(const struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->rx == RX_BOUNDED)
+		return !epoch_overlap(epoch, link);
+	if (epoch->shared_offsets)
+		return !link->rx_frozen;
+	return !link->consumed || (epoch->stop_delivered && epoch->done.consumed == link->consumed);
+}
+
+static void advance_escape(struct epoch *epoch, const struct link_view *link)
+{
+	bool unwatched = epoch->patience >= PATIENCE_UNWATCHED;
+
+	if (!epoch->patience || !has_readers(epoch) || !epoch_is_tx_done(epoch) || is_stranded(epoch))
+		return;
+	if (epoch->rx == RX_DONE || epoch->escape == ESCAPE_EXACT)
+		return;
+	if (replay_will_be_exact(epoch, link))
+		epoch->escape = ESCAPE_EXACT;
+	else if (unwatched)
+		doom(epoch, FATE_RESETTING);
+	else if (epoch->rx != RX_BOUNDED && !epoch->shared_offsets)
+		epoch->escape = ESCAPE_FENCED;
+}
+
+static void advance(struct epoch *epoch, const struct link_view *link)
+{
+	follow_link_and_peer(epoch, link);
+	advance_tx(epoch);
+	advance_rx(epoch, link);
+	advance_escape(epoch, link);
+	epoch->mine.reason = epoch->reason;
+}
+
+/* Actions. */
+
+enum ownership epoch_ownership(const struct epoch *epoch, const struct link_view *link)
+{
+	bool replaying = epoch->tx >= TX_FROZEN && epoch->mine.from != epoch->replay_end;
+	bool overlapping = link->rx_frozen || (epoch->incoming.known && epoch->incoming.from != epoch->incoming.to);
+
+	if (epoch->escape && !epoch_is_broken(epoch) && epoch->done.fence == epoch_wants_fence(epoch))
+		return OWNERSHIP_NONE;
+	if (epoch->done.ownership != OWNERSHIP_SAFE || replaying)
+		return epoch->done.ownership == OWNERSHIP_NONE && epoch->escape ? OWNERSHIP_NONE : OWNERSHIP_HAZARD;
+	return overlapping && link->received ? OWNERSHIP_HAZARD : OWNERSHIP_SAFE;
+}
+
+uint64_t epoch_landing(const struct epoch *epoch)
+{
+	uint64_t end = epoch->theirs.start + (epoch->incoming.to - epoch->incoming.from);
+
+	return end > epoch->anchor_read ? end - epoch->anchor_read : 0;
+}
+
+bool epoch_wants_fence(const struct epoch *epoch)
+{
+	return epoch->escape == ESCAPE_FENCED && epoch->rx < RX_BOUNDED && !epoch_is_broken(epoch);
+}
+
+/* The anchor's own shutdown waits for the hand-back, or it would refuse a replay. */
+unsigned epoch_shutdowns(const struct epoch *epoch)
+{
+	unsigned possible = 0;
+
+	if (epoch->rx == RX_DONE)
+		possible |= BIT(RX);
+	if (epoch_is_tx_done(epoch) && !epoch_is_broken(epoch))
+		possible |= BIT(TX);
+	return epoch->shutdowns_asked & ~epoch->done.shutdowns & possible;
+}
+
+/* TCP resets a connection that is closed with bytes unread, and the kernel does not see those on the link. */
+bool epoch_resets_at_close(const struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->closing != CLOSING_AT_EXIT && epoch->closing != CLOSING_ORDERLY)
+		return false;
+	return epoch_is_broken(epoch) || !epoch_is_tx_done(epoch) || (unread(link) && epoch->rx != RX_DONE);
+}
+
+static unsigned due_to_upgrade(const struct epoch *epoch, const struct link_view *link)
+{
+	unsigned actions = 0;
+
+	if (epoch->contact != CONTACT_GREETED || epoch->urgency || link->state != LINK_UP)
+		return 0;
+	if (epoch->rx == RX_ON_ANCHOR)
+		actions |= BIT(ACTION_COUNT_READ);
+	if (epoch->tx == TX_ON_ANCHOR && heard(epoch, NOTICE_READY) && !is_tx_leaving(epoch))
+		actions |= BIT(ACTION_COUNT_WRITTEN);
+	return actions;
+}
+
+static unsigned due_for_tx(const struct epoch *epoch)
+{
+	if (epoch->tx < TX_FROZEN)
+		return is_tx_leaving(epoch) ? BIT(ACTION_FREEZE_TX) : 0;
+	if (epoch->tx == TX_FROZEN)
+		return BIT(ACTION_CLAIM_REPLAY);
+	return epoch->tx == TX_REPLAYING ? BIT(ACTION_REPLAY) : 0;
+}
+
+/*
+ * On shared offsets the reader only stops the writer, and goes on telling it what it consumes, so that a replay that is
+ * long in coming repeats nothing. It fixes the residue itself when there is none, or nobody else to do it.
+ */
+static unsigned due_to_freeze_rx(const struct epoch *epoch, const struct link_view *link)
+{
+	if (!epoch->shared_offsets || link->state != LINK_UP || epoch->incoming.known || epoch->rx >= RX_SALVAGING)
+		return 0;
+	if (!link->rx_sealed)
+		return epoch->urgency ? BIT(ACTION_SEAL_RX) : 0;
+	return !unread(link) || link->rx_frozen || no_replay_will_come(epoch) ? BIT(ACTION_FREEZE_RX) : 0;
+}
+
+static unsigned due_for_replay_in(const struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->rx != RX_BOUNDED || epoch->fate >= FATE_RESETTING)
+		return 0;
+	if (no_replay_will_come(epoch) && !epoch_knows_end(epoch) && !epoch_is_broken(epoch))
+		return BIT(ACTION_CLAIM_SALVAGE);
+	/* Until the writer has claimed its replay, what the anchor brings may be from the heir of a dead one. */
+	if (epoch_overlap(epoch, link))
+		return heard(epoch, NOTICE_REPLAYING) ? BIT(ACTION_DISCARD) : 0;
+	return anchor_suffices(epoch, link) ? BIT(ACTION_CHECK_LANDING) : 0;
+}
+
+/* The link is about to go, with something on it that the anchor does not know. */
+static unsigned due_when_stranded(const struct epoch *epoch, const struct link_view *link)
+{
+	bool has_bytes = epoch->rx != RX_DONE && unread(link) && !epoch->escape;
+
+	if (!must_give_up_link(epoch) || !has_readers(epoch))
+		return 0;
+	if (epoch->fate == FATE_RESET)
+		return epoch->error ? BIT(ACTION_REFILL) : 0;
+	return epoch_is_broken(epoch) && !has_bytes ? BIT(ACTION_RESET) : BIT(ACTION_REFILL);
+}
+
+static bool must_reset(const struct epoch *epoch)
+{
+	if (epoch->fate == FATE_RESET)
+		return false;
+	/* The reset goes ahead of our notice, or the peer's replay would take the error off the peer's anchor. */
+	if (epoch->fate == FATE_RESETTING || epoch->closing == CLOSING_ABRUPTLY)
+		return true;
+	return epoch->patience >= PATIENCE_UNWATCHED && !epoch_is_tx_done(epoch);
+}
+
+static bool may_end(const struct epoch *epoch, const struct link_view *link)
+{
+	if (!epoch_is_tx_done(epoch))
+		return false;
+	if ((epoch->fate == FATE_RESET || (epoch->rx == RX_DONE && !epoch_is_broken(epoch))) && !epoch->error)
+		return true;
+	if (has_readers(epoch))
+		return epoch->patience == PATIENCE_ABANDONED && epoch->escape && !is_stranded(epoch);
+	/* A closed anchor waits only to swallow bytes that the program has had, which would otherwise cause a reset. */
+	return !link->consumed || unread(link) || is_stranded(epoch) || epoch->patience;
+}
+
+static unsigned due(const struct epoch *epoch, const struct link_view *link)
+{
+	unsigned actions = due_to_upgrade(epoch, link) | due_for_tx(epoch) | due_to_freeze_rx(epoch, link) |
+			   due_for_replay_in(epoch, link) | due_when_stranded(epoch, link);
+
+	if (epoch->done.ownership != epoch_ownership(epoch, link))
+		actions |= BIT(ACTION_PUBLISH_OWNERSHIP);
+	if (epoch->done.fence != epoch_wants_fence(epoch))
+		actions |= BIT(ACTION_FENCE);
+	if (must_reset(epoch))
+		actions |= BIT(ACTION_RESET);
+	if (epoch->done.flags != epoch->mine.flags || epoch->done.consumed != epoch->mine.consumed)
+		actions |= BIT(ACTION_TELL);
+	if (epoch_shutdowns(epoch))
+		actions |= BIT(ACTION_SHUT_DOWN);
+	if (epoch->done.reset_at_close != epoch_resets_at_close(epoch, link))
+		actions |= BIT(ACTION_PREPARE_CLOSE);
+	if (epoch->urgency == URGENCY_QUIET && can_stay_alone(epoch) && epoch_is_tx_done(epoch) &&
+	    !epoch->done.detached)
+		actions |= BIT(ACTION_DETACH);
+	if (may_end(epoch, link))
+		actions |= BIT(ACTION_END);
+	return actions;
+}
+
+struct epoch epoch_new(bool shared_offsets)
+{
+	return (struct epoch){ .shared_offsets = shared_offsets,
+			       .done.ownership = shared_offsets ? OWNERSHIP_SAFE : OWNERSHIP_HAZARD };
+}
+
+unsigned epoch_apply(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
+{
+	check(link->acked <= link->written && link->written - link->acked <= link->window);
+	check(link->consumed <= link->received && unread(link) <= link->window);
+	take_event(epoch, event, link);
+	advance(epoch, link);
+	check(epoch->tx < TX_FROZEN || (epoch->mine.from <= epoch->replayed && epoch->replayed <= epoch->replay_end));
+	return due(epoch, link);
+}
+
+/* The program's calls. */
+
+enum route epoch_route(const struct epoch *epoch, const struct link_view *link, enum direction direction)
+{
+	if (epoch_is_broken(epoch) || epoch->error)
+		return ROUTE_CAREFUL;
+	if (direction == TX) {
+		if (epoch->tx == TX_ON_ANCHOR || epoch_is_tx_done(epoch))
+			return ROUTE_KERNEL;
+		return epoch->tx == TX_ON_LINK && !is_tx_leaving(epoch) ? ROUTE_LINK : ROUTE_CAREFUL;
+	}
+	if (epoch->rx == RX_ON_ANCHOR || epoch->rx == RX_DONE)
+		return ROUTE_KERNEL;
+	if (epoch->rx == RX_ON_LINK && !epoch->urgency && !link->rx_sealed && !link->rx_frozen &&
+	    epoch->anchor_read == epoch->theirs.start)
+		return ROUTE_LINK;
+	return ROUTE_CAREFUL;
+}
+
+/* After an escape, a byte may be taken from the link only if the writer is sure to learn of it before its replay. */
+static bool may_consume(const struct epoch *epoch, const struct link_view *link)
+{
+	return !epoch->escape || epoch->rx == RX_SALVAGING ||
+	       (epoch->shared_offsets && epoch->rx < RX_BOUNDED && !link->rx_frozen);
+}
+
+struct read_plan epoch_plan(const struct epoch *epoch, const struct link_view *link)
+{
+	uint64_t position = anchor_position(epoch), overlap = epoch_overlap(epoch, link);
+
+	if (epoch->rx == RX_DONE || !heard(epoch, NOTICE_STARTED))
+		return (struct read_plan){ READ_ANCHOR, UINT64_MAX };
+	if (!is_past_start(epoch))
+		return (struct read_plan){ READ_ANCHOR, epoch->theirs.start - epoch->anchor_read };
+	if (unread(link) && position <= link->consumed)
+		return may_consume(epoch, link) ? (struct read_plan){ READ_LINK, unread(link) }
+						: (struct read_plan){ READ_NOTHING, 0 };
+	if (overlap)
+		return (struct read_plan){ READ_DISCARD, overlap };
+	if (epoch->rx >= RX_BOUNDED || position > link->consumed)
+		return (struct read_plan){ READ_ANCHOR, UINT64_MAX };
+	return (struct read_plan){ READ_NOTHING, 0 };
+}
+
+/* Reasons. */
+
+bool epoch_blames_transport(unsigned reason)
+{
+	return reason == REASON_NO_LIBFABRIC || reason == REASON_NO_PROVIDER || reason == REASON_MEMLOCK ||
+	       reason == REASON_LINK_FAILED;
+}
+
+enum reason epoch_peers_reason(unsigned reason)
+{
+	bool mutual = epoch_blames_transport(reason) || reason == REASON_NO_TRANSPORT || reason == REASON_SLOW_READER ||
+		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
+		      reason == REASON_VERSION || reason == REASON_UPGRADING;
+
+	return mutual ? reason : REASON_PEER_LEFT;
+}
+
+enum reason epoch_final_reason(const struct epoch *epoch)
+{
+	/* The link shows that the peer has left before its notice says why. */
+	if ((epoch->reason == REASON_LINK_FAILED || epoch->reason == REASON_PEER_LEFT) && epoch->theirs.reason)
+		return epoch_peers_reason(epoch->theirs.reason);
+	return epoch->reason ?: REASON_CLOSED;
+}

@@ -1,0 +1,140 @@
+#include "rstream/stream/counters.h"
+
+#include <string.h>
+
+#include "rstream/base/clock.h"
+
+/* Offsets in the kernel's tcp_info, of which glibc's is only the beginning. */
+enum { LAST_DATA_SENT = 44, LAST_DATA_RECEIVED = 52, LAST_ACK_RECEIVED = 56 };
+enum { BYTES_ACKED = 120, BYTES_RECEIVED = 128, BYTES_NOT_SENT = 144, BYTES_SENT = 200, INFO_SIZE = 208 };
+
+static const uint64_t RECENT = 100 * MILLISECOND;
+
+static void start_ticking(struct job *job);
+static void tick(struct timer *timer);
+
+_Atomic uint64_t recent_time;
+static _Atomic bool used;
+static struct job job = { .run = start_ticking };
+static struct timer timer = { .fire = tick };
+
+static uint64_t even_now(void)
+{
+	return clock_now() & ~UINT64_C(1);
+}
+
+static void start_ticking(struct job *unused)
+{
+	(void)unused;
+	loop_schedule(&timer, clock_now() + RECENT);
+}
+
+static void tick(struct timer *unused)
+{
+	(void)unused;
+	if (!atomic_exchange(&used, false)) {
+		recent_time = 0;
+		return;
+	}
+	recent_time = even_now();
+	start_ticking(NULL);
+}
+
+void counters_note_use(struct stream *stream, enum direction direction)
+{
+	uint64_t now = recent_time;
+
+	if (!now) {
+		now = even_now();
+		if (stream->enrolled) {
+			recent_time = now;
+			loop_post(&job);
+		}
+	}
+	if (!load_relaxed(&used))
+		used = true;
+	stream->used_at[direction] = now;
+	if (direction == TX && stream->timers.dormant) {
+		stream->timers.dormant = false;
+		stream_post(stream);
+	}
+}
+
+/* TCP does not count what the peer's receive buffer holds, for which half of the window stands. */
+uint64_t counters_queued(struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+
+	if (!link || epoch_is_tx_done(epoch))
+		return 0;
+	if (epoch->tx >= TX_FROZEN)
+		return epoch->replay_end - epoch->replayed;
+	link->ops->refresh_tx(link);
+	return most(link->written - link->acked, link->window / 2) - link->window / 2;
+}
+
+/* Bytes that only the link has carried. */
+static uint64_t link_bytes(struct stream *stream, enum direction direction)
+{
+	const struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+	uint64_t past = stream->link_bytes[direction];
+
+	if (!link)
+		return past;
+	if (direction == RX)
+		return past + (epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->received);
+	return past + (epoch->tx >= TX_FROZEN ? epoch->mine.from : link->written - counters_queued(stream));
+}
+
+static uint64_t add(uint8_t *info, size_t offset, size_t size, uint64_t more, uint64_t lowest)
+{
+	uint64_t value = 0;
+
+	memcpy(&value, info + offset, size);
+	value = most(value + more, lowest);
+	memcpy(info + offset, &value, size);
+	return value;
+}
+
+static void shorten_idle_time(uint8_t *info, size_t offset, uint64_t used_at)
+{
+	uint32_t idle;
+
+	if (used_at <= 1)
+		return;
+	memcpy(&idle, info + offset, sizeof idle);
+	idle = least(idle, (clock_now() - (used_at & ~UINT64_C(1))) / MILLISECOND);
+	memcpy(info + offset, &idle, sizeof idle);
+}
+
+void counters_add_link(struct stream *stream, void *answer, size_t length)
+{
+	uint8_t info[INFO_SIZE] = { 0 };
+
+	length = least(length, sizeof info);
+	memcpy(info, answer, length);
+	if (stream->link) {
+		uint64_t known = stream->link->received;
+
+		stream->link->ops->refresh_rx(stream->link);
+		if (stream->link->received != known)
+			counters_note_use(stream, RX);
+	}
+	stream->shown_bytes[TX] = add(info, BYTES_ACKED, 8, link_bytes(stream, TX), stream->shown_bytes[TX]);
+	stream->shown_bytes[RX] = add(info, BYTES_RECEIVED, 8, link_bytes(stream, RX), stream->shown_bytes[RX]);
+	add(info, BYTES_SENT, 8, link_bytes(stream, TX), 0);
+	add(info, BYTES_NOT_SENT, 4, counters_queued(stream), 0);
+	shorten_idle_time(info, LAST_DATA_SENT, stream->used_at[TX]);
+	shorten_idle_time(info, LAST_DATA_RECEIVED, stream->used_at[RX]);
+	shorten_idle_time(info, LAST_ACK_RECEIVED, most(stream->used_at[RX], stream->used_at[TX]));
+	memcpy(answer, info, length);
+}
+
+void counters_forget(void)
+{
+	recent_time = 0;
+	job.posted = false;
+	timer.slot = 0;
+}
