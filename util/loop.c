@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
@@ -92,7 +93,8 @@ static void set_clock(struct loop *loop, uint64_t deadline)
 	if (deadline != NO_DEADLINE)
 		when.it_value = (struct timespec){ deadline / SECOND, deadline % SECOND };
 	loop->clock_deadline = deadline;
-	timerfd_settime(loop->clock.fd, TFD_TIMER_ABSTIME, &when, NULL);
+	/* Not libc's function, which a library that fakes the time would shift. */
+	syscall(SYS_timerfd_settime, loop->clock.fd, TFD_TIMER_ABSTIME, &when, NULL);
 }
 
 static uint64_t clock_wanted(const struct loop *loop)

@@ -6,8 +6,11 @@
 #include "util/object.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 struct wait_set {
@@ -17,14 +20,8 @@ struct wait_set {
 
 static void waiter_init(struct waiter *waiter, struct fabric *fabric)
 {
-	pthread_condattr_t attributes;
-
 	*waiter = (struct waiter){ .fabric = fabric, .event_fd = -1, .epoll_fd = -1 };
 	list_init(&waiter->sources);
-	pthread_condattr_init(&attributes);
-	pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
-	pthread_cond_init(&waiter->changed, &attributes);
-	pthread_condattr_destroy(&attributes);
 }
 
 static void waiter_destroy(struct waiter *waiter)
@@ -33,7 +30,6 @@ static void waiter_destroy(struct waiter *waiter)
 		close(waiter->epoll_fd);
 	if (waiter->event_fd >= 0)
 		close(waiter->event_fd);
-	pthread_cond_destroy(&waiter->changed);
 }
 
 static int need_event_fd(struct waiter *waiter)
@@ -65,10 +61,17 @@ static int need_epoll_fd(struct waiter *waiter)
 	return 0;
 }
 
+static void wake_followers(struct waiter *waiter)
+{
+	if (!waiter->followers)
+		return;
+	waiter->changed++;
+	syscall(SYS_futex, &waiter->changed, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
 void waiter_ring(struct waiter *waiter)
 {
-	if (waiter->followers)
-		pthread_cond_broadcast(&waiter->changed);
+	wake_followers(waiter);
 	waiter->rung = true;
 	if (waiter->written || (!waiter->polling && waiter->epoll_fd < 0))
 		return;
@@ -89,15 +92,15 @@ static bool arm(struct waiter *waiter)
 	return true;
 }
 
-static void follow(struct waiter *waiter, uint64_t deadline)
+static void follow(struct waiter *waiter, uint64_t duration)
 {
-	struct timespec until = { deadline / SECOND, deadline % SECOND };
+	struct timespec timeout = { duration / SECOND, duration % SECOND };
+	uint32_t seen = waiter->changed;
 
 	waiter->followers++;
-	if (deadline == NO_DEADLINE)
-		pthread_cond_wait(&waiter->changed, &waiter->fabric->loop.lock);
-	else
-		pthread_cond_timedwait(&waiter->changed, &waiter->fabric->loop.lock, &until);
+	loop_unlock_lazily(&waiter->fabric->loop);
+	syscall(SYS_futex, &waiter->changed, FUTEX_WAIT_PRIVATE, seen, duration == NO_DEADLINE ? NULL : &timeout);
+	loop_lock(&waiter->fabric->loop);
 	waiter->followers--;
 }
 
@@ -117,8 +120,7 @@ static int sleep_on_descriptors(struct waiter *waiter, uint64_t duration)
 		error = -errno;
 	loop_lock(loop);
 	waiter->polling = false;
-	if (waiter->followers)
-		pthread_cond_broadcast(&waiter->changed);
+	wake_followers(waiter);
 	return error;
 }
 
@@ -148,7 +150,7 @@ int waiter_block(struct waiter *waiter, int timeout, bool (*done)(void *argument
 			loop_unlock(loop);
 			loop_lock(loop);
 		} else if (waiter->polling) {
-			follow(waiter, deadline);
+			follow(waiter, timeout < 0 ? NO_DEADLINE : deadline - now);
 		} else {
 			error = sleep_on_descriptors(waiter, timeout < 0 ? NO_DEADLINE : deadline - now);
 		}

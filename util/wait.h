@@ -13,7 +13,7 @@ struct waiter {
 	bool rung, written; /* event_fd is written only once somebody could notice */
 	bool polling; /* one thread sleeps on the descriptors; the others wait for `changed` */
 	unsigned followers;
-	pthread_cond_t changed;
+	uint32_t changed; /* a futex, whose timeouts go by the kernel's clock even if the program fakes the time */
 	struct list sources;
 };
 
