@@ -1,6 +1,6 @@
 /* A port on another provider's FI_EP_DGRAM endpoint. */
 #include "rxd/session.h"
-#include "util/place.h"
+#include "util/wire/place.h"
 
 #include <errno.h>
 #include <rdma/fi_cm.h>
@@ -19,14 +19,14 @@ enum {
 };
 
 /* A registered buffer, with the carrier's prefix in front of the packet. */
-struct slot {
+struct carrier_buffer {
 	struct fi_context2 context;
 	struct list link;
 	uint8_t *bytes;
 };
 
 struct carrier_port {
-	struct port port;
+	struct rxd_port port;
 	struct fi_info *info;
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
@@ -34,15 +34,15 @@ struct carrier_port {
 	struct fid_cq *sends, *receives;
 	struct fid_mr *region;
 	struct fid_ep *endpoint;
-	struct watch watch;
-	struct timer again; /* for work that the carrier's descriptor will not announce */
+	struct fd_watch watch;
+	struct loop_timer again; /* for work that the carrier's descriptor will not announce */
 	size_t prefix, send_prefix, packet_size;
 	uint8_t *memory;
-	struct slot slots[2 * SLOT_LIMIT];
+	struct carrier_buffer slots[2 * SLOT_LIMIT];
 	struct list free_slots, unposted;
 };
 
-static struct carrier_port *from_port(struct port *port)
+static struct carrier_port *from_port(struct rxd_port *port)
 {
 	return owner_of(port, struct carrier_port, port);
 }
@@ -52,14 +52,14 @@ static bool is_ip(uint32_t format)
 	return format == FI_SOCKADDR || format == FI_SOCKADDR_IN || format == FI_SOCKADDR_IN6;
 }
 
-static bool from_carrier(union address *address, uint32_t format, const void *name, size_t length)
+static bool from_carrier(union inet_address *address, uint32_t format, const void *name, size_t length)
 {
 	return is_ip(format) ? address_import(address, name, length) : address_wrap(address, name, length);
 }
 
 static bool to_carrier(const void *bytes, size_t length, void **name, size_t *name_length, uint32_t *format)
 {
-	union address address;
+	union inet_address address;
 	bool foreign;
 
 	if (!bytes)
@@ -116,7 +116,7 @@ int carrier_find_places(const char *carrier, const struct query *query, struct p
 		return error;
 	places->count = 0;
 	for (const struct fi_info *info = infos; info && places->count < PLACE_LIMIT; info = info->next) {
-		struct place *place = &places->list[places->count];
+		struct local_place *place = &places->list[places->count];
 
 		from_carrier(&place->destination, info->addr_format, info->dest_addr, info->dest_addrlen);
 		snprintf(place->fabric, sizeof(place->fabric), "%s", info->fabric_attr->name);
@@ -135,7 +135,7 @@ static void *descriptor_of(const struct carrier_port *carrier)
 static void post_receives(struct carrier_port *carrier)
 {
 	list_for_each(node, &carrier->unposted) {
-		struct slot *slot = owner_of(node, struct slot, link);
+		struct carrier_buffer *slot = owner_of(node, struct carrier_buffer, link);
 
 		if (fi_recv(carrier->endpoint, slot->bytes, carrier->prefix + carrier->packet_size,
 			    descriptor_of(carrier), FI_ADDR_UNSPEC, &slot->context))
@@ -164,7 +164,7 @@ static bool receive_batch(struct carrier_port *carrier)
 	uint64_t now = loop_now();
 
 	for (ssize_t i = 0; i < count; i++) {
-		struct slot *slot = entries[i].op_context;
+		struct carrier_buffer *slot = entries[i].op_context;
 		size_t length = entries[i].len - carrier->prefix;
 
 		if (length <= carrier->packet_size)
@@ -176,7 +176,7 @@ static bool receive_batch(struct carrier_port *carrier)
 }
 
 /* The carrier's descriptor is left armed, since any caller may sleep next. */
-static void ready(struct watch *watch, uint32_t events)
+static void ready(struct fd_watch *watch, uint32_t events)
 {
 	struct carrier_port *carrier = owner_of(watch, struct carrier_port, watch);
 	struct fid *queue = &carrier->receives->fid;
@@ -190,7 +190,7 @@ static void ready(struct watch *watch, uint32_t events)
 			    loop_now() + (armed ? MILLISECOND : 1));
 }
 
-static void look_again(struct timer *timer)
+static void look_again(struct loop_timer *timer)
 {
 	ready(&owner_of(timer, struct carrier_port, again)->watch, EPOLLIN);
 }
@@ -202,12 +202,12 @@ static void reap_sends(struct carrier_port *carrier)
 
 	while ((count = read_queue(carrier->sends, entries)))
 		for (ssize_t i = 0; i < count; i++)
-			list_append(&carrier->free_slots, &((struct slot *)entries[i].op_context)->link);
+			list_append(&carrier->free_slots, &((struct carrier_buffer *)entries[i].op_context)->link);
 }
 
-static bool send_one(struct carrier_port *carrier, const struct route *route, const struct iovec *packet)
+static bool send_one(struct carrier_port *carrier, const struct rxd_route *route, const struct iovec *packet)
 {
-	struct slot *slot = owner_of(carrier->free_slots.next, struct slot, link);
+	struct carrier_buffer *slot = owner_of(carrier->free_slots.next, struct carrier_buffer, link);
 
 	if (list_empty(&carrier->free_slots) || packet->iov_len > carrier->packet_size)
 		return false;
@@ -219,7 +219,7 @@ static bool send_one(struct carrier_port *carrier, const struct route *route, co
 	return true;
 }
 
-static void send_packets(struct port *port, struct route *route, const struct iovec *packets, unsigned count)
+static void send_packets(struct rxd_port *port, struct rxd_route *route, const struct iovec *packets, unsigned count)
 {
 	struct carrier_port *carrier = from_port(port);
 
@@ -232,10 +232,10 @@ static void send_packets(struct port *port, struct route *route, const struct io
 	}
 }
 
-static int open_route(struct port *port, struct route *route, union address *local)
+static int open_route(struct rxd_port *port, struct rxd_route *route, union inet_address *local)
 {
 	struct carrier_port *carrier = from_port(port);
-	const union address *peer = &route->peer;
+	const union inet_address *peer = &route->peer;
 	bool foreign = peer->any.sa_family == AF_FOREIGN;
 
 	if (peer->any.sa_family != port->local.any.sa_family ||
@@ -253,13 +253,13 @@ static int open_route(struct port *port, struct route *route, union address *loc
 	return 0;
 }
 
-static void close_route(struct port *port, struct route *route)
+static void close_route(struct rxd_port *port, struct rxd_route *route)
 {
 	reap_sends(from_port(port));
 	fi_av_remove(from_port(port)->vector, &route->handle, 1, 0);
 }
 
-static void close_port(struct port *port)
+static void close_port(struct rxd_port *port)
 {
 	struct carrier_port *carrier = from_port(port);
 	/* Each of these starts with its fid. */
@@ -299,7 +299,7 @@ static int open_endpoint(struct carrier_port *carrier)
 
 static int learn_name(struct carrier_port *carrier)
 {
-	union address name;
+	union inet_address name;
 	size_t length = sizeof(name);
 	int error = fi_getname(&carrier->endpoint->fid, &name, &length);
 
@@ -342,7 +342,7 @@ static int make_slots(struct carrier_port *carrier)
 			 &carrier->region, NULL);
 }
 
-int carrier_port_open(struct rxd_network *network, const union address *local, struct port **result)
+int carrier_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result)
 {
 	struct fi_info wanted = { .src_addr = (void *)local, .src_addrlen = sizeof(*local) };
 	struct carrier_port *carrier = calloc(1, sizeof(*carrier));
@@ -350,7 +350,7 @@ int carrier_port_open(struct rxd_network *network, const union address *local, s
 
 	if (!carrier)
 		return -FI_ENOMEM;
-	carrier->port = (struct port){ .ops = &port_ops, .network = network };
+	carrier->port = (struct rxd_port){ .ops = &port_ops, .network = network };
 	carrier->watch.ready = ready;
 	carrier->again.expired = look_again;
 	list_init(&carrier->free_slots);

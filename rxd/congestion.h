@@ -1,7 +1,7 @@
 /* The round-trip estimate and the congestion window. Times are in nanoseconds and sizes in bytes. */
 #pragma once
 
-#include "util/loop.h"
+#include "util/base/loop.h"
 
 #define TIMEOUT_MINIMUM MILLISECOND
 #define TIMEOUT_LIMIT (4 * SECOND)

@@ -28,7 +28,7 @@ static void init(struct flow *flow, const struct flow_options *options, enum flo
 }
 
 /* The window is no larger than one packet's bitmap can describe. */
-static void agree(struct flow *flow, const struct packet *packet, const struct greeting *peer)
+static void agree(struct flow *flow, const struct packet *packet, const struct rxd_greeting *peer)
 {
 	struct sender *sender = &flow->sender;
 	size_t packet_size = smaller(flow->local.packet_size, peer->packet_size);
@@ -49,7 +49,7 @@ void flow_call(struct flow *flow, const struct flow_options *options, uint64_t n
 }
 
 void flow_answer(struct flow *flow, const struct flow_options *options, const struct packet *hello,
-		 const struct greeting *greeting, uint64_t now)
+		 const struct rxd_greeting *greeting, uint64_t now)
 {
 	init(flow, options, FLOW_ANSWERING, now);
 	agree(flow, hello, greeting);
@@ -115,7 +115,7 @@ static void open_flow(struct flow *flow, uint64_t now)
 
 static void take_greeting(struct flow *flow, const struct packet *packet, uint64_t now)
 {
-	struct greeting greeting;
+	struct rxd_greeting greeting;
 
 	if (packet->type == PACKET_HELLO && flow->state == FLOW_ANSWERING)
 		flow->greeting_due = true;

@@ -8,7 +8,7 @@
 #include "rxd/sender.h"
 
 struct flow_options {
-	struct greeting greeting; /* this end's identifier, name and limits */
+	struct rxd_greeting greeting; /* this end's identifier, name and limits */
 	size_t capacity;
 	unsigned retries;
 	struct segment_pools *pools;
@@ -24,7 +24,7 @@ enum flow_state {
 struct flow {
 	enum flow_state state;
 	int error; /* negative */
-	struct greeting local;
+	struct rxd_greeting local;
 	uint64_t peer_identifier;
 	struct sender sender;
 	struct receiver receiver;
@@ -43,7 +43,7 @@ enum { FLOW_SCRATCH_SIZE = PACKET_HEADER_SIZE + BITMAP_LIMIT };
 
 void flow_call(struct flow *flow, const struct flow_options *options, uint64_t now);
 void flow_answer(struct flow *flow, const struct flow_options *options, const struct packet *hello,
-		 const struct greeting *greeting, uint64_t now);
+		 const struct rxd_greeting *greeting, uint64_t now);
 void flow_destroy(struct flow *flow);
 void flow_fail(struct flow *flow, int error);
 /* For a path that turns out narrower. Segments that exist already keep their size. */

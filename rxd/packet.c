@@ -1,6 +1,6 @@
 #include "rxd/packet.h"
 
-#include "util/bytes.h"
+#include "util/base/bytes.h"
 
 enum { PACKET_MARK = 0xfb };
 
@@ -54,7 +54,7 @@ bool packet_decode(struct packet *packet, const uint8_t *bytes, size_t length)
 	return !(packet->flags & ~PACKET_ACK_NOW) && body_fits(packet);
 }
 
-void greeting_encode(const struct greeting *greeting, uint8_t body[GREETING_SIZE])
+void greeting_encode(const struct rxd_greeting *greeting, uint8_t body[GREETING_SIZE])
 {
 	store64(body, greeting->identifier);
 	store32(body + 8, greeting->packet_size);
@@ -62,7 +62,7 @@ void greeting_encode(const struct greeting *greeting, uint8_t body[GREETING_SIZE
 	address_encode(&greeting->name, body + 16);
 }
 
-bool greeting_decode(struct greeting *greeting, const struct packet *packet)
+bool greeting_decode(struct rxd_greeting *greeting, const struct packet *packet)
 {
 	greeting->identifier = load64(packet->body);
 	greeting->packet_size = load32(packet->body + 8);

@@ -1,7 +1,7 @@
 /* The datagrams of fabsock_rxd (docs/formats/rxd-packets.md). */
 #pragma once
 
-#include "util/address.h"
+#include "util/base/address.h"
 
 #include <stddef.h>
 
@@ -31,17 +31,17 @@ struct packet {
 };
 
 /* The body of a hello or a welcome. */
-struct greeting {
+struct rxd_greeting {
 	uint64_t identifier;
 	uint32_t packet_size, window;
-	union address name; /* for carriers that do not tell who sent a datagram */
+	union inet_address name; /* for carriers that do not tell who sent a datagram */
 };
 
 void packet_encode(const struct packet *packet, uint8_t header[PACKET_HEADER_SIZE]);
 /* The body stays in `bytes`. */
 bool packet_decode(struct packet *packet, const uint8_t *bytes, size_t length);
-void greeting_encode(const struct greeting *greeting, uint8_t body[GREETING_SIZE]);
-bool greeting_decode(struct greeting *greeting, const struct packet *packet);
+void greeting_encode(const struct rxd_greeting *greeting, uint8_t body[GREETING_SIZE]);
+bool greeting_decode(struct rxd_greeting *greeting, const struct packet *packet);
 
 /* About what a packet takes of a socket's receive buffer. */
 static inline size_t packet_cost(size_t body_length)

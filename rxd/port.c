@@ -1,14 +1,14 @@
 #include "rxd/port.h"
 
-#include "util/place.h"
+#include "util/wire/place.h"
 
 #include <errno.h>
 
 enum { IPV4_OVERHEAD = 20 + 8, IPV6_OVERHEAD = 40 + 8, SAFE_MTU = 1280 };
 
-size_t port_path_size(const union address *peer, union address *local)
+size_t port_path_size(const union inet_address *peer, union inet_address *local)
 {
-	union address source;
+	union inet_address source;
 	int mtu;
 
 	if (place_route(peer, &source, &mtu)) {
@@ -22,7 +22,7 @@ size_t port_path_size(const union address *peer, union address *local)
 
 static void retire(struct task *task)
 {
-	struct port *port = owner_of(task, struct port, retire);
+	struct rxd_port *port = owner_of(task, struct rxd_port, retire);
 
 	if (port->users)
 		return;
@@ -30,16 +30,16 @@ static void retire(struct task *task)
 	port->ops->close(port);
 }
 
-void port_release(struct port *port)
+void port_release(struct rxd_port *port)
 {
 	if (!--port->users)
 		task_schedule(port->network->network.loop, &port->retire);
 }
 
-static struct port *find_port(struct rxd_network *network, const union address *local, bool calling)
+static struct rxd_port *find_port(struct rxd_network *network, const union inet_address *local, bool calling)
 {
 	list_for_each(node, &network->ports) {
-		struct port *port = owner_of(node, struct port, link);
+		struct rxd_port *port = owner_of(node, struct rxd_port, link);
 
 		if (address_equal(&port->local, local) ||
 		    (calling && port->for_calls && address_equal(&port->asked, local)))
@@ -49,9 +49,10 @@ static struct port *find_port(struct rxd_network *network, const union address *
 }
 
 /* A port outlives its listener while connections use it, so a listener may find its address already open. */
-static int take_port(struct rxd_network *network, const union address *local, bool calling, struct port **result)
+static int take_port(struct rxd_network *network, const union inet_address *local, bool calling,
+		     struct rxd_port **result)
 {
-	struct port *port = find_port(network, local, calling);
+	struct rxd_port *port = find_port(network, local, calling);
 
 	if (!port) {
 		int error = (*network->settings.carrier ? carrier_port_open : udp_port_open)(network, local, &port);
@@ -70,39 +71,41 @@ static int take_port(struct rxd_network *network, const union address *local, bo
 	return 0;
 }
 
-int port_for_call(struct rxd_network *network, const union address *local, struct listener *home, struct port **port)
+int port_for_call(struct rxd_network *network, const union inet_address *local, struct transport_listener *home,
+		  struct rxd_port **port)
 {
 	if (!home)
 		return take_port(network, local, true, port);
-	*port = owner_of(home, struct port, listener);
+	*port = owner_of(home, struct rxd_port, listener);
 	(*port)->users++;
 	return 0;
 }
 
-static int start_listening(struct listener *listener, int backlog)
+static int start_listening(struct transport_listener *listener, int backlog)
 {
 	(void)backlog;
-	owner_of(listener, struct port, listener)->listening = true;
+	owner_of(listener, struct rxd_port, listener)->listening = true;
 	return 0;
 }
 
-static void close_listener(struct listener *listener)
+static void close_listener(struct transport_listener *listener)
 {
-	struct port *port = owner_of(listener, struct port, listener);
+	struct rxd_port *port = owner_of(listener, struct rxd_port, listener);
 
 	port->bound = port->listening = false;
 	port_release(port);
 }
 
-int port_bind(struct network *network, const union address *local, struct listener **listener)
+int port_bind(struct transport_network *network, const union inet_address *local, struct transport_listener **listener)
 {
-	struct port *port;
+	struct rxd_port *port;
 	int error = take_port(rxd_network_of(network), local, false, &port);
 
 	if (error)
 		return error;
 	port->bound = true;
-	port->listener = (struct listener){ .local = port->local, .listen = start_listening, .close = close_listener };
+	port->listener =
+		(struct transport_listener){ .local = port->local, .listen = start_listening, .close = close_listener };
 	*listener = &port->listener;
 	return 0;
 }

@@ -3,8 +3,8 @@
 
 #include "rxd/segment.h"
 #include "rxd/settings.h"
-#include "util/table.h"
-#include "util/transport.h"
+#include "util/base/table.h"
+#include "util/wire/transport.h"
 
 enum {
 	SEND_BATCH = 128, /* the most packets in one call of `send` */
@@ -12,7 +12,7 @@ enum {
 };
 
 struct rxd_network {
-	struct network network;
+	struct transport_network network;
 	struct rxd_settings settings;
 	struct segment_pools pools;
 	struct list ports;
@@ -22,50 +22,51 @@ struct rxd_network {
 };
 
 /* How a port reaches one peer. */
-struct route {
-	union address peer;
+struct rxd_route {
+	union inet_address peer;
 	fi_addr_t handle;
 	size_t packet_size;
 };
 
-struct port;
+struct rxd_port;
 
 struct port_ops {
 	/* Completes a route that has its peer. May refine `local`; without it, the route is for one short packet. */
-	int (*open_route)(struct port *port, struct route *route, union address *local);
-	void (*close_route)(struct port *port, struct route *route);
+	int (*open_route)(struct rxd_port *port, struct rxd_route *route, union inet_address *local);
+	void (*close_route)(struct rxd_port *port, struct rxd_route *route);
 	/* What cannot be sent is lost. It may lower the route's packet size. */
-	void (*send)(struct port *port, struct route *route, const struct iovec *packets, unsigned count);
-	void (*close)(struct port *port);
+	void (*send)(struct rxd_port *port, struct rxd_route *route, const struct iovec *packets, unsigned count);
+	void (*close)(struct rxd_port *port);
 };
 
-struct port {
+struct rxd_port {
 	const struct port_ops *ops;
 	struct rxd_network *network;
-	union address local;
+	union inet_address local;
 	size_t capacity; /* what may be sent to it at once, in the units of packet_cost */
 	/* The rest belongs to port.c. */
 	struct list link;
-	union address asked; /* the address that it was opened with */
+	union inet_address asked; /* the address that it was opened with */
 	bool for_calls; /* any caller that does not care about its port number may use it */
 	unsigned users;
 	struct task retire;
-	struct listener listener;
+	struct transport_listener listener;
 	bool bound, listening;
 };
 
-static inline struct rxd_network *rxd_network_of(struct network *network)
+static inline struct rxd_network *rxd_network_of(struct transport_network *network)
 {
 	return owner_of(network, struct rxd_network, network);
 }
 
-int port_bind(struct network *network, const union address *local, struct listener **listener);
+int port_bind(struct transport_network *network, const union inet_address *local, struct transport_listener **listener);
 /* The port to call from; the caller is one of its users. */
-int port_for_call(struct rxd_network *network, const union address *local, struct listener *home, struct port **port);
-void port_release(struct port *port);
+int port_for_call(struct rxd_network *network, const union inet_address *local, struct transport_listener *home,
+		  struct rxd_port **port);
+void port_release(struct rxd_port *port);
 /* The largest UDP payload toward `peer`. May refine `local`. */
-size_t port_path_size(const union address *peer, union address *local);
+size_t port_path_size(const union inet_address *peer, union inet_address *local);
 
-int udp_port_open(struct rxd_network *network, const union address *local, struct port **result);
-int carrier_port_open(struct rxd_network *network, const union address *local, struct port **result);
+int udp_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result);
+int carrier_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result);
 int carrier_find_places(const char *carrier, const struct query *query, struct places *places);

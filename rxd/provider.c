@@ -1,5 +1,6 @@
+#include "util/api/provider.h"
 #include "rxd/session.h"
-#include "util/place.h"
+#include "util/wire/place.h"
 
 static int find_places(const struct query *query, struct places *places)
 {
@@ -12,7 +13,7 @@ static int find_places(const struct query *query, struct places *places)
 				 : places_on_interfaces(query, places);
 }
 
-static int open_network(struct network *base)
+static int open_network(struct transport_network *base)
 {
 	struct rxd_network *network = rxd_network_of(base);
 	int error = rxd_settings_read(&network->settings);
@@ -22,7 +23,7 @@ static int open_network(struct network *base)
 	return error;
 }
 
-static const struct transport transport = {
+static const struct provider_transport transport = {
 	.provider = &rxd_provider,
 	.protocol = PROVIDER_SPECIFIC | 0x667302,
 	.network_size = sizeof(struct rxd_network),

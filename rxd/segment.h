@@ -2,8 +2,8 @@
 #pragma once
 
 #include "rxd/packet.h"
-#include "util/list.h"
-#include "util/pool.h"
+#include "util/base/list.h"
+#include "util/base/pool.h"
 
 enum { SEGMENT_CLASSES = 3 };
 

@@ -1,7 +1,7 @@
 #include "rxd/session.h"
 
 #include "rxd/flow.h"
-#include "util/bytes.h"
+#include "util/base/bytes.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -11,14 +11,14 @@
 #define LINGER_FOR_FINISH (20 * MILLISECOND)
 
 struct session {
-	struct channel channel; /* in use while `link` is on no list */
+	struct transport_channel channel; /* in use while `link` is on no list */
 	struct list link;
-	struct port *port;
-	struct route route;
+	struct rxd_port *port;
+	struct rxd_route route;
 	struct flow flow;
 	struct table_node by_identifier, by_peer_identifier;
 	bool knows_peer, closed;
-	struct timer timer;
+	struct loop_timer timer;
 	struct task settle;
 };
 
@@ -32,7 +32,7 @@ static bool has_channel(const struct session *session)
 	return !list_linked(&session->link);
 }
 
-static void send_reset(struct port *port, struct route *route, uint64_t identifier)
+static void send_reset(struct rxd_port *port, struct rxd_route *route, uint64_t identifier)
 {
 	uint8_t header[PACKET_HEADER_SIZE];
 
@@ -42,7 +42,7 @@ static void send_reset(struct port *port, struct route *route, uint64_t identifi
 
 static void destroy(struct session *session)
 {
-	struct port *port = session->port;
+	struct rxd_port *port = session->port;
 
 	table_remove(&port->network->by_identifier, &session->by_identifier);
 	if (session->knows_peer)
@@ -121,7 +121,7 @@ static void schedule(struct session *session)
 	task_schedule(loop_of(session), &session->settle);
 }
 
-static void expire(struct timer *timer)
+static void expire(struct loop_timer *timer)
 {
 	struct session *session = owner_of(timer, struct session, timer);
 
@@ -130,7 +130,7 @@ static void expire(struct timer *timer)
 }
 
 /* It takes only what goes on the wire now, so a completed send needs more progress only if a packet is lost. */
-static ssize_t send_parts(struct channel *channel, const struct iovec *parts, unsigned count)
+static ssize_t send_parts(struct transport_channel *channel, const struct iovec *parts, unsigned count)
 {
 	struct session *session = owner_of(channel, struct session, channel);
 	struct unsent unsent = { .parts = parts };
@@ -155,7 +155,7 @@ static ssize_t send_parts(struct channel *channel, const struct iovec *parts, un
 	return length - unsent.length;
 }
 
-static void pause_changed(struct channel *channel)
+static void pause_changed(struct transport_channel *channel)
 {
 	if (!channel->paused)
 		schedule(owner_of(channel, struct session, channel));
@@ -171,7 +171,7 @@ static void close_session(struct session *session)
 	schedule(session);
 }
 
-static void close_channel(struct channel *channel)
+static void close_channel(struct transport_channel *channel)
 {
 	close_session(owner_of(channel, struct session, channel));
 }
@@ -190,7 +190,8 @@ static bool make_room(struct rxd_network *network)
 }
 
 /* The caller starts the flow with `options`, and sees to it that the port counts the session as a user. */
-static int create(struct port *port, const union address *peer, struct flow_options *options, struct session **result)
+static int create(struct rxd_port *port, const union inet_address *peer, struct flow_options *options,
+		  struct session **result)
 {
 	struct rxd_network *network = port->network;
 	struct session *session;
@@ -201,7 +202,7 @@ static int create(struct port *port, const union address *peer, struct flow_opti
 	session = calloc(1, sizeof(*session));
 	if (!session)
 		return -ENOMEM;
-	session->channel = (struct channel){ .ops = &channel_ops, .local = port->local, .peer = *peer };
+	session->channel = (struct transport_channel){ .ops = &channel_ops, .local = port->local, .peer = *peer };
 	session->route.peer = *peer;
 	error = port->ops->open_route(port, &session->route, &session->channel.local);
 	if (error) {
@@ -224,13 +225,13 @@ static int create(struct port *port, const union address *peer, struct flow_opti
 	return 0;
 }
 
-int session_connect(struct network *network, const union address *local, struct listener *home,
-		    const union address *peer, struct channel **channel)
+int session_connect(struct transport_network *network, const union inet_address *local, struct transport_listener *home,
+		    const union inet_address *peer, struct transport_channel **channel)
 {
-	union address anywhere = { .foreign = { .family = peer->any.sa_family } };
+	union inet_address anywhere = { .foreign = { .family = peer->any.sa_family } };
 	struct flow_options options;
 	struct session *session;
-	struct port *port;
+	struct rxd_port *port;
 	int error = port_for_call(rxd_network_of(network), local->any.sa_family ? local : &anywhere, home, &port);
 
 	if (error)
@@ -245,7 +246,7 @@ int session_connect(struct network *network, const union address *local, struct 
 	return 0;
 }
 
-static struct session *find_ours(struct port *port, uint64_t identifier)
+static struct session *find_ours(struct rxd_port *port, uint64_t identifier)
 {
 	struct table_node *node = table_find(&port->network->by_identifier, identifier);
 	struct session *session = node ? owner_of(node, struct session, by_identifier) : NULL;
@@ -253,7 +254,7 @@ static struct session *find_ours(struct port *port, uint64_t identifier)
 	return session && session->port == port ? session : NULL;
 }
 
-static struct session *find_theirs(struct port *port, uint64_t identifier)
+static struct session *find_theirs(struct rxd_port *port, uint64_t identifier)
 {
 	table_for_each(node, &port->network->by_peer_identifier, identifier) {
 		struct session *session = owner_of(node, struct session, by_peer_identifier);
@@ -265,7 +266,7 @@ static struct session *find_theirs(struct port *port, uint64_t identifier)
 }
 
 /* A call that has had no answer is known only by the identifier in its hello. */
-static struct session *find_disowned(struct port *port, uint64_t identifier)
+static struct session *find_disowned(struct rxd_port *port, uint64_t identifier)
 {
 	struct session *session = find_ours(port, identifier);
 
@@ -281,9 +282,9 @@ static void learn_peer(struct session *session)
 		     session->flow.peer_identifier);
 }
 
-static void refuse(struct port *port, const union address *peer, uint64_t identifier)
+static void refuse(struct rxd_port *port, const union inet_address *peer, uint64_t identifier)
 {
-	struct route route = { .peer = *peer };
+	struct rxd_route route = { .peer = *peer };
 
 	if (port->ops->open_route(port, &route, NULL))
 		return;
@@ -291,10 +292,11 @@ static void refuse(struct port *port, const union address *peer, uint64_t identi
 	port->ops->close_route(port, &route);
 }
 
-static void take_hello(struct port *port, const union address *source, const struct packet *hello, uint64_t now)
+static void take_hello(struct rxd_port *port, const union inet_address *source, const struct packet *hello,
+		       uint64_t now)
 {
 	struct flow_options options;
-	struct greeting greeting;
+	struct rxd_greeting greeting;
 	struct session *session;
 
 	if (!greeting_decode(&greeting, hello))
@@ -319,7 +321,7 @@ static void take_hello(struct port *port, const union address *source, const str
 
 static void confirm(struct session *session)
 {
-	struct port *port = session->port;
+	struct rxd_port *port = session->port;
 
 	list_remove(&session->link);
 	if (!port->listening || !port->listener.accepted(&port->listener, &session->channel))
@@ -340,7 +342,8 @@ static void take_packet(struct session *session, const struct packet *packet, ui
 	schedule(session); /* after any reply, which can carry the acknowledgement */
 }
 
-void session_receive(struct port *port, const union address *source, const uint8_t *bytes, size_t length, uint64_t now)
+void session_receive(struct rxd_port *port, const union inet_address *source, const uint8_t *bytes, size_t length,
+		     uint64_t now)
 {
 	struct session *session;
 	struct packet packet;
@@ -358,7 +361,7 @@ void session_receive(struct port *port, const union address *source, const uint8
 		refuse(port, source, packet.identifier);
 }
 
-void session_bounced(struct port *port, const uint8_t *bytes, size_t length)
+void session_bounced(struct rxd_port *port, const uint8_t *bytes, size_t length)
 {
 	struct session *session;
 	struct packet packet;
@@ -391,7 +394,7 @@ void session_init_all(struct rxd_network *network)
 	list_init(&network->closing);
 }
 
-void session_close_all(struct network *base)
+void session_close_all(struct transport_network *base)
 {
 	struct rxd_network *network = rxd_network_of(base);
 	struct loop *loop = base->loop;

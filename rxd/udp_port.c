@@ -1,6 +1,6 @@
 /* A port on a UDP socket, with batched system calls and segmentation offload in both directions. */
 #include "rxd/session.h"
-#include "util/socket.h"
+#include "util/base/socket.h"
 
 #include <errno.h>
 #include <time.h>
@@ -25,7 +25,7 @@ enum {
 	CAPACITY_LIMIT = 2 << 20,
 };
 
-union control {
+union udp_control {
 	struct cmsghdr header;
 	char space[CMSG_SPACE(sizeof(int))];
 };
@@ -34,14 +34,14 @@ union control {
 struct udp_buffers {
 	struct mmsghdr messages[RECEIVE_BATCH];
 	struct iovec parts[RECEIVE_BATCH];
-	union address sources[RECEIVE_BATCH];
-	union control controls[RECEIVE_BATCH];
+	union inet_address sources[RECEIVE_BATCH];
+	union udp_control controls[RECEIVE_BATCH];
 	uint8_t bytes[RECEIVE_BATCH][RECEIVE_SIZE];
 };
 
 struct udp_port {
-	struct port port;
-	struct watch watch;
+	struct rxd_port port;
+	struct fd_watch watch;
 	bool offloads;
 	bool was_empty; /* then one packet is all that is likely, and asking for more would cost time */
 };
@@ -50,19 +50,19 @@ static void prepare(struct udp_buffers *buffers, int i)
 {
 	buffers->parts[i] = (struct iovec){ buffers->bytes[i], RECEIVE_SIZE };
 	buffers->messages[i].msg_hdr = (struct msghdr){ .msg_name = &buffers->sources[i],
-							.msg_namelen = sizeof(union address),
+							.msg_namelen = sizeof(union inet_address),
 							.msg_iov = &buffers->parts[i],
 							.msg_iovlen = 1,
 							.msg_control = &buffers->controls[i],
-							.msg_controllen = sizeof(union control) };
+							.msg_controllen = sizeof(union udp_control) };
 }
 
 /* The kernel may have joined packets of one size. */
-static void take_message(struct port *port, struct msghdr *message, size_t length, uint64_t now)
+static void take_message(struct rxd_port *port, struct msghdr *message, size_t length, uint64_t now)
 {
 	const struct cmsghdr *control = CMSG_FIRSTHDR(message);
 	const uint8_t *bytes = message->msg_iov->iov_base;
-	union address source;
+	union inet_address source;
 	int size = 0;
 
 	if (control && control->cmsg_level == SOL_UDP && control->cmsg_type == UDP_GRO)
@@ -97,7 +97,7 @@ static bool take_bounce(struct udp_port *udp)
 	uint8_t bytes[PACKET_HEADER_SIZE + GREETING_SIZE];
 	union {
 		struct cmsghdr header;
-		char space[CMSG_SPACE(sizeof(struct sock_extended_err) + sizeof(union address))];
+		char space[CMSG_SPACE(sizeof(struct sock_extended_err) + sizeof(union inet_address))];
 	} control;
 	struct msghdr message = { .msg_iov = &(struct iovec){ bytes, sizeof(bytes) },
 				  .msg_iovlen = 1,
@@ -116,7 +116,7 @@ static bool take_bounce(struct udp_port *udp)
 }
 
 /* What a peer sent before it went away is read before the news that it has. */
-static void ready(struct watch *watch, uint32_t events)
+static void ready(struct fd_watch *watch, uint32_t events)
 {
 	struct udp_port *udp = owner_of(watch, struct udp_port, watch);
 	bool empty = receive_batch(udp);
@@ -141,7 +141,7 @@ static unsigned run_length(const struct iovec *packets, unsigned count, size_t p
 	return run;
 }
 
-static void describe_run(struct msghdr *message, union control *control, struct route *route,
+static void describe_run(struct msghdr *message, union udp_control *control, struct rxd_route *route,
 			 const struct iovec *packets, unsigned run)
 {
 	uint16_t size = packets->iov_len;
@@ -162,11 +162,11 @@ static void describe_run(struct msghdr *message, union control *control, struct 
 }
 
 /* Returns how many packets went, or a negative errno; `first_run` is how many the first message held. */
-static int send_some(struct udp_port *udp, struct route *route, const struct iovec *packets, unsigned count,
+static int send_some(struct udp_port *udp, struct rxd_route *route, const struct iovec *packets, unsigned count,
 		     unsigned *first_run)
 {
 	struct mmsghdr messages[SEND_BATCH];
-	union control controls[SEND_BATCH];
+	union udp_control controls[SEND_BATCH];
 	unsigned runs = 0, at = 0;
 	int sent, total = 0;
 
@@ -187,7 +187,7 @@ static int send_some(struct udp_port *udp, struct route *route, const struct iov
 }
 
 /* Either the path has become narrower, or its device cannot offload. */
-static void give_up_run(struct udp_port *udp, struct route *route, int error)
+static void give_up_run(struct udp_port *udp, struct rxd_route *route, int error)
 {
 	size_t size = port_path_size(&route->peer, NULL);
 
@@ -198,7 +198,7 @@ static void give_up_run(struct udp_port *udp, struct route *route, int error)
 }
 
 /* An error may be left over from a packet to another peer, so each message gets a second try. */
-static void send_packets(struct port *port, struct route *route, const struct iovec *packets, unsigned count)
+static void send_packets(struct rxd_port *port, struct rxd_route *route, const struct iovec *packets, unsigned count)
 {
 	struct udp_port *udp = owner_of(port, struct udp_port, port);
 	bool retried = false;
@@ -219,7 +219,7 @@ static void send_packets(struct port *port, struct route *route, const struct io
 	}
 }
 
-static int open_route(struct port *port, struct route *route, union address *local)
+static int open_route(struct rxd_port *port, struct rxd_route *route, union inet_address *local)
 {
 	if (route->peer.any.sa_family != port->local.any.sa_family)
 		return -EAFNOSUPPORT;
@@ -227,13 +227,13 @@ static int open_route(struct port *port, struct route *route, union address *loc
 	return 0;
 }
 
-static void close_route(struct port *port, struct route *route)
+static void close_route(struct rxd_port *port, struct rxd_route *route)
 {
 	(void)port;
 	(void)route;
 }
 
-static void close_port(struct port *port)
+static void close_port(struct rxd_port *port)
 {
 	struct udp_port *udp = owner_of(port, struct udp_port, port);
 
@@ -268,15 +268,15 @@ static void configure(struct udp_port *udp)
 	udp->port.capacity = smaller(buffer / 2, CAPACITY_LIMIT);
 }
 
-int udp_port_open(struct rxd_network *network, const union address *local, struct port **result)
+int udp_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result)
 {
 	struct udp_port *udp = need_buffers(network) ? calloc(1, sizeof(*udp)) : NULL;
 	int error;
 
 	if (!udp)
 		return -ENOMEM;
-	udp->port = (struct port){ .ops = &port_ops, .network = network, .local = *local };
-	udp->watch = (struct watch){ .ready = ready, .guessable = true };
+	udp->port = (struct rxd_port){ .ops = &port_ops, .network = network, .local = *local };
+	udp->watch = (struct fd_watch){ .ready = ready, .guessable = true };
 	error = socket_watch_datagrams(network->network.loop, &udp->watch, &udp->port.local);
 	if (error) {
 		free(udp);

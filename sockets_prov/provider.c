@@ -1,10 +1,11 @@
 #include "sockets_prov/sockets.h"
 
-#include "util/place.h"
+#include "util/api/provider.h"
+#include "util/wire/place.h"
 
 extern struct fi_provider sockets_provider;
 
-static const struct transport transport = {
+static const struct provider_transport transport = {
 	.provider = &sockets_provider,
 	.protocol = PROVIDER_SPECIFIC | 0x667301,
 	.extended = true,

@@ -1,6 +1,6 @@
 #include "sockets_prov/sockets.h"
 
-#include "util/socket.h"
+#include "util/base/socket.h"
 
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -15,14 +15,14 @@ enum {
 };
 
 struct tcp_channel {
-	struct channel channel;
+	struct transport_channel channel;
 	struct sockets_network *network;
-	struct watch watch;
+	struct fd_watch watch;
 	bool wants_room, ended;
 	int send_error;
 };
 
-static struct tcp_channel *from_channel(struct channel *channel)
+static struct tcp_channel *from_channel(struct transport_channel *channel)
 {
 	return owner_of(channel, struct tcp_channel, channel);
 }
@@ -52,7 +52,7 @@ static ssize_t write_parts(int fd, const struct iovec *parts, unsigned count)
 }
 
 /* After a broken pipe there may still be bytes to read, so the reading side reports the end, unless it is paused. */
-static ssize_t send_parts(struct channel *channel, const struct iovec *parts, unsigned count)
+static ssize_t send_parts(struct transport_channel *channel, const struct iovec *parts, unsigned count)
 {
 	struct tcp_channel *tcp = from_channel(channel);
 	ssize_t sent = write_parts(tcp->watch.fd, parts, count);
@@ -104,7 +104,7 @@ static bool read_once(struct tcp_channel *tcp)
 	return (size_t)length == direct + room;
 }
 
-static void ready(struct watch *watch, uint32_t events)
+static void ready(struct fd_watch *watch, uint32_t events)
 {
 	struct tcp_channel *tcp = owner_of(watch, struct tcp_channel, watch);
 	int rounds = events & (EPOLLIN | EPOLLERR | EPOLLHUP) ? READ_ROUNDS : 0;
@@ -118,7 +118,7 @@ static void ready(struct watch *watch, uint32_t events)
 	}
 }
 
-static void pause_changed(struct channel *channel)
+static void pause_changed(struct transport_channel *channel)
 {
 	update_watch(from_channel(channel));
 }
@@ -138,7 +138,7 @@ static void discard_unread(int fd)
 }
 
 /* Closing with unread bytes would reset the connection, and throw away what we have sent but not delivered. */
-static void close_channel(struct channel *channel)
+static void close_channel(struct transport_channel *channel)
 {
 	struct tcp_channel *tcp = from_channel(channel);
 
@@ -150,14 +150,14 @@ static void close_channel(struct channel *channel)
 
 static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel };
 
-struct channel *tcp_adopt(struct network *network, int fd, const union address *peer)
+struct transport_channel *tcp_adopt(struct transport_network *network, int fd, const union inet_address *peer)
 {
 	struct tcp_channel *tcp = calloc(1, sizeof(*tcp));
 
 	if (tcp) {
-		tcp->channel = (struct channel){ .ops = &channel_ops, .peer = *peer };
+		tcp->channel = (struct transport_channel){ .ops = &channel_ops, .peer = *peer };
 		tcp->network = sockets_network_of(network);
-		tcp->watch = (struct watch){ .ready = ready, .fd = fd, .guessable = true };
+		tcp->watch = (struct fd_watch){ .ready = ready, .fd = fd, .guessable = true };
 		socket_set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 		if (!address_of_socket(&tcp->channel.local, fd) && !loop_watch(network->loop, &tcp->watch, EPOLLIN))
 			return &tcp->channel;
@@ -168,7 +168,7 @@ struct channel *tcp_adopt(struct network *network, int fd, const union address *
 }
 
 /* Without a port of its own, the socket leaves the choice to connect, which can use one port for many peers. */
-static int open_socket(union address local, const union address *peer)
+static int open_socket(union inet_address local, const union inet_address *peer)
 {
 	int fd;
 
@@ -190,8 +190,8 @@ static int open_socket(union address local, const union address *peer)
 }
 
 /* Until the connection is made, sending would block; if that fails, reading says why. */
-int tcp_connect(struct network *network, const union address *local, struct listener *home, const union address *peer,
-		struct channel **result)
+int tcp_connect(struct transport_network *network, const union inet_address *local, struct transport_listener *home,
+		const union inet_address *peer, struct transport_channel **result)
 {
 	int fd = open_socket(*local, peer);
 

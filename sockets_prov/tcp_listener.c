@@ -1,6 +1,6 @@
 #include "sockets_prov/sockets.h"
 
-#include "util/socket.h"
+#include "util/base/socket.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -12,10 +12,10 @@ enum { ACCEPT_ROUNDS = 64 };
 #define REST (50 * MILLISECOND)
 
 struct tcp_listener {
-	struct listener listener;
-	struct network *network;
-	struct watch watch;
-	struct timer rest;
+	struct transport_listener listener;
+	struct transport_network *network;
+	struct fd_watch watch;
+	struct loop_timer rest;
 };
 
 static void rest(struct tcp_listener *tcp)
@@ -24,7 +24,7 @@ static void rest(struct tcp_listener *tcp)
 	timer_start(tcp->network->loop, &tcp->rest, loop_now() + REST);
 }
 
-static void wake(struct timer *timer)
+static void wake(struct loop_timer *timer)
 {
 	struct tcp_listener *tcp = owner_of(timer, struct tcp_listener, rest);
 
@@ -34,10 +34,10 @@ static void wake(struct timer *timer)
 
 static bool accept_one(struct tcp_listener *tcp)
 {
-	union address given, peer;
+	union inet_address given, peer;
 	socklen_t length = sizeof(given);
 	int fd = accept4(tcp->watch.fd, &given.any, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
-	struct channel *channel;
+	struct transport_channel *channel;
 
 	if (fd < 0) {
 		if (errno != EAGAIN && errno != ECONNABORTED && errno != EINTR)
@@ -51,21 +51,21 @@ static bool accept_one(struct tcp_listener *tcp)
 	return true;
 }
 
-static void ready(struct watch *watch, uint32_t events)
+static void ready(struct fd_watch *watch, uint32_t events)
 {
 	(void)events;
 	for (int i = 0; i < ACCEPT_ROUNDS && accept_one(owner_of(watch, struct tcp_listener, watch)); i++)
 		continue;
 }
 
-static int start_listening(struct listener *listener, int backlog)
+static int start_listening(struct transport_listener *listener, int backlog)
 {
 	struct tcp_listener *tcp = owner_of(listener, struct tcp_listener, listener);
 
 	return listen(tcp->watch.fd, backlog) ? -errno : loop_watch(tcp->network->loop, &tcp->watch, EPOLLIN);
 }
 
-static void close_listener(struct listener *listener)
+static void close_listener(struct transport_listener *listener)
 {
 	struct tcp_listener *tcp = owner_of(listener, struct tcp_listener, listener);
 
@@ -74,21 +74,22 @@ static void close_listener(struct listener *listener)
 	free(tcp);
 }
 
-int tcp_bind(struct network *network, const union address *local, struct listener **result)
+int tcp_bind(struct transport_network *network, const union inet_address *local, struct transport_listener **result)
 {
 	struct tcp_listener *tcp = calloc(1, sizeof(*tcp));
 	int fd;
 
 	if (!tcp)
 		return -ENOMEM;
-	tcp->listener = (struct listener){ .local = *local, .listen = start_listening, .close = close_listener };
+	tcp->listener =
+		(struct transport_listener){ .local = *local, .listen = start_listening, .close = close_listener };
 	fd = socket_open_bound(SOCK_STREAM, &tcp->listener.local);
 	if (fd < 0) {
 		free(tcp);
 		return fd;
 	}
 	tcp->network = network;
-	tcp->watch = (struct watch){ .ready = ready, .fd = fd };
+	tcp->watch = (struct fd_watch){ .ready = ready, .fd = fd };
 	tcp->rest.expired = wake;
 	*result = &tcp->listener;
 	return 0;

@@ -1,6 +1,6 @@
 #include "sockets_prov/sockets.h"
 
-#include "util/socket.h"
+#include "util/base/socket.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -8,29 +8,30 @@
 enum { READ_ROUNDS = 64 };
 
 struct udp_mailbox {
-	struct mailbox mailbox;
+	struct transport_mailbox mailbox;
 	struct sockets_network *network;
-	struct watch watch;
+	struct fd_watch watch;
 };
 
-static void ready(struct watch *watch, uint32_t events)
+static void ready(struct fd_watch *watch, uint32_t events)
 {
 	struct udp_mailbox *udp = owner_of(watch, struct udp_mailbox, watch);
 
 	(void)events;
 	for (int i = 0; i < READ_ROUNDS; i++) {
-		union address given, peer;
+		union inet_address given, peer;
 		socklen_t size = sizeof(given);
 		ssize_t length = recvfrom(watch->fd, udp->network->staging, STAGING_SIZE, 0, &given.any, &size);
 
 		if (length < 0)
 			return;
 		if (address_import(&peer, &given, size))
-			mailbox_received(&udp->mailbox, &peer, udp->network->staging, length);
+			udp->mailbox.received(&udp->mailbox, &peer, udp->network->staging, length);
 	}
 }
 
-static int send_datagram(struct mailbox *mailbox, const union address *peer, const struct iovec *parts, unsigned count)
+static int send_datagram(struct transport_mailbox *mailbox, const union inet_address *peer, const struct iovec *parts,
+			 unsigned count)
 {
 	struct udp_mailbox *udp = owner_of(mailbox, struct udp_mailbox, mailbox);
 	struct msghdr message = { .msg_name = (void *)peer,
@@ -44,7 +45,7 @@ static int send_datagram(struct mailbox *mailbox, const union address *peer, con
 	return errno == ENOBUFS || errno == EINTR ? -EAGAIN : -errno;
 }
 
-static void close_mailbox(struct mailbox *mailbox)
+static void close_mailbox(struct transport_mailbox *mailbox)
 {
 	struct udp_mailbox *udp = owner_of(mailbox, struct udp_mailbox, mailbox);
 
@@ -52,16 +53,17 @@ static void close_mailbox(struct mailbox *mailbox)
 	free(udp);
 }
 
-int udp_open_mailbox(struct network *network, const union address *local, struct mailbox **result)
+int udp_open_mailbox(struct transport_network *network, const union inet_address *local,
+		     struct transport_mailbox **result)
 {
 	struct udp_mailbox *udp = calloc(1, sizeof(*udp));
 	int error;
 
 	if (!udp)
 		return -ENOMEM;
-	udp->mailbox = (struct mailbox){ .local = *local, .send = send_datagram, .close = close_mailbox };
+	udp->mailbox = (struct transport_mailbox){ .local = *local, .send = send_datagram, .close = close_mailbox };
 	udp->network = sockets_network_of(network);
-	udp->watch = (struct watch){ .ready = ready, .guessable = true };
+	udp->watch = (struct fd_watch){ .ready = ready, .guessable = true };
 	error = socket_watch_datagrams(network->loop, &udp->watch, &udp->mailbox.local);
 	if (error) {
 		free(udp);

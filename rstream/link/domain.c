@@ -193,6 +193,13 @@ static bool read_error(struct domain *domain, struct domain_event *event)
 	return true;
 }
 
+static int kind_of(uint32_t event)
+{
+	if (event == FI_CONNREQ)
+		return DOMAIN_REQUEST;
+	return event == FI_CONNECTED ? DOMAIN_CONNECTED : DOMAIN_ENDED;
+}
+
 bool domain_next_event(struct domain *domain, struct domain_event *event)
 {
 	_Alignas(struct fi_eq_cm_entry) uint8_t buffer[sizeof(struct fi_eq_cm_entry) + DOMAIN_EVENT_DATA];
@@ -208,7 +215,7 @@ bool domain_next_event(struct domain *domain, struct domain_event *event)
 		return read_error(domain, event);
 	if (length < (ssize_t)sizeof *entry)
 		return false;
-	event->kind = kind == FI_CONNREQ ? DOMAIN_REQUEST : kind == FI_CONNECTED ? DOMAIN_CONNECTED : DOMAIN_ENDED;
+	event->kind = kind_of(kind);
 	event->fid = entry->fid;
 	event->request = entry->info;
 	event->error = -FI_ESHUTDOWN;

@@ -36,8 +36,9 @@ enum reason opener_reason(const struct domain *domain, int error)
 	case 0:
 		return REASON_NONE;
 	case ENOMEM:
+		return domain->pins_memory ? REASON_MEMLOCK : REASON_MEMORY;
 	case EPERM:
-		return domain->pins_memory ? REASON_MEMLOCK : error == -ENOMEM ? REASON_MEMORY : REASON_LINK_FAILED;
+		return domain->pins_memory ? REASON_MEMLOCK : REASON_LINK_FAILED;
 	case ENOBUFS:
 		return REASON_MEMORY;
 	case EMFILE:

@@ -4,12 +4,12 @@
 #include "rstream/base/clock.h"
 #include "rstream/provider/provider.h"
 
-static struct connection *connection_of(struct fid *fid)
+static struct rstream_connection *connection_of(struct fid *fid)
 {
-	return container_of(fid, struct connection, fid.fid);
+	return container_of(fid, struct rstream_connection, fid.fid);
 }
 
-void connection_changed(struct connection *connection)
+void connection_changed(struct rstream_connection *connection)
 {
 	struct endpoint *endpoint = &connection->endpoint;
 	struct fid *fid = &connection->fid.fid;
@@ -33,7 +33,7 @@ void connection_changed(struct connection *connection)
 		waiter_wake(&connection->waiter);
 }
 
-static int attach(struct connection *connection, struct carrier *carrier)
+static int attach(struct rstream_connection *connection, struct carrier *carrier)
 {
 	if (!connection->events)
 		return -FI_ENOEQ;
@@ -49,16 +49,16 @@ static int attach(struct connection *connection, struct carrier *carrier)
 	return 0;
 }
 
-static void detach(struct connection *connection)
+static void detach(struct rstream_connection *connection)
 {
 	endpoint_close(&connection->endpoint);
 	carrier_release(connection->fabric, connection->carrier);
 	connection->carrier = NULL;
 }
 
-static int start_connecting(struct connection *connection, const void *name)
+static int start_connecting(struct rstream_connection *connection, const void *name)
 {
-	struct stream_domain *domain = connection->domain;
+	struct rstream_domain *domain = connection->domain;
 	union address peer = connection->peer;
 	int error;
 
@@ -78,7 +78,7 @@ static int start_connecting(struct connection *connection, const void *name)
 
 static int connect_to(struct fid_ep *fid, const void *name, const void *data, size_t length)
 {
-	struct connection *connection = connection_of(&fid->fid);
+	struct rstream_connection *connection = connection_of(&fid->fid);
 
 	(void)data, (void)length;
 	pthread_mutex_lock(&connection->fabric->lock);
@@ -88,9 +88,9 @@ static int connect_to(struct fid_ep *fid, const void *name, const void *data, si
 	return error;
 }
 
-static int start_accepting(struct connection *connection)
+static int start_accepting(struct rstream_connection *connection)
 {
-	struct request *request = request_find(connection->fabric, connection->request);
+	struct rstream_request *request = request_find(connection->fabric, connection->request);
 	int error = request ? attach(connection, request->carrier) : -FI_EOPBADSTATE;
 
 	if (error)
@@ -104,7 +104,7 @@ static int start_accepting(struct connection *connection)
 
 static int accept_request(struct fid_ep *fid, const void *data, size_t length)
 {
-	struct connection *connection = connection_of(&fid->fid);
+	struct rstream_connection *connection = connection_of(&fid->fid);
 
 	(void)data, (void)length;
 	pthread_mutex_lock(&connection->fabric->lock);
@@ -114,7 +114,7 @@ static int accept_request(struct fid_ep *fid, const void *data, size_t length)
 	return error;
 }
 
-static void say_farewell(struct connection *connection)
+static void say_farewell(struct rstream_connection *connection)
 {
 	connection->endpoint.window.leaving = true;
 	transfer_flush(&connection->endpoint);
@@ -122,7 +122,7 @@ static void say_farewell(struct connection *connection)
 
 static int shut_down(struct fid_ep *fid, uint64_t flags)
 {
-	struct connection *connection = connection_of(&fid->fid);
+	struct rstream_connection *connection = connection_of(&fid->fid);
 
 	(void)flags;
 	pthread_mutex_lock(&connection->fabric->lock);
@@ -136,7 +136,7 @@ static int shut_down(struct fid_ep *fid, uint64_t flags)
 
 static int get_name(struct fid *fid, void *name, size_t *length)
 {
-	struct connection *connection = connection_of(fid);
+	struct rstream_connection *connection = connection_of(fid);
 
 	pthread_mutex_lock(&connection->fabric->lock);
 	int error = connection->carrier ? fi_getname(&connection->endpoint.fid->fid, name, length) : -FI_EOPBADSTATE;
@@ -158,7 +158,7 @@ static int bind_queue(struct fid *fid, struct fid *queue, uint64_t flags)
 
 static int control(struct fid *fid, int command, void *argument)
 {
-	struct connection *connection = connection_of(fid);
+	struct rstream_connection *connection = connection_of(fid);
 
 	if (command == FI_ENABLE)
 		return connection->events ? 0 : -FI_ENOEQ;
@@ -172,7 +172,7 @@ static int control(struct fid *fid, int command, void *argument)
 }
 
 /* Closing the core's endpoint discards what is on its way, so this waits for the peer to answer the farewell. */
-static void linger(struct connection *connection)
+static void linger(struct rstream_connection *connection)
 {
 	uint64_t deadline = clock_now() + info_linger();
 
@@ -184,11 +184,11 @@ static void linger(struct connection *connection)
 
 static int close_connection(struct fid *fid)
 {
-	struct connection *connection = connection_of(fid);
-	struct stream_fabric *fabric = connection->fabric;
+	struct rstream_connection *connection = connection_of(fid);
+	struct rstream_fabric *fabric = connection->fabric;
 
 	pthread_mutex_lock(&fabric->lock);
-	struct request *unanswered = request_find(fabric, connection->request);
+	struct rstream_request *unanswered = request_find(fabric, connection->request);
 
 	if (unanswered)
 		request_reject(fabric, unanswered);
@@ -223,7 +223,7 @@ int connection_open(struct fid_domain *domain, struct fi_info *info, struct fid_
 	if (!info || !info->ep_attr || info->ep_attr->type != FI_EP_SOCK_STREAM)
 		return -FI_EINVAL;
 
-	struct connection *connection = calloc(1, sizeof *connection);
+	struct rstream_connection *connection = calloc(1, sizeof *connection);
 
 	if (!connection)
 		return -FI_ENOMEM;
@@ -231,7 +231,7 @@ int connection_open(struct fid_domain *domain, struct fi_info *info, struct fid_
 					   .ops = &endpoint_options,
 					   .cm = &operations,
 					   .msg = &data_operations };
-	connection->domain = container_of(domain, struct stream_domain, fid);
+	connection->domain = container_of(domain, struct rstream_domain, fid);
 	connection->fabric = connection->domain->fabric;
 	connection->request = info->handle;
 	address_parse(&connection->peer, info->dest_addr, info->dest_addrlen);

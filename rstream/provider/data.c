@@ -3,7 +3,7 @@
 
 #include "rstream/provider/provider.h"
 
-enum direction { INTO_RING, OUT_OF_RING };
+enum ring_direction { INTO_RING, OUT_OF_RING };
 
 /* For fi_inject. A program cannot pass it, because move_message refuses unknown flags. */
 #define ALL_OR_NOTHING (UINT64_C(1) << 63)
@@ -17,8 +17,8 @@ static size_t total_length(const struct iovec *vectors, size_t count)
 	return total;
 }
 
-static void copy(enum direction direction, uint8_t *ring, uint64_t offset, const struct iovec *vectors, size_t count,
-		 size_t length)
+static void copy(enum ring_direction direction, uint8_t *ring, uint64_t offset, const struct iovec *vectors,
+		 size_t count, size_t length)
 {
 	for (size_t i = 0; i < count && length; i++) {
 		for (size_t done = 0, piece; length && done < vectors[i].iov_len; done += piece) {
@@ -46,7 +46,7 @@ static size_t unread(const struct endpoint *endpoint)
 }
 
 /* With half the window free any fi_inject fits, and a peer that has read everything has credited more than that. */
-bool data_is_ready(const struct connection *connection)
+bool data_is_ready(const struct rstream_connection *connection)
 {
 	const struct endpoint *endpoint = &connection->endpoint;
 
@@ -57,7 +57,8 @@ bool data_is_ready(const struct connection *connection)
 }
 
 /* Bytes that wait for credits leave only through progress. */
-static ssize_t send_locked(struct connection *connection, const struct iovec *vectors, size_t count, uint64_t flags)
+static ssize_t send_locked(struct rstream_connection *connection, const struct iovec *vectors, size_t count,
+			   uint64_t flags)
 {
 	struct endpoint *endpoint = &connection->endpoint;
 	size_t wanted = flags & FI_PEEK ? LINK_WINDOW : total_length(vectors, count);
@@ -80,7 +81,8 @@ static ssize_t send_locked(struct connection *connection, const struct iovec *ve
 	return length;
 }
 
-static ssize_t receive_locked(struct connection *connection, const struct iovec *vectors, size_t count, uint64_t flags)
+static ssize_t receive_locked(struct rstream_connection *connection, const struct iovec *vectors, size_t count,
+			      uint64_t flags)
 {
 	struct endpoint *endpoint = &connection->endpoint;
 
@@ -103,10 +105,10 @@ static ssize_t receive_locked(struct connection *connection, const struct iovec 
 	return length;
 }
 
-static ssize_t move(enum direction direction, struct fid_ep *fid, const struct iovec *vectors, size_t count,
+static ssize_t move(enum ring_direction direction, struct fid_ep *fid, const struct iovec *vectors, size_t count,
 		    uint64_t flags)
 {
-	struct connection *connection = container_of(fid, struct connection, fid);
+	struct rstream_connection *connection = container_of(fid, struct rstream_connection, fid);
 	ssize_t result = -FI_ENOTCONN;
 
 	pthread_mutex_lock(&connection->fabric->lock);
@@ -116,7 +118,8 @@ static ssize_t move(enum direction direction, struct fid_ep *fid, const struct i
 	return result;
 }
 
-static ssize_t move_message(enum direction direction, struct fid_ep *fid, const struct fi_msg *message, uint64_t flags)
+static ssize_t move_message(enum ring_direction direction, struct fid_ep *fid, const struct fi_msg *message,
+			    uint64_t flags)
 {
 	if (flags & ~(FI_PEEK | FI_MORE | FI_INJECT))
 		return -FI_EBADFLAGS;

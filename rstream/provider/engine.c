@@ -9,7 +9,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/provider/provider.h"
 
-int carrier_open(struct stream_fabric *fabric, const struct fi_info *info, struct carrier **opened)
+int carrier_open(struct rstream_fabric *fabric, const struct fi_info *info, struct carrier **opened)
 {
 	struct fi_info *core = info_find_core(info);
 
@@ -35,7 +35,7 @@ int carrier_open(struct stream_fabric *fabric, const struct fi_info *info, struc
 	return 0;
 }
 
-void carrier_release(struct stream_fabric *fabric, struct carrier *carrier)
+void carrier_release(struct rstream_fabric *fabric, struct carrier *carrier)
 {
 	if (!carrier || --carrier->users)
 		return;
@@ -47,7 +47,7 @@ void carrier_release(struct stream_fabric *fabric, struct carrier *carrier)
 static void report_changes(struct domain *domain)
 {
 	for (struct endpoint *endpoint; (endpoint = transfer_next_changed(domain));)
-		connection_changed(container_of(endpoint, struct connection, endpoint));
+		connection_changed(container_of(endpoint, struct rstream_connection, endpoint));
 }
 
 static void serve_events(struct carrier *carrier)
@@ -65,7 +65,7 @@ static void serve_events(struct carrier *carrier)
 	}
 }
 
-void engine_progress(struct stream_fabric *fabric, bool with_events)
+void engine_progress(struct rstream_fabric *fabric, bool with_events)
 {
 	struct carrier *carrier;
 
@@ -77,7 +77,7 @@ void engine_progress(struct stream_fabric *fabric, bool with_events)
 	}
 }
 
-bool engine_may_sleep(struct stream_fabric *fabric)
+bool engine_may_sleep(struct rstream_fabric *fabric)
 {
 	struct carrier *carrier;
 
@@ -88,7 +88,7 @@ bool engine_may_sleep(struct stream_fabric *fabric)
 	return true;
 }
 
-bool engine_wait(struct stream_fabric *fabric, struct waiter *waiter, uint64_t deadline)
+bool engine_wait(struct rstream_fabric *fabric, struct rstream_waiter *waiter, uint64_t deadline)
 {
 	struct pollfd wait = { .fd = -1, .events = POLLIN };
 	uint64_t left = clock_left(deadline);
@@ -107,7 +107,7 @@ bool engine_wait(struct stream_fabric *fabric, struct waiter *waiter, uint64_t d
 	return true;
 }
 
-static int open_waiter(struct stream_fabric *fabric, struct waiter *waiter)
+static int open_waiter(struct rstream_fabric *fabric, struct rstream_waiter *waiter)
 {
 	struct epoll_event event = { .events = EPOLLIN };
 
@@ -124,7 +124,7 @@ static int open_waiter(struct stream_fabric *fabric, struct waiter *waiter)
 	return error;
 }
 
-int waiter_get_fd(struct stream_fabric *fabric, struct waiter *waiter, int *fd)
+int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int *fd)
 {
 	int error = waiter->open ? 0 : open_waiter(fabric, waiter);
 
@@ -133,7 +133,7 @@ int waiter_get_fd(struct stream_fabric *fabric, struct waiter *waiter, int *fd)
 	return error;
 }
 
-void waiter_arm(struct waiter *waiter)
+void waiter_arm(struct rstream_waiter *waiter)
 {
 	if (waiter->rung)
 		eventfd_read(waiter->bell, &(eventfd_t){ 0 });
@@ -141,18 +141,18 @@ void waiter_arm(struct waiter *waiter)
 	waiter->armed = waiter->open;
 }
 
-void waiter_wake(struct waiter *waiter)
+void waiter_wake(struct rstream_waiter *waiter)
 {
 	if (waiter->armed)
 		waiter->rung = !eventfd_write(waiter->bell, 1);
 	waiter->armed = false;
 }
 
-void waiter_close(struct waiter *waiter)
+void waiter_close(struct rstream_waiter *waiter)
 {
 	if (waiter->open && waiter->set >= 0)
 		close(waiter->set);
 	if (waiter->open && waiter->bell >= 0)
 		close(waiter->bell);
-	*waiter = (struct waiter){ 0 };
+	*waiter = (struct rstream_waiter){ 0 };
 }

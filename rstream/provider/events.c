@@ -6,25 +6,25 @@
 #include "rstream/base/clock.h"
 #include "rstream/provider/provider.h"
 
-struct event {
+struct rstream_event {
 	uint32_t kind;
 	int error;
 	struct fid *fid;
 	struct fi_info *info;
-	TAILQ_ENTRY(event) in_queue;
+	TAILQ_ENTRY(rstream_event) in_queue;
 };
 
-static struct event_queue *queue_of(struct fid *fid)
+static struct rstream_event_queue *queue_of(struct fid *fid)
 {
-	return container_of(fid, struct event_queue, fid.fid);
+	return container_of(fid, struct rstream_event_queue, fid.fid);
 }
 
-void events_post(struct event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error)
+void events_post(struct rstream_event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error)
 {
-	struct event *event = malloc(sizeof *event);
+	struct rstream_event *event = malloc(sizeof *event);
 
 	if (event) {
-		*event = (struct event){ .kind = kind, .error = error, .fid = fid, .info = info };
+		*event = (struct rstream_event){ .kind = kind, .error = error, .fid = fid, .info = info };
 		TAILQ_INSERT_TAIL(&queue->events, event, in_queue);
 	} else {
 		fi_freeinfo(info);
@@ -33,13 +33,13 @@ void events_post(struct event_queue *queue, uint32_t kind, struct fid *fid, stru
 	waiter_wake(&queue->waiter);
 }
 
-static void remove_event(struct event_queue *queue, struct event *event)
+static void remove_event(struct rstream_event_queue *queue, struct rstream_event *event)
 {
 	TAILQ_REMOVE(&queue->events, event, in_queue);
 	free(event);
 }
 
-int events_bind(struct stream_fabric *fabric, struct event_queue **slot, struct fid *fid)
+int events_bind(struct rstream_fabric *fabric, struct rstream_event_queue **slot, struct fid *fid)
 {
 	if (fid->fclass != FI_CLASS_EQ || queue_of(fid)->fabric != fabric || *slot)
 		return -FI_EINVAL;
@@ -50,12 +50,12 @@ int events_bind(struct stream_fabric *fabric, struct event_queue **slot, struct 
 	return 0;
 }
 
-void events_unbind(struct event_queue *queue, const struct fid *fid)
+void events_unbind(struct rstream_event_queue *queue, const struct fid *fid)
 {
 	if (!queue)
 		return;
 	queue->users--;
-	for (struct event *event = TAILQ_FIRST(&queue->events), *next; event; event = next) {
+	for (struct rstream_event *event = TAILQ_FIRST(&queue->events), *next; event; event = next) {
 		next = TAILQ_NEXT(event, in_queue);
 		if (event->fid == fid) {
 			fi_freeinfo(event->info);
@@ -64,11 +64,12 @@ void events_unbind(struct event_queue *queue, const struct fid *fid)
 	}
 }
 
-static ssize_t take_event(struct event_queue *queue, uint32_t *kind, void *buffer, size_t length, uint64_t flags)
+static ssize_t take_event(struct rstream_event_queue *queue, uint32_t *kind, void *buffer, size_t length,
+			  uint64_t flags)
 {
 	engine_progress(queue->fabric, true);
 
-	struct event *event = TAILQ_FIRST(&queue->events);
+	struct rstream_event *event = TAILQ_FIRST(&queue->events);
 
 	if (!event)
 		return queue->overrun ? -FI_EOVERRUN : -FI_EAGAIN;
@@ -86,11 +87,18 @@ static ssize_t take_event(struct event_queue *queue, uint32_t *kind, void *buffe
 	return sizeof entry;
 }
 
+static uint64_t deadline_after(int milliseconds)
+{
+	if (milliseconds < 0)
+		return NEVER;
+	return milliseconds ? clock_now() + milliseconds * MILLISECOND : 0;
+}
+
 static ssize_t read_waiting(struct fid_eq *fid, uint32_t *kind, void *buffer, size_t length, int timeout,
 			    uint64_t flags)
 {
-	struct event_queue *queue = queue_of(&fid->fid);
-	uint64_t deadline = timeout < 0 ? NEVER : timeout ? clock_now() + timeout * MILLISECOND : 0;
+	struct rstream_event_queue *queue = queue_of(&fid->fid);
+	uint64_t deadline = deadline_after(timeout);
 	ssize_t result;
 
 	pthread_mutex_lock(&queue->fabric->lock);
@@ -108,11 +116,11 @@ static ssize_t read_now(struct fid_eq *fid, uint32_t *kind, void *buffer, size_t
 
 static ssize_t read_error(struct fid_eq *fid, struct fi_eq_err_entry *entry, uint64_t flags)
 {
-	struct event_queue *queue = queue_of(&fid->fid);
+	struct rstream_event_queue *queue = queue_of(&fid->fid);
 	ssize_t result = -FI_EAGAIN;
 
 	pthread_mutex_lock(&queue->fabric->lock);
-	struct event *event = TAILQ_FIRST(&queue->events);
+	struct rstream_event *event = TAILQ_FIRST(&queue->events);
 
 	if (event && event->error) {
 		*entry = (struct fi_eq_err_entry){ .fid = event->fid,
@@ -138,7 +146,7 @@ static const char *describe_error(struct fid_eq *fid, int error, const void *dat
 
 static int control(struct fid *fid, int command, void *argument)
 {
-	struct event_queue *queue = queue_of(fid);
+	struct rstream_event_queue *queue = queue_of(fid);
 
 	if (command != FI_GETWAIT)
 		return -FI_ENOSYS;
@@ -151,8 +159,8 @@ static int control(struct fid *fid, int command, void *argument)
 
 static int close_queue(struct fid *fid)
 {
-	struct event_queue *queue = queue_of(fid);
-	struct stream_fabric *fabric = queue->fabric;
+	struct rstream_event_queue *queue = queue_of(fid);
+	struct rstream_fabric *fabric = queue->fabric;
 
 	pthread_mutex_lock(&fabric->lock);
 	bool busy = queue->users;
@@ -184,12 +192,12 @@ int events_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct
 	if (attributes->flags & FI_WRITE || (wait != FI_WAIT_NONE && wait != FI_WAIT_UNSPEC && wait != FI_WAIT_FD))
 		return -FI_ENOSYS;
 
-	struct event_queue *queue = calloc(1, sizeof *queue);
+	struct rstream_event_queue *queue = calloc(1, sizeof *queue);
 
 	if (!queue)
 		return -FI_ENOMEM;
 	queue->fid = (struct fid_eq){ { FI_CLASS_EQ, context, &fid_operations }, &operations };
-	queue->fabric = container_of(fabric, struct stream_fabric, fid);
+	queue->fabric = container_of(fabric, struct rstream_fabric, fid);
 	TAILQ_INIT(&queue->events);
 	pthread_mutex_lock(&queue->fabric->lock);
 	queue->fabric->users++;

@@ -50,8 +50,8 @@ struct fi_ops_ep endpoint_options = {
 
 static int close_domain(struct fid *fid)
 {
-	struct stream_domain *domain = container_of(fid, struct stream_domain, fid.fid);
-	struct stream_fabric *fabric = domain->fabric;
+	struct rstream_domain *domain = container_of(fid, struct rstream_domain, fid.fid);
+	struct rstream_fabric *fabric = domain->fabric;
 
 	pthread_mutex_lock(&fabric->lock);
 	bool busy = domain->users;
@@ -89,7 +89,7 @@ static struct fi_ops_mr memory_operations = {
 
 static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct fid_domain **fid, void *context)
 {
-	struct stream_domain *domain = calloc(1, sizeof *domain);
+	struct rstream_domain *domain = calloc(1, sizeof *domain);
 
 	if (!domain || !(domain->info = fi_dupinfo(info))) {
 		free(domain);
@@ -98,7 +98,7 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
 	domain->fid = (struct fid_domain){ { FI_CLASS_DOMAIN, context, &domain_fid_operations },
 					   &domain_operations,
 					   &memory_operations };
-	domain->fabric = container_of(parent, struct stream_fabric, fid);
+	domain->fabric = container_of(parent, struct rstream_fabric, fid);
 	pthread_mutex_lock(&domain->fabric->lock);
 	domain->fabric->users++;
 	pthread_mutex_unlock(&domain->fabric->lock);
@@ -109,13 +109,13 @@ static int open_domain(struct fid_fabric *parent, struct fi_info *info, struct f
 static int arm(struct fid *fid)
 {
 	if (fid->fclass == FI_CLASS_EQ) {
-		struct event_queue *queue = container_of(fid, struct event_queue, fid.fid);
+		struct rstream_event_queue *queue = container_of(fid, struct rstream_event_queue, fid.fid);
 
 		waiter_arm(&queue->waiter);
 		return TAILQ_EMPTY(&queue->events) ? 0 : -FI_EAGAIN;
 	}
 	if (fid->fclass == FI_CLASS_EP) {
-		struct connection *connection = container_of(fid, struct connection, fid.fid);
+		struct rstream_connection *connection = container_of(fid, struct rstream_connection, fid.fid);
 
 		waiter_arm(&connection->waiter);
 		return data_is_ready(connection) ? -FI_EAGAIN : 0;
@@ -125,7 +125,7 @@ static int arm(struct fid *fid)
 
 static int try_wait(struct fid_fabric *fid, struct fid **objects, int count)
 {
-	struct stream_fabric *fabric = container_of(fid, struct stream_fabric, fid);
+	struct rstream_fabric *fabric = container_of(fid, struct rstream_fabric, fid);
 
 	pthread_mutex_lock(&fabric->lock);
 	int error = engine_may_sleep(fabric) ? 0 : -FI_EAGAIN;
@@ -138,7 +138,7 @@ static int try_wait(struct fid_fabric *fid, struct fid **objects, int count)
 
 static int close_fabric(struct fid *fid)
 {
-	struct stream_fabric *fabric = container_of(fid, struct stream_fabric, fid.fid);
+	struct rstream_fabric *fabric = container_of(fid, struct rstream_fabric, fid.fid);
 
 	if (fabric->users)
 		return -FI_EBUSY;
@@ -161,7 +161,7 @@ static struct fi_ops_fabric fabric_operations = {
 
 int stream_fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context)
 {
-	struct stream_fabric *fabric = calloc(1, sizeof *fabric);
+	struct rstream_fabric *fabric = calloc(1, sizeof *fabric);
 
 	if (!fabric || (fabric->wait_set = epoll_create1(EPOLL_CLOEXEC)) < 0) {
 		int error = -errno;

@@ -3,14 +3,14 @@
 
 #include "rstream/provider/provider.h"
 
-static struct listener *listener_of(struct fid *fid)
+static struct rstream_listener *listener_of(struct fid *fid)
 {
-	return container_of(fid, struct listener, fid.fid);
+	return container_of(fid, struct rstream_listener, fid.fid);
 }
 
-struct request *request_find(struct stream_fabric *fabric, const struct fid *handle)
+struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle)
 {
-	struct request *request;
+	struct rstream_request *request;
 
 	TAILQ_FOREACH(request, &fabric->requests, in_fabric)
 		if (&request->fid == handle)
@@ -18,20 +18,20 @@ struct request *request_find(struct stream_fabric *fabric, const struct fid *han
 	return request;
 }
 
-void request_free(struct stream_fabric *fabric, struct request *request)
+void request_free(struct rstream_fabric *fabric, struct rstream_request *request)
 {
 	TAILQ_REMOVE(&fabric->requests, request, in_fabric);
 	fi_freeinfo(request->core_info);
 	free(request);
 }
 
-void request_reject(struct stream_fabric *fabric, struct request *request)
+void request_reject(struct rstream_fabric *fabric, struct rstream_request *request)
 {
 	fi_reject(request->carrier->domain.passive, request->core_info->handle, NULL, 0);
 	request_free(fabric, request);
 }
 
-static struct fi_info *describe_request(const struct listener *listener, struct request *request)
+static struct fi_info *describe_request(const struct rstream_listener *listener, struct rstream_request *request)
 {
 	struct fi_info *info = fi_dupinfo(listener->info);
 	union address peer;
@@ -44,9 +44,9 @@ static struct fi_info *describe_request(const struct listener *listener, struct 
 	return info;
 }
 
-void listener_take_request(struct listener *listener, const struct domain_event *event)
+void listener_take_request(struct rstream_listener *listener, const struct domain_event *event)
 {
-	struct request *request = calloc(1, sizeof *request);
+	struct rstream_request *request = calloc(1, sizeof *request);
 	struct fi_info *info;
 
 	if (!request) {
@@ -65,7 +65,7 @@ void listener_take_request(struct listener *listener, const struct domain_event 
 		request_reject(listener->fabric, request);
 }
 
-static int start_listening(struct listener *listener)
+static int start_listening(struct rstream_listener *listener)
 {
 	struct carrier *carrier;
 	union address name;
@@ -93,7 +93,7 @@ static int start_listening(struct listener *listener)
 
 static int listen_for_requests(struct fid_pep *fid)
 {
-	struct listener *listener = listener_of(&fid->fid);
+	struct rstream_listener *listener = listener_of(&fid->fid);
 
 	pthread_mutex_lock(&listener->fabric->lock);
 	int error = start_listening(listener);
@@ -104,11 +104,11 @@ static int listen_for_requests(struct fid_pep *fid)
 
 static int reject(struct fid_pep *fid, struct fid *handle, const void *data, size_t length)
 {
-	struct stream_fabric *fabric = listener_of(&fid->fid)->fabric;
+	struct rstream_fabric *fabric = listener_of(&fid->fid)->fabric;
 
 	(void)data, (void)length;
 	pthread_mutex_lock(&fabric->lock);
-	struct request *request = request_find(fabric, handle);
+	struct rstream_request *request = request_find(fabric, handle);
 	int error = request ? 0 : -FI_EINVAL;
 
 	if (request)
@@ -119,7 +119,7 @@ static int reject(struct fid_pep *fid, struct fid *handle, const void *data, siz
 
 static int set_name(struct fid *fid, void *name, size_t length)
 {
-	struct listener *listener = listener_of(fid);
+	struct rstream_listener *listener = listener_of(fid);
 	union address address;
 
 	if (listener->carrier)
@@ -131,7 +131,7 @@ static int set_name(struct fid *fid, void *name, size_t length)
 
 static int get_name(struct fid *fid, void *name, size_t *length)
 {
-	struct listener *listener = listener_of(fid);
+	struct rstream_listener *listener = listener_of(fid);
 	union address address;
 
 	if (listener->carrier)
@@ -147,9 +147,9 @@ static int bind_queue(struct fid *fid, struct fid *queue, uint64_t flags)
 	return events_bind(listener_of(fid)->fabric, &listener_of(fid)->events, queue);
 }
 
-static void stop_listening(struct stream_fabric *fabric, struct carrier *carrier)
+static void stop_listening(struct rstream_fabric *fabric, struct carrier *carrier)
 {
-	for (struct request *request = TAILQ_FIRST(&fabric->requests), *next; request; request = next) {
+	for (struct rstream_request *request = TAILQ_FIRST(&fabric->requests), *next; request; request = next) {
 		next = TAILQ_NEXT(request, in_fabric);
 		if (request->carrier == carrier)
 			request_reject(fabric, request);
@@ -162,8 +162,8 @@ static void stop_listening(struct stream_fabric *fabric, struct carrier *carrier
 
 static int close_listener(struct fid *fid)
 {
-	struct listener *listener = listener_of(fid);
-	struct stream_fabric *fabric = listener->fabric;
+	struct rstream_listener *listener = listener_of(fid);
+	struct rstream_fabric *fabric = listener->fabric;
 
 	pthread_mutex_lock(&fabric->lock);
 	if (listener->carrier)
@@ -192,14 +192,14 @@ static struct fi_ops_cm operations = {
 
 int listener_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_pep **fid, void *context)
 {
-	struct listener *listener = calloc(1, sizeof *listener);
+	struct rstream_listener *listener = calloc(1, sizeof *listener);
 
 	if (!listener || !(listener->info = fi_dupinfo(info))) {
 		free(listener);
 		return -FI_ENOMEM;
 	}
 	listener->fid = (struct fid_pep){ { FI_CLASS_PEP, context, &fid_operations }, &endpoint_options, &operations };
-	listener->fabric = container_of(fabric, struct stream_fabric, fid);
+	listener->fabric = container_of(fabric, struct rstream_fabric, fid);
 	pthread_mutex_lock(&listener->fabric->lock);
 	listener->fabric->users++;
 	pthread_mutex_unlock(&listener->fabric->lock);

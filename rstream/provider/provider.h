@@ -22,70 +22,70 @@ ssize_t unsupported(void);
 /* An open domain of the core. A listener has its own, and shares it with the connections that it accepts. */
 struct carrier {
 	struct domain domain;
-	struct listener *listener;
+	struct rstream_listener *listener;
 	unsigned users;
 	TAILQ_ENTRY(carrier) in_fabric;
 };
 
 /* A connection request that the program has yet to answer. Its fid is the handle in the event's fi_info. */
-struct request {
+struct rstream_request {
 	struct fid fid;
 	struct carrier *carrier;
 	struct fi_info *core_info;
 	struct greeting greeting;
-	TAILQ_ENTRY(request) in_fabric;
+	TAILQ_ENTRY(rstream_request) in_fabric;
 };
 
-struct stream_fabric {
+struct rstream_fabric {
 	struct fid_fabric fid;
 	pthread_mutex_t lock;
 	int wait_set; /* of all carriers */
 	unsigned users;
 	TAILQ_HEAD(, carrier) carriers;
-	TAILQ_HEAD(, request) requests;
+	TAILQ_HEAD(, rstream_request) requests;
 };
 
-struct stream_domain {
+struct rstream_domain {
 	struct fid_domain fid;
-	struct stream_fabric *fabric;
+	struct rstream_fabric *fabric;
 	struct fi_info *info;
 	struct carrier *carrier; /* for the connections that it starts */
 	unsigned users;
 };
 
 /* An object's wait descriptor: the fabric's wait set, and a bell for what another thread has already reaped. */
-struct waiter {
+struct rstream_waiter {
 	bool open, armed, rung;
 	int set, bell;
 };
 
-struct event_queue {
+struct rstream_event_queue {
 	struct fid_eq fid;
-	struct stream_fabric *fabric;
-	struct waiter waiter;
+	struct rstream_fabric *fabric;
+	struct rstream_waiter waiter;
 	bool overrun;
 	unsigned users;
-	TAILQ_HEAD(, event) events;
+	TAILQ_HEAD(, rstream_event) events;
 };
 
-struct listener {
+struct rstream_listener {
 	struct fid_pep fid;
-	struct stream_fabric *fabric;
+	struct rstream_fabric *fabric;
 	struct fi_info *info;
-	struct event_queue *events;
+	struct rstream_event_queue *events;
 	struct carrier *carrier; /* once it listens */
 };
 
-struct connection {
+struct rstream_connection {
 	struct fid_ep fid;
-	struct stream_fabric *fabric;
-	struct stream_domain *domain;
-	struct event_queue *events;
+	struct rstream_fabric *fabric;
+	struct rstream_domain *domain;
+	struct rstream_event_queue *events;
 	const struct fid *request; /* that it was made for */
 	union address peer;
 	struct carrier *carrier; /* once it connects or accepts; only then is `endpoint` open */
 	struct endpoint endpoint;
-	struct waiter waiter;
+	struct rstream_waiter waiter;
 	bool told_up, told_end;
 	bool wants_room; /* its last send did not fit */
 };
@@ -105,40 +105,40 @@ int no_control(struct fid *fid, int command, void *argument);
 extern struct fi_ops_ep endpoint_options;
 
 /* engine.c */
-int carrier_open(struct stream_fabric *fabric, const struct fi_info *info, struct carrier **carrier);
-void carrier_release(struct stream_fabric *fabric, struct carrier *carrier);
-void engine_progress(struct stream_fabric *fabric, bool with_events);
+int carrier_open(struct rstream_fabric *fabric, const struct fi_info *info, struct carrier **carrier);
+void carrier_release(struct rstream_fabric *fabric, struct carrier *carrier);
+void engine_progress(struct rstream_fabric *fabric, bool with_events);
 /* Makes progress, and returns whether the wait set will tell of any more. */
-bool engine_may_sleep(struct stream_fabric *fabric);
+bool engine_may_sleep(struct rstream_fabric *fabric);
 /* Waits, without the lock, until there may be progress to make. False, without waiting, once the deadline is past. */
-bool engine_wait(struct stream_fabric *fabric, struct waiter *waiter, uint64_t deadline);
-int waiter_get_fd(struct stream_fabric *fabric, struct waiter *waiter, int *fd);
-void waiter_arm(struct waiter *waiter);
-void waiter_wake(struct waiter *waiter);
-void waiter_close(struct waiter *waiter);
+bool engine_wait(struct rstream_fabric *fabric, struct rstream_waiter *waiter, uint64_t deadline);
+int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int *fd);
+void waiter_arm(struct rstream_waiter *waiter);
+void waiter_wake(struct rstream_waiter *waiter);
+void waiter_close(struct rstream_waiter *waiter);
 
 /* events.c */
 int events_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **fid, void *context);
 /* Takes over `info`. With an error, which is negative, the event goes to the error queue. */
-void events_post(struct event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error);
+void events_post(struct rstream_event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error);
 /* Takes the lock itself. */
-int events_bind(struct stream_fabric *fabric, struct event_queue **slot, struct fid *queue);
+int events_bind(struct rstream_fabric *fabric, struct rstream_event_queue **slot, struct fid *queue);
 /* Also drops the events about the object. The queue may be NULL. */
-void events_unbind(struct event_queue *queue, const struct fid *fid);
+void events_unbind(struct rstream_event_queue *queue, const struct fid *fid);
 
 /* listener.c */
 int listener_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_pep **fid, void *context);
-void listener_take_request(struct listener *listener, const struct domain_event *event);
+void listener_take_request(struct rstream_listener *listener, const struct domain_event *event);
 /* The request with this handle, unless it has been answered. */
-struct request *request_find(struct stream_fabric *fabric, const struct fid *handle);
-void request_free(struct stream_fabric *fabric, struct request *request);
-void request_reject(struct stream_fabric *fabric, struct request *request);
+struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle);
+void request_free(struct rstream_fabric *fabric, struct rstream_request *request);
+void request_reject(struct rstream_fabric *fabric, struct rstream_request *request);
 
 /* connection.c */
 int connection_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **fid, void *context);
-void connection_changed(struct connection *connection);
+void connection_changed(struct rstream_connection *connection);
 
 /* data.c */
 extern struct fi_ops_msg data_operations;
 /* Whether a receive, or the send that last did not fit, would now return something other than -FI_EAGAIN. */
-bool data_is_ready(const struct connection *connection);
+bool data_is_ready(const struct rstream_connection *connection);

@@ -8,18 +8,18 @@ enum step { DELIVER, DELIVER_IN_PLACE, ACT, CALL, CHOOSE, GIVE_ROOM, END, STEPS 
 enum { PIPES = 4 };
 
 static struct pipe {
-	struct channel channel;
+	struct transport_channel channel;
 	bool open;
 	size_t room;
 } pipes[PIPES], *current;
 
-static struct listener listener;
-static struct mailbox mailbox;
+static struct transport_listener listener;
+static struct transport_mailbox mailbox;
 static struct loop *loop;
 static volatile uint8_t sum;
 
 /* Reading every byte shows a sanitizer what would have been sent. */
-static ssize_t take_bytes(struct channel *channel, const struct iovec *parts, unsigned count)
+static ssize_t take_bytes(struct transport_channel *channel, const struct iovec *parts, unsigned count)
 {
 	struct pipe *pipe = owner_of(channel, struct pipe, channel);
 	size_t taken = 0;
@@ -31,18 +31,18 @@ static ssize_t take_bytes(struct channel *channel, const struct iovec *parts, un
 	return taken;
 }
 
-static void pause_changed(struct channel *channel)
+static void pause_changed(struct transport_channel *channel)
 {
 	fuzz_check(owner_of(channel, struct pipe, channel)->open);
 }
 
-static void close_pipe(struct channel *channel)
+static void close_pipe(struct transport_channel *channel)
 {
 	pause_changed(channel);
 	owner_of(channel, struct pipe, channel)->open = false;
 }
 
-static struct channel *open_pipe(void)
+static struct transport_channel *open_pipe(void)
 {
 	static const struct channel_ops ops = { take_bytes, pause_changed, close_pipe };
 
@@ -58,43 +58,47 @@ static struct channel *open_pipe(void)
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-static int connect_pipe(struct network *network, const union address *local, struct listener *home,
-			const union address *peer, struct channel **channel)
+static int connect_pipe(struct transport_network *network, const union inet_address *local,
+			struct transport_listener *home, const union inet_address *peer,
+			struct transport_channel **channel)
 {
 	*channel = open_pipe();
 	return *channel ? 0 : -FI_EMFILE;
 }
 
-static int start_listening(struct listener *unused, int backlog)
+static int start_listening(struct transport_listener *unused, int backlog)
 {
 	return 0;
 }
 
-static void close_listener(struct listener *unused)
+static void close_listener(struct transport_listener *unused)
 {
 }
 
-static int bind_listener(struct network *network, const union address *local, struct listener **result)
+static int bind_listener(struct transport_network *network, const union inet_address *local,
+			 struct transport_listener **result)
 {
 	loop = network->loop;
-	listener = (struct listener){ .local = *local, .listen = start_listening, .close = close_listener };
+	listener = (struct transport_listener){ .local = *local, .listen = start_listening, .close = close_listener };
 	*result = &listener;
 	return 0;
 }
 
-static int send_datagram(struct mailbox *unused, const union address *peer, const struct iovec *parts, unsigned count)
+static int send_datagram(struct transport_mailbox *unused, const union inet_address *peer, const struct iovec *parts,
+			 unsigned count)
 {
 	return 0;
 }
 
-static void close_mailbox(struct mailbox *unused)
+static void close_mailbox(struct transport_mailbox *unused)
 {
 }
 
-static int open_mailbox(struct network *network, const union address *local, struct mailbox **result)
+static int open_mailbox(struct transport_network *network, const union inet_address *local,
+			struct transport_mailbox **result)
 {
 	loop = network->loop;
-	mailbox = (struct mailbox){ .local = *local, .send = send_datagram, .close = close_mailbox };
+	mailbox = (struct transport_mailbox){ .local = *local, .send = send_datagram, .close = close_mailbox };
 	*result = &mailbox;
 	return 0;
 }
@@ -104,7 +108,7 @@ static void deliver(enum fi_ep_type type, const uint8_t *bytes, size_t length, b
 	const struct vector *destination;
 
 	if (type == FI_EP_DGRAM) {
-		mailbox_received(&mailbox, &host_peer, bytes, length);
+		mailbox.received(&mailbox, &host_peer, bytes, length);
 		return;
 	}
 	if (!current->open || current->channel.paused)
@@ -123,7 +127,7 @@ static void deliver(enum fi_ep_type type, const uint8_t *bytes, size_t length, b
 
 static void take_step(enum fi_ep_type type, enum step step, uint8_t argument, struct fuzz_input *input)
 {
-	struct channel *channel;
+	struct transport_channel *channel;
 
 	if (step == DELIVER || step == DELIVER_IN_PLACE) {
 		uint8_t *bytes = malloc(argument + !argument);
@@ -147,11 +151,11 @@ static void take_step(enum fi_ep_type type, enum step step, uint8_t argument, st
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct fi_provider provider = { .name = "fuzz" };
-	static const struct transport transport = { .provider = &provider,
-						    .network_size = sizeof(struct network),
-						    .bind = bind_listener,
-						    .connect = connect_pipe,
-						    .open_mailbox = open_mailbox };
+	static const struct provider_transport transport = { .provider = &provider,
+							     .network_size = sizeof(struct transport_network),
+							     .bind = bind_listener,
+							     .connect = connect_pipe,
+							     .open_mailbox = open_mailbox };
 	static const enum fi_ep_type types[] = { FI_EP_MSG, FI_EP_RDM, FI_EP_DGRAM };
 	struct fuzz_input input = { data, size };
 	enum fi_ep_type type = types[fuzz_byte(&input) % 3];

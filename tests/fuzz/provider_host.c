@@ -4,8 +4,8 @@
 
 enum { SIZE = 1000, OPEN_KEY = 1, READ_ONLY_KEY = 2, FILL = 0x5a };
 
-const union address host_address = { .foreign = { AF_FOREIGN, 1, { 1 } } };
-const union address host_peer = { .foreign = { AF_FOREIGN, 1, { 2 } } };
+const union inet_address host_address = { .foreign = { AF_FOREIGN, 1, { 1 } } };
+const union inet_address host_peer = { .foreign = { AF_FOREIGN, 1, { 2 } } };
 
 static uint8_t identifiers;
 
@@ -44,7 +44,7 @@ static void open_memory(struct host *host)
 			      &host->regions[1], NULL));
 }
 
-void host_open(struct host *host, const struct transport *transport, enum fi_ep_type type)
+void host_open(struct host *host, const struct provider_transport *transport, enum fi_ep_type type)
 {
 	struct fi_info *info = fi_allocinfo();
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tests/fuzz/fuzz.h"
-#include "util/transport.h"
+#include "util/api/provider.h"
 
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
@@ -21,10 +21,10 @@ struct host {
 	uint8_t *open_memory, *read_only_memory, *buffer;
 };
 
-extern const union address host_address, host_peer;
+extern const union inet_address host_address, host_peer;
 
 /* A MSG host listens, and accepts its first request; the others know `host_peer` as address 0. */
-void host_open(struct host *host, const struct transport *transport, enum fi_ep_type type);
+void host_open(struct host *host, const struct provider_transport *transport, enum fi_ep_type type);
 /* Does one thing that an application might, chosen by `choice`. */
 void host_act(struct host *host, uint8_t choice);
 void host_close(struct host *host);

@@ -7,7 +7,7 @@
 
 enum step { DELIVER, DELIVER_UNSIGNED, BOUNCE, ACT, WAIT, STEPS };
 
-static struct port *port;
+static struct rxd_port *port;
 static uint64_t now, tick;
 
 /* Time moves only when the input says so, and races while the fabric closes. */
@@ -18,17 +18,17 @@ uint64_t loop_now(void)
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
-static int open_route(struct port *unused, struct route *route, union address *local)
+static int open_route(struct rxd_port *unused, struct rxd_route *route, union inet_address *local)
 {
 	route->packet_size = 300;
 	return 0;
 }
 
-static void close_route(struct port *unused, struct route *route)
+static void close_route(struct rxd_port *unused, struct rxd_route *route)
 {
 }
 
-static void check_packets(struct port *unused, struct route *route, const struct iovec *packets, unsigned count)
+static void check_packets(struct rxd_port *unused, struct rxd_route *route, const struct iovec *packets, unsigned count)
 {
 	struct packet packet;
 
@@ -37,29 +37,29 @@ static void check_packets(struct port *unused, struct route *route, const struct
 			   packet_decode(&packet, packets[i].iov_base, packets[i].iov_len));
 }
 
-static void close_port(struct port *closed)
+static void close_port(struct rxd_port *closed)
 {
 	free(closed);
 	port = NULL;
 }
 
 /* These take the place of the real ports. */
-int udp_port_open(struct rxd_network *network, const union address *local, struct port **result)
+int udp_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result)
 {
 	static const struct port_ops ops = { open_route, close_route, check_packets, close_port };
 
 	*result = port = malloc(sizeof(*port));
 	fuzz_check(port);
-	*port = (struct port){ .ops = &ops, .network = network, .local = *local, .capacity = 5000 };
+	*port = (struct rxd_port){ .ops = &ops, .network = network, .local = *local, .capacity = 5000 };
 	return 0;
 }
 
-int carrier_port_open(struct rxd_network *network, const union address *local, struct port **result)
+int carrier_port_open(struct rxd_network *network, const union inet_address *local, struct rxd_port **result)
 {
 	return -FI_ENOSYS;
 }
 
-static int open_network(struct network *base)
+static int open_network(struct transport_network *base)
 {
 	struct rxd_network *network = rxd_network_of(base);
 
@@ -90,12 +90,12 @@ static void deliver(enum step step, uint8_t length, struct fuzz_input *input)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct fi_provider provider = { .name = "fuzz" };
-	static const struct transport transport = { .provider = &provider,
-						    .network_size = sizeof(struct rxd_network),
-						    .open = open_network,
-						    .close = session_close_all,
-						    .bind = port_bind,
-						    .connect = session_connect };
+	static const struct provider_transport transport = { .provider = &provider,
+							     .network_size = sizeof(struct rxd_network),
+							     .open = open_network,
+							     .close = session_close_all,
+							     .bind = port_bind,
+							     .connect = session_connect };
 	struct fuzz_input input = { data, size };
 	struct host host;
 

@@ -2,7 +2,7 @@
 #include "tests/providers/rig.h"
 
 #include "rxd/packet.h"
-#include "util/frame.h"
+#include "util/wire/frame.h"
 
 #include <errno.h>
 #include <unistd.h>
@@ -32,7 +32,7 @@ static int join_b(void)
 {
 	uint8_t name[ADDRESS_WIRE_SIZE];
 	int fd = connect_to_b(SOCK_STREAM);
-	union address address;
+	union inet_address address;
 
 	OK(address_of_socket(&address, fd));
 	address_encode(&address, name);

@@ -167,7 +167,7 @@ static void deliver(struct datagram *datagram)
 {
 	struct end *end = datagram->to;
 	struct flow_options options = options_for(end);
-	struct greeting greeting;
+	struct rxd_greeting greeting;
 	struct packet packet;
 
 	assert_true(packet_decode(&packet, datagram->bytes, datagram->length));
