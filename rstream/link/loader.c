@@ -154,12 +154,20 @@ static void start_providers(void)
 	stock_started = true;
 }
 
+/* libc keeps a thread's last dlerror on the heap until it is asked once more, and a fork child would leak it. */
+static void finish_loading(void)
+{
+	loading = false;
+	while (dlerror())
+		continue;
+}
+
 enum reason loader_open_stock(struct library *library)
 {
 	loading = true;
 	if (!stock_started && load_libfabric())
 		start_providers();
-	loading = false;
+	finish_loading();
 	*library = stock;
 	return stock_started ? REASON_NONE : REASON_NO_LIBFABRIC;
 }
@@ -183,7 +191,7 @@ enum reason loader_open_bundled(struct library *library, enum path path)
 	loading = true;
 	if (load_libfabric() && !bundled[path])
 		bundled[path] = start_plugin(path);
-	loading = false;
+	finish_loading();
 	if (!stock.getinfo)
 		return REASON_NO_LIBFABRIC;
 	if (!bundled[path])
