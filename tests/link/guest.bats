@@ -1,0 +1,79 @@
+#!/usr/bin/env bats
+# libfabric in someone else's process: it keeps out of the environment, and leaves nothing for checkers to blame.
+
+load ../helpers
+
+TRANSPORTS=(shm sockets rxd ofi:tcp)
+
+setup() {
+	[[ -z ${SANITIZERS:-} ]] || skip "the library has a sanitizer of its own"
+	PROGRAM=$BATS_TEST_TMPDIR/clean_program
+}
+
+build() {
+	"${CC:-cc}" -O1 -g -D_GNU_SOURCE -I"$SOURCE" -rdynamic -pthread "$@" "$SOURCE/tests/link/clean_program.c" -o "$PROGRAM"
+}
+
+# is_silent TRANSPORT COMMAND...: no process of it prints anything, even after the first has ended.
+is_silent() {
+	run preloaded FABSOCK_TRANSPORT="$1" "${@:2}"
+	# LeakSanitizer says this in the fork child of any process that has a second thread.
+	assert_equal "$*: $status $(sed '/Running thread [0-9]* was not suspended/d' <<<"$output")" "$*: 0 "
+}
+
+leaks_nothing() {
+	local transport
+	build -fsanitize=leak || skip "the compiler has no LeakSanitizer"
+	for transport in "${TRANSPORTS[@]}"; do
+		is_silent "$transport" "$PROGRAM" "$1"
+	done
+}
+
+@test "libfabric does not call a getenv that the program defines" {
+	build
+	is_silent ofi:tcp "$PROGRAM" close
+	is_silent rxd "$PROGRAM" close
+}
+
+@test "libfabric gets the variables that the program was started with" {
+	build
+	run preloaded FABSOCK_TRANSPORT=ofi:tcp FI_LOG_LEVEL=info "$PROGRAM" close
+	assert_equal "$status" 0
+	assert_contains "$output" "libfabric:"
+}
+
+@test "LeakSanitizer finds nothing after a close" {
+	leaks_nothing close
+}
+
+@test "LeakSanitizer finds nothing when a stream is open at exit" {
+	leaks_nothing leave-open
+}
+
+@test "LeakSanitizer finds nothing when the peer does not answer at exit" {
+	leaks_nothing stop-peer
+}
+
+@test "LeakSanitizer finds nothing in a fork child" {
+	leaks_nothing fork
+}
+
+@test "valgrind finds nothing" {
+	local transport
+	need valgrind
+	build
+	for transport in shm sockets rxd; do
+		is_silent "$transport" valgrind -q "$PROGRAM" close
+	done
+}
+
+@test "the verbs shim asks for the current version of each function that it wraps" {
+	local name version libraries found=0
+	need nm
+	libraries=$(pkg-config --variable=libdir libibverbs) || skip "libibverbs is not installed"
+	while read -r name version; do
+		assert_contains "$(nm -D "$libraries"/lib{ibverbs,rdmacm}.so.1)" " $name@@$version"
+		found=$((found + 1))
+	done < <(sed -n 's/.*= NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$SOURCE/rstream/link/verbs_shim.c")
+	assert_equal "$found" "$(grep -c '^EXPORT' "$SOURCE/rstream/link/verbs_shim.c")"
+}
