@@ -5,7 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/time.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/common.h"
 #include "rstream/link/imports.h"
 
@@ -101,6 +103,26 @@ static int private_putenv(char *entry)
 	return is_programs_call() ? putenv(entry) : assign(entry, "", "");
 }
 
+/* PSM's constructor waits for the clock to move, which a program's own clock may never do. */
+static int true_clock_gettime(clockid_t clock, struct timespec *now)
+{
+	if (is_programs_call() || (clock != CLOCK_REALTIME && clock != CLOCK_MONOTONIC))
+		return clock_gettime(clock, now);
+	*now = kernel_clock(clock);
+	return 0;
+}
+
+static int true_gettimeofday(struct timeval *now, void *zone)
+{
+	if (is_programs_call() || zone)
+		return gettimeofday(now, zone);
+
+	struct timespec exact = kernel_clock(CLOCK_REALTIME);
+
+	*now = (struct timeval){ exact.tv_sec, exact.tv_nsec / 1000 };
+	return 0;
+}
+
 static void adopt(void *handle);
 
 /* Drivers and providers are opened by their paths. A tail call leaves a bare name to the caller's own search path. */
@@ -117,9 +139,14 @@ static void *adopting_dlopen(const char *file, int flags)
 }
 
 static const struct import replacements[] = {
-	{ "getenv", private_getenv }, { "secure_getenv", private_secure_getenv },
-	{ "setenv", private_setenv }, { "unsetenv", private_unsetenv },
-	{ "putenv", private_putenv }, { "dlopen", adopting_dlopen },
+	{ "getenv", private_getenv },
+	{ "secure_getenv", private_secure_getenv },
+	{ "setenv", private_setenv },
+	{ "unsetenv", private_unsetenv },
+	{ "putenv", private_putenv },
+	{ "dlopen", adopting_dlopen },
+	{ "clock_gettime", true_clock_gettime },
+	{ "gettimeofday", true_gettimeofday },
 };
 
 static void adopt(void *handle)

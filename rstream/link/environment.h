@@ -4,6 +4,7 @@
  * They need settings that the program must not see, and they read and write variables on our thread while the program
  * may be in setenv. So their calls of getenv and its family are redirected, and `environ` is neither read nor changed.
  * Interposing those names would not do: a program may define them itself, and the r* library interposes nothing.
+ * Their clocks are redirected too, to the kernel's, in case the program fakes the time.
  */
 #pragma once
 
