@@ -1,6 +1,9 @@
 /* Address vectors, and endpoints that talk to several peers. */
 #include "tests/providers/rig.h"
 
+/* The providers keep calls that libfabric 2 deprecates. */
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 #include <arpa/inet.h>
 
 #define ANY FI_ADDR_UNSPEC

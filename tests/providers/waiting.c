@@ -1,6 +1,9 @@
 /* Counters, wait descriptors, sets, automatic progress and threads. */
 #include "tests/providers/rig.h"
 
+/* The providers keep calls that libfabric 2 deprecates. */
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 #include <pthread.h>
 
 #define ANY FI_ADDR_UNSPEC
