@@ -6,7 +6,7 @@
 
 #include "rstream/base/common.h"
 
-enum { SHARED_LARGEST = 4096 + (512 << 10) };
+enum { SHARED_LARGEST = 128 << 10 }; /* for shared_map */
 
 /* A hidden memfd, sealed at this size and with mode 0600, or a negative errno. */
 int shared_create(const char *name, size_t size);
