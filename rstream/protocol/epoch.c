@@ -236,7 +236,8 @@ static void take_close(struct epoch *epoch, const struct epoch_event *event, con
 		epoch->closing = CLOSING_ABRUPTLY;
 	} else {
 		epoch->closing = CLOSING_ORDERLY;
-		epoch->shutdowns_asked |= BIT(TX);
+		if (!event->in_call)
+			epoch->shutdowns_asked |= BIT(TX);
 	}
 }
 

@@ -142,6 +142,7 @@ struct epoch_event {
 	const struct notice *notice;
 	bool flag;
 	bool heirs; /* another process or program may read the anchor afterwards */
+	bool in_call; /* a thread is in the kernel on the anchor, which stays open until that call returns */
 	bool delivered; /* the peer's kernel has all our notices, and the peer reads those before it replays */
 };
 

@@ -430,6 +430,7 @@ static void close_epoch(struct stream *stream)
 	stream->timers.forced_since = clock_now();
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,
 						       .heirs = heirs,
+						       .in_call = stream->closed_in_call,
 						       .flag = !heirs && anchor_resets_on_close(stream->fd) });
 }
 
@@ -452,6 +453,7 @@ static void finish_closing(struct stream *stream)
 void stream_close(struct stream *stream)
 {
 	stream->closed = true;
+	stream->closed_in_call = GATE_COUNT(stream->gate, RX) || GATE_COUNT(stream->gate, TX);
 	if (!stream->pin)
 		stream->pin = stream->reason == REASON_NONE || stream->reason == REASON_UPGRADING ? REASON_CLOSED
 												  : stream->reason;

@@ -104,6 +104,7 @@ struct stream {
 	bool closed, lingering; /* the program has no descriptor left; `fd` is a hidden one */
 	bool forced_before_exec; /* so a failed exec must not take that back */
 	_Atomic bool tells_unread; /* TCP_INQ */
+	bool closed_in_call; /* while a thread was in the kernel on the anchor */
 	bool closing_later; /* when the last hold ends */
 	bool enrolled; /* with the service thread, which may hold pointers to it */
 	_Atomic bool counted;
