@@ -9,6 +9,7 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/set.h"
+#include "rstream/stream/epoch.h"
 #include "rstream/stream/pump.h"
 #include "rstream/stream/spin.h"
 
@@ -99,7 +100,10 @@ static bool has_edge(const struct watch *watch, unsigned ready)
 {
 	const struct stream *stream = &watch->sock->stream;
 
-	return watch->fresh || watch->edges != stream->edges ||
+	/* The stream counts an edge at each step of an upgrade, too, and that makes no room. */
+	bool eventful = watch->edges != stream->edges && (ready & ~WRITABLE || epoch_is_shut(&stream->epoch, TX));
+
+	return watch->fresh || eventful ||
 	       (ready & READABLE && stream->link && stream->link->received != watch->received) ||
 	       (ready & WRITABLE && watch->room_edges != stream->room_edges);
 }
@@ -114,6 +118,7 @@ static unsigned evaluate(struct watch *watch)
 
 	if (!watch->detached)
 		return 0;
+	watches_note_look(watch->sock, watch->event.events, ready);
 	watch->unsure = false;
 	return !(watch->event.events & EPOLLET) || has_edge(watch, ready) ? ready : 0;
 }

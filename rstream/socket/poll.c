@@ -164,10 +164,12 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 	entry->revents =
 		stream_is_engaged(stream) ? ready_events(stream, (unsigned short)entry->events, &place->glance) : 0;
 	place->engaged = stream_is_engaged(stream);
-	if (place->engaged)
+	if (place->engaged) {
 		stream->holds++;
-	else if (entry->events & READABLE)
+		watches_note_look(place->sock, entry->events, entry->revents);
+	} else if (entry->events & READABLE) {
 		place->counted = stream_enter_kernel(stream, RX, true, &place->ticket);
+	}
 	unlock(&stream->lock);
 }
 

@@ -94,6 +94,13 @@ void watches_drop(struct sock *sock, int fd);
 void watches_forget(struct sock *sock);
 void watches_forget_pool(void);
 
+/* As in the kernel, a look that finds no room earns an edge when there is some. */
+static inline void watches_note_look(struct sock *sock, unsigned events, unsigned ready)
+{
+	if (unlikely(events & WRITABLE && !(ready & WRITABLE)))
+		sock->stream.room_edges++;
+}
+
 /* A thread that waits in poll on an engaged stream. */
 struct poller {
 	struct poller *next;

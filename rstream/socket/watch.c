@@ -6,6 +6,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/libc.h"
 #include "rstream/socket/set.h"
+#include "rstream/stream/anchor.h"
 #include "rstream/stream/epoch.h"
 
 static struct pool watches = POOL_OF(struct watch);
@@ -204,6 +205,38 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 	return result;
 }
 
+/* The kernel tells only whether the whole set has an event waiting. Room that comes between the two looks makes one. */
+static bool may_be_owed_room(struct watch *watch)
+{
+	struct set *set = watch->set;
+
+	if (!(watch->event.events & EPOLLET) || !(watch->event.events & WRITABLE) ||
+	    !(anchor_poll(watch->sock->stream.fd) & POLLOUT))
+		return true;
+	/* This takes the socket's lock, so the acknowledgement that made the room has also made its event. */
+	anchor_unread(watch->sock->stream.fd);
+	lock(&set->descriptor_lock);
+	bool quiet = sys(ppoll, (&(struct pollfd){ .fd = set->fd, .events = POLLIN }), 1, &(struct timespec){ 0 }) == 0;
+
+	unlock(&set->descriptor_lock);
+	return !quiet;
+}
+
+static void detach(struct watch *watch)
+{
+	bool owed = may_be_owed_room(watch);
+
+	/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
+	watch->set->moves++;
+	set_detached(watch, true);
+	refresh(watch);
+	watch->fresh = owed;
+	watch->received = 0;
+	watch->edges = watch->sock->stream.edges;
+	watch->room_edges = watch->sock->stream.room_edges;
+	tell_kernel(watch, EPOLL_CTL_DEL);
+}
+
 enum reason owner_engage(struct stream *stream)
 {
 	struct sock *sock = sock_of(stream);
@@ -213,16 +246,12 @@ enum reason owner_engage(struct stream *stream)
 	for (struct watch *watch = sock->watches; watch; watch = watch->next)
 		if (is_ours(watch) && !can_serve(watch->set))
 			return set_is_private(watch->set) ? REASON_DESCRIPTORS : REASON_EPOLL;
-	for (struct watch *watch = sock->watches; watch; watch = watch->next) {
-		/* Only the kernel knows whether a one-shot has fired, so that waits until the program arms it again. */
-		if (!is_ours(watch) || watch->event.events & EPOLLONESHOT)
-			continue;
-		/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
-		watch->set->moves++;
-		set_detached(watch, true);
-		refresh(watch);
-		tell_kernel(watch, EPOLL_CTL_DEL);
-	}
+	/* From here on a write that finds no room is counted. */
+	stream->gate |= GATE_ENGAGED;
+	/* Only the kernel knows whether a one-shot has fired, so that waits until the program arms it again. */
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !(watch->event.events & EPOLLONESHOT))
+			detach(watch);
 	return REASON_NONE;
 }
 

@@ -252,3 +252,48 @@ SCENARIO(set_changes_with_every_request)
 	CHECK(!is_preloaded() || kernel_received(fd) == before);
 	finish(fd);
 }
+
+SCENARIO(upgrade_gives_no_edge_for_room_that_was_reported)
+{
+	int fd = open_cold(NULL), set = set_with(fd, EPOLLOUT | EPOLLET);
+
+	CHECK(ready(set, PATIENCE) == EPOLLOUT);
+	expect_fast(fd);
+	CHECK(ready(set, 50) == 0);
+	finish(fd);
+}
+
+SCENARIO(upgrade_keeps_an_edge_that_was_not_reported)
+{
+	int fd = open_cold(NULL), set = set_with(fd, EPOLLOUT | EPOLLET);
+
+	expect_fast(fd);
+	CHECK(ready(set, PATIENCE) == EPOLLOUT && ready(set, 50) == 0);
+	finish(fd);
+}
+
+enum { BULK = 32 << 20 };
+
+static void expect_bulk(int fd)
+{
+	expect_pattern(fd, BULK);
+}
+
+/* It takes a short write for a full buffer, and waits without having seen EAGAIN. */
+SCENARIO(edge_triggered_writer_gets_every_edge_across_an_upgrade)
+{
+	int fd = open_cold(expect_bulk), set = set_with(fd, EPOLLOUT | EPOLLET);
+
+	hand_over(fd);
+	set_nonblocking(fd, true);
+	for (size_t done = 0; done < BULK;) {
+		size_t length = least(BULK - done, PATTERN_SPAN);
+		ssize_t written = write(fd, pattern_at(done), length);
+
+		CHECK(written > 0 || errno == EAGAIN);
+		done += written > 0 ? written : 0;
+		if (written != (ssize_t)length)
+			CHECK(ready(set, PATIENCE / 2) == EPOLLOUT);
+	}
+	finish(fd);
+}
