@@ -49,6 +49,18 @@ bool process_is_forking(void)
 	return forking;
 }
 
+/* Whoever has the lock, or has dropped it to wait, may be past its look at the gate. */
+static bool is_amid_call(struct stream *stream)
+{
+	if (!lock_try(&stream->lock))
+		return true;
+
+	bool held = stream->holds;
+
+	unlock(&stream->lock);
+	return held;
+}
+
 /* Whether this process goes on using the socket without a further call to say so. */
 static bool is_in_use(struct sock *sock)
 {
@@ -59,9 +71,8 @@ static bool is_in_use(struct sock *sock)
 	if (gate & GATE_UNCLAIMED)
 		return stream->kin.user;
 
-	/* Whoever has the lock may be past its look at the gate. */
-	bool used = stream->lock.word || GATE_COUNT(stream->gate, RX) || GATE_COUNT(stream->gate, TX) ||
-		    stream->holds || sock->watches || stream->kin.grip || load_relaxed(&stream->busy_at) == NEVER;
+	bool used = stream->kin.grip || sock->watches || load_relaxed(&stream->busy_at) == NEVER ||
+		    is_amid_call(stream) || stream_has_kernel_calls(stream);
 
 	if (used)
 		stream->gate &= ~GATE_UNCLAIMED;

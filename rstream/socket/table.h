@@ -66,6 +66,13 @@ static inline struct sock *sock_of(struct stream *stream)
 	return container_of(stream, struct sock, stream);
 }
 
+static inline bool stream_has_kernel_calls(const struct stream *stream)
+{
+	uint64_t gate = stream->gate;
+
+	return GATE_COUNT(gate, RX) || GATE_COUNT(gate, TX);
+}
+
 /* Inside the guard. Returns the socket with its lock, or NULL. */
 static inline struct sock *table_lock_sock(int fd)
 {
