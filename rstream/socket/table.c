@@ -160,6 +160,18 @@ static void return_lasting_watches(struct sock *sock, int fd)
 	}
 }
 
+/* A call that waits in the kernel keeps the connection open past a close, so only the kernel can tell when it ends. */
+static void leave_close_to_kernel_calls(struct sock *sock)
+{
+	struct stream *stream = &sock->stream;
+
+	if (!stream_is_engaged(stream) || !stream_has_kernel_calls(stream) || stream->fd < 0 ||
+	    has_other_descriptors(sock))
+		return;
+	stream_hand_back(stream, REASON_CLOSED, URGENCY_FORCED);
+	stream_await_release(stream, NEVER);
+}
+
 /* It sends every call the slow way, to its lock. */
 static struct sock *make_veil(void)
 {
@@ -224,6 +236,7 @@ struct sock *table_veil(int fd)
 		return NULL;
 	}
 	return_lasting_watches(sock, fd);
+	leave_close_to_kernel_calls(sock);
 	if (table_peek(fd) == &sock->file)
 		veil = remove_socket(sock, fd);
 
