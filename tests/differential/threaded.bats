@@ -17,7 +17,7 @@ compare_on() {
 }
 
 @test "threaded scripts on shm" {
-	compare_on shm --count "$(amount 4000 100000)"
+	compare_on shm --count "$(amount 4000 100000)" --jobs 8
 }
 
 @test "threaded scripts that all end in an exit or a kill, on shm" {
@@ -28,19 +28,18 @@ compare_on() {
 	compare_on shm --seed 2000000 --count "$(amount 100 1000)" --streams 32
 }
 
-# Each new process loads libfabric, so few ends are mortal.
 @test "threaded scripts on sockets" {
-	compare_on sockets --seed 3000000 --count "$(amount 400 10000)" --mortal 10
+	compare_on sockets --seed 3000000 --count "$(amount 400 10000)"
 }
 
 @test "many streams between two processes, on sockets" {
-	compare_on sockets --seed 4000000 --count "$(amount 30 300)" --mortal 10 --streams 32
+	compare_on sockets --seed 4000000 --count "$(amount 30 300)" --streams 32
 }
 
 @test "threaded scripts on rxd" {
-	compare_on rxd --seed 5000000 --count "$(amount 400 10000)" --mortal 10
+	compare_on rxd --seed 5000000 --count "$(amount 400 10000)"
 }
 
 @test "many streams between two processes, on rxd" {
-	compare_on rxd --seed 6000000 --count "$(amount 30 300)" --mortal 10 --streams 32
+	compare_on rxd --seed 6000000 --count "$(amount 30 300)" --streams 32
 }
