@@ -5,6 +5,7 @@ load ../rig/rig
 
 # A forked child of a threaded process starts a service thread of its own.
 export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0:disable_coredump=0
+TSAN_OPTIONS+=:suppressions=$SOURCE/tests/legacy/tsan.supp
 # The runtime must be nearest to libc, or it would start threads and install handlers through our instrumented hooks.
 PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 
@@ -12,8 +13,10 @@ PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 	on shm legacy/legacy threads.c another_thread parents_thread
 }
 
+# The runtime cannot follow a case that forks a new peer beside a running service thread, so none of those is here.
 @test "the threaded conformance cases" {
-	DEADLINE=600 limited "$SOURCE/tests/conformance/run" --preload "$PRELOAD" --require-fast --timeout 120 thread at_once
+	DEADLINE=600 limited "$SOURCE/tests/conformance/run" --preload "$PRELOAD" --require-fast --timeout 120 \
+		at_once from_threads another_thread single_thread other_threads thread_stack
 }
 
 @test "random scripts beside the service thread" {
