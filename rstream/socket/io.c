@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/service.h"

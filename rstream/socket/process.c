@@ -12,6 +12,7 @@
 #include "rstream/socket/poll.h"
 #include "rstream/socket/set.h"
 #include "rstream/stream/anchor.h"
+#include "rstream/stream/channel.h"
 #include "rstream/stream/epoch.h"
 #include "rstream/stream/patrol.h"
 #include "rstream/stream/pump.h"
@@ -175,7 +176,7 @@ static bool has_heirs(const struct stream *stream)
 static void begin_exit(struct stream *stream, uint64_t unused)
 {
 	(void)unused;
-	stream_hand_back(stream, REASON_CLOSED, stream->kin.cell ? URGENCY_FORCED : URGENCY_QUIET);
+	stream_hand_back(stream, REASON_CLOSED, URGENCY_QUIET);
 }
 
 static void await_exit(struct stream *stream, uint64_t began)
@@ -184,11 +185,22 @@ static void await_exit(struct stream *stream, uint64_t began)
 		stream_await_release(stream, began + (has_heirs(stream) ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE));
 }
 
+/* A relative that may never turn up is not worth a reset now: it finds the mark of hazard, and resets then. */
+static bool must_leave_anchor_exact(struct stream *stream)
+{
+	struct channel *channel = stream->attachment.channel;
+
+	if (stream->epoch.urgency == URGENCY_FORCED)
+		return true;
+	return stream->kin.cell && (stream->epoch.shared_offsets || (channel && channel_will_be_heard(channel)));
+}
+
 static void finish_exit(struct stream *stream, uint64_t unused)
 {
 	(void)unused;
 	if (stream_is_engaged(stream))
-		stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = has_heirs(stream) });
+		stream_stop_waiting(
+			stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = must_leave_anchor_exact(stream) });
 }
 
 /* Streams that a silent peer keeps engaged stay so: other threads may still use them, and an exec may fail. */

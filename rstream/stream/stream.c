@@ -430,7 +430,7 @@ static void close_epoch(struct stream *stream)
 	stream->timers.forced_since = clock_now();
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,
 						       .heirs = heirs,
-						       .in_call = stream->closed_in_call,
+						       .in_call = stream->closed_in_call || anchor_unread(stream->fd),
 						       .flag = !heirs && anchor_resets_on_close(stream->fd) });
 }
 
