@@ -17,8 +17,8 @@ const uint8_t epoch_tx_moves[TX_STATES] = {
 
 const uint8_t epoch_rx_moves[RX_STATES] = {
 	[RX_ON_ANCHOR] = BIT(RX_READY) | BIT(RX_DONE),
-	[RX_READY] = BIT(RX_CATCHING_UP) | BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
-	[RX_CATCHING_UP] = BIT(RX_ON_LINK) | BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
+	[RX_READY] = BIT(RX_CATCHING_UP) | BIT(RX_BOUNDED) | BIT(RX_DONE),
+	[RX_CATCHING_UP] = BIT(RX_ON_LINK) | BIT(RX_BOUNDED) | BIT(RX_DONE),
 	[RX_ON_LINK] = BIT(RX_BOUNDED) | BIT(RX_SALVAGING) | BIT(RX_DONE),
 	[RX_BOUNDED] = BIT(RX_SALVAGING) | BIT(RX_DONE),
 	[RX_SALVAGING] = BIT(RX_DONE),
@@ -66,6 +66,12 @@ static bool is_past_start(const struct epoch *epoch)
 static uint64_t anchor_position(const struct epoch *epoch)
 {
 	return is_past_start(epoch) ? epoch->incoming.from + (epoch->anchor_read - epoch->theirs.start) : 0;
+}
+
+/* The link holds bytes that the program has not had, from there or from a replay. */
+static bool has_link_bytes(const struct epoch *epoch, const struct link_view *link)
+{
+	return epoch->rx != RX_DONE && link->received > most(link->consumed, anchor_position(epoch));
 }
 
 /* Bytes that the program has had and that the anchor has yet to repeat. */
@@ -227,12 +233,22 @@ static void take_death(struct epoch *epoch, enum reason reason)
 	leave(epoch, reason, URGENCY_GENTLE);
 }
 
+static void take_timeout(struct epoch *epoch, const struct link_view *link)
+{
+	/* After an escape, somebody may have had the link's bytes from a replay without our knowing. */
+	bool link_is_next = is_past_start(epoch) && anchor_position(epoch) <= link->consumed && !epoch->escape;
+
+	leave(epoch, REASON_CLOSED, URGENCY_GENTLE);
+	if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_SALVAGING)
+		move_rx(epoch, link_is_next ? RX_SALVAGING : RX_DONE);
+}
+
 static void take_close(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
 {
 	leave(epoch, REASON_CLOSED, URGENCY_FORCED);
 	if (event->heirs) {
 		epoch->closing = CLOSING_FOR_HEIRS;
-	} else if (event->flag || (unread(link) && epoch->rx != RX_DONE)) {
+	} else if (event->flag || has_link_bytes(epoch, link)) {
 		epoch->closing = CLOSING_ABRUPTLY;
 	} else {
 		epoch->closing = CLOSING_ORDERLY;
@@ -374,10 +390,7 @@ static void take_event(struct epoch *epoch, const struct epoch_event *event, con
 		epoch->error = epoch->error ?: (int)event->count;
 		break;
 	case EVENT_ANCHOR_TIMED_OUT:
-		leave(epoch, REASON_CLOSED, URGENCY_GENTLE);
-		if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_SALVAGING)
-			move_rx(epoch, is_past_start(epoch) && anchor_position(epoch) <= link->consumed ? RX_SALVAGING
-													: RX_DONE);
+		take_timeout(epoch, link);
 		break;
 	case EVENT_LEAVE:
 		leave(epoch, event->reason, event->urgency);
@@ -512,6 +525,11 @@ static void advance_escape(struct epoch *epoch, const struct link_view *link)
 
 	if (!epoch->patience || !has_readers(epoch) || !epoch_is_tx_done(epoch) || is_stranded(epoch))
 		return;
+	/* The anchor has given its error to us, and would show anybody else a clean end. */
+	if (epoch->error) {
+		doom(epoch, FATE_BROKEN);
+		return;
+	}
 	if (epoch->rx == RX_DONE || epoch->escape == ESCAPE_EXACT)
 		return;
 	if (replay_will_be_exact(epoch, link))
@@ -552,9 +570,12 @@ uint64_t epoch_landing(const struct epoch *epoch)
 	return end > epoch->anchor_read ? end - epoch->anchor_read : 0;
 }
 
+/* A broken stream keeps its fence until it is reset, or a replay that repeats bytes could be read in between. */
 bool epoch_wants_fence(const struct epoch *epoch)
 {
-	return epoch->escape == ESCAPE_FENCED && epoch->rx < RX_BOUNDED && !epoch_is_broken(epoch);
+	if (epoch->escape != ESCAPE_FENCED || epoch->fate == FATE_RESET)
+		return false;
+	return epoch->rx < RX_BOUNDED || epoch_is_broken(epoch);
 }
 
 /* The anchor's own shutdown waits for the hand-back, or it would refuse a replay. */
@@ -574,7 +595,7 @@ bool epoch_resets_at_close(const struct epoch *epoch, const struct link_view *li
 {
 	if (epoch->closing != CLOSING_AT_EXIT && epoch->closing != CLOSING_ORDERLY)
 		return false;
-	return epoch_is_broken(epoch) || !epoch_is_tx_done(epoch) || (unread(link) && epoch->rx != RX_DONE);
+	return epoch_is_broken(epoch) || !epoch_is_tx_done(epoch) || has_link_bytes(epoch, link);
 }
 
 static unsigned due_to_upgrade(const struct epoch *epoch, const struct link_view *link)
