@@ -26,10 +26,12 @@ BATS_LOG_COMPILER = $(BATS) --tap
 AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZERS)' CMOCKA_MESSAGE_OUTPUT=TAP;
 
 include rstream/base/Makemodule.am
+include rstream/protocol/Makemodule.am
 include rstream/link/Makemodule.am
 include rstream/provider/Makemodule.am
+include rstream/peer/Makemodule.am
+include rstream/wait/Makemodule.am
 include rstream/stream/Makemodule.am
-include rstream/stream/remote.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am
 include util/Makemodule.am

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "rstream/base/settings.h"
-#include "rstream/stream/remote_key.h"
+#include "rstream/peer/remote/key.h"
 
 static const char usage[] = "Usage: fabsock keygen [FILE]\n"
 			    "\n"

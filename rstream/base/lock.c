@@ -6,12 +6,12 @@
 
 #include "rstream/base/sys.h"
 
-enum { SPINS = 50, SEATS = 256, STREAK_FOR_BIAS = 4096 };
+enum { SPINS = 50, HOLDERS = 256, STREAK_FOR_BIAS = 4096 };
 
-THREAD_LOCAL struct lock_seat *lock_seat;
-/* Never reused, so that a seat outlives its thread. Later threads do without. */
-static struct lock_seat seats[SEATS];
-static _Atomic unsigned seats_taken;
+THREAD_LOCAL struct lock_holder *lock_holder;
+/* Never reused, so that a holder outlives its thread. Later threads do without. */
+static struct lock_holder holders[HOLDERS];
+static _Atomic unsigned holders_taken;
 static _Atomic enum { BIAS_UNASKED, BIAS_REFUSED, BIAS_ALLOWED } bias_state;
 
 void lock_wait(struct lock *self)
@@ -37,33 +37,33 @@ static void nap(long nanoseconds)
 
 void lock_revoke(struct lock *self)
 {
-	struct lock_seat *seat = self->bias;
+	struct lock_holder *holder = self->bias;
 
-	if (seat == lock_seat)
+	if (holder == lock_holder)
 		return;
 	self->bias = NULL;
 	self->streak = 0;
 	/* If a filter that we did not see forbids the barrier, time drains the other core's stores as well. */
 	if (sys(membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED))
 		nap(10000000);
-	for (int turns = 0; load_acquire(&seat->inside) == self; turns++)
+	for (int turns = 0; load_acquire(&holder->inside) == self; turns++)
 		turns < SPINS ? cpu_relax() : nap(10000);
 }
 
 bool lock_ask_bias(struct lock *self)
 {
-	if (unlikely(!lock_seat) && load_relaxed(&seats_taken) < SEATS) {
-		unsigned number = seats_taken++;
+	if (unlikely(!lock_holder) && load_relaxed(&holders_taken) < HOLDERS) {
+		unsigned number = holders_taken++;
 
-		lock_seat = number < SEATS ? &seats[number] : NULL;
+		lock_holder = number < HOLDERS ? &holders[number] : NULL;
 	}
-	self->streak = self->regular == lock_seat ? self->streak + 1 : 0;
-	self->regular = lock_seat;
+	self->streak = self->regular == lock_holder ? self->streak + 1 : 0;
+	self->regular = lock_holder;
 	if (self->streak < STREAK_FOR_BIAS)
 		return true;
 	self->streak = 0;
 	if (bias_state == BIAS_ALLOWED)
-		store_relaxed(&self->bias, lock_seat);
+		store_relaxed(&self->bias, lock_holder);
 	return bias_state != BIAS_UNASKED;
 }
 

@@ -9,17 +9,17 @@
 enum { LOCK_FREE, LOCK_HELD, LOCK_WANTED };
 
 /* One thread's word for "I am inside this lock by its bias". */
-struct lock_seat {
+struct lock_holder {
 	_Alignas(64) struct lock *_Atomic inside;
 };
 
 struct lock {
 	_Atomic uint32_t word;
 	uint32_t streak; /* how often in a row `regular` has asked for the bias */
-	struct lock_seat *regular, *_Atomic bias;
+	struct lock_holder *regular, *_Atomic bias;
 };
 
-extern THREAD_LOCAL struct lock_seat *lock_seat;
+extern THREAD_LOCAL struct lock_holder *lock_holder;
 
 void lock_wait(struct lock *self);
 void lock_wake(struct lock *self);
@@ -54,21 +54,21 @@ static inline void lock(struct lock *self)
  */
 static inline bool lock_enter_biased(struct lock *self)
 {
-	struct lock_seat *seat = lock_seat;
+	struct lock_holder *holder = lock_holder;
 
-	if (load_relaxed(&self->bias) != seat || !seat)
+	if (load_relaxed(&self->bias) != holder || !holder)
 		return false;
-	store_relaxed(&seat->inside, self);
+	store_relaxed(&holder->inside, self);
 	atomic_signal_fence(memory_order_seq_cst);
-	if (likely(load_acquire(&self->bias) == seat))
+	if (likely(load_acquire(&self->bias) == holder))
 		return true;
-	store_release(&seat->inside, NULL);
+	store_release(&holder->inside, NULL);
 	return false;
 }
 
 static inline void lock_leave_biased(void)
 {
-	store_release(&lock_seat->inside, NULL);
+	store_release(&lock_holder->inside, NULL);
 }
 
 static inline void unlock(struct lock *self)

@@ -58,7 +58,7 @@ static bool is_safe(int fd, size_t size)
 	       !sys(fstat, fd, &file) && (size_t)file.st_size == size;
 }
 
-/* Not through libc, where ThreadSanitizer would take a change of mapping for a write that races with the glances. */
+/* Not through libc, where ThreadSanitizer would take a change of mapping for a write that races with those loads. */
 static char *map(void *address, size_t size, int protection, int flags, int fd, size_t offset)
 {
 	long result = sys(mmap, address, size, protection, flags, fd, offset);
@@ -96,11 +96,11 @@ void *shared_map(int fd, size_t size)
 {
 	struct vacancies *vacant = &vacant_wholes;
 
-	if (size > SHARED_LARGEST || !is_safe(fd, size))
+	if (size > MAILBOX_LARGEST || !is_safe(fd, size))
 		return NULL;
 
 	lock(&vacant->lock);
-	void *address = vacant->count ? vacant->addresses[--vacant->count] : map_zeros(NULL, SHARED_LARGEST, 0);
+	void *address = vacant->count ? vacant->addresses[--vacant->count] : map_zeros(NULL, MAILBOX_LARGEST, 0);
 
 	unlock(&vacant->lock);
 	if (!address || map_file(address, size, MAP_FIXED, fd, 0))
@@ -111,7 +111,7 @@ void *shared_map(int fd, size_t size)
 
 void shared_unmap(void *memory)
 {
-	vacate(&vacant_wholes, memory, SHARED_LARGEST);
+	vacate(&vacant_wholes, memory, MAILBOX_LARGEST);
 }
 
 /* Maps all but the first page behind a vacant one, unless something else has moved in there. */

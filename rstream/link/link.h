@@ -8,11 +8,11 @@
 #pragma once
 
 #include "rstream/base/common.h"
+#include "rstream/base/limits.h"
 #include "rstream/base/reason.h"
+#include "rstream/base/settings.h"
 #include "rstream/protocol/link_view.h"
 #include "rstream/protocol/notice.h"
-
-enum { LINK_WINDOW = 256 << 10, LINK_SMALLEST_WINDOW = 4 << 10 };
 
 /* The most that a link on a fabric may use; its provider may allow less. */
 struct queue_limits {
@@ -23,6 +23,19 @@ struct queue_limits {
 enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
 
 #define QUEUE_LIMITS_DEFAULT ((struct queue_limits){ LINK_SENDS, LINK_RECEIVES, UINT16_MAX })
+
+/* How a link tells of bytes, room or failure that a progress call has found. It must stay valid memory for good. */
+struct link_owner {
+	void (*changed)(struct link_owner *owner); /* with no lock held; the link may be closed by then */
+};
+
+struct link_request {
+	const struct transport *transport;
+	const struct tuple *anchor; /* the link uses its local address, and reaches only its peer's */
+	uint32_t window;
+	struct link_owner *owner;
+	const struct queue_limits *limits; /* NULL for the default */
+};
 
 /* Among a link's doorbells, bit N is doorbell N of the peer's waiters, and this one stands for its futex. */
 #define LINK_FUTEX (UINT32_C(1) << 31)

@@ -710,7 +710,7 @@ struct epoch epoch_new(bool shared_offsets)
 			       .done.ownership = shared_offsets ? OWNERSHIP_SAFE : OWNERSHIP_HAZARD };
 }
 
-unsigned epoch_apply(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
+unsigned epoch_step(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
 {
 	check(link->acked <= link->written && link->written - link->acked <= link->window);
 	check(link->consumed <= link->received && unread(link) <= link->window);

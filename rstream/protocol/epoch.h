@@ -5,7 +5,7 @@
  * The writer's bytes lie in this order: the anchor up to `start`; the link; the anchor again, beginning with the replay
  * of link offsets [from, to). The reader prefers the link, and discards from the replay what it has had already.
  *
- * The caller gives each event to epoch_apply, which answers with the actions that are due. It carries out the lowest of
+ * The caller gives each event to epoch_step, which answers with the actions that are due. It carries out the lowest of
  * them, and reports the result as the event that the action names. One that cannot be done now is passed over until
  * the next event from outside.
  */
@@ -221,7 +221,7 @@ enum route {
 /* The caller has published epoch_ownership of the result. */
 struct epoch epoch_new(bool shared_offsets);
 /* Returns the actions that are due, as bits. An event that contradicts what is known breaks the stream. */
-unsigned epoch_apply(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link);
+unsigned epoch_step(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link);
 
 /* Where the program's next call goes, and where its next byte comes from. */
 enum route epoch_route(const struct epoch *epoch, const struct link_view *link, enum direction direction);

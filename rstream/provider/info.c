@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/link/choice.h"
+#include "rstream/link/fabric/choice.h"
 #include "rstream/provider/provider.h"
 
 #define CAPABILITIES (FI_MSG | FI_SEND | FI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM)

@@ -8,7 +8,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 
-#include "rstream/link/endpoint.h"
+#include "rstream/link/fabric/endpoint.h"
 
 /* Fills a slot of an operation table, whatever its arguments. */
 ssize_t unsupported(void);

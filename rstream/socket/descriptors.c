@@ -7,10 +7,10 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/numbers.h"
 #include "rstream/socket/process.h"
-#include "rstream/socket/set.h"
-#include "rstream/stream/service.h"
+#include "rstream/wait/service.h"
 
 static bool is_tcp(int domain, int type, int protocol)
 {
@@ -55,15 +55,16 @@ static void start_if_eager(int fd)
 	struct sock *sock = as_sock(table_find(fd));
 
 	if (sock && unlikely(!load_relaxed(&sock->stream.busy_at)))
-		stream_become_busy(&sock->stream, sock->stream.gate);
+		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
 }
 
 static void add_accepted(int listener_fd, int fd)
 {
 	struct sock *listener = table_lock_sock(listener_fd);
-	bool eager = listener && listener->stream.eager, rare = listener && listener->stream.pin == REASON_FEATURE;
-	uint32_t window = listener ? listener->stream.largest_window : 0;
-	struct queue_limits limits = eager ? listener->stream.limits : QUEUE_LIMITS_DEFAULT;
+	bool eager = listener && listener->stream.policy.eager,
+	     rare = listener && listener->stream.policy.pin == REASON_FEATURE;
+	uint32_t window = listener ? listener->stream.policy.largest_window : 0;
+	struct queue_limits limits = eager ? listener->stream.policy.limits : QUEUE_LIMITS_DEFAULT;
 
 	if (listener)
 		unlock(&listener->stream.lock);
@@ -73,11 +74,11 @@ static void add_accepted(int listener_fd, int fd)
 	if (!sock || likely(!eager && !rare && !window))
 		return;
 	lock(&sock->stream.lock);
-	sock->stream.eager = eager;
-	sock->stream.largest_window = window;
-	sock->stream.limits = limits;
+	sock->stream.policy.eager = eager;
+	sock->stream.policy.largest_window = window;
+	sock->stream.policy.limits = limits;
 	if (rare)
-		sock->stream.pin = REASON_FEATURE;
+		sock->stream.policy.pin = REASON_FEATURE;
 	if (eager)
 		sock->stream.busy_at = 0;
 	unlock(&sock->stream.lock);
@@ -133,14 +134,14 @@ static void let_hiding_finish(void)
 	PROCESS_GUARDED((lock(&hidden_lock), unlock(&hidden_lock)));
 }
 
-static int close_behind_veil(int fd, struct sock *veil)
+static int close_behind_placeholder(int fd, struct sock *placeholder)
 {
 	int cancellation;
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	int result = REAL(close)(fd);
 
-	table_unveil(fd, veil);
+	table_end_change(fd, placeholder);
 	pthread_setcancelstate(cancellation, NULL);
 	return result;
 }
@@ -150,13 +151,13 @@ static int close_known(int fd)
 	int saved = errno;
 
 	guard_enter();
-	struct sock *veil = table_veil(fd);
+	struct sock *placeholder = table_begin_change(fd);
 
 	errno = saved;
-	int result = veil ? close_behind_veil(fd, veil) : 0;
+	int result = placeholder ? close_behind_placeholder(fd, placeholder) : 0;
 
 	guard_leave();
-	return veil ? result : REAL(close)(fd);
+	return placeholder ? result : REAL(close)(fd);
 }
 
 int engine_close(int fd)
@@ -203,10 +204,10 @@ static long close_range_guarded(unsigned first, unsigned last, int flags)
 		if (!table_peek(fd))
 			continue;
 
-		struct sock *veil = table_veil(fd);
+		struct sock *placeholder = table_begin_change(fd);
 
 		result = close_around_hidden(first, fd, flags);
-		table_unveil(fd, veil);
+		table_end_change(fd, placeholder);
 		first = fd + 1;
 	}
 	return result ?: close_around_hidden(first, last, flags);
@@ -297,7 +298,7 @@ static int replace(int fd, int target, int flags)
 		return kernel_dup3(fd, target, flags);
 	pin_if_used_unseen(fd, target);
 
-	struct sock *veil = table_veil(target);
+	struct sock *placeholder = table_begin_change(target);
 
 	errno = saved;
 	lock(&hidden_lock);
@@ -307,7 +308,7 @@ static int replace(int fd, int target, int flags)
 		hidden_cede(target);
 	unlock(&hidden_lock);
 	saved = errno;
-	table_unveil(target, veil);
+	table_end_change(target, placeholder);
 	if (result >= 0)
 		table_duplicate(fd, target);
 	errno = saved;

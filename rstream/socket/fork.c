@@ -5,19 +5,20 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
-#include "rstream/socket/set.h"
-#include "rstream/stream/pump.h"
-#include "rstream/stream/service.h"
+#include "rstream/stream/enrolment.h"
+#include "rstream/wait/progress.h"
+#include "rstream/wait/service.h"
 
 static const uint64_t LOADING_PATIENCE = SECOND, RETRY = 100 * MICROSECOND;
 
 static THREAD_LOCAL bool daemonizing, forking, amid_loading;
 
-static struct kin *kin_of(struct file *file)
+static struct fork_share *share_of(struct file *file)
 {
-	return as_sock(file) ? &as_sock(file)->stream.kin : &container_of(file, struct set, file)->kin;
+	return as_sock(file) ? &as_sock(file)->stream.share : &container_of(file, struct set, file)->share;
 }
 
 void process_leave_relatives(void)
@@ -25,13 +26,13 @@ void process_leave_relatives(void)
 	table_for_each(fd, file) {
 		struct sock *sock = as_sock(file);
 
-		if (!kin_of(file)->cell)
+		if (!share_of(file)->cell)
 			continue;
 		if (sock)
-			sock->stream.gate |= GATE_UNCLAIMED;
+			sock->stream.kernel_calls |= CALLS_UNCLAIMED;
 		else
 			container_of(file, struct set, file)->inherited = true;
-		kin_leave(kin_of(file));
+		share_leave(share_of(file));
 	}
 }
 
@@ -49,13 +50,13 @@ bool process_is_forking(void)
 	return forking;
 }
 
-/* Whoever has the lock, or has dropped it to wait, may be past its look at the gate. */
+/* Whoever has the lock, or has dropped it to wait, may be past its look at the kernel_calls. */
 static bool is_amid_call(struct stream *stream)
 {
 	if (!lock_try(&stream->lock))
 		return true;
 
-	bool held = stream->holds;
+	bool held = stream->waiting.holds;
 
 	unlock(&stream->lock);
 	return held;
@@ -65,17 +66,17 @@ static bool is_amid_call(struct stream *stream)
 static bool is_in_use(struct sock *sock)
 {
 	struct stream *stream = &sock->stream;
-	uint64_t gate = atomic_fetch_or(&stream->gate, GATE_UNCLAIMED);
+	uint64_t kernel_calls = atomic_fetch_or(&stream->kernel_calls, CALLS_UNCLAIMED);
 
 	/* A first use that is still waiting for the owner has counted this process already. */
-	if (gate & GATE_UNCLAIMED)
-		return stream->kin.user;
+	if (kernel_calls & CALLS_UNCLAIMED)
+		return stream->share.user;
 
-	bool used = stream->kin.grip || sock->watches || load_relaxed(&stream->busy_at) == NEVER ||
+	bool used = stream->share.ownership || sock->watches || load_relaxed(&stream->busy_at) == NEVER ||
 		    is_amid_call(stream) || stream_has_kernel_calls(stream);
 
 	if (used)
-		stream->gate &= ~GATE_UNCLAIMED;
+		stream->kernel_calls &= ~CALLS_UNCLAIMED;
 	return used;
 }
 
@@ -84,23 +85,23 @@ static void share_files(void)
 	size_t unshared = 0;
 
 	table_for_each(fd, file)
-		unshared += !kin_of(file)->cell;
-	kin_reserve(unshared);
+		unshared += !share_of(file)->cell;
+	share_reserve(unshared);
 	table_for_each(fd, file) {
 		struct sock *sock = as_sock(file);
 		struct set *set = as_set(file);
 
 		if (sock)
-			kin_share(&sock->stream.kin, is_in_use(sock));
+			share_share(&sock->stream.share, is_in_use(sock));
 		else
-			kin_share(&set->kin, !set->inherited);
+			share_share(&set->share, !set->inherited);
 	}
 }
 
 static bool lacks_cells(void)
 {
 	table_for_each(fd, file)
-		if (!kin_of(file)->cell)
+		if (!share_of(file)->cell)
 			return true;
 	return false;
 }
@@ -115,7 +116,7 @@ static void pause_briefly(void)
 /* The loader may itself be waiting for this thread: for the allocator, the dynamic linker or the list of handlers. */
 static bool exclude_loading(void)
 {
-	for (uint64_t deadline = clock_now() + LOADING_PATIENCE; !lock_try(&pump_loading); pause_briefly())
+	for (uint64_t deadline = clock_now() + LOADING_PATIENCE; !lock_try(&progress_loading); pause_briefly())
 		if (!clock_left(deadline))
 			return false;
 	return true;
@@ -123,26 +124,26 @@ static bool exclude_loading(void)
 
 void process_expect_fork(void)
 {
-	if (load_relaxed(&pump_loading.word) && !guard.depth)
-		PROCESS_GUARDED(exclude_loading() ? unlock(&pump_loading) : (void)0);
+	if (load_relaxed(&progress_loading.word) && !guard.depth)
+		PROCESS_GUARDED(exclude_loading() ? unlock(&progress_loading) : (void)0);
 }
 
 static void unlock_after_fork(void)
 {
-	unlock(&kin_lock);
+	unlock(&share_lock);
 	unlock(&table_lock);
 	if (!amid_loading)
-		unlock(&pump_loading);
+		unlock(&progress_loading);
 }
 
-/* Behind a veil, the table and the kernel disagree. */
+/* Behind a placeholder, the table and the kernel disagree. */
 static void lock_for_fork(void)
 {
 	for (;; pause_briefly()) {
 		amid_loading = !exclude_loading();
 		lock(&table_lock);
-		lock(&kin_lock);
-		if (!table_veils)
+		lock(&share_lock);
+		if (!table_placeholders)
 			return;
 		unlock_after_fork();
 	}
@@ -197,11 +198,11 @@ void process_after_fork_in_child(void)
 	finish_fork();
 	table_adopt_process();
 	hidden_drop_all();
-	service_forget();
-	kin_note_birth();
+	enrolment_forget();
+	share_note_birth();
 	/* Half of libfabric is here, and no thread to finish it. */
 	if (amid_loading) {
-		pump_loading = (struct lock){ 0 };
+		progress_loading = (struct lock){ 0 };
 		service_forbid(REASON_NO_LIBFABRIC);
 	}
 	poll_forget();

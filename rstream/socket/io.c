@@ -8,7 +8,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/service.h"
+#include "rstream/wait/service.h"
 
 enum { LONGEST_TRANSFER = 0x7ffff000, PIECEWISE_FROM = 1 << 20 };
 enum {
@@ -129,8 +129,8 @@ static __attribute__((noinline)) size_t move_locked(int fd, struct sock *sock, e
 	lock(&stream->lock);
 	if (likely(table_peek(fd) == &sock->file)) {
 		moved = move_quickly(stream, direction, buffer, size, flags, false);
-		if (unlikely(!lock_ask_bias(&stream->lock)))
-			service_want_bias(stream);
+		if (unlikely(!lock_ask_bias(&stream->lock)) && stream->enrolled)
+			service_want_bias();
 	}
 	unlock(&stream->lock);
 	return moved;
@@ -269,7 +269,7 @@ static void add_control_messages(int fd, struct msghdr *message)
 	int unread = 0;
 
 	message->msg_controllen = 0;
-	if (likely(!sock || !sock->stream.tells_unread))
+	if (likely(!sock || !sock->stream.anchor.tells_unread))
 		return;
 	if (room < CMSG_LEN(sizeof unread)) {
 		message->msg_flags |= MSG_CTRUNC;

@@ -1,7 +1,7 @@
 #include "rstream/socket/numbers.h"
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/common.h"
-#include "rstream/stream/anchor.h"
 
 enum { FILE_SLOTS = 1 << 15, REMEMBERED = 1 << 12 };
 enum protocol { PROTOCOL_UNKNOWN, PROTOCOL_TCP, PROTOCOL_OTHER };

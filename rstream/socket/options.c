@@ -4,16 +4,16 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
-#include "rstream/socket/set.h"
-#include "rstream/stream/anchor.h"
+#include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
-#include "rstream/stream/epoch.h"
-#include "rstream/stream/patrol.h"
-#include "rstream/stream/pump.h"
+#include "rstream/stream/timers.h"
+#include "rstream/wait/progress.h"
 
 enum { IOCTL_TYPE_SOCKET = 0x89 };
 
@@ -63,7 +63,9 @@ static long shut_down(struct stream *stream, long how)
 		return stream_shutdown(stream, how);
 	/* The lock keeps an upgrade from beginning only until the anchor shows the shutdown. */
 	if (stream->phase == PHASE_SEEKING || stream->heat)
-		stream->pin = stream->pin ?: stream->reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
+		stream->policy.pin = stream->policy.pin
+					     ?: stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY
+											 : REASON_CLOSED;
 	stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	return 1;
 }
@@ -93,19 +95,19 @@ int engine_fcntl(int fd, int command, long argument)
 
 static long count_unread(struct stream *stream, long otherwise)
 {
-	struct glance glance;
+	struct snapshot snapshot;
 
 	if (!stream_is_engaged(stream))
 		return otherwise;
 	if (link_needs_progress(stream->link)) {
-		stream->holds++;
+		stream->waiting.holds++;
 		unlock(&stream->lock);
-		pump_run();
+		progress_run();
 		lock(&stream->lock);
 		stream_let_go(stream);
 	}
 	/* The thread that drives a fabric may not have told the stream's watches yet. */
-	if (ready_events(stream, READABLE, &glance) && link_needs_progress(stream->link))
+	if (ready_events(stream, READABLE, &snapshot) && link_needs_progress(stream->link))
 		stream_wake(stream);
 	return ready_bytes(stream);
 }
@@ -221,17 +223,17 @@ static bool is_harmless_option(int level, int name, const void *value, socklen_t
 
 static long get_own(struct stream *stream, long name)
 {
-	epoch_step(stream);
+	stream_step(stream);
 	if (name == FABSOCK_OPTION_PATH)
 		return stream_is_steady(stream, TX) ? settings.transports[stream->attachment.transport].path
 						    : PATH_KERNEL;
 	if (name == FABSOCK_OPTION_WINDOW)
-		return stream->link ? stream->link->window : stream->largest_window ?: LINK_WINDOW;
+		return stream->link ? stream->link->window : stream->policy.largest_window ?: LINK_WINDOW;
 	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
-		return name == FABSOCK_OPTION_SENDS ? stream->limits.sends : stream->limits.receives;
+		return name == FABSOCK_OPTION_SENDS ? stream->policy.limits.sends : stream->policy.limits.receives;
 	if (name == FABSOCK_OPTION_INLINE)
-		return stream->limits.inline_size;
-	return name == FABSOCK_OPTION_REASON ? (long)stream->reason : -1;
+		return stream->policy.limits.inline_size;
+	return name == FABSOCK_OPTION_REASON ? (long)stream->policy.reason : -1;
 }
 
 static long hand_back(struct stream *stream, long unused)
@@ -242,36 +244,36 @@ static long hand_back(struct stream *stream, long unused)
 
 static long hurry(struct stream *stream, long unused)
 {
-	stream->eager = true;
-	stream->retry_at = stream->failures = 0;
-	if (stream->phase == PHASE_COLD && !stream->pin)
+	stream->policy.eager = true;
+	stream->policy.retry_at = stream->policy.failures = 0;
+	if (stream->phase == PHASE_COLD && !stream->policy.pin)
 		stream->busy_at = 0;
 	return unused;
 }
 
 static long set_window(struct stream *stream, long wish)
 {
-	stream->largest_window = LINK_SMALLEST_WINDOW;
-	while (stream->largest_window < wish && stream->largest_window < LINK_WINDOW)
-		stream->largest_window *= 2;
+	stream->policy.largest_window = LINK_SMALLEST_WINDOW;
+	while (stream->policy.largest_window < wish && stream->policy.largest_window < LINK_WINDOW)
+		stream->policy.largest_window *= 2;
 	return 0;
 }
 
 static long set_sends(struct stream *stream, long wish)
 {
-	stream->limits.sends = least(most(wish, LINK_SHORTEST_QUEUE), LINK_SENDS);
+	stream->policy.limits.sends = least(most(wish, LINK_SHORTEST_QUEUE), LINK_SENDS);
 	return 0;
 }
 
 static long set_receives(struct stream *stream, long wish)
 {
-	stream->limits.receives = least(most(wish, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
+	stream->policy.limits.receives = least(most(wish, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
 	return 0;
 }
 
 static long set_inline(struct stream *stream, long wish)
 {
-	stream->limits.inline_size = least(wish, UINT16_MAX);
+	stream->policy.limits.inline_size = least(wish, UINT16_MAX);
 	return 0;
 }
 
@@ -291,7 +293,7 @@ static long set_own(int fd, int name, int value)
 	struct sock *sock = as_sock(table_find(fd));
 
 	if (sock && anchor_state(fd) == TCP_ESTABLISHED)
-		stream_become_busy(&sock->stream, sock->stream.gate);
+		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
 	return 0;
 }
 
@@ -320,7 +322,7 @@ static long follow_option(struct stream *stream, long unused)
 		return unused;
 	stream_read_options(stream);
 	stream_post(stream);
-	if (anchor_fitting_window(stream->fd) < stream->link->window)
+	if (anchor_fitting_window(stream->anchor.fd) < stream->link->window)
 		stream_hand_back(stream, REASON_UPGRADING, URGENCY_GENTLE);
 	return unused;
 }
@@ -344,7 +346,7 @@ static long call_unborrowed(struct stream *stream, long pointer)
 	struct option_call *call = (struct option_call *)pointer;
 
 	if (is_borrowed(call->level, call->name))
-		patrol_end_probe(stream);
+		timers_end_probe(stream);
 	if (call->setting)
 		call->result = sys(setsockopt, call->fd, call->level, call->name, call->value, *call->length);
 	else
@@ -383,7 +385,7 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 /* The error of lost bytes is kept for the reader; the anchor has its own. */
 static long take_error(struct stream *stream, long none)
 {
-	epoch_step(stream);
+	stream_step(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 
 	int error = stream->epoch.error;
@@ -410,7 +412,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	if (sock && value && length && *length >= sizeof own) {
 		if (level == SOL_FABSOCK)
 			own = with_stream(fd, get_own, name, -1);
-		else if (level == SOL_SOCKET && name == SO_ERROR && sock->stream.gate & GATE_SLOW)
+		else if (level == SOL_SOCKET && name == SO_ERROR && sock->stream.kernel_calls & CALLS_SLOW)
 			own = with_stream(fd, take_error, -1, -1);
 	}
 	if (own < 0)

@@ -8,24 +8,24 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
-#include "rstream/socket/set.h"
-#include "rstream/stream/pump.h"
-#include "rstream/stream/service.h"
-#include "rstream/stream/spin.h"
+#include "rstream/wait/progress.h"
+#include "rstream/wait/service.h"
+#include "rstream/wait/spin.h"
 
-enum { NEAR_ENTRIES = 16, NEAR_BELLS = 8 };
+enum { NEAR_ENTRIES = 16, NEAR_DOORBELLS = 8 };
 
 static const uint64_t LOOK_EVERY = 5 * MICROSECOND;
 
 /* What we know of one entry. */
 struct place {
 	struct sock *sock;
-	bool engaged; /* held, and answered by us; else counted in the gate if `counted` */
+	bool engaged; /* held, and answered by us; else counted in the kernel_calls if `counted` */
 	bool counted;
 	uint64_t ticket;
-	struct glance glance;
+	struct snapshot snapshot;
 	struct poller poller;
 };
 
@@ -43,7 +43,7 @@ struct round {
 	struct poll_request *request;
 	struct place *places;
 	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
-	size_t engaged, others, bell_room;
+	size_t engaged, others, doorbell_room;
 	struct spare *spare;
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
@@ -162,10 +162,10 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 
 	stream_claim(stream);
 	entry->revents =
-		stream_is_engaged(stream) ? ready_events(stream, (unsigned short)entry->events, &place->glance) : 0;
+		stream_is_engaged(stream) ? ready_events(stream, (unsigned short)entry->events, &place->snapshot) : 0;
 	place->engaged = stream_is_engaged(stream);
 	if (place->engaged) {
-		stream->holds++;
+		stream->waiting.holds++;
 		watches_note_look(place->sock, entry->events, entry->revents);
 	} else if (entry->events & READABLE) {
 		place->counted = stream_enter_kernel(stream, RX, true, &place->ticket);
@@ -190,7 +190,7 @@ static void take_places(struct round *round)
 		if (place->sock && entry->events & READABLE)
 			place->counted = stream_enter_kernel(&place->sock->stream, RX, false, &place->ticket);
 		if (place->sock && !place->counted &&
-		    (entry->events & READABLE || place->sock->stream.gate & GATE_SLOW))
+		    (entry->events & READABLE || place->sock->stream.kernel_calls & CALLS_SLOW))
 			place_slowly(place, entry);
 		round->kernel[i] = (struct pollfd){ place->engaged ? -1 : entry->fd, entry->events, 0 };
 		round->engaged += place->engaged;
@@ -259,7 +259,7 @@ static long look_at_kernel(struct round *round)
 static bool has_changed(const struct round *round)
 {
 	for (nfds_t i = 0; i < round->request->count; i++)
-		if (round->places[i].engaged && glance_changed(&round->places[i].glance))
+		if (round->places[i].engaged && snapshot_changed(&round->places[i].snapshot))
 			return true;
 	return false;
 }
@@ -271,10 +271,10 @@ static bool spin_for_change(struct round *round)
 
 	if (!spin_begin(&spin))
 		return false;
-	while (spin_again(&spin, round->request->count + (pump_links ? 8 : 0), round->request->deadline)) {
+	while (spin_again(&spin, round->request->count + (transport_driven_links ? 8 : 0), round->request->deadline)) {
 		bool look = spin.now - looked_at >= LOOK_EVERY;
 
-		pump_run();
+		progress_run();
 		if (has_changed(round) || (look && looked_at && look_at_kernel(round) > 0)) {
 			spin_won();
 			return true;
@@ -311,11 +311,11 @@ static void arm_places(struct round *round)
 static long sleep_for_change(struct round *round)
 {
 	struct poll_request *request = round->request;
-	struct pollfd *bells = round->kernel + request->count;
+	struct pollfd *doorbells = round->kernel + request->count;
 
 	round->spare = round->too_long ? NULL : borrow_waiter();
 	if (round->spare)
-		waiter_trim(&round->spare->waiter, round->bell_room - 2 - round->engaged);
+		waiter_trim(&round->spare->waiter, round->doorbell_room - 2 - round->engaged);
 	arm_places(round);
 	if (!round->spare)
 		return 0;
@@ -329,15 +329,15 @@ static long sleep_for_change(struct round *round)
 		return 0;
 	}
 
-	size_t count = waiter_descriptors(waiter, bells);
-	long error = ready_poll(round->kernel, request->count + count, request->mask, request->deadline, leave_places,
-				round);
+	size_t count = waiter_descriptors(waiter, doorbells);
+	long error = sleep_in_poll(round->kernel, request->count + count, request->mask, request->deadline,
+				   leave_places, round);
 
 	waiter->asleep = false;
 	for (size_t i = 0; !error && i < count; i++)
-		if (bells[i].revents)
-			waiter_drain(waiter, bells[i].fd);
-	pump_run();
+		if (doorbells[i].revents)
+			waiter_drain(waiter, doorbells[i].fd);
+	progress_run();
 	round->too_long = error == -EINVAL;
 	return process_error_of_sleep(round->too_long ? 0 : error, request->mask);
 }
@@ -354,7 +354,7 @@ static long sleep_on_stream(struct round *round)
 
 	lock(&stream->lock);
 	long result = ready_sleep_once(stream, (unsigned short)round->request->entries[i].events,
-				       &round->places[i].glance, round->request->deadline);
+				       &round->places[i].snapshot, round->request->deadline);
 
 	unlock(&stream->lock);
 	return result;
@@ -372,8 +372,8 @@ static long serve(struct round *round, bool *spun)
 		return result;
 	if (request->deadline && process_is_interrupted(request->mask))
 		return -EINTR;
-	if (unlikely(pump_links) && !*spun) {
-		pump_drive();
+	if (unlikely(transport_driven_links) && !*spun) {
+		progress_drive();
 		*spun = !request->deadline;
 		if (has_changed(round))
 			return -EAGAIN;
@@ -392,11 +392,12 @@ long poll_run(struct poll_request *request)
 {
 	struct {
 		struct place places[NEAR_ENTRIES];
-		struct pollfd kernel[2 * NEAR_ENTRIES + NEAR_BELLS];
+		struct pollfd kernel[2 * NEAR_ENTRIES + NEAR_DOORBELLS];
 	} near;
-	size_t size = request->count * sizeof(struct place) + (2 * request->count + NEAR_BELLS) * sizeof(struct pollfd);
+	size_t size =
+		request->count * sizeof(struct place) + (2 * request->count + NEAR_DOORBELLS) * sizeof(struct pollfd);
 	struct round round = { request, poll_scratch_get(size, &near, sizeof near),
-			       .bell_room = request->count + NEAR_BELLS };
+			       .doorbell_room = request->count + NEAR_DOORBELLS };
 	int saved = errno;
 	bool spun = false;
 	long result;

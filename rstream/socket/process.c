@@ -4,20 +4,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
-#include "rstream/link/fabric.h"
+#include "rstream/link/fabric/fabric.h"
+#include "rstream/peer/peer.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/poll.h"
-#include "rstream/socket/set.h"
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/channel.h"
-#include "rstream/stream/epoch.h"
-#include "rstream/stream/patrol.h"
-#include "rstream/stream/pump.h"
-#include "rstream/stream/rows.h"
-#include "rstream/stream/service.h"
+#include "rstream/stream/actions.h"
+#include "rstream/stream/enrolment.h"
+#include "rstream/stream/status_table.h"
+#include "rstream/stream/timers.h"
+#include "rstream/wait/progress.h"
+#include "rstream/wait/service.h"
 
 /* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
 static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
@@ -87,7 +88,7 @@ static void suspend(enum reason reason, bool vacate)
 	service_suspend(reason, clock_now() + (vacate ? SHARED_EXIT_PATIENCE : OVERDUE_AFTER),
 			vacate ? STOP_OR_ABANDON : STOP_OR_PARK);
 	if (vacate)
-		rows_hide();
+		status_table_hide();
 }
 
 void process_suspend(enum reason reason, bool vacate)
@@ -98,7 +99,7 @@ void process_suspend(enum reason reason, bool vacate)
 
 static void take_back(struct stream *stream, uint64_t unused)
 {
-	bool only_for_exec = !stream->forced_before_exec && !stream->kin.cell;
+	bool only_for_exec = !stream->policy.forced_before_exec && !stream->share.cell;
 
 	(void)unused;
 	if (!stream_is_engaged(stream))
@@ -158,7 +159,7 @@ static void fall_silent(enum reason reason)
 	table_for_each(fd, file)
 		table[fd] = NULL;
 	table_end = 0;
-	rows_fall_silent();
+	status_table_fall_silent();
 }
 
 void process_fall_silent(enum reason reason)
@@ -170,7 +171,7 @@ void process_fall_silent(enum reason reason)
 /* Whether another process, or the next program, may read the socket when this one is gone. */
 static bool has_heirs(const struct stream *stream)
 {
-	return stream->kin.cell || stream->epoch.urgency == URGENCY_FORCED;
+	return stream->share.cell || stream->epoch.urgency == URGENCY_FORCED;
 }
 
 static void begin_exit(struct stream *stream, uint64_t unused)
@@ -188,11 +189,11 @@ static void await_exit(struct stream *stream, uint64_t began)
 /* A relative that may never turn up is not worth a reset now: it finds the mark of hazard, and resets then. */
 static bool must_leave_anchor_exact(struct stream *stream)
 {
-	struct channel *channel = stream->attachment.channel;
+	struct peer *peer = stream->attachment.peer;
 
 	if (stream->epoch.urgency == URGENCY_FORCED)
 		return true;
-	return stream->kin.cell && (stream->epoch.shared_offsets || (channel && channel_will_be_heard(channel)));
+	return stream->share.cell && (stream->epoch.shared_offsets || (peer && peer_will_hear(peer)));
 }
 
 static void finish_exit(struct stream *stream, uint64_t unused)
@@ -222,7 +223,7 @@ static bool settle(void)
 	if (service_has_run())
 		for_each_stream(finish_exit, 0);
 	if (!stopped)
-		service_settle_closed();
+		enrolment_settle_closed();
 	process_leave_relatives();
 	return stopped;
 }
@@ -230,7 +231,7 @@ static bool settle(void)
 static void leave_for_good(void)
 {
 	if (!settle())
-		pump_halt();
+		progress_halt();
 }
 
 void process_exit(void)
@@ -242,7 +243,7 @@ void process_exit(void)
 static void mark_for_exec(struct stream *stream, uint64_t unused)
 {
 	(void)unused;
-	stream->forced_before_exec = stream_is_engaged(stream) && stream->epoch.urgency == URGENCY_FORCED;
+	stream->policy.forced_before_exec = stream_is_engaged(stream) && stream->epoch.urgency == URGENCY_FORCED;
 }
 
 void process_exec(void)
@@ -302,7 +303,7 @@ int process_wait_restartably(struct pollfd *entry)
 	long call[7] = { SYS_ppoll, (long)entry, 1, (long)&guard.timeout };
 
 	guard_enter();
-	ready_sleep(call, NEVER, undo_nothing, NULL);
+	sleep_in_call(call, NEVER, undo_nothing, NULL);
 	bool failed = guard.interrupted == INTERRUPT_FAIL;
 
 	guard_leave();
@@ -339,7 +340,7 @@ void process_forget_threads(void)
 	pthread_setspecific(thread_key, &thread_key);
 }
 
-void owner_service_wanted(void)
+static void on_service_wanted(void)
 {
 	count_thread();
 	/* Registered this late, it runs before the destructors of whatever the service thread loads. */
@@ -347,10 +348,16 @@ void owner_service_wanted(void)
 		exit_hooked = false;
 }
 
-void owner_service_ended(void)
-{
-	poll_vacate();
-}
+static const struct stream_owner owner = {
+	.engage = watches_engage,
+	.waits_on_anchor = watches_wait_on_anchor,
+	.is_contested = watches_are_contested,
+	.disengage = watches_disengage,
+	.notify = watches_notify,
+	.free = table_free_socket,
+	.service_wanted = on_service_wanted,
+	.service_ended = poll_vacate,
+};
 
 void engine_start(void)
 {
@@ -361,6 +368,7 @@ void engine_start(void)
 	if (atomic_exchange(&started, true))
 		return;
 	libc_resolve_all();
+	enrolment_start(&owner);
 	if (!settings_load(error, sizeof error)) {
 		log_alert(NULL, "%s; staying on kernel TCP", error);
 	} else if (pthread_key_create(&thread_key, on_thread_exit) == 0 && process_watch_forks()) {

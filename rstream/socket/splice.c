@@ -100,7 +100,7 @@ static bool may_be_on_link(int fd)
 {
 	struct sock *sock = as_sock(table_find(fd));
 
-	return sock && sock->stream.gate & GATE_SLOW;
+	return sock && sock->stream.kernel_calls & CALLS_SLOW;
 }
 
 static bool has_type(int fd, mode_t type)

@@ -6,8 +6,8 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/numbers.h"
-#include "rstream/socket/set.h"
 
 enum { FIRST_CAPACITY = 1024, LOW_PROCESS_IDS = 1024 };
 
@@ -15,12 +15,12 @@ static struct file *_Atomic first_entries[FIRST_CAPACITY];
 static _Atomic int capacity = FIRST_CAPACITY;
 
 struct file *_Atomic *_Atomic table = first_entries;
-unsigned table_veils;
+unsigned table_placeholders;
 _Atomic int table_end;
 struct lock table_lock;
 _Atomic bool table_open;
 
-static struct pool socks = POOL_OF(struct sock), veils = POOL_OF(struct sock);
+static struct pool socks = POOL_OF(struct sock), placeholders = POOL_OF(struct sock);
 static long process;
 static bool leader_has_robust_list;
 
@@ -106,13 +106,13 @@ struct sock *table_add_socket(int fd, bool connector)
 	sock->pollers = NULL;
 	stream_init(&sock->stream, fd, connector);
 	if (numbers_used_by_stdio(fd))
-		sock->stream.pin = REASON_STDIO;
+		sock->stream.policy.pin = REASON_STDIO;
 	unlock(&sock->stream.lock);
 	table_add(fd, &sock->file);
 	return sock;
 }
 
-void owner_free(struct stream *stream)
+void table_free_socket(struct stream *stream)
 {
 	pool_put(&socks, sock_of(stream));
 }
@@ -154,7 +154,7 @@ static void return_lasting_watches(struct sock *sock, int fd)
 		return;
 	if (has_other_descriptors(sock)) {
 		stream_pin(&sock->stream, REASON_EPOLL);
-	} else if (sock->stream.fd >= 0 && watches_owed_to_relative(sock)) {
+	} else if (sock->stream.anchor.fd >= 0 && watches_owed_to_relative(sock)) {
 		stream_hand_back(&sock->stream, REASON_EPOLL, URGENCY_FORCED);
 		stream_await_release(&sock->stream, NEVER);
 	}
@@ -165,7 +165,7 @@ static void leave_close_to_kernel_calls(struct sock *sock)
 {
 	struct stream *stream = &sock->stream;
 
-	if (!stream_is_engaged(stream) || !stream_has_kernel_calls(stream) || stream->fd < 0 ||
+	if (!stream_is_engaged(stream) || !stream_has_kernel_calls(stream) || stream->anchor.fd < 0 ||
 	    has_other_descriptors(sock))
 		return;
 	stream_hand_back(stream, REASON_CLOSED, URGENCY_FORCED);
@@ -173,50 +173,50 @@ static void leave_close_to_kernel_calls(struct sock *sock)
 }
 
 /* It sends every call the slow way, to its lock. */
-static struct sock *make_veil(void)
+static struct sock *make_placeholder(void)
 {
-	struct sock *veil = pool_get(&veils);
+	struct sock *placeholder = pool_get(&placeholders);
 
-	if (!veil)
+	if (!placeholder)
 		return NULL;
-	lock(&veil->stream.lock);
-	veil->stream.gate = GATE_SLOW;
-	veil->stream.busy_at = NEVER;
-	return veil;
+	lock(&placeholder->stream.lock);
+	placeholder->stream.kernel_calls = CALLS_SLOW;
+	placeholder->stream.busy_at = NEVER;
+	return placeholder;
 }
 
-void table_unveil(int fd, struct sock *veil)
+void table_end_change(int fd, struct sock *placeholder)
 {
-	if (!veil)
+	if (!placeholder)
 		return;
 	lock(&table_lock);
-	if (table[fd] == &veil->file)
+	if (table[fd] == &placeholder->file)
 		table[fd] = NULL;
-	table_veils--;
+	table_placeholders--;
 	unlock(&table_lock);
-	unlock(&veil->stream.lock);
-	pool_put(&veils, veil);
+	unlock(&placeholder->stream.lock);
+	pool_put(&placeholders, placeholder);
 }
 
 static struct sock *remove_socket(struct sock *sock, int fd)
 {
 	struct stream *stream = &sock->stream;
 	/* A cold socket that loses its last descriptor stays on the kernel, where any call is in order. */
-	struct sock *veil = stream_is_engaged(stream) || has_other_descriptors(sock) ? make_veil() : NULL;
+	struct sock *placeholder = stream_is_engaged(stream) || has_other_descriptors(sock) ? make_placeholder() : NULL;
 
 	lock(&table_lock);
 	bool last = --sock->file.descriptors == 0;
-	int other = !last && stream->fd == fd ? table_other_descriptor(&sock->file, fd) : -1;
+	int other = !last && stream->anchor.fd == fd ? table_other_descriptor(&sock->file, fd) : -1;
 
-	store_release(&table[fd], veil ? &veil->file : NULL);
-	table_veils += veil != NULL;
+	store_release(&table[fd], placeholder ? &placeholder->file : NULL);
+	table_placeholders += placeholder != NULL;
 	unlock(&table_lock);
 	watches_drop(sock, fd);
 	if (other >= 0)
 		stream_move(stream, other);
 	if (last)
 		stream_close(stream);
-	return veil;
+	return placeholder;
 }
 
 static bool close_may_wait(int fd)
@@ -227,9 +227,9 @@ static bool close_may_wait(int fd)
 	return linger.l_onoff && linger.l_linger;
 }
 
-struct sock *table_veil(int fd)
+struct sock *table_begin_change(int fd)
 {
-	struct sock *sock = table_lock_sock(fd), *veil = NULL;
+	struct sock *sock = table_lock_sock(fd), *placeholder = NULL;
 
 	if (!sock) {
 		set_remove(fd);
@@ -238,22 +238,22 @@ struct sock *table_veil(int fd)
 	return_lasting_watches(sock, fd);
 	leave_close_to_kernel_calls(sock);
 	if (table_peek(fd) == &sock->file)
-		veil = remove_socket(sock, fd);
+		placeholder = remove_socket(sock, fd);
 
 	/* The number is free while a close lingers, and its next user must not wait for that. */
-	bool early = veil && sock->stream.closed && !stream_is_engaged(&sock->stream) && close_may_wait(fd);
+	bool early = placeholder && sock->stream.closed && !stream_is_engaged(&sock->stream) && close_may_wait(fd);
 
 	stream_unlock(&sock->stream);
 	if (!early)
-		return veil;
-	table_unveil(fd, veil);
+		return placeholder;
+	table_end_change(fd, placeholder);
 	return NULL;
 }
 
 void table_remove(int fd)
 {
 	if (table_peek(fd))
-		table_unveil(fd, table_veil(fd));
+		table_end_change(fd, table_begin_change(fd));
 }
 
 void table_remove_stale(int fd)
@@ -262,8 +262,8 @@ void table_remove_stale(int fd)
 
 	if (sock) {
 		lock(&table_lock);
-		if (sock->stream.fd == fd)
-			sock->stream.fd = table_other_descriptor(&sock->file, fd);
+		if (sock->stream.anchor.fd == fd)
+			sock->stream.anchor.fd = table_other_descriptor(&sock->file, fd);
 		unlock(&table_lock);
 		unlock(&sock->stream.lock);
 	}
@@ -284,5 +284,5 @@ void table_pin(int fd, enum reason reason)
 
 void table_forget_pools(void)
 {
-	socks = veils = (struct pool)POOL_OF(struct sock);
+	socks = placeholders = (struct pool)POOL_OF(struct sock);
 }

@@ -5,11 +5,11 @@
 #include "rstream/stream/stream.h"
 
 enum { TABLE_SIZE = 1 << 20 };
-enum kind { KIND_SOCKET, KIND_SET };
+enum file_kind { KIND_SOCKET, KIND_SET };
 
 /* What descriptors share. Files come from pools, so one that was found may be locked and then looked up again. */
 struct file {
-	enum kind kind;
+	enum file_kind kind;
 	unsigned descriptors; /* under table_lock */
 };
 
@@ -24,7 +24,7 @@ struct sock {
 extern struct file *_Atomic *_Atomic table;
 extern _Atomic int table_end; /* no entry from here on was ever filled */
 extern struct lock table_lock;
-extern unsigned table_veils; /* how many are down; under table_lock */
+extern unsigned table_placeholders; /* how many are down; under table_lock */
 /* Set once the settings are read, and cleared for good by seccomp. */
 extern _Atomic bool table_open;
 
@@ -68,9 +68,9 @@ static inline struct sock *sock_of(struct stream *stream)
 
 static inline bool stream_has_kernel_calls(const struct stream *stream)
 {
-	uint64_t gate = stream->gate;
+	uint64_t kernel_calls = stream->kernel_calls;
 
-	return GATE_COUNT(gate, RX) || GATE_COUNT(gate, TX);
+	return CALLS_IN_KERNEL(kernel_calls, RX) || CALLS_IN_KERNEL(kernel_calls, TX);
 }
 
 /* Inside the guard. Returns the socket with its lock, or NULL. */
@@ -96,10 +96,11 @@ void table_add(int fd, struct file *file);
 void table_duplicate(int fd, int copy);
 /*
  * Before the descriptor is closed or replaced. Where a call must not reach the anchor meanwhile, the entry becomes a
- * veil: a locked stand-in at which other threads wait. Returns it or NULL, for table_unveil after the kernel's call.
+ * placeholder: a locked stand-in at which other threads wait. Returns it or NULL, for table_end_change after the
+ * kernel's call.
  */
-struct sock *table_veil(int fd);
-void table_unveil(int fd, struct sock *veil);
+struct sock *table_begin_change(int fd);
+void table_end_change(int fd, struct sock *placeholder);
 /* Both at once, for a descriptor whose socket is on the kernel. */
 void table_remove(int fd);
 /* When it turns out to have been closed past our sight: the number is another file's by now. */
@@ -109,3 +110,4 @@ void table_pin(int fd, enum reason reason);
 /* With table_lock: another descriptor of the file, or -1. */
 int table_other_descriptor(const struct file *file, int fd);
 void table_forget_pools(void);
+void table_free_socket(struct stream *stream);

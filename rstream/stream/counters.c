@@ -79,7 +79,7 @@ static uint64_t link_bytes(struct stream *stream, enum direction direction)
 {
 	const struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
-	uint64_t past = stream->link_bytes[direction];
+	uint64_t past = stream->bytes.link[direction];
 
 	if (!link)
 		return past;
@@ -122,8 +122,8 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 		if (stream->link->received != known)
 			counters_note_use(stream, RX);
 	}
-	stream->shown_bytes[TX] = add(info, BYTES_ACKED, 8, link_bytes(stream, TX), stream->shown_bytes[TX]);
-	stream->shown_bytes[RX] = add(info, BYTES_RECEIVED, 8, link_bytes(stream, RX), stream->shown_bytes[RX]);
+	stream->bytes.shown[TX] = add(info, BYTES_ACKED, 8, link_bytes(stream, TX), stream->bytes.shown[TX]);
+	stream->bytes.shown[RX] = add(info, BYTES_RECEIVED, 8, link_bytes(stream, RX), stream->bytes.shown[RX]);
 	add(info, BYTES_SENT, 8, link_bytes(stream, TX), 0);
 	add(info, BYTES_NOT_SENT, 4, counters_queued(stream), 0);
 	shorten_idle_time(info, LAST_DATA_SENT, stream->used_at[TX]);

@@ -1,29 +1,29 @@
 #include "rstream/stream/dispatch.h"
 
-#include "rstream/stream/bell.h"
-#include "rstream/stream/epoch.h"
-#include "rstream/stream/offer.h"
-#include "rstream/stream/seek.h"
+#include "rstream/peer/discovery.h"
+#include "rstream/peer/mailbox.h"
+#include "rstream/stream/actions.h"
+#include "rstream/stream/upgrade.h"
 
 /* Returns the stream locked. */
-static struct stream *seated(struct channel *channel, uint64_t handle, bool any_generation)
+static struct stream *lock_addressee(struct peer *peer, uint64_t handle, bool any_generation)
 {
-	struct stream *stream = channel_find(channel, handle);
+	struct stream *stream = peer_find(peer, handle);
 
 	if (!stream)
 		return NULL;
 	lock(&stream->lock);
-	if (stream_is_engaged(stream) && stream->attachment.channel == channel &&
+	if (stream_is_engaged(stream) && stream->attachment.peer == peer &&
 	    (any_generation || stream->attachment.handle == handle))
 		return stream;
 	unlock(&stream->lock);
 	return NULL;
 }
 
-static void for_each_seated(struct channel *channel, void (*act)(struct stream *))
+static void for_each_stream(struct peer *peer, void (*act)(struct stream *))
 {
-	for (uint32_t seat = 0; seat < channel->seats_used; seat++) {
-		struct stream *stream = seated(channel, seat, true);
+	for (uint32_t slot = 0; slot < peer->slots_used; slot++) {
+		struct stream *stream = lock_addressee(peer, slot, true);
 
 		if (stream) {
 			act(stream);
@@ -32,31 +32,31 @@ static void for_each_seated(struct channel *channel, void (*act)(struct stream *
 	}
 }
 
-static void leave_deaf_channel(struct stream *stream)
+static void leave_deaf_peer(struct stream *stream)
 {
 	stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_GENTLE);
 }
 
 /* A message that makes no sense costs the stream that it names. False when it names none. */
-static bool reset_addressee(struct channel *channel, const struct message *message)
+static bool reset_addressee(struct peer *peer, const struct message *message)
 {
-	struct stream *stream = seated(channel, message->to, false);
+	struct stream *stream = lock_addressee(peer, message->to, false);
 
 	if (!stream)
 		return false;
 	stream->link->state = LINK_CORRUPT;
-	epoch_step(stream);
+	stream_step(stream);
 	stream_unlock(stream);
 	return true;
 }
 
-static void to_epoch(struct channel *channel, const struct message *message)
+static void to_epoch(struct peer *peer, const struct message *message)
 {
-	struct stream *stream = seated(channel, message->to, false);
+	struct stream *stream = lock_addressee(peer, message->to, false);
 
 	if (!stream) {
 		if (message->type == MESSAGE_ACCEPT)
-			offer_decline(channel, message, REASON_PEER_LEFT);
+			upgrade_decline(peer, message, REASON_PEER_LEFT);
 		return;
 	}
 	if (message->type == MESSAGE_NOTICE)
@@ -68,61 +68,42 @@ static void to_epoch(struct channel *channel, const struct message *message)
 	stream_unlock(stream);
 }
 
-static void to_search(struct channel *channel, const struct message *message, int fd)
-{
-	struct stream *stream = seek_find(channel, message);
-
-	channel->features = message->features;
-	if (!stream) {
-		if (message->type == MESSAGE_OFFER)
-			offer_decline(channel, message, REASON_UPGRADING);
-		return;
-	}
-	if (message->type == MESSAGE_OFFER)
-		offer_take(stream, channel, message, fd);
-	else if (message->type == MESSAGE_REFUSE)
-		offer_refused(stream, message->reason);
-	else if (stream->connector)
-		offer_make(stream, channel, message);
-	else
-		seek_ask(stream, channel);
-	stream_unlock(stream);
-}
-
-bool dispatch_message(struct channel *channel, const struct message *message, size_t length, int *fd)
+static bool hear(struct peer *peer, const struct message *message, size_t length, int *fd)
 {
 	if (message->version != MESSAGE_VERSION) {
-		seek_blame(channel, REASON_VERSION);
+		discovery_blame(peer, REASON_VERSION);
 		return false;
 	}
 	if (length != sizeof *message)
-		return length >= offsetof(struct message, from) && reset_addressee(channel, message);
+		return length >= offsetof(struct message, from) && reset_addressee(peer, message);
 
 	switch (message->type) {
 	case MESSAGE_MAILBOX:
-		return bells_take_mailbox(channel, *fd);
-	case MESSAGE_BELL:
-		if (!channel->mailbox || !bells_take_bell(channel, message->number, fd))
+		return mailbox_take(peer, *fd);
+	case MESSAGE_DOORBELL:
+		if (!peer->mailbox || !mailbox_take_doorbell(peer, message->number, fd))
 			return false;
-		if (channel->deaf)
-			for_each_seated(channel, leave_deaf_channel);
+		if (peer->deaf)
+			for_each_stream(peer, leave_deaf_peer);
 		return true;
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:
-		to_search(channel, message, *fd);
+		upgrade_hear(peer, message, *fd);
 		return true;
 	case MESSAGE_ACCEPT:
 	case MESSAGE_DECLINE:
 	case MESSAGE_NOTICE:
-		to_epoch(channel, message);
+		to_epoch(peer, message);
 		return true;
 	default:
-		return reset_addressee(channel, message);
+		return reset_addressee(peer, message);
 	}
 }
 
-void dispatch_end(struct channel *channel)
+static void lose(struct peer *peer)
 {
-	for_each_seated(channel, stream_peer_died);
+	for_each_stream(peer, stream_peer_died);
 }
+
+const struct peer_handlers dispatch_handlers = { hear, lose };

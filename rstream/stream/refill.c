@@ -9,7 +9,7 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/epoch.h"
+#include "rstream/stream/actions.h"
 
 /* Loopback needs microseconds, unless a firewall is in the way. */
 static const uint64_t LOOPBACK_PATIENCE = 100 * MILLISECOND;
@@ -49,19 +49,20 @@ static bool gather(struct stream *stream, struct remains *remains)
 	struct read_plan plan = stream_plan(stream);
 	bool before_start = plan.source == READ_ANCHOR && plan.limit != UINT64_MAX;
 
-	remains->size = anchor_unread(stream->fd) + link_unread(stream->link) + 1;
+	remains->size = anchor_unread(stream->anchor.fd) + link_unread(stream->link) + 1;
 	remains->bytes = pages_get(remains->size);
 	if (!remains->bytes)
 		return false;
 	if (plan.source == READ_ANCHOR)
-		take_from_anchor(stream->fd, remains, least(plan.limit, remains->size - 1 - link_unread(stream->link)));
+		take_from_anchor(stream->anchor.fd, remains,
+				 least(plan.limit, remains->size - 1 - link_unread(stream->link)));
 	/* After an escape, somebody else may have read some of those. */
 	if (before_start && remains->length < plan.limit && !epoch->escape)
 		return false;
 	if (before_start || plan.source == READ_LINK)
 		take_from_link(stream->link, remains);
 	if (epoch->rx >= RX_SALVAGING && !epoch_is_broken(epoch))
-		take_from_anchor(stream->fd, remains, UINT64_MAX);
+		take_from_anchor(stream->anchor.fd, remains, UINT64_MAX);
 	return true;
 }
 
@@ -147,7 +148,7 @@ static void await_arrival(int fd, size_t length)
 bool refill_anchor(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
-	unsigned events = anchor_poll(stream->fd);
+	unsigned events = anchor_poll(stream->anchor.fd);
 	bool whole = !epoch_is_broken(epoch) && !epoch->error && !(events & POLLERR);
 
 	/* A killed process's FIN may be a moment behind the end of its channel. A relative of it may never send one. */
@@ -156,24 +157,24 @@ bool refill_anchor(struct stream *stream)
 
 	struct remains remains = { 0 };
 	union name name;
-	int listener = listen_beside(stream->fd, &name), feeder = -1;
+	int listener = listen_beside(stream->anchor.fd, &name), feeder = -1;
 	bool clean = gather(stream, &remains) && whole && events & POLLRDHUP;
 
 	if (listener >= 0) {
-		sys(connect, stream->fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr));
-		make_room(stream->fd, remains.length);
-		feeder = reconnect(stream->fd, listener, &name);
+		sys(connect, stream->anchor.fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr));
+		make_room(stream->anchor.fd, remains.length);
+		feeder = reconnect(stream->anchor.fd, listener, &name);
 	}
 	if (feeder < 0) {
-		anchor_abort(stream->fd, false);
+		anchor_abort(stream->anchor.fd, false);
 	} else if (!feed(feeder, &remains) || !clean) {
-		await_arrival(stream->fd, remains.length);
+		await_arrival(stream->anchor.fd, remains.length);
 		anchor_set_linger(feeder, (struct linger){ .l_onoff = 1 });
 	}
 	hidden_close(&feeder);
 	hidden_close(&listener);
 	pages_put(remains.bytes, remains.size);
 	if (epoch->done.shutdowns & 1 << TX)
-		sys(shutdown, stream->fd, SHUT_WR);
+		sys(shutdown, stream->anchor.fd, SHUT_WR);
 	return true;
 }

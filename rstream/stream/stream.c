@@ -6,74 +6,77 @@
 #include <linux/futex.h>
 #include <string.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/epoch.h"
-#include "rstream/stream/patrol.h"
-#include "rstream/stream/pump.h"
-#include "rstream/stream/rows.h"
-#include "rstream/stream/service.h"
+#include "rstream/stream/actions.h"
+#include "rstream/stream/enrolment.h"
+#include "rstream/stream/status_table.h"
+#include "rstream/stream/timers.h"
+#include "rstream/wait/progress.h"
+#include "rstream/wait/service.h"
 
 enum { BYTES_AS_ONE_CALL = 16 << 10, MOST_DOUBLINGS = 8 };
 
 static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
 static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND;
 
+struct stream_owner stream_owner;
+
 void stream_init(struct stream *stream, int fd, bool connector)
 {
-	memset(&stream->fd, 0, sizeof *stream - offsetof(struct stream, fd));
-	stream->fd = fd;
-	stream->connector = connector;
-	stream->reason = REASON_NOT_BUSY;
-	stream->row = &rows_nowhere;
+	memset(&stream->anchor, 0, sizeof *stream - offsetof(struct stream, anchor));
+	stream->anchor.fd = fd;
+	stream->anchor.connector = connector;
+	stream->policy.reason = REASON_NOT_BUSY;
+	stream->row = &status_table_nowhere;
 	stream->used_at[RX] = stream->used_at[TX] = 1;
-	stream->limits = QUEUE_LIMITS_DEFAULT;
+	stream->policy.limits = QUEUE_LIMITS_DEFAULT;
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, settings.upgrade_after);
 }
 
-static void renew_gate(struct stream *stream)
+static void renew_generation(struct stream *stream)
 {
-	store_relaxed(&stream->gate, (load_relaxed(&stream->gate) | (GATE_GENERATION - 1)) + 1);
+	store_relaxed(&stream->kernel_calls, (load_relaxed(&stream->kernel_calls) | (CALLS_GENERATION - 1)) + 1);
 }
 
 void stream_unlock(struct stream *stream)
 {
-	bool last = stream->closed && !stream->holds && !stream->enrolled && !stream_is_engaged(stream);
+	bool last = stream->closed && !stream->waiting.holds && !stream->enrolled && !stream_is_engaged(stream);
 
 	if (last) {
-		if (stream->lingering)
-			hidden_close(&stream->fd);
-		stream->fd = -1;
+		if (stream->anchor.lingering)
+			hidden_close(&stream->anchor.fd);
+		stream->anchor.fd = -1;
 		stream->closed = false; /* a thread with a stale pointer must not free it again */
-		rows_put(&stream->row);
-		kin_drop(&stream->kin);
+		status_table_put(&stream->row);
+		share_drop(&stream->share);
 	}
 	unlock(&stream->lock);
 	if (last)
-		owner_free(stream);
+		stream_owner.free(stream);
 }
 
 void stream_wake(struct stream *stream)
 {
 	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
-	if (stream->sleepers) {
+	if (stream->waiting.sleepers) {
 		sys(futex, &stream->sequence, FUTEX_WAKE_PRIVATE, INT32_MAX);
 		if (stream->link && stream->link->futex)
 			stream_wake_futex(stream->link->futex);
 	}
-	if (stream->watchers && link_needs_progress(stream->link))
-		pump_ring();
-	owner_notify(stream);
+	if (stream->waiting.watchers && link_needs_progress(stream->link))
+		progress_ring();
+	stream_owner.notify(stream);
 }
 
 void stream_notify(struct stream *stream)
 {
-	stream->edges++;
+	stream->waiting.edges++;
 	stream_wake(stream);
 }
 
@@ -85,31 +88,31 @@ void stream_post(struct stream *stream)
 
 static bool is_in_kernel_tally(const struct stream *stream)
 {
-	return stream->counted && stream->best_path == PATH_KERNEL;
+	return stream->policy.counted && stream->policy.best_path == PATH_KERNEL;
 }
 
 static bool has_sought_in_vain(const struct stream *stream)
 {
-	return stream->search.listed && stream->search.attempts >= 2 && stream->best_path == PATH_KERNEL;
+	return stream->search.retries >= 2 && stream->policy.best_path == PATH_KERNEL;
 }
 
 void stream_explain(struct stream *stream, enum reason reason)
 {
-	if (stream->pin)
-		reason = stream->pin;
+	if (stream->policy.pin)
+		reason = stream->policy.pin;
 	/* The stream's end is not why it stayed on the kernel, if the peer had time to answer. */
 	if (reason == REASON_CLOSED && has_sought_in_vain(stream))
-		reason = stream->reason > REASON_UPGRADING ? stream->reason : REASON_NO_PEER;
+		reason = stream->policy.reason > REASON_UPGRADING ? stream->policy.reason : REASON_NO_PEER;
 	store_relaxed(&stream->row->reason, reason);
-	if (reason == stream->reason)
+	if (reason == stream->policy.reason)
 		return;
 	if (is_in_kernel_tally(stream)) {
-		report_retract(stream->reason);
+		report_retract(stream->policy.reason);
 		report_stream(PATH_KERNEL, reason);
 	}
-	stream->reason = reason;
-	if (!stream->link && stream->row != &rows_nowhere)
-		log_trace(&stream->search.tuple, "on the kernel: %s", reason_words(reason));
+	stream->policy.reason = reason;
+	if (!stream->link && stream->row != &status_table_nowhere)
+		log_trace(&stream->anchor.tuple, "on the kernel: %s", reason_words(reason));
 }
 
 static bool is_passing(enum reason reason)
@@ -122,30 +125,30 @@ static bool is_passing(enum reason reason)
 static void enforce_require(struct stream *stream, enum reason reason)
 {
 	if (!settings.require || is_passing(reason) || stream->closed ||
-	    !anchor_identify(stream->fd, &stream->search.tuple))
+	    !anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		return;
-	log_alert(&stream->search.tuple, "reset, as FABSOCK_REQUIRE is set and %s", reason_words(reason));
-	anchor_abort(stream->fd, true);
+	log_alert(&stream->anchor.tuple, "reset, as FABSOCK_REQUIRE is set and %s", reason_words(reason));
+	anchor_abort(stream->anchor.fd, true);
 }
 
 void stream_rest(struct stream *stream, enum reason reason)
 {
-	uint64_t back_off = FIRST_BACK_OFF << least(stream->failures++, MOST_DOUBLINGS);
+	uint64_t back_off = FIRST_BACK_OFF << least(stream->policy.failures++, MOST_DOUBLINGS);
 
 	stream->phase = PHASE_COLD;
-	stream->retry_at = settings.test_churn || reason == REASON_IDLE ? 0 : clock_now() + back_off;
-	stream->wait_until = 0;
-	stream->gate &= ~(GATE_ENGAGED | GATE_AWAITED);
-	store_relaxed(&stream->busy_at, stream->pin ? NEVER : stream->heat + settings.upgrade_after);
+	stream->policy.retry_at = settings.test_churn || reason == REASON_IDLE ? 0 : clock_now() + back_off;
+	stream->policy.wait_until = 0;
+	stream->kernel_calls &= ~(CALLS_ENGAGED | CALLS_AWAITED);
+	store_relaxed(&stream->busy_at, stream->policy.pin ? NEVER : stream->heat + settings.upgrade_after);
 	stream_explain(stream, reason);
-	enforce_require(stream, stream->pin ?: reason);
+	enforce_require(stream, stream->policy.pin ?: reason);
 	stream_notify(stream);
 	stream_post(stream);
 }
 
-static bool is_same_socket(const struct stream *stream, uint64_t gate)
+static bool is_same_socket(const struct stream *stream, uint64_t kernel_calls)
 {
-	return (load_relaxed(&stream->gate) ^ gate) < GATE_GENERATION;
+	return (load_relaxed(&stream->kernel_calls) ^ kernel_calls) < CALLS_GENERATION;
 }
 
 /* Gives the stream its row, and says whether it is worth a search now. */
@@ -154,24 +157,24 @@ static bool may_seek(struct stream *stream)
 	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
 		return false;
 	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
-	if (stream->retry_at && clock_now() < stream->retry_at)
+	if (stream->policy.retry_at && clock_now() < stream->policy.retry_at)
 		return false;
-	if (stream->row == &rows_nowhere) {
-		uint64_t inode = anchor_inode(stream->fd);
+	if (stream->row == &status_table_nowhere) {
+		uint64_t inode = anchor_inode(stream->anchor.fd);
 
-		if (!inode || !anchor_is_tcp(stream->fd)) {
+		if (!inode || !anchor_is_tcp(stream->anchor.fd)) {
 			stream->busy_at = NEVER;
 			return false;
 		}
-		stream->search.inode = inode;
-		stream->row = rows_get(inode);
+		stream->anchor.inode = inode;
+		stream->row = status_table_get(inode);
 	}
-	if (!stream->pin)
-		stream->pin = kin_pin_of(&stream->kin) ?: service_ban();
-	if (!stream->pin && anchor_identify(stream->fd, &stream->search.tuple))
-		stream->pin = settings_exclude(&stream->search.tuple);
+	if (!stream->policy.pin)
+		stream->policy.pin = share_pin_of(&stream->share) ?: service_ban();
+	if (!stream->policy.pin && anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
+		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
-	enum reason obstacle = stream->pin ?: kin_is_contested(&stream->kin) ? REASON_SHARED : REASON_NONE;
+	enum reason obstacle = stream->policy.pin ?: share_is_contested(&stream->share) ? REASON_SHARED : REASON_NONE;
 
 	if (obstacle)
 		stream_rest(stream, obstacle);
@@ -181,9 +184,9 @@ static bool may_seek(struct stream *stream)
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
 static bool is_worth_awaiting(const struct stream *stream)
 {
-	bool out_of_step = stream->reason == REASON_SLOW_READER || stream->reason == REASON_NO_PEER;
+	bool out_of_step = stream->policy.reason == REASON_SLOW_READER || stream->policy.reason == REASON_NO_PEER;
 
-	return settings.upgrade_wait && (stream->best_path == PATH_KERNEL || !out_of_step);
+	return settings.upgrade_wait && (stream->policy.best_path == PATH_KERNEL || !out_of_step);
 }
 
 static void begin_search(struct stream *stream)
@@ -192,29 +195,29 @@ static void begin_search(struct stream *stream)
 
 	stream->phase = PHASE_SEEKING;
 	store_relaxed(&stream->busy_at, NEVER);
-	if (stream->reason != REASON_NO_PEER)
+	if (stream->policy.reason != REASON_NO_PEER)
 		stream_explain(stream, REASON_UPGRADING);
 	if (awaited) {
-		stream->wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;
-		stream->gate |= GATE_AWAITED;
+		stream->policy.wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;
+		stream->kernel_calls |= CALLS_AWAITED;
 	}
-	service_enroll(stream);
+	enrolment_add(stream);
 }
 
-void stream_become_busy(struct stream *stream, uint64_t gate)
+void stream_become_busy(struct stream *stream, uint64_t kernel_calls)
 {
 	int saved = errno;
 
 	guard_enter();
 	lock(&stream->lock);
-	bool wanted = is_same_socket(stream, gate) && may_seek(stream);
+	bool wanted = is_same_socket(stream, kernel_calls) && may_seek(stream);
 
 	unlock(&stream->lock);
 	if (wanted) {
 		enum reason obstacle = service_acquire();
 
 		lock(&stream->lock);
-		if (is_same_socket(stream, gate) && stream->phase == PHASE_COLD && !stream->pin) {
+		if (is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
 			if (obstacle)
 				stream_rest(stream, obstacle);
 			else
@@ -230,11 +233,11 @@ void stream_become_busy(struct stream *stream, uint64_t gate)
 
 static void tally(struct stream *stream, long bytes)
 {
-	if (!stream->counted) {
-		if (!anchor_is_tcp(stream->fd))
+	if (!stream->policy.counted) {
+		if (!anchor_is_tcp(stream->anchor.fd))
 			return;
-		if (!atomic_exchange(&stream->counted, true))
-			report_stream(PATH_KERNEL, stream->reason);
+		if (!atomic_exchange(&stream->policy.counted, true))
+			report_stream(PATH_KERNEL, stream->policy.reason);
 	}
 	report_bytes(PATH_KERNEL, bytes);
 }
@@ -251,36 +254,37 @@ bool stream_warm(struct stream *stream, long bytes)
 
 void stream_leave_kernel(struct stream *stream, enum direction direction, uint64_t ticket, long bytes)
 {
-	uint64_t gate = load_relaxed(&stream->gate);
+	uint64_t kernel_calls = load_relaxed(&stream->kernel_calls);
 
 	do
-		if ((gate ^ ticket) >= GATE_GENERATION)
+		if ((kernel_calls ^ ticket) >= CALLS_GENERATION)
 			return;
-	while (!atomic_compare_exchange_weak(&stream->gate, &gate, gate - GATE_ONE(direction)));
+	while (!atomic_compare_exchange_weak(&stream->kernel_calls, &kernel_calls,
+					     kernel_calls - CALLS_ONE(direction)));
 
-	if (unlikely(gate & GATE_ENGAGED) && GATE_COUNT(gate, direction) == 1) {
+	if (unlikely(kernel_calls & CALLS_ENGAGED) && CALLS_IN_KERNEL(kernel_calls, direction) == 1) {
 		int saved = errno;
 
 		guard_enter();
 		lock(&stream->lock);
-		if (is_same_socket(stream, gate))
-			epoch_step(stream);
+		if (is_same_socket(stream, kernel_calls))
+			stream_step(stream);
 		stream_unlock(stream);
 		guard_leave();
 		errno = saved;
 	}
 	if (bytes > 0 && stream_warm(stream, bytes))
-		stream_become_busy(stream, gate);
+		stream_become_busy(stream, kernel_calls);
 }
 
 void stream_claim(struct stream *stream)
 {
-	if (likely(!(load_relaxed(&stream->gate) & GATE_UNCLAIMED)))
+	if (likely(!(load_relaxed(&stream->kernel_calls) & CALLS_UNCLAIMED)))
 		return;
 	/* The lock stays held, so that no other thread touches the anchor before the owner has left its link. */
-	if (!kin_claim(&stream->kin))
-		anchor_abort(stream->fd, false);
-	stream->gate &= ~GATE_UNCLAIMED;
+	if (!share_claim(&stream->share))
+		anchor_abort(stream->anchor.fd, false);
+	stream->kernel_calls &= ~CALLS_UNCLAIMED;
 }
 
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
@@ -302,12 +306,12 @@ static bool await_event(struct stream *stream, uint64_t deadline)
 
 	if (!left)
 		return false;
-	stream->holds++;
-	stream->sleepers++;
+	stream->waiting.holds++;
+	stream->waiting.sleepers++;
 	unlock(&stream->lock);
 	sys(futex, &stream->sequence, FUTEX_WAIT_PRIVATE, seen, &timeout);
 	lock(&stream->lock);
-	stream->sleepers--;
+	stream->waiting.sleepers--;
 	stream_let_go(stream);
 	return true;
 }
@@ -329,7 +333,7 @@ bool stream_await_release(struct stream *stream, uint64_t deadline)
 					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
 		/* The service thread does this too, unless it has let the stream go. */
 		else if (!guard.vforked)
-			patrol_overdue(stream, clock_now());
+			timers_overdue(stream, clock_now());
 		if (stream_is_engaged(stream) && !epoch_is_settled(&stream->epoch))
 			await_event(stream, clock_now() + AWAIT_TICK);
 	}
@@ -339,9 +343,9 @@ bool stream_await_release(struct stream *stream, uint64_t deadline)
 void stream_begin_pin(struct stream *stream, enum reason reason)
 {
 	stream_claim(stream);
-	if (!stream->pin)
-		stream->pin = reason;
-	kin_pin(&stream->kin, reason);
+	if (!stream->policy.pin)
+		stream->policy.pin = reason;
+	share_pin(&stream->share, reason);
 	stream_explain(stream, reason);
 	stream_hand_back(stream, reason, URGENCY_FORCED);
 }
@@ -354,28 +358,28 @@ void stream_pin(struct stream *stream, enum reason reason)
 
 void stream_await_upgrade(struct stream *stream, enum direction direction)
 {
-	while (stream->wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->epoch.urgency)
-		if (!await_event(stream, stream->wait_until))
-			stream->wait_until = 0;
-	if (!stream->wait_until)
-		stream->gate &= ~GATE_AWAITED;
+	while (stream->policy.wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->epoch.urgency)
+		if (!await_event(stream, stream->policy.wait_until))
+			stream->policy.wait_until = 0;
+	if (!stream->policy.wait_until)
+		stream->kernel_calls &= ~CALLS_AWAITED;
 }
 
 void stream_read_options(struct stream *stream)
 {
-	stream->nonblocking = sys(fcntl, stream->fd, F_GETFL) & O_NONBLOCK;
-	stream->timeout[RX] = anchor_timeout(stream->fd, SO_RCVTIMEO);
-	stream->timeout[TX] = anchor_timeout(stream->fd, SO_SNDTIMEO);
-	stream->tells_unread = anchor_tells_unread(stream->fd);
-	stream->user_timeout = anchor_user_timeout(stream->fd);
+	stream->anchor.nonblocking = sys(fcntl, stream->anchor.fd, F_GETFL) & O_NONBLOCK;
+	stream->anchor.timeout[RX] = anchor_timeout(stream->anchor.fd, SO_RCVTIMEO);
+	stream->anchor.timeout[TX] = anchor_timeout(stream->anchor.fd, SO_SNDTIMEO);
+	stream->anchor.tells_unread = anchor_tells_unread(stream->anchor.fd);
+	stream->anchor.user_timeout = anchor_user_timeout(stream->anchor.fd);
 }
 
 int stream_shutdown(struct stream *stream, int how)
 {
-	int state = anchor_state(stream->fd);
+	int state = anchor_state(stream->anchor.fd);
 	unsigned directions = (how != SHUT_WR ? 1 << RX : 0) | (how != SHUT_RD ? 1 << TX : 0);
 
-	stream->pin = stream->pin ?: REASON_CLOSED;
+	stream->policy.pin = stream->policy.pin ?: REASON_CLOSED;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = directions });
 	stream_notify(stream);
 	return state == TCP_CLOSE ? -ENOTCONN : 0;
@@ -386,8 +390,8 @@ void stream_move(struct stream *stream, int fd)
 	bool watched = stream_is_engaged(stream) && stream->enrolled;
 
 	if (watched)
-		loop_unwatch(stream->fd);
-	stream->fd = fd;
+		loop_unwatch(stream->anchor.fd);
+	stream->anchor.fd = fd;
 	if (watched)
 		loop_watch(fd, ANCHOR_EVENTS, &stream->source);
 }
@@ -395,12 +399,12 @@ void stream_move(struct stream *stream, int fd)
 /* Keeps the anchor open past the program's close. */
 static bool linger(struct stream *stream)
 {
-	int copy = stream->lingering ? stream->fd : hidden_copy(stream->fd);
+	int copy = stream->anchor.lingering ? stream->anchor.fd : hidden_copy(stream->anchor.fd);
 
 	if (copy < 0)
 		return false;
 	stream_move(stream, copy);
-	stream->lingering = true;
+	stream->anchor.lingering = true;
 	return true;
 }
 
@@ -424,14 +428,15 @@ static void let_reader_finish(struct stream *stream)
 
 static void close_epoch(struct stream *stream)
 {
-	bool heirs = stream->kin.cell;
+	bool heirs = stream->share.cell;
 
 	let_reader_finish(stream);
 	stream->timers.forced_since = clock_now();
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,
 						       .heirs = heirs,
-						       .in_call = stream->closed_in_call || anchor_unread(stream->fd),
-						       .flag = !heirs && anchor_resets_on_close(stream->fd) });
+						       .in_call = stream->waiting.closed_in_call ||
+								  anchor_unread(stream->anchor.fd),
+						       .flag = !heirs && anchor_resets_on_close(stream->anchor.fd) });
 }
 
 static void finish_closing(struct stream *stream)
@@ -443,70 +448,72 @@ static void finish_closing(struct stream *stream)
 		stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
 	}
 	if (stream_is_engaged(stream))
-		anchor_close_at_once(stream->fd);
-	else if (stream->lingering)
-		hidden_close(&stream->fd);
+		anchor_close_at_once(stream->anchor.fd);
+	else if (stream->anchor.lingering)
+		hidden_close(&stream->anchor.fd);
 	else
-		stream->fd = -1;
+		stream->anchor.fd = -1;
 }
 
 void stream_close(struct stream *stream)
 {
 	stream->closed = true;
-	stream->closed_in_call = GATE_COUNT(stream->gate, RX) || GATE_COUNT(stream->gate, TX);
-	if (!stream->pin)
-		stream->pin = stream->reason == REASON_NONE || stream->reason == REASON_UPGRADING ? REASON_CLOSED
-												  : stream->reason;
+	stream->waiting.closed_in_call =
+		CALLS_IN_KERNEL(stream->kernel_calls, RX) || CALLS_IN_KERNEL(stream->kernel_calls, TX);
+	if (!stream->policy.pin)
+		stream->policy.pin = stream->policy.reason == REASON_NONE || stream->policy.reason == REASON_UPGRADING
+					     ? REASON_CLOSED
+					     : stream->policy.reason;
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, REASON_CLOSED);
 	/* As in the kernel, a call that waits keeps the connection open. */
-	if (!stream->holds || !linger(stream))
+	if (!stream->waiting.holds || !linger(stream))
 		finish_closing(stream);
 	else
-		stream->closing_later = true;
+		stream->waiting.closing_later = true;
 
-	uint64_t flags = stream->gate & GATE_ENGAGED;
+	uint64_t flags = stream->kernel_calls & CALLS_ENGAGED;
 
-	renew_gate(stream);
-	stream->gate |= stream_is_engaged(stream) ? flags : 0;
+	renew_generation(stream);
+	stream->kernel_calls |= stream_is_engaged(stream) ? flags : 0;
 }
 
 void stream_let_go(struct stream *stream)
 {
-	if (--stream->holds == 0 && stream->closing_later) {
-		stream->closing_later = false;
+	if (--stream->waiting.holds == 0 && stream->waiting.closing_later) {
+		stream->waiting.closing_later = false;
 		finish_closing(stream);
 	}
 }
 
 void stream_forget(struct stream *stream, int fd)
 {
-	struct kin kin = { .cell = stream->kin.cell, .arena = stream->kin.arena };
-	enum reason pin = stream->pin;
-	bool eager = stream->eager, counted = stream->counted, exclusive = stream->exclusive;
-	uint32_t window = stream->largest_window;
-	struct queue_limits limits = stream->limits;
-	enum reason reason = stream->reason;
-	enum path path = stream->best_path;
-	uint64_t received = stream->link_bytes[RX], sent = stream->link_bytes[TX];
+	struct fork_share share = { .cell = stream->share.cell, .arena = stream->share.arena };
+	enum reason pin = stream->policy.pin;
+	bool eager = stream->policy.eager, counted = stream->policy.counted, exclusive = stream->policy.exclusive;
+	uint32_t window = stream->policy.largest_window;
+	struct queue_limits limits = stream->policy.limits;
+	enum reason reason = stream->policy.reason;
+	enum path path = stream->policy.best_path;
+	uint64_t received = stream->bytes.link[RX], sent = stream->bytes.link[TX];
 
-	memset(stream, 0, offsetof(struct stream, gate));
+	memset(stream, 0, offsetof(struct stream, kernel_calls));
 	stream->job.posted = false;
 	stream->timer.slot = 0;
-	stream_init(stream, fd, stream->connector);
-	renew_gate(stream);
-	stream->gate |= GATE_UNCLAIMED;
-	stream->kin = kin;
-	stream->pin = pin;
-	stream->eager = eager;
-	stream->exclusive = exclusive;
-	stream->largest_window = window;
-	stream->limits = limits;
-	stream->counted = counted;
-	stream->reason = reason;
-	stream->best_path = path;
-	stream->link_bytes[RX] = received;
-	stream->link_bytes[TX] = sent;
+	stream_init(stream, fd, stream->anchor.connector);
+	renew_generation(stream);
+	stream->kernel_calls |= CALLS_UNCLAIMED;
+	stream->share = share;
+	stream->policy.pin = pin;
+	stream->policy.eager = eager;
+	stream->policy.exclusive = exclusive;
+	stream->policy.largest_window = window;
+	stream->policy.limits = limits;
+	stream->policy.counted = counted;
+	stream->policy.reason = reason;
+	stream->policy.best_path = path;
+	stream->bytes.link[RX] = received;
+	stream->bytes.link[TX] = sent;
 	if (eager)
 		stream->busy_at = 0;
 }

@@ -1,37 +1,36 @@
 /*
  * One end of a TCP connection: cold, seeking its peer, or engaged in an epoch on a link.
  *
- * Lock order: service, an epoll set's harvest, a stream, a waiter, a channel or libfabric, an epoll set's descriptor,
- * the descriptor table, kin, status, shared memory, hidden descriptors, pools. Functions here are called inside the
- * guard and with the stream's lock, except where a comment says otherwise.
+ * Functions here are called inside the guard and with the stream's lock, except where a comment says otherwise.
  */
 #pragma once
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/lock.h"
+#include "rstream/base/loop.h"
 #include "rstream/base/status.h"
 #include "rstream/link/link.h"
+#include "rstream/peer/discovery.h"
 #include "rstream/protocol/epoch.h"
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/kin.h"
-#include "rstream/stream/loop.h"
+#include "rstream/stream/fork_share.h"
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
 /*
- * The gate counts the threads whose calls are in the kernel on the anchor, for each direction. Its flags send calls the
- * slow way, and its generation makes the count of a call that outlived the socket harmless.
+ * `kernel_calls` counts the threads whose calls are in the kernel on the anchor, for each direction. Its flags send
+ * calls the slow way, and its generation makes the count of a call that outlived the socket harmless.
  */
-#define GATE_ONE(direction) (UINT64_C(1) << 18 * (direction))
-#define GATE_COUNT(gate, direction) ((gate) >> 18 * (direction)&0x3ffff)
-#define GATE_ENGAGED (UINT64_C(1) << 36)
-#define GATE_UNCLAIMED (UINT64_C(1) << 37) /* this process has not used it since a fork */
-#define GATE_AWAITED (UINT64_C(1) << 38) /* calls wait for the upgrade */
-#define GATE_SLOW (GATE_ENGAGED | GATE_UNCLAIMED | GATE_AWAITED)
-#define GATE_GENERATION (UINT64_C(1) << 39)
+#define CALLS_ONE(direction) (UINT64_C(1) << 18 * (direction))
+#define CALLS_IN_KERNEL(kernel_calls, direction) ((kernel_calls) >> 18 * (direction)&0x3ffff)
+#define CALLS_ENGAGED (UINT64_C(1) << 36)
+#define CALLS_UNCLAIMED (UINT64_C(1) << 37) /* this process has not used it since a fork */
+#define CALLS_AWAITED (UINT64_C(1) << 38) /* calls wait for the upgrade */
+#define CALLS_SLOW (CALLS_ENGAGED | CALLS_UNCLAIMED | CALLS_AWAITED)
+#define CALLS_GENERATION (UINT64_C(1) << 39)
 
 /* What an epoch has outside its state machine. Zeroed as it begins. */
 struct attachment {
-	struct channel *channel; /* NULL once nothing more is needed from the peer */
+	struct peer *peer; /* NULL once nothing more is needed from the peer */
 	uint64_t handle, peer_handle;
 	unsigned transport; /* in the settings */
 	uint64_t fingerprint; /* of the state that waiters were last told about */
@@ -57,72 +56,110 @@ struct stream_timers {
 	bool probing, dormant, undelivered;
 };
 
+/* The kernel socket, and those of its options that a link must honour. */
+struct anchor {
+	int fd; /* one of its descriptors; -1 once closed */
+	bool connector;
+	bool lingering; /* the program has no descriptor left, and `fd` is a hidden one */
+	bool nonblocking;
+	_Atomic bool tells_unread; /* TCP_INQ */
+	uint64_t timeout[2], user_timeout;
+	uint64_t inode; /* these two are known once it has been busy */
+	struct tuple tuple;
+};
+
+/* Whether, when and how it may leave the kernel, and why it has not. */
+struct policy {
+	enum reason reason; /* what status shows */
+	enum reason pin; /* why it stays on the kernel for good */
+	enum reason transport_reason; /* why the last transport was ruled out */
+	enum path best_path;
+	unsigned failures, failed_transports;
+	uint64_t retry_at, wait_until;
+	uint32_t largest_window; /* 0 for the default */
+	struct queue_limits limits;
+	bool eager, exclusive;
+	bool forced_before_exec; /* so a failed exec must not take that back */
+	_Atomic bool counted; /* in the report */
+};
+
+/* The program's threads that are in a call on it. */
+struct waiting {
+	unsigned holds; /* all of them */
+	unsigned sleepers; /* those asleep on a futex */
+	unsigned watchers; /* those asleep on the fabric's descriptor */
+	uint32_t edges, room_edges; /* for edge triggers: counts of events, and of times that a writer found no room */
+	bool closing_later; /* when the last hold ends */
+	bool closed_in_call; /* while a thread was in the kernel on the anchor */
+};
+
+/* For TCP_INFO. */
+struct byte_counts {
+	uint64_t link[2]; /* what past epochs carried and the anchor never saw */
+	uint64_t shown[2]; /* they must never fall */
+};
+
 /* The service thread's alone. */
 struct search {
-	struct tuple tuple;
-	struct stream *next; /* in its bucket */
-	struct source source;
-	struct remote_search *remote;
-	uint64_t inode, peer_inode, began, active_at, heat, due, opened_at;
-	uint32_t peer_uid;
-	int listener;
-	unsigned attempts;
-	enum reason blame;
-	bool listed, local;
+	struct discovery discovery;
+	uint64_t began, active_at, heat, due;
+	unsigned retries;
 };
 
 struct stream {
+	/* What a call on a link touches. */
 	struct lock lock;
 	_Atomic uint8_t route[2];
 	_Atomic uint32_t sequence; /* moves with every event that the link's own words do not show; a futex */
-	struct link *link;
+	struct link *link; /* NULL unless it is engaged */
 	struct status_row *row;
 	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
-	_Atomic uint64_t gate;
+
+	/* What a call on the anchor touches, with no lock. */
+	_Atomic uint64_t kernel_calls;
 	_Atomic uint64_t heat, busy_at;
+
+	/* How the service thread and the link reach it; these may still fire after it is freed. */
 	struct job job;
 	struct timer timer;
 	struct source source;
+	struct link_owner link_owner;
 
 	/* Zeroed for each new socket from here on. */
-	int fd; /* one of the anchor's descriptors; -1 once closed */
+	struct anchor anchor;
 	enum phase phase;
-	enum reason reason, pin, transport_reason;
-	enum path best_path;
-	unsigned holds, sleepers; /* threads that wait on it, and those of them asleep on a futex */
-	unsigned watchers; /* those asleep on the fabric's descriptor and the pump's bell */
-	unsigned failures, failed_transports;
-	uint32_t largest_window; /* 0 for the default */
-	struct queue_limits limits;
-	uint32_t edges, room_edges; /* for edge triggers: counts of events, and of times that a writer found no room */
-	uint64_t retry_at, wait_until, timeout[2], user_timeout;
-	uint64_t link_bytes[2]; /* that past epochs carried and the anchor never saw */
-	uint64_t shown_bytes[2]; /* in TCP_INFO, where they must never fall */
-	bool connector, eager, nonblocking, exclusive;
-	bool closed, lingering; /* the program has no descriptor left; `fd` is a hidden one */
-	bool forced_before_exec; /* so a failed exec must not take that back */
-	_Atomic bool tells_unread; /* TCP_INQ */
-	bool closed_in_call; /* while a thread was in the kernel on the anchor */
-	bool closing_later; /* when the last hold ends */
+	bool closed; /* the program has no descriptor left */
 	bool enrolled; /* with the service thread, which may hold pointers to it */
-	_Atomic bool counted;
-	struct kin kin;
-	struct stream *next, **back; /* the service thread's list */
+	struct stream *next, **back; /* in that thread's list */
+	struct waiting waiting;
+	struct policy policy;
+	struct fork_share share;
+	struct byte_counts bytes;
 	struct search search;
+
+	/* Valid while it is engaged. */
 	struct epoch epoch;
 	struct attachment attachment;
 	struct stream_timers timers;
 };
 
-/* What the layer above does for a stream; all but owner_free with its lock. */
-enum reason owner_engage(struct stream *stream);
-bool owner_waits_on_anchor(struct stream *stream);
-bool owner_is_contested(struct stream *stream);
-void owner_disengage(struct stream *stream);
-void owner_notify(struct stream *stream);
-void owner_free(struct stream *stream);
+/* What the layer above does for its streams. */
+struct stream_owner {
+	/* With the stream's lock. */
+	enum reason (*engage)(struct stream *stream); /* returns why it cannot serve one on a link */
+	bool (*waits_on_anchor)(struct stream *stream);
+	bool (*is_contested)(struct stream *stream); /* somebody waits for it past our sight */
+	void (*disengage)(struct stream *stream);
+	void (*notify)(struct stream *stream);
+	/* With no lock. */
+	void (*free)(struct stream *stream);
+	void (*service_wanted)(void);
+	void (*service_ended)(void);
+};
+
+extern struct stream_owner stream_owner;
 
 void stream_init(struct stream *stream, int fd, bool connector);
 /* Unlocks, and frees the stream if that was the last that held a closed one. */
@@ -137,7 +174,7 @@ void stream_rest(struct stream *stream, enum reason reason);
 void stream_post(struct stream *stream);
 
 /* No lock: starts the search for an upgrade if the stream, of this generation, may have one. */
-void stream_become_busy(struct stream *stream, uint64_t gate);
+void stream_become_busy(struct stream *stream, uint64_t kernel_calls);
 /* No lock needed: counts bytes that took the anchor. True when they make the stream busy. */
 bool stream_warm(struct stream *stream, long bytes);
 
@@ -181,14 +218,16 @@ static inline bool stream_is_steady(const struct stream *stream, enum direction 
 /* No lock, no guard: counts a call into the kernel. False when it must go the slow way, unless `anyway`. */
 static inline bool stream_enter_kernel(struct stream *stream, enum direction direction, bool anyway, uint64_t *ticket)
 {
-	uint64_t gate = load_relaxed(&stream->gate);
+	uint64_t kernel_calls = load_relaxed(&stream->kernel_calls);
 
 	do {
-		if (gate & GATE_SLOW && !anyway)
+		if (kernel_calls & CALLS_SLOW && !anyway)
 			return false;
 		/* Calls that were jumped out of stay counted, and must not overflow. */
-		*ticket = GATE_COUNT(gate, direction) < 0x20000 ? gate : gate - GATE_GENERATION;
-	} while (*ticket == gate && !atomic_compare_exchange_weak(&stream->gate, &gate, gate + GATE_ONE(direction)));
+		*ticket = CALLS_IN_KERNEL(kernel_calls, direction) < 0x20000 ? kernel_calls
+									     : kernel_calls - CALLS_GENERATION;
+	} while (*ticket == kernel_calls && !atomic_compare_exchange_weak(&stream->kernel_calls, &kernel_calls,
+									  kernel_calls + CALLS_ONE(direction)));
 	return true;
 }
 

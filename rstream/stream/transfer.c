@@ -3,14 +3,14 @@
 #include <errno.h>
 #include <limits.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/patrol.h"
-#include "rstream/stream/pump.h"
 #include "rstream/stream/ready.h"
+#include "rstream/stream/timers.h"
+#include "rstream/wait/progress.h"
 
 enum { BOUNCE = 64 << 10, PARTS_AT_ONCE = 16 };
 /* Besides a negative errno, an attempt ends in one of these. */
@@ -68,10 +68,10 @@ static long exchange(const struct link *link, uint8_t *ring, uint64_t place, str
 
 static int starve(struct stream *stream)
 {
-	patrol_starved(stream);
+	timers_starved(stream);
 	/* An edge-triggered watch must now look out for room. */
 	store_release(&stream->sequence, stream->sequence + 1);
-	owner_notify(stream);
+	stream_owner.notify(stream);
 	return -EAGAIN;
 }
 
@@ -136,7 +136,7 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 				*transfer = before;
 				return AGAIN;
 			}
-			kin_grip(&stream->kin, GRIP_HAZARD, 0);
+			share_set_ownership(&stream->share, OWNERSHIP_HAZARD, 0);
 			link->consumed += moved;
 		}
 		transfer_account(stream, RX, moved);
@@ -158,24 +158,24 @@ static long call_anchor(const struct stream *stream, const struct transfer *tran
 		limit -= length;
 	}
 	if (transfer->direction == TX)
-		return sys(sendmsg, stream->fd, &header, MSG_DONTWAIT | flags);
-	return sys(recvmsg, stream->fd, &header, MSG_DONTWAIT | flags);
+		return sys(sendmsg, stream->anchor.fd, &header, MSG_DONTWAIT | flags);
+	return sys(recvmsg, stream->anchor.fd, &header, MSG_DONTWAIT | flags);
 }
 
 /* The bytes leave the anchor only once the pipe has taken them. */
 static long splice_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
 {
 	void *bounce = pages_get(BOUNCE);
-	long length =
-		bounce ? sys(recvfrom, stream->fd, bounce, least(limit, BOUNCE), MSG_PEEK | MSG_DONTWAIT, NULL, NULL)
-		       : 0;
+	long length = bounce ? sys(recvfrom, stream->anchor.fd, bounce, least(limit, BOUNCE), MSG_PEEK | MSG_DONTWAIT,
+				   NULL, NULL)
+			     : 0;
 	long moved = length > 0 ? transfer->move(transfer, bounce, length) : length;
 
 	pages_put(bounce, BOUNCE);
 	transfer->ended = !bounce || (length > 0 && moved < length);
 	if (!bounce)
 		return -ENOMEM;
-	return moved <= 0 ? moved : anchor_discard(stream->fd, moved);
+	return moved <= 0 ? moved : anchor_discard(stream->anchor.fd, moved);
 }
 
 static long take_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
@@ -200,7 +200,7 @@ static int take_error(struct stream *stream)
 	int error = stream->epoch.error;
 
 	if (stream->epoch.fate == FATE_RESET)
-		sys(getsockopt, stream->fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
+		sys(getsockopt, stream->anchor.fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return -error;
 }
@@ -232,8 +232,8 @@ static void peek_past_anchor(struct stream *stream, struct transfer *transfer, s
 }
 
 /*
- * Until the writer has started, only bytes that were in the anchor before a look at its board are sure to come first. A
- * later one may be from the heir of a writer that has since started, written to the link, and died.
+ * Until the writer has started, only bytes that were in the anchor before a look at its notice are sure to come first.
+ * A later one may be from the heir of a writer that has since started, written to the link, and died.
  */
 static bool limit_to_bytes_before_start(struct stream *stream, struct read_plan *plan)
 {
@@ -243,7 +243,7 @@ static bool limit_to_bytes_before_start(struct stream *stream, struct read_plan 
 	if (!link->ops->fetch_notice || epoch->theirs.flags & NOTICE_STARTED || epoch_knows_end(epoch) ||
 	    epoch_is_broken(epoch))
 		return true;
-	plan->limit = anchor_unread(stream->fd);
+	plan->limit = anchor_unread(stream->anchor.fd);
 	plan->source = plan->limit ? READ_ANCHOR : READ_NOTHING;
 	return !link->ops->fetch_notice(link, epoch->theirs.flags, &(struct notice){ 0 });
 }
@@ -319,8 +319,9 @@ static bool may_start_afresh(const struct stream *stream, const struct transfer 
 	if (transfer->done || stream->closed)
 		return false;
 	if (transfer->waited && transfer->move)
-		return anchor_poll(stream->fd) & (POLLERR | POLLHUP | (transfer->direction == TX ? POLLOUT : POLLIN));
-	return !transfer->waited && (!transfer->piecewise || stream->pin);
+		return anchor_poll(stream->anchor.fd) &
+		       (POLLERR | POLLHUP | (transfer->direction == TX ? POLLOUT : POLLIN));
+	return !transfer->waited && (!transfer->piecewise || stream->policy.pin);
 }
 
 /* The rest of a call, or a piece of a long one. It never consumes an error that the next call should get. */
@@ -334,24 +335,24 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 		transfer->diverted = true;
 		return transfer->done ? FINISHED : -EBADF;
 	}
-	if (transfer->done && anchor_poll(stream->fd) & POLLERR &&
-	    (transfer->direction == TX || !anchor_unread(stream->fd)))
+	if (transfer->done && anchor_poll(stream->anchor.fd) & POLLERR &&
+	    (transfer->direction == TX || !anchor_unread(stream->anchor.fd)))
 		return FINISHED;
 
 	int flags = transfer->flags & (MSG_PEEK | MSG_TRUNC | MSG_NOSIGNAL | MSG_MORE);
 	long moved = call_anchor(stream, transfer, left(transfer), flags | (transfer->done ? MSG_NOSIGNAL : 0));
 
-	stream->room_edges += moved == -EAGAIN && transfer->direction == TX;
+	stream->waiting.room_edges += moved == -EAGAIN && transfer->direction == TX;
 	if (moved <= 0)
 		return moved;
 	advance(transfer, moved);
 	if (transfer->flags & MSG_PEEK)
 		return FINISHED;
 	if (stream_warm(stream, moved)) {
-		uint64_t gate = stream->gate;
+		uint64_t kernel_calls = stream->kernel_calls;
 
 		unlock(&stream->lock);
-		stream_become_busy(stream, gate);
+		stream_become_busy(stream, kernel_calls);
 		lock(&stream->lock);
 	}
 	return AGAIN;
@@ -381,14 +382,14 @@ static bool drive_fabric(struct stream *stream)
 	if (!link_needs_progress(stream->link))
 		return false;
 	unlock(&stream->lock);
-	pump_run();
+	progress_run();
 	lock(&stream->lock);
 	return stream->sequence != seen;
 }
 
 static uint64_t deadline_of(const struct stream *stream, enum direction direction)
 {
-	return stream->timeout[direction] ? clock_now() + stream->timeout[direction] : NEVER;
+	return stream->anchor.timeout[direction] ? clock_now() + stream->anchor.timeout[direction] : NEVER;
 }
 
 static int persist(struct stream *stream, struct transfer *transfer)
@@ -399,7 +400,7 @@ static int persist(struct stream *stream, struct transfer *transfer)
 
 	for (int result = -EAGAIN;;) {
 		if (result == AGAIN || !stream_is_steady(stream, transfer->direction))
-			epoch_step(stream);
+			stream_step(stream);
 		if (!left(transfer))
 			return FINISHED;
 		if (transfer->flags & MSG_PEEK)
@@ -409,7 +410,7 @@ static int persist(struct stream *stream, struct transfer *transfer)
 			continue;
 		if (result != -EAGAIN || transfer->ended || is_content(transfer) || !left(transfer))
 			return result;
-		if (stream->nonblocking || transfer->flags & MSG_DONTWAIT) {
+		if (stream->anchor.nonblocking || transfer->flags & MSG_DONTWAIT) {
 			if (driven || !drive_fabric(stream))
 				return result;
 			driven = true;
@@ -426,8 +427,8 @@ static int persist(struct stream *stream, struct transfer *transfer)
 
 long transfer_run(struct stream *stream, struct transfer *transfer)
 {
-	stream->holds++;
-	if (unlikely(load_relaxed(&stream->gate) & GATE_AWAITED))
+	stream->waiting.holds++;
+	if (unlikely(load_relaxed(&stream->kernel_calls) & CALLS_AWAITED))
 		stream_await_upgrade(stream, transfer->direction);
 	if (transfer->piecewise && !stream_is_engaged(stream))
 		stream_read_options(stream);

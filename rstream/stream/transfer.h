@@ -4,9 +4,9 @@
 #include <string.h>
 #include <sys/uio.h>
 
+#include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
-#include "rstream/stream/epoch.h"
-#include "rstream/stream/spin.h"
+#include "rstream/wait/spin.h"
 
 /* The result for "nothing was done: make the program's own call on the anchor". */
 enum { TRANSFER_BY_KERNEL = -5000 };
@@ -43,7 +43,7 @@ static inline void transfer_account(struct stream *stream, enum direction direct
 		counters_note_use(stream, direction);
 }
 
-enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_ONE_WAY = 64, TRANSFER_GLANCES = 100 };
+enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_ONE_WAY = 64, TRANSFER_LOOKS = 100 };
 
 /* The common case of a write on ROUTE_LINK. False, with nothing done, for every other. */
 static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void *bytes, size_t length)
@@ -69,7 +69,7 @@ static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void 
 /* Asking for the bytes' cache line as well lets it travel together with the offset's. */
 static inline void transfer_await_briefly(struct link *link)
 {
-	for (int i = 0; i < TRANSFER_GLANCES && load_relaxed(link->head) == link->received; i++) {
+	for (int i = 0; i < TRANSFER_LOOKS && load_relaxed(link->head) == link->received; i++) {
 		link_prefetch_unread(link);
 		cpu_relax();
 	}
@@ -84,7 +84,7 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 
 	if (link_unread(link) < size) {
 		uint64_t known = link->received;
-		bool may_spin = may_wait && !stream->nonblocking && link->head;
+		bool may_spin = may_wait && !stream->anchor.nonblocking && link->head;
 
 		if (unlikely(stream->reads_in_a_row > TRANSFER_ONE_WAY) && stream->close_behind && !link_unread(link) &&
 		    may_spin)

@@ -7,7 +7,7 @@
 #include <cmocka.h>
 
 #include "rstream/base/hidden.h"
-#include "rstream/stream/rows.h"
+#include "rstream/stream/status_table.h"
 
 static struct status_row *rows[STATUS_ROWS];
 
@@ -23,16 +23,16 @@ static void every_row_shows_in_the_file(void **state)
 {
 	(void)state;
 	for (uint32_t i = 1; i < STATUS_ROWS; i++) {
-		rows[i] = rows_get(i);
+		rows[i] = status_table_get(i);
 		assert_true(read_row(i).inode == i);
 	}
 	assert_true(read_row(0).rows_used == STATUS_ROWS);
-	assert_ptr_equal(rows_get(1), &rows_nowhere);
-	rows_put(&rows[5000]);
-	rows[5000] = rows_get(7);
+	assert_ptr_equal(status_table_get(1), &status_table_nowhere);
+	status_table_put(&rows[5000]);
+	rows[5000] = status_table_get(7);
 	assert_true(read_row(5000).inode == 7);
 	for (uint32_t i = 1; i < STATUS_ROWS; i++)
-		rows_put(&rows[i]);
+		status_table_put(&rows[i]);
 	assert_int_equal(hidden_next(0), -1);
 }
 

@@ -8,7 +8,7 @@
 
 #include <cmocka.h>
 
-#include "rstream/stream/spin.h"
+#include "rstream/wait/spin.h"
 
 enum { INSTRUCTIONS = 3000, SPINS = 2000 };
 

@@ -7,7 +7,7 @@
 #include <cmocka.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/stream/loop.h"
+#include "rstream/base/loop.h"
 
 enum { TIMERS = 500, CHANGES = 2000, ROUNDS = 20 };
 

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "rstream/base/shared.h"
-#include "rstream/stream/local.h"
+#include "rstream/peer/local.h"
 #include "tests/broken/puppet.h"
 
 enum { STRANGER = 54321, STRANGERS_CALLS = 40, FLOOD = 5000 };
@@ -71,7 +71,7 @@ static void withdrawn_notice(void)
 
 static void impossible_replay(void)
 {
-	bad.shm.tx->board[SHM_NOTICE_FROM] = bad.shm.tx->board[SHM_NOTICE_TO] = UINT32_MAX;
+	bad.shm.tx->notice[SHM_NOTICE_FROM] = bad.shm.tx->notice[SHM_NOTICE_TO] = UINT32_MAX;
 	puppet_notify(&bad, UPGRADED | NOTICE_REPLAYING);
 }
 
@@ -113,14 +113,15 @@ static void second_mailbox(void)
 	puppet_say((struct message){ .type = MESSAGE_MAILBOX }, shared_create("mailbox", channel.mailbox_size));
 }
 
-static void bell_out_of_range(void)
+static void doorbell_out_of_range(void)
 {
-	puppet_say((struct message){ .type = MESSAGE_BELL, .number = CHANNEL_BELLS }, socket(AF_UNIX, SOCK_STREAM, 0));
+	puppet_say((struct message){ .type = MESSAGE_DOORBELL, .number = PEER_DOORBELLS },
+		   socket(AF_UNIX, SOCK_STREAM, 0));
 }
 
-static void bell_that_is_a_connection(void)
+static void doorbell_that_is_a_connection(void)
 {
-	puppet_say((struct message){ .type = MESSAGE_BELL }, good.anchor);
+	puppet_say((struct message){ .type = MESSAGE_DOORBELL }, good.anchor);
 }
 
 static void memory_that_can_shrink(void)
@@ -159,19 +160,20 @@ static void repeated_answers(void)
 	puppet_say((struct message){ .type = MESSAGE_DECLINE, .to = bad.peer_handle, .reason = UINT16_MAX }, -1);
 }
 
-static void bells_that_nobody_has(void)
+static void doorbells_that_nobody_has(void)
 {
-	bad.shm.rx->reader_bells = bad.shm.tx->writer_bells = UINT32_MAX;
+	bad.shm.rx->reader_doorbells = bad.shm.tx->writer_doorbells = UINT32_MAX;
 }
 
-static void closing_the_bells(void)
+static void closing_the_doorbells(void)
 {
-	/* The server sends its bell when it first sleeps, and takes an end that comes with a ring for the ring alone.
+	/* The server sends its doorbell when it first sleeps, and takes an end that comes with a ring for the ring
+	 * alone.
 	 */
-	await(channel.bells[0] > 0 && is_at_rest());
-	for (int i = 0; i < CHANNEL_BELLS; i++)
-		if (channel.bells[i] > 0)
-			shutdown(channel.bells[i], SHUT_RDWR);
+	await(channel.doorbells[0] > 0 && is_at_rest());
+	for (int i = 0; i < PEER_DOORBELLS; i++)
+		if (channel.doorbells[i] > 0)
+			shutdown(channel.doorbells[i], SHUT_RDWR);
 }
 
 static bool was_turned_away(int fd)
@@ -309,18 +311,18 @@ static const struct fault {
 	FAULT(end_of_channel, short_message),
 	FAULT(end_of_channel, other_version),
 	FAULT(end_of_channel, second_mailbox),
-	FAULT(end_of_channel, bell_out_of_range),
-	FAULT(end_of_channel, bell_that_is_a_connection),
+	FAULT(end_of_channel, doorbell_out_of_range),
+	FAULT(end_of_channel, doorbell_that_is_a_connection),
 	FAULT(decline, memory_that_can_shrink),
 	FAULT(decline, memory_too_small),
 	FAULT(decline, no_memory),
 	FAULT(decline, odd_window),
 	FAULT(no_harm, flood_with_descriptors),
 	FAULT(no_harm, repeated_answers),
-	FAULT(no_harm, bells_that_nobody_has),
+	FAULT(no_harm, doorbells_that_nobody_has),
 	FAULT(upgrade, stranger_knocking),
 	FAULT(upgrade, stranger_listening),
-	{ "bells", "closing_the_bells", expect_end_of_channel, closing_the_bells },
+	{ "doorbells", "closing_the_doorbells", expect_end_of_channel, closing_the_doorbells },
 };
 
 static void run(const struct fault *fault)

@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "rstream/stream/local.h"
+#include "rstream/peer/local.h"
 
 static const char text[] = "an echo";
 
@@ -39,9 +39,9 @@ void puppet_listen(void)
 	if (message.type == MESSAGE_MAILBOX) {
 		expect(fstat(fd, &file) == 0);
 		channel.mailbox = map(fd, channel.mailbox_size = file.st_size);
-	} else if (message.type == MESSAGE_BELL) {
-		expect(message.number < CHANNEL_BELLS);
-		channel.bells[message.number] = fd;
+	} else if (message.type == MESSAGE_DOORBELL) {
+		expect(message.number < PEER_DOORBELLS);
+		channel.doorbells[message.number] = fd;
 	}
 }
 
@@ -114,7 +114,7 @@ bool puppet_offer(struct puppet *puppet, uint32_t window, int memory_fd)
 
 void puppet_notify(struct puppet *puppet, uint64_t flags)
 {
-	puppet->shm.tx->board[SHM_NOTICE_FLAGS] = flags;
+	puppet->shm.tx->notice[SHM_NOTICE_FLAGS] = flags;
 	puppet_say((struct message){ .type = MESSAGE_NOTICE, .to = puppet->peer_handle }, -1);
 }
 
@@ -122,8 +122,8 @@ void puppet_notify(struct puppet *puppet, uint64_t flags)
 static bool is_ready(struct puppet *puppet)
 {
 	puppet_echo_on_anchor(puppet);
-	puppet->shm.tx->board[SHM_NOTICE_START] += sizeof text;
-	return puppet->shm.rx->board[SHM_NOTICE_FLAGS] & NOTICE_READY;
+	puppet->shm.tx->notice[SHM_NOTICE_START] += sizeof text;
+	return puppet->shm.rx->notice[SHM_NOTICE_FLAGS] & NOTICE_READY;
 }
 
 void puppet_upgrade(struct puppet *puppet)
@@ -132,7 +132,7 @@ void puppet_upgrade(struct puppet *puppet)
 	puppet_notify(puppet, 0);
 	await(is_ready(puppet));
 	puppet_notify(puppet, UPGRADED);
-	await(puppet->shm.rx->board[SHM_NOTICE_FLAGS] & NOTICE_STARTED);
+	await(puppet->shm.rx->notice[SHM_NOTICE_FLAGS] & NOTICE_STARTED);
 	puppet_echo_on_link(puppet);
 }
 
@@ -142,9 +142,9 @@ void puppet_ring(struct puppet *puppet)
 	puppet->shm.rx->ticket = 0;
 	syscall(SYS_futex, &puppet->shm.rx->ticket, FUTEX_WAKE, INT32_MAX);
 	memset(channel.mailbox, 0xff, channel.mailbox_size);
-	for (int i = 0; i < CHANNEL_BELLS; i++)
-		if (channel.bells[i] > 0)
-			send(channel.bells[i], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+	for (int i = 0; i < PEER_DOORBELLS; i++)
+		if (channel.doorbells[i] > 0)
+			send(channel.doorbells[i], "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 void puppet_write(struct puppet *puppet, size_t length)

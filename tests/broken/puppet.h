@@ -7,9 +7,9 @@
 #include <err.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/link/shm.h"
-#include "rstream/stream/channel.h"
-#include "rstream/stream/epoch.h"
+#include "rstream/link/shm/shm.h"
+#include "rstream/peer/peer.h"
+#include "rstream/stream/actions.h"
 #include "tests/broken/wire.h"
 
 enum { PUPPET_WINDOW = 64 << 10, UPGRADED = NOTICE_READY | NOTICE_STARTED };
@@ -26,7 +26,7 @@ struct puppet_channel {
 	bool ended;
 	uint8_t *mailbox;
 	size_t mailbox_size;
-	int bells[CHANNEL_BELLS];
+	int doorbells[PEER_DOORBELLS];
 	struct message last[MESSAGE_TYPES]; /* of each type */
 };
 

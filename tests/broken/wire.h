@@ -4,8 +4,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/message.h"
+#include "rstream/base/anchor.h"
+#include "rstream/protocol/message.h"
 
 union wire_control {
 	struct cmsghdr header;

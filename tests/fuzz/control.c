@@ -7,18 +7,20 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/shared.h"
-#include "rstream/link/shm.h"
-#include "rstream/stream/anchor.h"
-#include "rstream/stream/channel.h"
-#include "rstream/stream/local.h"
-#include "rstream/stream/offer.h"
+#include "rstream/link/shm/shm.h"
+#include "rstream/link/transport.h"
+#include "rstream/peer/local.h"
+#include "rstream/peer/peer.h"
+#include "rstream/stream/enrolment.h"
 #include "rstream/stream/ready.h"
-#include "rstream/stream/service.h"
 #include "rstream/stream/transfer.h"
+#include "rstream/stream/upgrade.h"
+#include "rstream/wait/service.h"
 #include "tests/broken/wire.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -32,19 +34,19 @@ static bool freed;
 static int listener, own_anchor, peer_anchor, peer_channel;
 static char bytes[256 * UNIT];
 
-enum reason owner_engage(struct stream *unused)
+static enum reason owner_engage(struct stream *unused)
 {
 	(void)unused;
 	return REASON_NONE;
 }
 
-bool owner_waits_on_anchor(struct stream *unused)
+static bool owner_waits_on_anchor(struct stream *unused)
 {
 	(void)unused;
 	return false;
 }
 
-void owner_free(struct stream *unused)
+static void owner_free(struct stream *unused)
 {
 	(void)unused;
 	fuzz_check(!freed);
@@ -60,11 +62,10 @@ static void ignore(void)
 {
 }
 
-bool owner_is_contested(struct stream *) __attribute__((alias("owner_waits_on_anchor")));
-void owner_disengage(struct stream *) __attribute__((alias("ignore_stream")));
-void owner_notify(struct stream *) __attribute__((alias("ignore_stream")));
-void owner_service_wanted(void) __attribute__((alias("ignore")));
-void owner_service_ended(void) __attribute__((alias("ignore")));
+static const struct stream_owner owner = {
+	owner_engage, owner_waits_on_anchor, owner_waits_on_anchor, ignore_stream, ignore_stream, owner_free, ignore,
+	ignore
+};
 
 static void keep_awake(struct job *job)
 {
@@ -88,6 +89,7 @@ static void set_up_once(void)
 				      .memory = NEVER,
 				      .upgrade_after = INT32_MAX };
 	guard_enter();
+	enrolment_start(&owner);
 	listener = socket(AF_INET, SOCK_STREAM, 0);
 
 	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
@@ -109,16 +111,16 @@ static void begin(bool connector, bool knocked)
 	own_anchor = connector ? client : server;
 	peer_anchor = connector ? server : client;
 	fcntl(own_anchor, F_SETFL, O_NONBLOCK);
-	anchor_reset_on_close(peer_anchor);
+	anchor_set_linger(peer_anchor, (struct linger){ .l_onoff = 1 });
 	freed = false;
 	stream_init(&stream, own_anchor, connector);
-	stream.search.inode = anchor_inode(own_anchor);
+	stream.anchor.inode = anchor_inode(own_anchor);
 	stream.phase = PHASE_SEEKING;
-	service_enroll(&stream);
+	enrolment_add(&stream);
 
 	fuzz_check(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, pair));
 	peer_channel = pair[1];
-	fuzz_check(channel_open_local(HIDDEN(pair[0]), &(struct ucred){ getpid(), geteuid(), getegid() }, !knocked));
+	fuzz_check(peer_open_local(HIDDEN(pair[0]), &(struct ucred){ getpid(), geteuid(), getegid() }, !knocked));
 	run_loop();
 }
 
@@ -149,7 +151,7 @@ static void send_message(struct fuzz_input *input)
 		message.transport = ours.transports[0];
 	}
 	if (how & TRUE_HANDLE)
-		message.to = stream.epoch.handle;
+		message.to = stream.attachment.handle;
 	if (how & WITH_MEMORY)
 		fd = make_memory(message.number);
 	else if (how & WITH_SOCKET)
@@ -175,10 +177,10 @@ static void store(struct fuzz_input *input)
 
 	if (index < ARRAY_LENGTH(words))
 		*words[index] = value;
-	else if (index - ARRAY_LENGTH(words) < SHM_BOARD_WORDS)
-		direction->board[index - ARRAY_LENGTH(words)] = value;
+	else if (index - ARRAY_LENGTH(words) < SHM_NOTICE_WORDS)
+		direction->notice[index - ARRAY_LENGTH(words)] = value;
 	else
-		direction->reader_bells = direction->writer_bells = direction->ticket = low;
+		direction->reader_doorbells = direction->writer_doorbells = direction->ticket = low;
 }
 
 static void move_bytes(enum direction direction, struct fuzz_input *input)
@@ -186,12 +188,12 @@ static void move_bytes(enum direction direction, struct fuzz_input *input)
 	uint8_t size = fuzz_byte(input), how = fuzz_byte(input);
 	struct iovec part = { bytes, how & 1 ? size * UNIT : size };
 	struct transfer transfer = { .direction = direction, .parts = &part, .count = 1, .total = part.iov_len };
-	struct glance glance;
+	struct snapshot snapshot;
 
 	transfer.flags = MSG_DONTWAIT | MSG_NOSIGNAL | (direction == RX ? how & (MSG_PEEK | MSG_TRUNC) : 0);
 	lock(&stream.lock);
 	if (stream_is_engaged(&stream))
-		ready_events(&stream, READABLE | WRITABLE, &glance);
+		ready_events(&stream, READABLE | WRITABLE, &snapshot);
 	if (stream_is_engaged(&stream))
 		fuzz_check(transfer_run(&stream, &transfer) <= (long)part.iov_len);
 	stream_unlock(&stream);
@@ -236,7 +238,7 @@ static void end(void)
 	close(peer_channel);
 	close(peer_anchor);
 	close(own_anchor);
-	while (!freed || !channel_none_left()) {
+	while (!freed || !peer_none_left()) {
 		fuzz_check(clock_now() < deadline);
 		run_loop();
 	}

@@ -1,5 +1,5 @@
 /* Whatever passes for a key file gives a key that can be written and read back; the rest changes nothing. */
-#include "rstream/stream/remote_key.h"
+#include "rstream/peer/remote/key.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,6 +1,6 @@
 /* A fabric link's peer: its connection data, and then its words, between our own writes and reads. */
-#include "rstream/link/greeting.h"
-#include "rstream/link/window.h"
+#include "rstream/protocol/greeting.h"
+#include "rstream/protocol/window.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_bounds(const struct window *window)

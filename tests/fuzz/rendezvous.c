@@ -2,7 +2,7 @@
  * An input is a kind and a mask that is laid over the true greeting of that kind, so that it gets past the first
  * checks; its length is the greeting's. Only the true greeting may pass, and no other may teach the reader anything.
  */
-#include "rstream/stream/remote_handshake.h"
+#include "rstream/peer/remote/handshake.h"
 #include "tests/fuzz/fuzz.h"
 
 static const struct key key = { "a key for fuzzing" };
@@ -18,7 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct fuzz_input input = { data, size };
 	enum greeting_kind kind = GREETING_HELLO + fuzz_byte(&input) % 4;
 	struct handshake reader = agreed;
-	struct greeting genuine, heard;
+	struct rendezvous_greeting genuine, heard;
 	size_t length = input.size;
 
 	fuzz_check(crypto_load());

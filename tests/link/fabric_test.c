@@ -14,7 +14,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
-#include "rstream/link/fabric.h"
+#include "rstream/link/fabric/fabric.h"
 
 #include <cmocka.h>
 
@@ -22,6 +22,7 @@
 
 /* An end is refreshed only when fabric_progress names it, so a missing call shows as a hang. */
 struct end {
+	struct link_owner owner;
 	struct link *link;
 	bool changed;
 };
@@ -29,7 +30,7 @@ struct end {
 static struct tuple anchor;
 static const struct transport *transport = settings.transports;
 
-static void note_change(void *owner)
+static void note_change(struct link_owner *owner)
 {
 	((struct end *)owner)->changed = true;
 }
@@ -47,7 +48,7 @@ static struct link *look_at(struct end *end)
 /* Sleeps as the service thread does, so a lost wake-up fails the test. */
 static void await_progress(void)
 {
-	for (uint64_t deadline = clock_now() + PATIENCE; !fabric_progress(note_change, true);) {
+	for (uint64_t deadline = clock_now() + PATIENCE; !fabric_progress(true);) {
 		struct pollfd wait = { .fd = fabric_wait_fd(), .events = POLLIN };
 		struct timespec timeout = clock_timespec(least(fabric_may_sleep(), PATIENCE));
 
@@ -68,7 +69,8 @@ static void invite(struct end *end, uint32_t window, struct fabric_invitation *i
 	enum reason why;
 
 	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
-	*end = (struct end){ fabric_listen(&(struct fabric_request){ transport, &anchor, window, end, NULL },
+	*end = (struct end){ { note_change },
+			     fabric_listen(&(struct link_request){ transport, &anchor, window, &end->owner, NULL },
 					   invitation, &why),
 			     false };
 	assert_string_equal(reason_name(why), "none");
@@ -79,7 +81,9 @@ static enum reason follow(struct end *end, uint32_t window, const struct fabric_
 	enum reason why;
 
 	end->changed = false;
-	end->link = fabric_connect(&(struct fabric_request){ transport, &anchor, window, end, NULL }, invitation, &why);
+	end->owner.changed = note_change;
+	end->link = fabric_connect(&(struct link_request){ transport, &anchor, window, &end->owner, NULL }, invitation,
+				   &why);
 	return why;
 }
 
@@ -286,23 +290,23 @@ static void a_writer_that_overruns_the_window_is_caught(void **state)
 static void links_survive_a_fork(void **state)
 {
 	struct end pair[2];
-	int gate[2];
+	int kernel_calls[2];
 
 	(void)state;
 	connect_pair(pair, LINK_WINDOW);
 	exchange(pair, 2, LINK_WINDOW, 16);
-	assert_int_equal(pipe(gate), 0);
+	assert_int_equal(pipe(kernel_calls), 0);
 
 	pid_t child = fork();
 
 	if (!child) {
 		fabric_forget();
-		close(gate[1]);
-		_exit(read(gate[0], gate, 1));
+		close(kernel_calls[1]);
+		_exit(read(kernel_calls[0], kernel_calls, 1));
 	}
-	close(gate[0]);
+	close(kernel_calls[0]);
 	exchange(pair, 2, 3 * LINK_WINDOW, 16);
-	close(gate[1]);
+	close(kernel_calls[1]);
 	assert_int_equal(waitpid(child, NULL, 0), child);
 	close_ends(pair, 2);
 }

@@ -74,6 +74,6 @@ leaks_nothing() {
 	while read -r name version; do
 		assert_contains "$(nm -D "$libraries"/lib{ibverbs,rdmacm}.so.1)" " $name@@$version"
 		found=$((found + 1))
-	done < <(sed -n 's/.*= NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$SOURCE/rstream/link/verbs_shim.c")
-	assert_equal "$found" "$(grep -c '^EXPORT' "$SOURCE/rstream/link/verbs_shim.c")"
+	done < <(sed -n 's/.*= NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$SOURCE/rstream/link/fabric/verbs_shim.c")
+	assert_equal "$found" "$(grep -c '^EXPORT' "$SOURCE/rstream/link/fabric/verbs_shim.c")"
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "rstream/link/greeting.h"
-#include "rstream/link/window.h"
+#include "rstream/protocol/greeting.h"
+#include "rstream/protocol/window.h"
 
 #include <cmocka.h>
 

@@ -4,7 +4,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "rstream/stream/remote_handshake.h"
+#include "rstream/peer/remote/handshake.h"
 
 #include <cmocka.h>
 
@@ -12,7 +12,7 @@ enum { PORT = 7000 };
 
 static struct key key;
 static struct handshake connector, acceptor;
-static struct greeting hello, open, acceptance;
+static struct rendezvous_greeting hello, open, acceptance;
 
 /* Leaves each end as it is just before it reads its last greeting. */
 static int greet(void **state)
@@ -42,7 +42,7 @@ static int greet(void **state)
 }
 
 /* Reads on a copy, and checks that a refused greeting teaches nothing. */
-static enum reason verdict(struct handshake end, enum greeting_kind kind, const struct greeting *greeting,
+static enum reason verdict(struct handshake end, enum greeting_kind kind, const struct rendezvous_greeting *greeting,
 			   size_t length)
 {
 	struct handshake before = end;
@@ -55,7 +55,7 @@ static enum reason verdict(struct handshake end, enum greeting_kind kind, const 
 
 static void both_ends_come_to_agree(void **state)
 {
-	struct greeting answer;
+	struct rendezvous_greeting answer;
 
 	(void)state;
 	assert_int_equal(handshake_read(&acceptor, &key, GREETING_OPEN, &open, sizeof open), REASON_NONE);
@@ -81,12 +81,13 @@ static void version_1_is_unchanged(void **state)
 	assert_memory_equal(mac, "\x93\x84\x91\x95\xd9\x31\x02\x04\x54\x1a\x5d\xb6\x41\x88\xf2\xe4", MAC_SIZE);
 }
 
-static void assert_only_intact(const struct handshake *end, enum greeting_kind kind, struct greeting greeting)
+static void assert_only_intact(const struct handshake *end, enum greeting_kind kind,
+			       struct rendezvous_greeting greeting)
 {
 	for (size_t length = 0; length < 2 * sizeof greeting; length++)
 		assert_int_equal(verdict(*end, kind, &greeting, length) == REASON_NONE, length == sizeof greeting);
 	for (size_t bit = 0; bit < 8 * sizeof greeting; bit++) {
-		struct greeting damaged = greeting;
+		struct rendezvous_greeting damaged = greeting;
 
 		((uint8_t *)&damaged)[bit / 8] ^= 1 << bit % 8;
 		assert_int_not_equal(verdict(*end, kind, &damaged, sizeof damaged), REASON_NONE);

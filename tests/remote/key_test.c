@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "rstream/stream/remote_key.h"
+#include "rstream/peer/remote/key.h"
 
 #include <cmocka.h>
 

@@ -8,8 +8,8 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/settings.h"
-#include "rstream/stream/remote_search.h"
-#include "rstream/stream/remote_socket.h"
+#include "rstream/peer/remote/search.h"
+#include "rstream/peer/remote/socket.h"
 
 #include <cmocka.h>
 
@@ -190,7 +190,7 @@ static void held_and_wrong_calls_hold_nothing_up(void **state)
 {
 	struct tuple client = anchor_of(0, true);
 	struct handshake guess = { .anchor = connection_name_of(&client, true) };
-	struct greeting open;
+	struct rendezvous_greeting open;
 	int strangers[STRANGERS];
 
 	(void)state;
@@ -216,7 +216,7 @@ static void wrong_and_stale_hellos_hold_nothing_up(void **state)
 	struct tuple server = anchor_of(0, false), from;
 	struct handshake stale = { .anchor = connection_name_of(&server, false) };
 	int udp = side_open_udp(&server, 0), silent = side_listen(&server, SIDE_PORT);
-	struct greeting hello, refusal;
+	struct rendezvous_greeting hello, refusal;
 
 	(void)state;
 	start(0, true);

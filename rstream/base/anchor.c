@@ -1,0 +1,336 @@
+#include "rstream/base/anchor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/sockios.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/limits.h"
+#include "rstream/base/sys.h"
+
+#ifndef SO_BUF_LOCK
+#define SO_BUF_LOCK 72
+#endif
+
+/* The kernel's tcp_info, as far as the counters that glibc's lacks. */
+struct counters {
+	uint8_t state, congestion, retransmits, probes, backoff, unused[115];
+	uint64_t acked, received;
+};
+
+static int option(int fd, int level, int name, int otherwise)
+{
+	int value = 0;
+
+	return sys(getsockopt, fd, level, name, &value, &(socklen_t){ sizeof value }) ? otherwise : value;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+	sys(setsockopt, fd, level, name, &value, sizeof value);
+}
+
+bool anchor_is_tcp(int fd)
+{
+	return option(fd, SOL_SOCKET, SO_PROTOCOL, 0) == IPPROTO_TCP &&
+	       option(fd, SOL_SOCKET, SO_TYPE, 0) == SOCK_STREAM;
+}
+
+uint64_t anchor_inode(int fd)
+{
+	struct stat status;
+
+	return sys(fstat, fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+static bool name(long call, int fd, struct in6_addr *address, uint16_t *port, uint32_t *scope)
+{
+	union {
+		struct sockaddr_in four;
+		struct sockaddr_in6 six;
+	} any = { .six = { 0 } };
+
+	if (sys_call(call, fd, (long)&any, (long)&(socklen_t){ sizeof any }, 0, 0, 0))
+		return false;
+	*port = ntohs(any.four.sin_port);
+	if (any.four.sin_family == AF_INET) {
+		*address = (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), any.four.sin_addr.s_addr } };
+		return true;
+	}
+	*address = any.six.sin6_addr;
+	*scope = any.six.sin6_scope_id;
+	return any.six.sin6_family == AF_INET6;
+}
+
+bool anchor_identify(int fd, struct tuple *tuple)
+{
+	return name(SYS_getpeername, fd, &tuple->peer, &tuple->peer_port, &tuple->scope) &&
+	       name(SYS_getsockname, fd, &tuple->local, &tuple->local_port, &tuple->scope);
+}
+
+static struct counters counters(int fd)
+{
+	struct counters now = { 0 };
+	socklen_t size = sizeof now;
+
+	if (sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &size) || size < sizeof now)
+		now.state = TCP_CLOSE;
+	return now;
+}
+
+int anchor_state(int fd)
+{
+	return counters(fd).state;
+}
+
+bool anchor_has_rare_option(int fd)
+{
+	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_ZEROCOPY, 0) ||
+	       option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) ||
+	       option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) || option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 ||
+	       option(fd, IPPROTO_TCP, TCP_ULP, 0) || sys(fcntl, fd, F_GETFL) & O_ASYNC;
+}
+
+uint64_t anchor_timeout(int fd, int which)
+{
+	struct timeval time = { 0 };
+
+	sys(getsockopt, fd, SOL_SOCKET, which, &time, &(socklen_t){ sizeof time });
+	return least(time.tv_sec, UINT32_MAX) * SECOND + time.tv_usec * MICROSECOND;
+}
+
+static struct linger linger_of(int fd)
+{
+	struct linger linger = { 0 };
+
+	sys(getsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof linger });
+	return linger;
+}
+
+bool anchor_resets_on_close(int fd)
+{
+	struct linger linger = linger_of(fd);
+
+	return linger.l_onoff && !linger.l_linger;
+}
+
+static uint64_t queue_length(int fd, unsigned long which)
+{
+	int length = 0;
+
+	sys(ioctl, fd, which, &length);
+	return length;
+}
+
+uint64_t anchor_unread(int fd)
+{
+	return queue_length(fd, FIONREAD);
+}
+
+/* A counter and a queue's length cannot be read together, so the counter is read on both sides of the length. */
+static bool sample(int fd, unsigned long which, struct counters *now, uint64_t *queued)
+{
+	*now = counters(fd);
+	for (int tries = 0; tries < 8 && now->state == TCP_ESTABLISHED; tries++) {
+		struct counters before = *now;
+
+		*queued = queue_length(fd, which);
+		*now = counters(fd);
+		if (which == FIONREAD ? before.received == now->received : before.acked == now->acked)
+			return now->state == TCP_ESTABLISHED;
+	}
+	return false;
+}
+
+bool anchor_count_read(int fd, uint64_t *count)
+{
+	struct counters now;
+	uint64_t queued;
+
+	if (!sample(fd, FIONREAD, &now, &queued))
+		return false;
+	*count = now.received - queued;
+	return true;
+}
+
+bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *queued)
+{
+	struct counters now;
+
+	if (!sample(fd, SIOCOUTQ, &now, queued))
+		return false;
+	*count = now.acked + *queued - connector; /* the connecting end counts its SYN */
+	return true;
+}
+
+long anchor_discard(int fd, size_t length)
+{
+	/* The kernel leaves it untouched, but valgrind wants to see a buffer. */
+	static char unused[64 << 10];
+
+	return sys(recvfrom, fd, unused, least(length, sizeof unused), MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
+}
+
+unsigned anchor_poll(int fd)
+{
+	struct pollfd entry = { fd, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0 };
+
+	sys(ppoll, &entry, 1, &(struct timespec){ 0 }, NULL, 0);
+	return (unsigned short)entry.revents;
+}
+
+static long send_now(int fd, const void *bytes, size_t length)
+{
+	return sys(sendto, fd, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+}
+
+static long send_with_large_buffer(int fd, const void *bytes, size_t length)
+{
+	int size = option(fd, SOL_SOCKET, SO_SNDBUF, 0), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	int low_water = option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0);
+
+	set_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
+	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+	long sent = send_now(fd, bytes, length);
+
+	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, low_water);
+	/* An old kernel cannot resume its tuning, so there the buffer stays large. */
+	if (locks >= 0) {
+		set_option(fd, SOL_SOCKET, SO_SNDBUF, size / 2);
+		set_option(fd, SOL_SOCKET, SO_BUF_LOCK, locks);
+	}
+	return sent;
+}
+
+long anchor_replay(int fd, const void *bytes, size_t length)
+{
+	/* A send would take the error of a reset, which is the program's. */
+	if (anchor_state(fd) == TCP_CLOSE)
+		return -EPIPE;
+
+	long sent = send_now(fd, bytes, length);
+	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+
+	if (sent == -EAGAIN)
+		sent = send_with_large_buffer(fd, bytes, length);
+	/* The peer may have seen these bytes already, so neither Nagle nor a cork may hold them. */
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
+	return sent;
+}
+
+uint32_t anchor_largest_window(int scratch_fd)
+{
+	uint32_t window = LINK_WINDOW;
+
+	set_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, LINK_WINDOW);
+	/* A third of the buffer may go to the kernel's bookkeeping. */
+	uint32_t usable = option(scratch_fd, SOL_SOCKET, SO_SNDBUF, 0) / 3 * 2;
+
+	while (window > usable && window > LINK_SMALLEST_WINDOW)
+		window /= 2;
+	return window;
+}
+
+void anchor_abort(int fd, bool then_end)
+{
+	if (sys(connect, fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr)))
+		anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
+	if (then_end)
+		sys(shutdown, fd, SHUT_RDWR);
+}
+
+struct linger anchor_set_linger(int fd, struct linger linger)
+{
+	struct linger before = linger_of(fd);
+
+	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger);
+	return before;
+}
+
+/* No packet that has been sent with the usual hop limit, or has passed a router, has this many hops left. */
+bool anchor_fence(int fd, int saved[2])
+{
+	saved[0] = option(fd, IPPROTO_IP, IP_MINTTL, 0);
+	saved[1] = option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, 0);
+	anchor_unfence(fd, (int[]){ UINT8_MAX, UINT8_MAX });
+	return option(fd, IPPROTO_IP, IP_MINTTL, 0) == UINT8_MAX;
+}
+
+void anchor_unfence(int fd, const int saved[2])
+{
+	set_option(fd, IPPROTO_IP, IP_MINTTL, saved[0]);
+	set_option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, saved[1]);
+}
+
+void anchor_begin_probe(int fd, struct keepalive *saved)
+{
+	*saved =
+		(struct keepalive){ option(fd, SOL_SOCKET, SO_KEEPALIVE, 0), option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0) };
+	anchor_end_probe(fd, &(struct keepalive){ .on = true, .idle = 1 });
+}
+
+/* Setting the idle time last restarts the timer from the last packet that came. */
+void anchor_end_probe(int fd, const struct keepalive *saved)
+{
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, saved->on);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, saved->idle);
+}
+
+bool anchor_tells_unread(int fd)
+{
+	return option(fd, IPPROTO_TCP, TCP_INQ, 0);
+}
+
+uint64_t anchor_user_timeout(int fd)
+{
+	return (uint32_t)option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0) * MILLISECOND;
+}
+
+/* The kernel tunes a buffer that the program has left alone, and one that tuning has made is never this small. */
+uint32_t anchor_fitting_window(int fd)
+{
+	enum { SEND_BUFFER_LOCKED = 1, SMALLEST_TUNED = 40 << 10 };
+	int size = option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	uint32_t window = LINK_WINDOW;
+
+	if (locks < 0 ? size >= SMALLEST_TUNED : !(locks & SEND_BUFFER_LOCKED))
+		return window;
+	/* Half of it stands for the peer's receive buffer. */
+	while (window / 2 > (uint32_t)size && window > LINK_SMALLEST_WINDOW)
+		window /= 2;
+	return window;
+}
+
+bool anchor_has_timed_out(int fd)
+{
+	struct counters now = counters(fd);
+
+	return now.state == TCP_CLOSE && (now.retransmits || now.probes || now.backoff);
+}
+
+bool anchor_is_retransmitting(int fd)
+{
+	return counters(fd).retransmits;
+}
+
+uint64_t anchor_unsent(int fd)
+{
+	return queue_length(fd, SIOCOUTQ);
+}
+
+void anchor_acknowledge(int fd)
+{
+	/* An even value sends the acknowledgement that is owed, and then goes on delaying them. */
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_QUICKACK, &(int){ 2 }, sizeof(int));
+}
+
+void anchor_close_at_once(int fd)
+{
+	if (linger_of(fd).l_linger)
+		sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
+}

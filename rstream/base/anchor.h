@@ -1,0 +1,66 @@
+/* Questions and orders to a stream's kernel socket. None blocks. */
+#pragma once
+
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include "rstream/base/common.h"
+#include "rstream/base/tuple.h"
+
+#define ANCHOR_EVENTS (EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET)
+
+struct keepalive {
+	int on, idle;
+};
+
+bool anchor_is_tcp(int fd);
+/* 0 when it is not a socket. */
+uint64_t anchor_inode(int fd);
+bool anchor_identify(int fd, struct tuple *tuple);
+/* TCP_ESTABLISHED and the like; TCP_CLOSE on an error. */
+int anchor_state(int fd);
+/* Whether it has an option, perhaps from its listener, that a link cannot honour. */
+bool anchor_has_rare_option(int fd);
+/* In nanoseconds; 0 for none. */
+uint64_t anchor_timeout(int fd, int option);
+bool anchor_tells_unread(int fd);
+uint64_t anchor_user_timeout(int fd);
+/* The window that keeps the bytes in flight near a send buffer that the program has made small. */
+uint32_t anchor_fitting_window(int fd);
+/* Whether the kernel has given the connection up for want of an answer. */
+bool anchor_has_timed_out(int fd);
+/* Whether something that it sent has gone unanswered for longer than a round trip can be. */
+bool anchor_is_retransmitting(int fd);
+/* Bytes that the peer's kernel has yet to acknowledge. */
+uint64_t anchor_unsent(int fd);
+bool anchor_resets_on_close(int fd);
+
+/* Bytes that the program has ever read or written, from the kernel's counters. False unless it is established. */
+bool anchor_count_read(int fd, uint64_t *count);
+bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *queued);
+uint64_t anchor_unread(int fd);
+/* Drops up to 64 KiB of them. Returns the count or a negative errno. */
+long anchor_discard(int fd, size_t length);
+unsigned anchor_poll(int fd);
+
+/* Sends as much as the anchor can be made to take, and pushes it out. Returns the count or a negative errno. */
+long anchor_replay(int fd, const void *bytes, size_t length);
+/* The largest window that anchor_replay can be relied on for, asked of any socket of ours. */
+uint32_t anchor_largest_window(int scratch_fd);
+
+/* Resets the connection for every holder. Without `then_end`, no later read shows a clean end. */
+void anchor_abort(int fd, bool then_end);
+/* Returns what it was. */
+struct linger anchor_set_linger(int fd, struct linger linger);
+/* Has the kernel drop all that comes for the anchor, which the peer will send again. */
+bool anchor_fence(int fd, int saved[2]);
+void anchor_unfence(int fd, const int saved[2]);
+/* Has the kernel send a keep-alive probe within a few milliseconds, unless the options are put back before. */
+void anchor_begin_probe(int fd, struct keepalive *saved);
+void anchor_end_probe(int fd, const struct keepalive *saved);
+/* Sends a delayed acknowledgement now: no reply will carry it once the stream is on a link. */
+void anchor_acknowledge(int fd);
+/* Drops an SO_LINGER that would make the service thread wait in close. */
+void anchor_close_at_once(int fd);

@@ -1,0 +1,11 @@
+/* The sizes that several layers, and both ends, must agree on. */
+#pragma once
+
+enum {
+	LINK_WINDOW = 256 << 10, /* the most that a writer may be ahead of the peer's application */
+	LINK_SMALLEST_WINDOW = 4 << 10,
+	SHM_HEADER_SIZE = 4096,
+	MAILBOX_LARGEST = 128 << 10,
+	PEER_STREAMS = 1 << 14, /* between two processes */
+	PEER_DOORBELLS = 30, /* threads or epoll sets of one process that wait on one peer */
+};

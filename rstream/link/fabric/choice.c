@@ -1,0 +1,74 @@
+#include "rstream/link/fabric/choice.h"
+
+#include <string.h>
+
+#include "rstream/protocol/window.h"
+
+struct fi_info *choice_hints(const struct library *library, const char *provider)
+{
+	struct fi_info *hints = library->dupinfo(NULL);
+
+	if (!hints)
+		return NULL;
+	hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
+	hints->mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
+	hints->ep_attr->type = FI_EP_MSG;
+	hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
+	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+	hints->domain_attr->threading = FI_THREAD_DOMAIN;
+	hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+	if (provider && !(hints->fabric_attr->prov_name = strdup(provider))) {
+		library->freeinfo(hints);
+		return NULL;
+	}
+	return hints;
+}
+
+bool choice_is_usable(const struct fi_info *info)
+{
+	return info->ep_attr->protocol != FI_PROTO_RDMA_CM_IB_XRC && info->rx_attr->size >= WINDOW_FEWEST_RECEIVES &&
+	       info->tx_attr->size >= 2 && info->ep_attr->max_msg_size >= WINDOW_LONGEST_WRITE &&
+	       info->domain_attr->mr_key_size <= sizeof(uint64_t);
+}
+
+static bool is_software(const char *provider)
+{
+	return !provider || !strcmp(provider, "tcp") || !strcmp(provider, "net") || !strcmp(provider, "sockets") ||
+	       !strncmp(provider, "fabsock_", 8) || strchr(provider, ';');
+}
+
+static bool owns(const struct fi_info *info, const union address *local)
+{
+	union address source;
+
+	if (!address_parse(&source, info->src_addr, info->src_addrlen))
+		return false;
+	if (local)
+		return address_same_host(&source, local);
+	return !address_is_loopback(&source) &&
+	       (source.any.sa_family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&source.v6.sin6_addr));
+}
+
+struct fi_info *choice_make(const struct library *library, const char *provider, bool hardware,
+			    const union address *local)
+{
+	struct fi_info *hints = choice_hints(library, provider), *offers = NULL, *chosen = NULL;
+
+	if (!hints)
+		return NULL;
+	if (local)
+		hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+	if ((!local || address_store(local, &hints->src_addr, &hints->src_addrlen)) &&
+	    !library->getinfo(LIBRARY_API_VERSION, NULL, NULL, 0, hints, &offers)) {
+		for (const struct fi_info *offer = offers; offer && !chosen; offer = offer->next)
+			if (choice_is_usable(offer) && owns(offer, local) &&
+			    !(hardware && is_software(offer->fabric_attr->prov_name)))
+				chosen = library->dupinfo(offer);
+		library->freeinfo(offers);
+	}
+	library->freeinfo(hints);
+	/* libfabric fills this in, but not for a provider that was asked directly. */
+	if (chosen)
+		chosen->fabric_attr->api_version = LIBRARY_API_VERSION;
+	return chosen;
+}

@@ -1,0 +1,65 @@
+/*
+ * One end of the rstream protocol on an FI_EP_MSG endpoint. endpoint.c makes and ends connections; transfer.c moves
+ * the data, and neither allocates nor frees.
+ */
+#pragma once
+
+#include "rstream/link/fabric/domain.h"
+#include "rstream/link/link.h"
+#include "rstream/protocol/greeting.h"
+#include "rstream/protocol/window.h"
+
+struct receive {
+	struct fi_context2 context;
+	struct endpoint *endpoint;
+};
+
+struct endpoint {
+	struct domain *domain;
+	struct queue *queue;
+	struct fid_ep *fid; /* NULL until it connects or accepts */
+	struct rings *rings;
+	struct window window;
+	struct greeting own, peer;
+	struct queue_limits limits;
+	bool accepted;
+
+	/*
+	 * For use without the domain's lock. The ring's bytes are there before `received` is stored, and the offsets
+	 * are final before a state that ends the link is; so load the state first, and all with acquire.
+	 */
+	_Atomic enum link_state state;
+	_Atomic uint64_t acked, received, credited;
+	_Atomic uint64_t consumed; /* stored by the reader */
+	int error; /* negative, once it is down */
+
+	uint32_t words_sent;
+	uint32_t trailer; /* the word of a write whose send has yet to follow, or 0 */
+	bool is_changed, is_refused;
+	TAILQ_ENTRY(endpoint) in_domain, in_changed, in_refused;
+	struct receive receives[WINDOW_MOST_RECEIVES];
+};
+
+/* Gets the rings; the caller may then set own.token. */
+int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window, struct queue_limits limits);
+int endpoint_connect(struct endpoint *endpoint, const union address *peer);
+/* Accepts the request, or else rejects it and fails the endpoint. */
+int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const struct greeting *peer);
+/* Applies any event but DOMAIN_REQUEST to the endpoint that it names. */
+void endpoint_dispatch(struct domain *domain, const struct domain_event *event);
+void endpoint_close(struct endpoint *endpoint);
+
+/* Sends what is due of the bytes up to window.written and of the credits up to `consumed`. */
+void transfer_flush(struct endpoint *endpoint);
+/* Reaps completions and sends what waited for them. Returns whether anything happened. */
+bool transfer_progress(struct domain *domain);
+/* Empties a completion queue, so that nothing in it is older than this call. */
+void transfer_drain(struct domain *domain, struct queue *queue);
+int transfer_post_receives(struct endpoint *endpoint);
+/* Moves to a later state, and puts the endpoint on the domain's `changed` list. -EPROTO means LINK_CORRUPT. */
+void transfer_start(struct endpoint *endpoint);
+void transfer_stop(struct endpoint *endpoint, int error);
+/* Takes the next endpoint off the `changed` list, or returns NULL. */
+struct endpoint *transfer_next_changed(struct domain *domain);
+/* Stops it, and takes it off the `changed` list for good. */
+void transfer_abandon(struct endpoint *endpoint);

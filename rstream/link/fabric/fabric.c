@@ -1,0 +1,498 @@
+#include "rstream/link/fabric/fabric.h"
+
+#include <pthread.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/log.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/fabric/endpoint.h"
+#include "rstream/link/fabric/opener.h"
+
+enum { OWNER_BATCH = 64, EVENT_BATCH = 64, PIECE = 128 << 10 };
+
+_Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries the invitation's token");
+
+struct fabric_link {
+	struct endpoint endpoint; /* first, so that a leak checker finds a pointer to the start */
+	struct link link;
+	struct link_owner *owner;
+	struct fabric_link *next_closed;
+};
+
+/* A transport, opened for one local address. */
+struct port {
+	struct port *next;
+	struct transport transport;
+	union address local;
+	struct domain domain;
+};
+
+/* Only the service thread changes the list of ports, so it alone may read it without the lock. */
+static struct fabric {
+	struct lock lock;
+	int cancellation; /* the state that the lock's holder had */
+	struct port *ports;
+	struct fabric_link *closed;
+	_Atomic int wait_set;
+	int doorbell; /* in the wait set, for work that no provider knows of */
+	bool rung;
+	bool halted;
+} fabric = { .wait_set = -1, .doorbell = -1 };
+
+/* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
+static void enter_fabric(void)
+{
+	lock(&fabric.lock);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &fabric.cancellation);
+}
+
+static void leave_fabric(void)
+{
+	pthread_setcancelstate(fabric.cancellation, NULL);
+	unlock(&fabric.lock);
+}
+
+static struct fabric_link *fabric_link_of(struct link *link)
+{
+	return container_of(link, struct fabric_link, link);
+}
+
+static void ring_doorbell(void)
+{
+	if (!fabric.rung)
+		sys(write, fabric.doorbell, &(uint64_t){ 1 }, sizeof(uint64_t));
+	fabric.rung = true;
+}
+
+static void silence_doorbell(void)
+{
+	if (fabric.rung)
+		sys(read, fabric.doorbell, &(uint64_t){ 0 }, sizeof(uint64_t));
+	fabric.rung = false;
+}
+
+/* A thread that is already asleep has to hear of a post that failed, or that must be tried again. */
+static void flush(struct endpoint *endpoint)
+{
+	bool was_refused = endpoint->is_refused;
+
+	if (unlikely(fabric.halted))
+		return;
+	transfer_flush(endpoint);
+	if (unlikely((endpoint->is_refused && !was_refused) || (endpoint->error && endpoint->is_changed)))
+		ring_doorbell();
+}
+
+static void refresh_state(struct link *link)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+	enum link_state state = load_acquire(&endpoint->state);
+
+	/* The stream may itself have found the link corrupt. */
+	if (likely(state <= link->state))
+		return;
+	link->state = state;
+	if (state > LINK_UP)
+		link->failure = opener_reason(endpoint->domain, endpoint->error);
+}
+
+static void refresh_tx(struct link *link)
+{
+	refresh_state(link);
+	link->acked = load_acquire(&fabric_link_of(link)->endpoint.acked);
+}
+
+static void refresh_rx(struct link *link)
+{
+	refresh_state(link);
+	link->received = load_acquire(&fabric_link_of(link)->endpoint.received);
+}
+
+static bool publish(struct link *link, size_t length)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	if (load_relaxed(&endpoint->state) != LINK_UP)
+		return false;
+	enter_fabric();
+	endpoint->window.written = link->written += length;
+	flush(endpoint);
+	leave_fabric();
+	return true;
+}
+
+static bool release(struct link *link, size_t length)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	store_release(&endpoint->consumed, link->consumed += length);
+	if (window_bytes_are_due(link->window, link->consumed - load_acquire(&endpoint->credited))) {
+		enter_fabric();
+		flush(endpoint);
+		leave_fabric();
+	}
+	return true;
+}
+
+/* This may run in a signal handler, so the service thread does the freeing. */
+static void close_link(struct link *link)
+{
+	struct fabric_link *self = fabric_link_of(link);
+
+	enter_fabric();
+	transfer_abandon(&self->endpoint);
+	self->next_closed = fabric.closed;
+	fabric.closed = self;
+	ring_doorbell();
+	leave_fabric();
+}
+
+static const struct link_ops operations = {
+	.piece = PIECE,
+	.publish = publish,
+	.release = release,
+	.refresh_tx = refresh_tx,
+	.refresh_rx = refresh_rx,
+	.close = close_link,
+};
+
+static void destroy_link(struct fabric_link *self)
+{
+	endpoint_close(&self->endpoint);
+	free(self);
+}
+
+static struct domain *find_domain(const struct transport *transport, const struct tuple *anchor)
+{
+	union address local = address_from(&anchor->local, anchor->scope, 0);
+	struct domain *found = NULL;
+
+	for (struct port *port = fabric.ports; port && !found; port = port->next)
+		if (!port->domain.broken && !memcmp(&port->transport, transport, sizeof *transport) &&
+		    address_same_host(&port->local, &local))
+			found = &port->domain;
+	return found;
+}
+
+static bool open_wait_set(void)
+{
+	struct epoll_event event = { .events = EPOLLIN };
+
+	if (fabric.wait_set >= 0)
+		return true;
+
+	int set = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC)),
+	    doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+
+	if (set < 0 || doorbell < 0 || sys(epoll_ctl, set, EPOLL_CTL_ADD, doorbell, &event)) {
+		hidden_close(&set);
+		hidden_close(&doorbell);
+		return false;
+	}
+	fabric.doorbell = doorbell;
+	fabric.wait_set = set;
+	return true;
+}
+
+enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor)
+{
+	union address local = address_from(&anchor->local, anchor->scope, 0);
+
+	enter_fabric();
+	bool is_open = find_domain(transport, anchor);
+
+	leave_fabric();
+	if (is_open)
+		return REASON_NONE;
+	if (!open_wait_set())
+		return REASON_DESCRIPTORS;
+
+	struct port *port = calloc(1, sizeof *port);
+	enum reason why = port ? opener_open(&port->domain, transport, &local, fabric.wait_set) : REASON_MEMORY;
+
+	if (why) {
+		free(port);
+		return why;
+	}
+	port->transport = *transport;
+	port->local = local;
+	port->domain.trailing_send |= settings.test_iwarp;
+	enter_fabric();
+	port->next = fabric.ports;
+	fabric.ports = port;
+	leave_fabric();
+	return REASON_NONE;
+}
+
+static int invite(struct endpoint *endpoint, struct fabric_invitation *invitation)
+{
+	int error = domain_listen(endpoint->domain, settings.side_port_first, settings.side_port_last);
+	uint16_t port = htons(address_port(&endpoint->domain->local));
+
+	if (error)
+		return error;
+	if (sys(getrandom, endpoint->own.token, FABRIC_TOKEN_SIZE, 0) != FABRIC_TOKEN_SIZE)
+		return -EIO;
+	/* Only the port is told: the host is the anchor's, so a peer cannot send us anywhere else. */
+	*invitation = (struct fabric_invitation){ .address_length = sizeof port };
+	memcpy(invitation->address, &port, sizeof port);
+	memcpy(invitation->token, endpoint->own.token, FABRIC_TOKEN_SIZE);
+	return 0;
+}
+
+static int follow(struct endpoint *endpoint, const struct tuple *anchor, const struct fabric_invitation *invitation)
+{
+	uint16_t port;
+
+	memcpy(&port, invitation->address, sizeof port);
+	if (invitation->address_length != sizeof port || !port)
+		return -EPROTO;
+
+	struct domain *domain = endpoint->domain;
+	bool on_other_address = !address_same_host(&domain->local, &container_of(domain, struct port, domain)->local);
+	union address peer = on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
+
+	address_set_port(&peer, ntohs(port));
+	memcpy(endpoint->own.token, invitation->token, FABRIC_TOKEN_SIZE);
+	return endpoint_connect(endpoint, &peer);
+}
+
+static struct fabric_link *create_link(const struct link_request *request, enum reason *why)
+{
+	struct domain *domain = fabric.halted ? NULL : find_domain(request->transport, request->anchor);
+	struct fabric_link *self = domain ? malloc(sizeof *self) : NULL;
+
+	if (!self) {
+		*why = domain ? REASON_MEMORY : REASON_NO_PROVIDER;
+		return NULL;
+	}
+	if ((*why = opener_reason(domain, endpoint_open(&self->endpoint, domain, request->window,
+							request->limits ? *request->limits : QUEUE_LIMITS_DEFAULT)))) {
+		free(self);
+		return NULL;
+	}
+	self->owner = request->owner;
+	self->link = (struct link){
+		.ops = &operations,
+		.tx_ring = self->endpoint.rings->tx,
+		.rx_ring = self->endpoint.rings->rx,
+		.window = request->window,
+		.state = LINK_CONNECTING,
+	};
+	return self;
+}
+
+static struct link *keep_unless(int error, struct fabric_link *self, enum reason *why)
+{
+	if (!error)
+		return &self->link;
+	log_trace(NULL, "libfabric could not start a link: error %d", -error);
+	*why = opener_reason(self->endpoint.domain, error);
+	destroy_link(self);
+	return NULL;
+}
+
+struct link *fabric_listen(const struct link_request *request, struct fabric_invitation *invitation, enum reason *why)
+{
+	enter_fabric();
+	struct fabric_link *self = create_link(request, why);
+	struct link *link = self ? keep_unless(invite(&self->endpoint, invitation), self, why) : NULL;
+
+	leave_fabric();
+	return link;
+}
+
+struct link *fabric_connect(const struct link_request *request, const struct fabric_invitation *invitation,
+			    enum reason *why)
+{
+	enter_fabric();
+	struct fabric_link *self = create_link(request, why);
+	struct link *link = self ? keep_unless(follow(&self->endpoint, request->anchor, invitation), self, why) : NULL;
+
+	leave_fabric();
+	return link;
+}
+
+static struct endpoint *find_invited(struct domain *domain, const struct greeting *greeting)
+{
+	struct endpoint *endpoint;
+
+	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
+		if (!endpoint->fid && endpoint->state == LINK_CONNECTING &&
+		    greeting_has_token(greeting, endpoint->own.token))
+			break;
+	return endpoint;
+}
+
+static void answer_request(struct domain *domain, const struct domain_event *event)
+{
+	struct greeting greeting;
+	struct endpoint *endpoint =
+		greeting_decode(&greeting, event->data, event->length) ? NULL : find_invited(domain, &greeting);
+
+	if (endpoint)
+		endpoint_accept(endpoint, event->request, &greeting);
+	else
+		fi_reject(domain->passive, event->request->handle, NULL, 0);
+	domain->library.freeinfo(event->request);
+}
+
+static bool serve_events(struct domain *domain)
+{
+	struct domain_event event;
+	int count = 0;
+
+	for (; count < EVENT_BATCH && domain_next_event(domain, &event); count++) {
+		if (event.kind == DOMAIN_REQUEST)
+			answer_request(domain, &event);
+		else
+			endpoint_dispatch(domain, &event);
+	}
+	return count;
+}
+
+static void close_ports(bool all)
+{
+	for (struct port **place = &fabric.ports, *port; (port = *place);) {
+		if ((all || port->domain.broken) && !port->domain.endpoint_count) {
+			*place = port->next;
+			domain_close(&port->domain);
+			free(port);
+		} else {
+			place = &port->next;
+		}
+	}
+}
+
+static bool free_closed_links(void)
+{
+	bool any = fabric.closed;
+
+	for (struct fabric_link *self; (self = fabric.closed); destroy_link(self))
+		fabric.closed = self->next_closed;
+	return any;
+}
+
+static bool serve_connections(void)
+{
+	bool happened = false;
+
+	silence_doorbell();
+	for (struct port *port = fabric.ports; port; port = port->next)
+		happened |= serve_events(&port->domain);
+	happened |= free_closed_links();
+	close_ports(false);
+	return happened;
+}
+
+static size_t take_owners(struct link_owner *owners[OWNER_BATCH])
+{
+	struct endpoint *endpoint;
+	size_t count = 0;
+
+	for (struct port *port = fabric.ports; port; port = port->next)
+		while (count < OWNER_BATCH && (endpoint = transfer_next_changed(&port->domain)))
+			owners[count++] = container_of(endpoint, struct fabric_link, endpoint)->owner;
+	return count;
+}
+
+bool fabric_progress(bool connections)
+{
+	struct link_owner *owners[OWNER_BATCH];
+
+	enter_fabric();
+	if (unlikely(fabric.halted)) {
+		leave_fabric();
+		return false;
+	}
+
+	bool happened = connections && serve_connections();
+
+	/* A domain without links costs a spinning thread nothing. */
+	for (struct port *port = fabric.ports; port; port = port->next)
+		if (connections || port->domain.endpoint_count)
+			happened |= transfer_progress(&port->domain);
+	for (;;) {
+		size_t count = take_owners(owners);
+
+		leave_fabric();
+		for (size_t i = 0; i < count; i++)
+			owners[i]->changed(owners[i]);
+		happened |= count > 0;
+		if (count < OWNER_BATCH)
+			return happened;
+		enter_fabric();
+	}
+}
+
+int fabric_wait_fd(void)
+{
+	return fabric.wait_set;
+}
+
+uint64_t fabric_may_sleep(void)
+{
+	uint64_t longest = NEVER;
+
+	enter_fabric();
+	for (struct port *port = fabric.ports; port && longest && !fabric.halted; port = port->next) {
+		struct domain *domain = &port->domain;
+
+		if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
+			longest = 0;
+		else if (!TAILQ_EMPTY(&domain->refused))
+			longest = MILLISECOND;
+	}
+	leave_fabric();
+	return longest;
+}
+
+void fabric_shut_down(void)
+{
+	enter_fabric();
+	if (!fabric.halted) {
+		free_closed_links();
+		close_ports(true);
+	}
+	if (!fabric.ports) {
+		int set = atomic_exchange(&fabric.wait_set, -1);
+
+		hidden_close(&set);
+		hidden_close(&fabric.doorbell);
+		fabric.rung = false;
+	}
+	leave_fabric();
+}
+
+void fabric_halt(void)
+{
+	enter_fabric();
+	fabric.halted |= fabric.ports != NULL;
+	leave_fabric();
+}
+
+void fabric_unload(void)
+{
+	if (!fabric.ports)
+		opener_unload();
+}
+
+void fabric_forget(void)
+{
+	/* Never used again, but a leak checker must still find them. */
+	static struct port *volatile inherited;
+
+	for (struct port *port; (port = fabric.ports); inherited = port) {
+		fabric.ports = port->next;
+		port->next = inherited;
+	}
+	fabric = (struct fabric){ .wait_set = -1, .doorbell = -1 };
+	opener_forget();
+}

@@ -1,0 +1,44 @@
+/*
+ * Links over libfabric FI_EP_MSG endpoints. One lock inside guards all of libfabric; it is taken after a stream's.
+ * Every caller is inside the guard (rstream/base/guard.h).
+ */
+#pragma once
+
+#include "rstream/base/settings.h"
+#include "rstream/link/link.h"
+#include "rstream/protocol/message.h"
+
+/*
+ * Service thread only, with no lock held: loads libfabric and opens the transport for the anchor's local address, if
+ * that has not been done. It may take most of a second, and does not hold up other threads' links meanwhile.
+ */
+enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor);
+
+/* Service thread only, after fabric_prepare. Each returns a link that is LINK_CONNECTING, or NULL and why. */
+struct link *fabric_listen(const struct link_request *request, struct fabric_invitation *invitation, enum reason *why);
+struct link *fabric_connect(const struct link_request *request, const struct fabric_invitation *invitation,
+			    enum reason *why);
+
+/*
+ * Any thread, with no lock held: reaps completions and sends what waited for credits. Then, with the lock released, it
+ * tells the owner of each link whose offsets or state a refresh would move. With
+ * `connections` it also serves the event queues, which only the service thread does. Returns whether anything happened.
+ */
+bool fabric_progress(bool connections);
+
+/* A descriptor that is readable when fabric_progress has work, provided that fabric_may_sleep said so; or -1. */
+int fabric_wait_fd(void);
+/*
+ * Any thread, with no lock held. Returns 0 when fabric_progress must run again at once, NEVER when the descriptor will
+ * tell, and else the nanoseconds after which it must run anyway.
+ */
+uint64_t fabric_may_sleep(void);
+
+/* Service thread only, with no link left: closes every libfabric object, descriptor and thread. */
+void fabric_shut_down(void);
+/* Any thread, as the process exits with links open: libfabric, whose destructors are next, is not called again. */
+void fabric_halt(void);
+/* With nothing open, for good: runs the destructors of libfabric and the libraries under it now, and not at exit. */
+void fabric_unload(void);
+/* In a fork child: forgets everything without touching it. The caller closes the hidden descriptors. */
+void fabric_forget(void);

@@ -1,0 +1,233 @@
+#include "rstream/link/fabric/loader.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <rdma/providers/fi_prov.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "rstream/base/common.h"
+#include "rstream/base/guard.h"
+#include "rstream/base/log.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/fabric/environment.h"
+
+static void *libfabric;
+static struct library stock;
+static void *plugins[PATH_COUNT];
+static struct fi_provider *bundled[PATH_COUNT];
+static bool stock_started;
+static const struct environment_ops *environment;
+static const char *first_variables = "";
+static THREAD_LOCAL bool loading;
+static char own_folder[PATH_MAX];
+
+void loader_look_beside(const char *library)
+{
+	if (realpath(library, own_folder))
+		*strrchr(own_folder, '/') = '\0';
+	else
+		own_folder[0] = '\0';
+}
+
+/* The name that we were loaded by may be relative, and the program may change its directory. */
+__attribute__((constructor)) static void find_own_folder(void)
+{
+	Dl_info self;
+
+	if (dladdr(own_folder, &self) && self.dli_fname)
+		loader_look_beside(self.dli_fname);
+}
+
+/* Later the program may be changing its environment on another thread, or have written its title over it. */
+__attribute__((constructor)) static void copy_variables(void)
+{
+	size_t size = 1;
+
+	for (char **entry = environ; entry && *entry; entry++)
+		size += strlen(*entry) + 1;
+
+	long address = sys(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *end = (char *)address;
+
+	if (address < 0)
+		return;
+	first_variables = end;
+	for (char **entry = environ; entry && *entry; entry++)
+		if (**entry)
+			end = stpcpy(end, *entry) + 1;
+}
+
+/* Opens a module of ours by the end of its name. `built` is its folder in the build tree. */
+static void *open_module(const char *name, const char *built)
+{
+	/* Installed; then in the build tree, seen from preload/.libs and from a folder one deeper. */
+	const char *const places[][2] = { { "", "libfabric" }, { "../../", built }, { "../../../", built } };
+	char file[PATH_MAX + 64];
+
+	for (size_t i = 0; i < ARRAY_LENGTH(places) && own_folder[0]; i++) {
+		snprintf(file, sizeof file, "%s/%s%s/libfabsock_%s.so", own_folder, places[i][0], places[i][1], name);
+		if (access(file, F_OK))
+			continue;
+
+		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+
+		if (!handle)
+			log_trace(NULL, "%s", dlerror());
+		return handle;
+	}
+	log_trace(NULL, "libfabsock_%s.so is not in %s/libfabric", name, own_folder);
+	return NULL;
+}
+
+static bool is_our_call(void)
+{
+	return loading || guard.depth;
+}
+
+/*
+ * This also loads libibverbs, which can never be unloaded once it has its drivers. It goes first, or it would bind to
+ * the shim and keep that loaded, and with it the librdmacm that a fork child has to drop.
+ */
+static bool load_environment(void)
+{
+	if (environment)
+		return true;
+
+	void *module = open_module("environment", "rstream/link/fabric/.libs");
+
+	environment = module ? dlsym(module, ENVIRONMENT_SYMBOL) : NULL;
+	if (environment)
+		environment->start(first_variables, is_our_call);
+	return environment;
+}
+
+/* If the program had loaded libfabric itself, it was not among the shim's new dependencies. */
+static void adopt_shared_libfabric(void)
+{
+	void *handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
+
+	if (!handle)
+		return;
+	environment->adopt(handle);
+	dlclose(handle);
+}
+
+static bool load_libfabric(void)
+{
+	if (stock.getinfo)
+		return true;
+	if (!load_environment())
+		return false;
+	adopt_shared_libfabric();
+
+	void *handle = open_module("verbs", "rstream/link/fabric/.libs");
+
+	if (!handle)
+		return false;
+
+	/* These versions fix the layout of the structures, in 1.17 and in every later release. */
+	struct library found = {
+		.getinfo = dlvsym(handle, "fi_getinfo", "FABRIC_1.3"),
+		.fabric = dlvsym(handle, "fi_fabric", "FABRIC_1.1"),
+		.dupinfo = dlvsym(handle, "fi_dupinfo", "FABRIC_1.3"),
+		.freeinfo = dlvsym(handle, "fi_freeinfo", "FABRIC_1.3"),
+	};
+
+	if (!found.getinfo || !found.fabric || !found.dupinfo || !found.freeinfo)
+		return false;
+	stock = found;
+	libfabric = handle;
+	return true;
+}
+
+/* The first fi_getinfo starts every provider, and they read their settings then. */
+static void start_providers(void)
+{
+	struct fi_info *providers = NULL;
+
+	if (!stock.getinfo(LIBRARY_API_VERSION, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &providers))
+		stock.freeinfo(providers);
+	stock_started = true;
+}
+
+/* libc keeps a thread's last dlerror on the heap until it is asked once more, and a fork child would leak it. */
+static void finish_loading(void)
+{
+	loading = false;
+	while (dlerror())
+		continue;
+}
+
+enum reason loader_open_stock(struct library *library)
+{
+	loading = true;
+	if (!stock_started && load_libfabric())
+		start_providers();
+	finish_loading();
+	*library = stock;
+	return stock_started ? REASON_NONE : REASON_NO_LIBFABRIC;
+}
+
+static struct fi_provider *start_plugin(enum path path)
+{
+	if (!plugins[path])
+		plugins[path] = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs")
+						     : open_module("rxd-fi", "rxd/.libs");
+	if (!plugins[path])
+		return NULL;
+	environment->adopt(plugins[path]);
+
+	struct fi_provider *(*start)(void) = dlsym(plugins[path], "fi_prov_ini");
+
+	return start ? start() : NULL;
+}
+
+enum reason loader_open_bundled(struct library *library, enum path path)
+{
+	loading = true;
+	if (load_libfabric() && !bundled[path])
+		bundled[path] = start_plugin(path);
+	finish_loading();
+	if (!stock.getinfo)
+		return REASON_NO_LIBFABRIC;
+	if (!bundled[path])
+		return REASON_NO_PROVIDER;
+	*library = stock;
+	library->getinfo = bundled[path]->getinfo;
+	library->fabric = bundled[path]->fabric;
+	return REASON_NONE;
+}
+
+static void close_libfabric(void)
+{
+	if (libfabric)
+		dlclose(libfabric);
+	libfabric = NULL;
+	stock = (struct library){ 0 };
+	stock_started = false;
+}
+
+void loader_unload(void)
+{
+	close_libfabric();
+	for (int path = 0; path < PATH_COUNT; path++) {
+		if (plugins[path])
+			dlclose(plugins[path]);
+		plugins[path] = bundled[path] = NULL;
+	}
+}
+
+bool loader_drop_devices(void)
+{
+	close_libfabric();
+
+	void *survivor = dlopen("librdmacm.so.1", RTLD_NOW | RTLD_NOLOAD);
+
+	if (survivor)
+		dlclose(survivor);
+	return !survivor;
+}

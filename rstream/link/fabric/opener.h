@@ -1,0 +1,14 @@
+/* Turns a transport and a local address into an open domain, or into the reason why there is none. */
+#pragma once
+
+#include "rstream/base/settings.h"
+#include "rstream/link/fabric/domain.h"
+
+enum reason opener_open(struct domain *domain, const struct transport *transport, const union address *local,
+			int wait_set);
+/* What 0 or a negative error from this domain or its endpoints means to a stream. */
+enum reason opener_reason(const struct domain *domain, int error);
+/* With no domain open; none can be opened afterwards. */
+void opener_unload(void);
+/* In a fork child. */
+void opener_forget(void);

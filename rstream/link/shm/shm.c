@@ -1,0 +1,209 @@
+#include "rstream/link/shm/shm.h"
+
+/* A ring that keeps running empty stays within its first pages, so a stream of small messages touches few. */
+enum { REWIND_AFTER = 8 << 10, REWIND_RETRY = 32 << 10 };
+/* Small enough that the peer copies one piece while we copy the next. */
+enum { PIECE = 32 << 10, PREFETCH_AHEAD = 1024 };
+
+_Static_assert(sizeof(struct shm_header) <= SHM_HEADER_SIZE, "the header is one page");
+
+static void take_tail(struct link *link, uint64_t word)
+{
+	uint64_t tail = word & SHM_OFFSET;
+
+	if (tail < link->acked || tail > link->written)
+		link->state = LINK_CORRUPT;
+	else
+		link->acked = tail;
+	link->tx_frozen |= word != tail;
+}
+
+static void refresh_tx(struct link *link)
+{
+	struct shm_direction *tx = shm_of(link)->tx;
+
+	take_tail(link, atomic_load(&tx->tail));
+	if (link->written < link->refresh_at || link->tx_frozen)
+		return;
+	link->refresh_at = link->written + (link->acked == link->written ? REWIND_AFTER : REWIND_RETRY);
+	if (link->acked == link->written) {
+		link->tx_origin = link->written;
+		store_relaxed(&tx->origin, link->written);
+	}
+}
+
+static void refresh_rx(struct link *link)
+{
+	struct shm_direction *rx = shm_of(link)->rx;
+	uint64_t word = atomic_load(&rx->head), head = word & ~SHM_FROZEN;
+
+	if (unlikely(head < link->received || head - link->consumed > link->window))
+		link->state = LINK_CORRUPT;
+	if (unlikely(link->state != LINK_UP))
+		return;
+	if (head != link->received)
+		link->rx_origin = load_relaxed(&rx->origin);
+	link->received = head;
+	link->rx_sealed |= word != head;
+}
+
+static inline bool commit(struct link *link, _Atomic uint64_t *word, uint64_t *offset, size_t length, bool *frozen)
+{
+	uint64_t seen = *offset;
+
+	if (likely(!*frozen && atomic_compare_exchange_strong(word, &seen, seen + length))) {
+		*offset += length;
+		return true;
+	}
+	if (!*frozen && !(seen & SHM_FROZEN))
+		link->state = LINK_CORRUPT;
+	*frozen = true;
+	return false;
+}
+
+static bool publish(struct link *link, size_t length)
+{
+	struct shm_direction *tx = shm_of(link)->tx;
+
+	if (unlikely(!commit(link, &tx->head, &link->written, length, &link->tx_frozen)))
+		return false;
+	if (unlikely(atomic_load(&tx->reader_doorbells)))
+		link->doorbells_due |= atomic_exchange(&tx->reader_doorbells, 0);
+	/* The next commit waits for its bytes' cache line, which the reader has; so that is asked for early. */
+	if (link_room(link) > PREFETCH_AHEAD)
+		prefetch_for_write(link->tx_ring +
+				   ((link->written + PREFETCH_AHEAD - link->tx_origin) & (link->window - 1)));
+	return true;
+}
+
+static bool release(struct link *link, size_t length)
+{
+	struct shm_direction *rx = shm_of(link)->rx;
+
+	if (unlikely(!commit(link, &rx->tail, &link->consumed, length, &link->rx_frozen)))
+		return false;
+	if (unlikely(atomic_load(&rx->writer_doorbells)) && link_is_roomy(link, link_unread(link)))
+		link->doorbells_due |= atomic_exchange(&rx->writer_doorbells, 0);
+	return true;
+}
+
+static void freeze_tx(struct link *link)
+{
+	struct shm_direction *tx = shm_of(link)->tx;
+
+	atomic_fetch_or(&tx->head, SHM_FROZEN);
+	take_tail(link, atomic_fetch_or(&tx->tail, SHM_FROZEN));
+	link->tx_frozen = true;
+}
+
+static void seal_rx(struct link *link)
+{
+	atomic_fetch_or(&shm_of(link)->rx->head, SHM_FROZEN);
+	refresh_rx(link);
+	link->rx_sealed = true;
+}
+
+static uint64_t freeze_rx(struct link *link)
+{
+	seal_rx(link);
+	link->rx_frozen = true;
+	return atomic_fetch_or(&shm_of(link)->rx->tail, SHM_FROZEN) & SHM_OFFSET;
+}
+
+static bool claim(struct link *link, bool outgoing)
+{
+	struct shm_link *shm = shm_of(link);
+	_Atomic uint64_t *tail = outgoing ? &shm->tx->tail : &shm->rx->tail;
+	uint64_t both = SHM_REPLAYED | SHM_SALVAGED, mine = outgoing ? SHM_REPLAYED : SHM_SALVAGED;
+	/* A frozen tail changes only by a claim, so one attempt decides. */
+	uint64_t seen = atomic_load(tail) & ~both;
+
+	return atomic_compare_exchange_strong(tail, &seen, seen | mine) || (seen & both) == mine;
+}
+
+/* The flags are stored last and loaded first, so the fields that they name are there. */
+static void post_notice(struct link *link, const struct notice *notice)
+{
+	_Atomic uint64_t *words = shm_of(link)->tx->notice;
+
+	store_relaxed(&words[SHM_NOTICE_REASON], notice->reason);
+	store_relaxed(&words[SHM_NOTICE_START], notice->start);
+	store_relaxed(&words[SHM_NOTICE_FROM], notice->from);
+	store_relaxed(&words[SHM_NOTICE_TO], notice->to);
+	words[SHM_NOTICE_FLAGS] = notice->flags;
+}
+
+static bool fetch_notice(struct link *link, uint32_t known, struct notice *notice)
+{
+	_Atomic uint64_t *words = shm_of(link)->rx->notice;
+
+	*notice = (struct notice){ .flags = words[SHM_NOTICE_FLAGS] };
+	notice->reason = load_relaxed(&words[SHM_NOTICE_REASON]);
+	notice->start = load_relaxed(&words[SHM_NOTICE_START]);
+	notice->from = load_relaxed(&words[SHM_NOTICE_FROM]);
+	notice->to = load_relaxed(&words[SHM_NOTICE_TO]);
+	return notice->flags != known;
+}
+
+static void arm(struct link *link, bool outgoing, uint32_t doorbell)
+{
+	struct shm_link *shm = shm_of(link);
+	_Atomic uint32_t *armed = outgoing ? &shm->tx->writer_doorbells : &shm->rx->reader_doorbells;
+
+	if (!(*armed & doorbell))
+		*armed |= doorbell;
+}
+
+static void close_link(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+
+	link->state = LINK_DOWN;
+	if (shm->dispose)
+		shm->dispose(shm,
+			     (uint8_t *)least((uintptr_t)link->tx_ring, (uintptr_t)link->rx_ring) - SHM_HEADER_SIZE);
+}
+
+static const struct link_ops operations = {
+	.piece = PIECE,
+	.shared_offsets = true,
+	.publish = publish,
+	.release = release,
+	.refresh_tx = refresh_tx,
+	.refresh_rx = refresh_rx,
+	.close = close_link,
+	.freeze_tx = freeze_tx,
+	.seal_rx = seal_rx,
+	.freeze_rx = freeze_rx,
+	.claim = claim,
+	.post_notice = post_notice,
+	.fetch_notice = fetch_notice,
+	.arm = arm,
+};
+
+bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side)
+{
+	struct shm_header *header = memory;
+	struct shm_direction *tx = &header->directions[side], *rx = &header->directions[!side];
+	uint8_t *rings = (uint8_t *)memory + SHM_HEADER_SIZE;
+
+	if (side == 0) {
+		header->version = SHM_VERSION;
+		header->window = window;
+	}
+	*shm = (struct shm_link){
+		.link = { .ops = &operations,
+			  .tx_ring = rings + side * window,
+			  .rx_ring = rings + !side * window,
+			  .refresh_at = REWIND_AFTER,
+			  .window = window,
+			  .state = LINK_UP,
+			  .head = &rx->head,
+			  .tail = &tx->tail,
+			  .futex = &tx->ticket,
+			  .peer_futex = &rx->ticket },
+		.tx = tx,
+		.rx = rx,
+	};
+	return header->version == SHM_VERSION && header->window == window;
+}

@@ -1,0 +1,57 @@
+/*
+ * The link over shared memory: a ring for each direction. docs/formats/shm.md has the layout.
+ *
+ * Ordering. A side commits with a compare-and-swap on its offset word, which publishes its copy, fails once the word is
+ * frozen, and comes before its load of the other side's doorbells. A sleeper sets its doorbell and then loads the
+ * offset word. So either the sleeper sees the commit or the committer sees the doorbell.
+ */
+#pragma once
+
+#include "rstream/link/link.h"
+
+enum { SHM_VERSION = 1, SHM_NOTICE_WORDS = 8 };
+
+#define SHM_FROZEN (UINT64_C(1) << 63)
+/* Only one side may deliver the residue of a frozen direction; the first to set its bit in the tail does. */
+#define SHM_REPLAYED (UINT64_C(1) << 62)
+#define SHM_SALVAGED (UINT64_C(1) << 61)
+#define SHM_OFFSET (SHM_SALVAGED - 1)
+
+struct shm_direction {
+	_Alignas(128) _Atomic uint64_t head;
+	_Atomic uint64_t origin; /* moves only while the ring is empty */
+	_Alignas(128) _Atomic uint64_t tail;
+	_Alignas(128) _Atomic uint32_t reader_doorbells;
+	_Atomic uint32_t writer_doorbells;
+	/* The rest belongs to the stream at the writing side. */
+	_Alignas(128) _Atomic uint32_t ticket;
+	_Atomic uint64_t notice[SHM_NOTICE_WORDS];
+};
+
+struct shm_header {
+	uint32_t version, window;
+	struct shm_direction directions[2];
+};
+
+/* The words of a notice. */
+enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, SHM_NOTICE_TO };
+
+struct shm_link {
+	struct link link;
+	struct shm_direction *tx, *rx;
+	/* Called by `close`, with the memory. */
+	void (*dispose)(struct shm_link *shm, void *memory);
+};
+
+static inline size_t shm_size(uint32_t window)
+{
+	return SHM_HEADER_SIZE + 2 * (size_t)window;
+}
+
+/* Side 0 brings zeroed memory of shm_size(window) and formats it. False when side 1 finds another format. */
+bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side);
+
+static inline struct shm_link *shm_of(struct link *link)
+{
+	return container_of(link, struct shm_link, link);
+}

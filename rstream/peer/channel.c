@@ -1,0 +1,147 @@
+#include "rstream/peer/channel.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/base/limits.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
+
+enum { LONGEST_QUEUE = 16 * PEER_STREAMS };
+
+union control {
+	struct cmsghdr header;
+	char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+/* A stateful firewall must not forget it. It lasts through about as long a partition as TCP's own retries do. */
+static void keep_alive(int fd)
+{
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPIDLE, &(int){ 4 }, sizeof(int));
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){ 8 }, sizeof(int));
+	sys(setsockopt, fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){ 120 }, sizeof(int));
+	sys(setsockopt, fd, SOL_SOCKET, SO_KEEPALIVE, &(int){ 1 }, sizeof(int));
+}
+
+void channel_open(struct channel *channel, int fd, struct remote_session *session)
+{
+	*channel = (struct channel){ .fd = fd, .session = session };
+	if (session)
+		keep_alive(fd);
+	/* A stopped peer must find all our notices when it goes on, even if this process has ended. */
+	else
+		sys(setsockopt, fd, SOL_SOCKET, SO_SNDBUF, &(int){ INT32_MAX / 2 }, sizeof(int));
+}
+
+void channel_free(struct channel *channel)
+{
+	pages_put(channel->queue, channel->queue_size);
+	if (channel->session)
+		remote_session_free(channel->session);
+}
+
+static size_t wire_size(const struct channel *channel)
+{
+	return channel->session ? sizeof(struct sealed_message) : sizeof(struct message);
+}
+
+static long transmit(const struct channel *channel, const void *bytes, size_t length, int fd)
+{
+	union control control = { .header = { CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS } };
+	struct iovec part = { (void *)bytes, length };
+	struct msghdr header = { .msg_iov = &part, .msg_iovlen = 1 };
+
+	if (fd >= 0) {
+		memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+		header.msg_control = &control;
+		header.msg_controllen = sizeof control;
+	}
+	return sys(sendmsg, channel->fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool channel_queue(struct channel *channel, const struct message *message)
+{
+	size_t needed = (channel->queue_end + 1) * sizeof *channel->queue;
+
+	if (channel->queue_end >= LONGEST_QUEUE || !pages_reserve(&channel->queue, &channel->queue_size, needed))
+		return false;
+
+	struct sealed_message *sealed = &channel->queue[channel->queue_end++];
+
+	sealed->message = *message;
+	sealed->message.version = MESSAGE_VERSION;
+	if (channel->session)
+		remote_seal(channel->session, &sealed->message, sizeof *message, sealed->mac);
+	return true;
+}
+
+long channel_flush(struct channel *channel)
+{
+	while (channel->queue_first < channel->queue_end) {
+		char *bytes = (char *)&channel->queue[channel->queue_first];
+		long sent =
+			transmit(channel, bytes + channel->first_sent, wire_size(channel) - channel->first_sent, -1);
+
+		if (sent < 0)
+			return sent;
+		channel->first_sent = (channel->first_sent + sent) % wire_size(channel);
+		channel->queue_first += !channel->first_sent;
+	}
+	channel->queue_first = channel->queue_end = 0;
+	return 0;
+}
+
+long channel_send_with(struct channel *channel, const struct message *message, int fd)
+{
+	struct message copy = *message;
+
+	copy.version = MESSAGE_VERSION;
+
+	long sent = transmit(channel, &copy, sizeof copy, fd);
+
+	return sent < 0 ? sent : 0;
+}
+
+static long receive_local(struct channel *channel, int *fd)
+{
+	union control control = { 0 };
+	struct iovec part = { &channel->inbox, sizeof channel->inbox };
+	struct msghdr header = {
+		.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = CMSG_LEN(sizeof *fd)
+	};
+
+	lock(&hidden_lock);
+	long length = sys(recvmsg, channel->fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+
+	if (length >= 0 && control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof *fd)) {
+		memcpy(fd, CMSG_DATA(&control.header), sizeof *fd);
+		*fd = hidden_adopt(*fd);
+	}
+	unlock(&hidden_lock);
+	return length;
+}
+
+static long receive_remote(struct channel *channel)
+{
+	struct sealed_message *inbox = &channel->inbox;
+
+	while (channel->inbox_filled < sizeof *inbox) {
+		long length = sys(read, channel->fd, (char *)inbox + channel->inbox_filled,
+				  sizeof *inbox - channel->inbox_filled);
+
+		if (length <= 0)
+			return length;
+		channel->inbox_filled += length;
+	}
+	channel->inbox_filled = 0;
+	return remote_verify(channel->session, &inbox->message, sizeof inbox->message, inbox->mac) ? MESSAGE_SIZE
+												   : -EPROTO;
+}
+
+long channel_receive(struct channel *channel, int *fd)
+{
+	return channel->session ? receive_remote(channel) : receive_local(channel, fd);
+}

@@ -1,0 +1,30 @@
+/* A control channel: whole messages over a Unix socket on this host, or sealed ones over TCP. Nothing here locks. */
+#pragma once
+
+#include "rstream/peer/remote/remote.h"
+#include "rstream/protocol/message.h"
+
+struct sealed_message {
+	struct message message;
+	uint8_t mac[REMOTE_MAC_SIZE]; /* sent only between hosts */
+};
+
+struct channel {
+	int fd; /* -1 once it has ended */
+	struct remote_session *session; /* NULL on the same host */
+	struct sealed_message inbox, *queue;
+	size_t inbox_filled, queue_size, queue_first, queue_end, first_sent;
+};
+
+/* Takes over the descriptor and the session. */
+void channel_open(struct channel *channel, int fd, struct remote_session *session);
+/* Frees all but the descriptor. */
+void channel_free(struct channel *channel);
+
+/* False when the queue is full. */
+bool channel_queue(struct channel *channel, const struct message *message);
+/* These return 0 or a negative errno. The second goes past the queue, with a descriptor. */
+long channel_flush(struct channel *channel);
+long channel_send_with(struct channel *channel, const struct message *message, int fd);
+/* Fills `inbox`, and *fd if a descriptor came. Returns the message's size, 0 at the end, or a negative errno. */
+long channel_receive(struct channel *channel, int *fd);

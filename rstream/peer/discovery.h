@@ -1,0 +1,43 @@
+/* A busy connection's search for the process at its other end. Service thread only. */
+#pragma once
+
+#include "rstream/peer/peer.h"
+
+enum { DISCOVERY_ASKS = 5 };
+
+struct discovery {
+	struct tuple tuple;
+	bool connector;
+	/* Called from the loop, with no lock held, when a peer on another host has proved itself. */
+	void (*found)(struct discovery *search, struct peer *peer);
+
+	bool listed; /* between begin and end */
+	bool local; /* the peer's socket is in this network namespace */
+	uint32_t peer_uid;
+	uint64_t peer_inode;
+	enum reason blame; /* why nobody has answered so far */
+	unsigned attempts;
+
+	struct discovery *next; /* in its bucket */
+	struct source source;
+	int listener;
+	struct remote_search *remote;
+	uint64_t opened_at;
+};
+
+void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,
+		     void (*found)(struct discovery *, struct peer *));
+/*
+ * Looks once more, and lists the peers that may hold the other end, ending with NULL. Returns why the search should
+ * end, if it should.
+ */
+enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uint64_t now,
+			      struct peer *peers[DISCOVERY_ASKS + 1]);
+/* Lets go of everything that the search holds, if it has begun. */
+void discovery_end(struct discovery *search);
+
+/* The search that a message is about, if the sender may speak for the other end. With `after`, the next such one. */
+struct discovery *discovery_find(struct peer *peer, const struct message *message, struct discovery *after);
+/* Gives a reason to the searches that this peer may have been the answer to. */
+void discovery_blame(struct peer *peer, enum reason reason);
+void discovery_forget(void);

@@ -1,0 +1,350 @@
+#include "rstream/peer/peer.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "rstream/base/anchor.h"
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/pool.h"
+#include "rstream/peer/mailbox.h"
+
+/* More than an honest peer can have under way, so that its last word on each stream is heard before we act. */
+enum { READ_BATCH = 4 * PEER_STREAMS };
+
+static const uint64_t UNUSED_LIFE = 2 * SECOND;
+
+const struct peer_handlers *peer_handlers;
+static struct pool pool = POOL_OF(struct peer);
+static struct peer *first;
+static unsigned count;
+static _Atomic bool retiring;
+
+void peer_break(struct peer *peer)
+{
+	/* One that has ended may be freed at any moment, and must not be posted again. */
+	if (peer->channel.fd < 0)
+		return;
+	peer->broken = true;
+	loop_post(&peer->job);
+}
+
+static long flush_doorbells(struct peer *peer)
+{
+	for (unsigned i = 0; i < PEER_DOORBELLS; i++) {
+		struct message message = { .type = MESSAGE_DOORBELL, .number = i, .bytes = { 0 } };
+		int *unsent = &peer->doorbells[i].unsent;
+		long error = *unsent < 0 ? 0 : channel_send_with(&peer->channel, &message, *unsent);
+
+		if (error)
+			return error;
+		hidden_close(unsent);
+	}
+	return 0;
+}
+
+void peer_flush(struct peer *peer)
+{
+	if (peer->channel.fd < 0)
+		return;
+
+	long result = flush_doorbells(peer) ?: channel_flush(&peer->channel);
+
+	if ((result == -EAGAIN) != peer->writing) {
+		peer->writing = !peer->writing;
+		loop_rewatch(peer->channel.fd, EPOLLIN | (peer->writing ? EPOLLOUT : 0), &peer->source);
+	}
+	if (result && result != -EAGAIN)
+		peer_break(peer);
+}
+
+void peer_send(struct peer *peer, const struct message *message)
+{
+	lock(&peer->lock);
+	if (!channel_queue(&peer->channel, message))
+		peer_break(peer);
+	else if (!peer->writing)
+		peer_flush(peer);
+	unlock(&peer->lock);
+}
+
+bool peer_send_with(struct peer *peer, const struct message *message, int fd)
+{
+	lock(&peer->lock);
+	bool sent = peer->channel.fd >= 0 && !peer->writing && !channel_send_with(&peer->channel, message, fd);
+
+	unlock(&peer->lock);
+	return sent;
+}
+
+bool peer_is_clear(struct peer *peer)
+{
+	lock(&peer->lock);
+	bool clear = peer->channel.fd >= 0 && !peer->writing && !peer->broken && !peer->deaf;
+
+	unlock(&peer->lock);
+	return clear;
+}
+
+bool peer_has_news(struct peer *peer)
+{
+	if (loop_is_this_thread())
+		return false;
+	lock(&peer->lock);
+	/* In this order, since the flag is set before a message leaves the socket. */
+	bool news = peer->channel.fd >= 0 && (anchor_unread(peer->channel.fd) || peer->receiving);
+
+	unlock(&peer->lock);
+	return news;
+}
+
+bool peer_will_hear(struct peer *peer)
+{
+	lock(&peer->lock);
+	bool delivered =
+		peer->channel.fd >= 0 && !peer->writing && (!peer->channel.session || !anchor_unsent(peer->channel.fd));
+
+	unlock(&peer->lock);
+	return delivered && peer->features & FEATURE_HEARS_FIRST;
+}
+
+bool peer_is_unreachable(const struct peer *peer)
+{
+	return peer->channel.session && anchor_is_retransmitting(peer->channel.fd);
+}
+
+static void unlink_peer(struct peer *peer)
+{
+	struct peer **at = &first;
+
+	while (*at && *at != peer)
+		at = &(*at)->next;
+	if (*at)
+		*at = peer->next;
+}
+
+uint64_t peer_take_slot(struct peer *peer, void *owner)
+{
+	uint64_t handle = 0;
+
+	lock(&peer->lock);
+	uint32_t number = peer->first_free ? peer->first_free - 1 : peer->slots_used;
+
+	if (peer->channel.fd >= 0 && number < PEER_STREAMS &&
+	    pages_reserve(&peer->slots, &peer->slots_size, (number + 1) * sizeof(struct slot))) {
+		struct slot *slot = &peer->slots[number];
+
+		peer->first_free = slot->next_free;
+		peer->slots_used = most(peer->slots_used, number + 1);
+		peer->streams++;
+		slot->owner = owner;
+		slot->generation = slot->generation + 1 ?: 1;
+		handle = (uint64_t)slot->generation << 32 | number;
+	}
+	unlock(&peer->lock);
+	if (handle && first != peer) {
+		unlink_peer(peer);
+		peer->next = first;
+		first = peer;
+	}
+	return handle;
+}
+
+void peer_free_slot(struct peer *peer, uint64_t handle)
+{
+	uint32_t number = peer_slot_number(handle);
+
+	lock(&peer->lock);
+	peer->slots[number].owner = NULL;
+	peer->slots[number].next_free = peer->first_free;
+	peer->first_free = number + 1;
+	if (--peer->streams == 0)
+		loop_post(&peer->job);
+	unlock(&peer->lock);
+}
+
+void *peer_find(struct peer *peer, uint64_t handle)
+{
+	uint32_t number = peer_slot_number(handle);
+
+	lock(&peer->lock);
+	void *owner = number < peer->slots_used ? peer->slots[number].owner : NULL;
+
+	unlock(&peer->lock);
+	return owner;
+}
+
+/* False when the channel has ended. */
+static bool receive(struct peer *peer, unsigned limit)
+{
+	for (unsigned i = 0; i < limit; i++) {
+		int fd = -1;
+		long length = channel_receive(&peer->channel, &fd);
+		bool understood = length > 0 && peer_handlers->hear(peer, &peer->channel.inbox.message, length, &fd);
+
+		hidden_close(&fd);
+		/* A peer that left messages unread shows as a reset first; its own are still queued. */
+		if (!understood && (length != -ECONNRESET || peer->channel.session))
+			return length == -EAGAIN;
+	}
+	return true;
+}
+
+static void end(struct peer *peer)
+{
+	unlink_peer(peer);
+	lock(&peer->lock);
+	loop_drop(&peer->channel.fd, &peer->source);
+	unlock(&peer->lock);
+	peer_handlers->lose(peer);
+	loop_post(&peer->job);
+}
+
+static void destroy(struct peer *peer)
+{
+	loop_schedule(&peer->timer, NEVER);
+	lock(&peer->lock);
+	peer->generation++;
+	mailbox_close(peer);
+	pages_put(peer->slots, peer->slots_size);
+	peer->slots_used = 0;
+	unlock(&peer->lock);
+	channel_free(&peer->channel);
+	pool_put(&pool, peer);
+	count--;
+}
+
+static void on_job(struct job *job)
+{
+	struct peer *peer = container_of(job, struct peer, job);
+
+	lock(&peer->lock);
+	bool broken = peer->broken, unused = !peer->streams, done = !peer->writing && retiring;
+
+	unlock(&peer->lock);
+	if (peer->channel.fd >= 0 && (broken || (unused && done))) {
+		/* The peer's last words may still settle some streams. */
+		receive(peer, READ_BATCH);
+		end(peer);
+	} else if (peer->channel.fd >= 0 && unused) {
+		loop_schedule(&peer->timer, clock_now() + UNUSED_LIFE);
+	} else if (unused && !job->posted) {
+		destroy(peer);
+	}
+}
+
+static void on_timer(struct timer *timer)
+{
+	struct peer *peer = container_of(timer, struct peer, timer);
+
+	lock(&peer->lock);
+	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
+	if (!peer->streams && (!peer->writing || retiring))
+		peer_break(peer);
+	unlock(&peer->lock);
+}
+
+static void on_ready(struct source *source, uint32_t events)
+{
+	struct peer *peer = container_of(source, struct peer, source);
+
+	if (events & EPOLLOUT) {
+		lock(&peer->lock);
+		peer_flush(peer);
+		if (!peer->streams)
+			loop_post(&peer->job);
+		unlock(&peer->lock);
+	}
+	peer->receiving = true;
+	if (!receive(peer, READ_BATCH))
+		end(peer);
+	peer->receiving = peer->silent = false;
+}
+
+static struct peer *open_peer(int fd, struct remote_session *session)
+{
+	struct peer *peer = pool_get(&pool);
+
+	if (!peer || loop_watch(fd, EPOLLIN, &peer->source)) {
+		if (peer)
+			pool_put(&pool, peer);
+		hidden_close(&fd);
+		return NULL;
+	}
+	lock(&peer->lock);
+	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
+	channel_open(&peer->channel, fd, session);
+	peer->job.run = on_job;
+	peer->timer.fire = on_timer;
+	peer->source.ready = on_ready;
+	for (unsigned i = 0; i < PEER_DOORBELLS; i++)
+		peer->doorbells[i] = (struct doorbell){ -1, -1, -1, false };
+	unlock(&peer->lock);
+	peer->next = first;
+	first = peer;
+	count++;
+	loop_post(&peer->job);
+	return peer;
+}
+
+struct peer *peer_open_local(int fd, const struct ucred *who, int side)
+{
+	struct peer *peer = open_peer(fd, NULL);
+
+	if (!peer)
+		return NULL;
+	peer->who = *who;
+	peer->side = side;
+	if (side == 0 && !mailbox_create(peer)) {
+		end(peer);
+		return NULL;
+	}
+	return peer;
+}
+
+struct peer *peer_open_remote(int fd, struct remote_session *session, const struct tuple *anchor)
+{
+	struct peer *peer = open_peer(fd, session);
+
+	if (!peer) {
+		remote_session_free(session);
+		return NULL;
+	}
+	peer->anchor = *anchor;
+	return peer;
+}
+
+struct peer *peer_first(void)
+{
+	return first;
+}
+
+bool peer_none_left(void)
+{
+	return !count;
+}
+
+void peer_retire_all(bool at_once)
+{
+	retiring = true;
+	for (struct peer *peer = first; peer; peer = peer->next) {
+		lock(&peer->lock);
+		peer->broken |= at_once;
+		loop_post(&peer->job);
+		unlock(&peer->lock);
+	}
+}
+
+void peer_keep_all(void)
+{
+	retiring = false;
+}
+
+void peer_forget_all(void)
+{
+	pool = (struct pool)POOL_OF(struct peer);
+	first = NULL;
+	count = 0;
+	retiring = false;
+}

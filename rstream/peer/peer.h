@@ -1,0 +1,108 @@
+/*
+ * The process at the other end of some streams: who it is, the channel to it, the slots that name those streams, and
+ * the doorbells. Peers come from a pool, so a stale pointer may be locked and its generation checked. Only the service
+ * thread makes or frees one, and it outlives the streams that have slots on it.
+ */
+#pragma once
+
+#include <sys/socket.h>
+
+#include "rstream/base/limits.h"
+#include "rstream/base/lock.h"
+#include "rstream/base/loop.h"
+#include "rstream/peer/channel.h"
+
+struct slot {
+	void *owner; /* NULL when free */
+	uint32_t generation, next_free;
+};
+
+struct doorbell {
+	int fd; /* ours, to hear it ring */
+	int unsent; /* the other end, until the channel has taken it */
+	int peer_fd; /* to ring the peer's doorbell of this number */
+	bool taken;
+};
+
+struct peer {
+	struct lock lock;
+	_Atomic uint32_t generation;
+	struct job job;
+
+	/* Zeroed for each new peer from here on. */
+	struct channel channel;
+	struct source source;
+	struct timer timer;
+	struct peer *next; /* the most recently useful comes first */
+	bool broken; /* any thread may ask for its end */
+	bool writing; /* the channel has more than its socket would take */
+	_Atomic bool receiving; /* a message may have been read and not yet acted on */
+	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
+
+	struct ucred who; /* on this host */
+	struct tuple anchor; /* on another: of the stream that found it */
+	_Atomic uint32_t features;
+
+	struct slot *slots;
+	size_t slots_size;
+	uint32_t slots_used, first_free, streams;
+
+	int side; /* of the mailbox: 0 at the end that knocked */
+	struct mailbox *mailbox;
+	struct doorbell doorbells[PEER_DOORBELLS];
+	bool deaf; /* we could not keep one of the peer's doorbells */
+};
+
+/* What the layer above does for a peer. Called on the service thread, with no lock held. */
+struct peer_handlers {
+	/* False when the channel must end. It may take *fd, and leaves -1 there. */
+	bool (*hear)(struct peer *peer, const struct message *message, size_t length, int *fd);
+	/* The peer will say no more. */
+	void (*lose)(struct peer *peer);
+};
+
+extern const struct peer_handlers *peer_handlers;
+
+/* Service thread only. Both take over the descriptor, and return NULL when they fail. */
+struct peer *peer_open_local(int fd, const struct ucred *who, int side);
+struct peer *peer_open_remote(int fd, struct remote_session *session, const struct tuple *anchor);
+/* The peers that have not ended, by their `next`. */
+struct peer *peer_first(void);
+bool peer_none_left(void);
+/* Has every peer end as soon as it has no stream and has been sent everything, or at once. */
+void peer_retire_all(bool at_once);
+/* Any thread: from now on a peer without streams is kept for a while again. */
+void peer_keep_all(void);
+void peer_forget_all(void);
+/* Gives a stream its handle, or 0. */
+uint64_t peer_take_slot(struct peer *peer, void *owner);
+
+/* The rest is for any thread. */
+void peer_free_slot(struct peer *peer, uint64_t handle);
+/* The slot's owner, which the caller locks, and then checks that it still has this handle. */
+void *peer_find(struct peer *peer, uint64_t handle);
+/* Sends, or queues. */
+void peer_send(struct peer *peer, const struct message *message);
+/* Sends a message with a descriptor now, or not at all. */
+bool peer_send_with(struct peer *peer, const struct message *message, int fd);
+/* Whether it can take another stream now. */
+bool peer_is_clear(struct peer *peer);
+/* Whether it has said something that is yet to be acted on. Never so for the service thread, which reads first. */
+bool peer_has_news(struct peer *peer);
+/* Whether its kernel has all that was sent, and it will read that before it replays. */
+bool peer_will_hear(struct peer *peer);
+/* Whether the network has stopped delivering to it. Service thread only. */
+bool peer_is_unreachable(const struct peer *peer);
+/* These two with the peer's lock. */
+void peer_flush(struct peer *peer);
+void peer_break(struct peer *peer);
+
+static inline bool peer_is_remote(const struct peer *peer)
+{
+	return peer->channel.session;
+}
+
+static inline uint32_t peer_slot_number(uint64_t handle)
+{
+	return handle % PEER_STREAMS;
+}

@@ -1,0 +1,165 @@
+#include "rstream/peer/remote/remote.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "rstream/base/pool.h"
+#include "rstream/base/settings.h"
+#include "rstream/peer/remote/route.h"
+#include "rstream/peer/remote/search.h"
+
+#define SHORTEST_PAUSE MILLISECOND
+#define LONGEST_PAUSE (500 * MILLISECOND)
+#define KEY_REREAD SECOND
+
+_Static_assert((int)REMOTE_MAC_SIZE == (int)MAC_SIZE, "the control channel has room for our MAC");
+
+struct key remote_key;
+static struct pool search_pool = POOL_OF(struct remote_search), session_pool = POOL_OF(struct remote_session);
+
+/* A new key needs no restart. A process that can no longer open the file (chroot, another uid) keeps the one it has. */
+static enum reason refresh_key(void)
+{
+	static enum reason state = REASON_NO_KEY;
+	static uint64_t valid_until;
+	uint64_t now = clock_now();
+
+	if (now < valid_until)
+		return state;
+
+	enum reason reason = key_read(settings.key_file, &remote_key);
+
+	if (reason == REASON_NONE && !crypto_load())
+		reason = REASON_NO_SODIUM;
+	if (state != REASON_NONE || (reason != REASON_NO_KEY && reason != REASON_DESCRIPTORS))
+		state = reason;
+	valid_until = state == REASON_DESCRIPTORS ? 0 : now + KEY_REREAD;
+	return state;
+}
+
+enum reason remote_allowed(const struct tuple *anchor)
+{
+	enum reason reason = settings_exclude(anchor);
+
+	if (reason == REASON_NONE && !settings_name_networks())
+		reason = route_check_direct(anchor);
+	return reason == REASON_NONE ? refresh_key() : reason;
+}
+
+struct remote_search *remote_search_start(const struct tuple *anchor, bool connector, remote_found *found, void *owner,
+					  enum reason *why)
+{
+	struct remote_search *search = pool_get(&search_pool);
+
+	if (!search) {
+		*why = REASON_MEMORY;
+		return NULL;
+	}
+	*search = (struct remote_search){
+		.anchor = *anchor,
+		.connector = connector,
+		.found = found,
+		.owner = owner,
+		.reason = REASON_NO_PEER,
+		.handshake.anchor = connection_name_of(anchor, connector),
+		.started = clock_now(),
+	};
+	if (connector)
+		connector_start(search);
+	else
+		acceptor_start(search);
+	return search;
+}
+
+enum reason remote_search_reason(const struct remote_search *search)
+{
+	return search->reason;
+}
+
+void remote_search_stop(struct remote_search *search)
+{
+	loop_schedule(&search->retry, NEVER);
+	if (search->connector)
+		connector_stop(search);
+	else
+		acceptor_stop(search);
+	pool_put(&search_pool, search);
+}
+
+void search_retry_later(struct remote_search *search)
+{
+	uint64_t now = clock_now();
+
+	loop_schedule(&search->retry, now + least(most((now - search->started) / 2, SHORTEST_PAUSE), LONGEST_PAUSE));
+}
+
+static enum reason reason_of_error(int error)
+{
+	switch (-error) {
+	case EMFILE:
+	case ENFILE:
+		return REASON_DESCRIPTORS;
+	case ENOMEM:
+	case ENOBUFS:
+		return REASON_MEMORY;
+	case EADDRINUSE:
+	case EACCES:
+		return REASON_SIDE_PORT;
+	default:
+		return REASON_NO_PEER;
+	}
+}
+
+void search_note_error(struct remote_search *search, int error)
+{
+	search->reason = reason_of_error(error);
+}
+
+void search_note_hint(struct remote_search *search, enum reason hint)
+{
+	if (hint != REASON_NO_PEER)
+		search->reason = hint;
+}
+
+void search_succeed(struct remote_search *search, struct call *call, const struct handshake *handshake)
+{
+	struct remote_session *session = pool_get(&session_pool);
+	int fd = call->fd;
+
+	if (session) {
+		session_start(session, handshake, &remote_key, search->connector);
+		loop_unwatch(fd);
+		call->fd = -1;
+	}
+	call_end(call);
+	search->reason = session ? REASON_NO_PEER : REASON_MEMORY;
+	if (session)
+		search->found(search->owner, fd, session);
+}
+
+void remote_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[REMOTE_MAC_SIZE])
+{
+	session_seal(session, message, size, mac);
+}
+
+bool remote_verify(struct remote_session *session, const void *message, size_t size, const uint8_t mac[REMOTE_MAC_SIZE])
+{
+	return session_verify(session, message, size, mac);
+}
+
+bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older)
+{
+	return session->connector && older->connector &&
+	       memcmp(session->acceptor_mark, older->acceptor_mark, MARK_SIZE) == 0;
+}
+
+void remote_session_free(struct remote_session *session)
+{
+	explicit_bzero(session, sizeof *session);
+	pool_put(&session_pool, session);
+}
+
+void remote_forget(void)
+{
+	acceptor_forget();
+}

@@ -1,0 +1,78 @@
+#include "rstream/peer/remote/route.h"
+
+#include <errno.h>
+#include <linux/rtnetlink.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
+
+/* A tunnel's default route has no gateway either, and neither have the halves that a VPN splits it into. */
+enum { SHORTEST_PREFIX = 8 };
+
+struct route_message {
+	struct nlmsghdr header;
+	struct rtmsg route;
+	char attributes[1024];
+};
+
+static void add_attribute(struct route_message *message, int type, const void *value, size_t size)
+{
+	struct rtattr attribute = { .rta_len = RTA_LENGTH(size), .rta_type = type };
+
+	memcpy(mempcpy((char *)message + message->header.nlmsg_len, &attribute, sizeof attribute), value, size);
+	message->header.nlmsg_len += RTA_SPACE(size);
+}
+
+static void write_question(struct route_message *message, const struct tuple *anchor)
+{
+	size_t size = IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? 4 : 16;
+
+	*message = (struct route_message){
+		.header = { .nlmsg_len = NLMSG_LENGTH(sizeof message->route),
+			    .nlmsg_type = RTM_GETROUTE,
+			    .nlmsg_flags = NLM_F_REQUEST },
+		.route = { .rtm_family = size == 4 ? AF_INET : AF_INET6,
+			   .rtm_dst_len = 8 * size,
+			   .rtm_src_len = 8 * size,
+			   .rtm_flags = RTM_F_FIB_MATCH },
+	};
+	add_attribute(message, RTA_DST, anchor->peer.s6_addr + 16 - size, size);
+	add_attribute(message, RTA_SRC, anchor->local.s6_addr + 16 - size, size);
+	if (anchor->scope)
+		add_attribute(message, RTA_OIF, &anchor->scope, sizeof anchor->scope);
+}
+
+static bool is_direct(struct route_message *answer, long length)
+{
+	const struct rtmsg *route = &answer->route;
+
+	length -= NLMSG_LENGTH(sizeof *route);
+	if (length < 0 || answer->header.nlmsg_type != RTM_NEWROUTE)
+		return false;
+	for (struct rtattr *each = (struct rtattr *)answer->attributes; RTA_OK(each, length);
+	     each = RTA_NEXT(each, length))
+		if (each->rta_type == RTA_GATEWAY || each->rta_type == RTA_VIA || each->rta_type == RTA_MULTIPATH)
+			return false;
+	return route->rtm_type == RTN_LOCAL ||
+	       (route->rtm_type == RTN_UNICAST && route->rtm_dst_len >= SHORTEST_PREFIX);
+}
+
+enum reason route_check_direct(const struct tuple *anchor)
+{
+	struct route_message message;
+	int fd = HIDDEN(sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE));
+
+	if (fd < 0)
+		return fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NETWORK;
+	write_question(&message, anchor);
+
+	/* The kernel answers before the write returns. */
+	long length = sys(write, fd, &message, message.header.nlmsg_len);
+
+	if (length > 0)
+		length = sys(read, fd, &message, sizeof message);
+	hidden_close(&fd);
+	return is_direct(&message, length) ? REASON_NONE : REASON_NETWORK;
+}

@@ -1,0 +1,62 @@
+/* The control channel's messages: all of one size, little-endian. docs/formats/control.md describes them. */
+#pragma once
+
+#include "rstream/base/settings.h"
+#include "rstream/protocol/notice.h"
+
+enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
+
+enum {
+	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
+	FEATURES = FEATURE_HEARS_FIRST,
+};
+
+enum { FABRIC_TOKEN_SIZE = 16, FABRIC_ADDRESS_SIZE = 64 };
+
+/* Where a link waits for its peer. It crosses the control channel as it is, so the receiver checks every field. */
+struct fabric_invitation {
+	uint8_t token[FABRIC_TOKEN_SIZE];
+	uint8_t address_length;
+	uint8_t address[FABRIC_ADDRESS_SIZE];
+};
+
+enum message_type {
+	MESSAGE_MAILBOX, /* same host: carries the channel's shared page */
+	MESSAGE_DOORBELL, /* same host: carries the socket that rings doorbell `number` */
+	MESSAGE_SEEK, /* this end of a connection is mine and busy; `from` is 1 if it connected; `number` is its largest
+			 window */
+	MESSAGE_REFUSE, /* to a seek: there will be no offer, for `reason` */
+	MESSAGE_OFFER, /* from the end that connected: a link of window `number`; on shm it carries the memory */
+	MESSAGE_ACCEPT,
+	MESSAGE_DECLINE, /* to an offer or an accept: the link was never used */
+	MESSAGE_NOTICE,
+	MESSAGE_TYPES,
+};
+
+struct message {
+	uint8_t version, type;
+	uint16_t reason;
+	uint32_t number;
+	uint64_t to, from; /* the stream's handles at the receiver and at the sender */
+	union {
+		struct __attribute__((packed)) {
+			uint8_t local[16], peer[16]; /* the connection as the sender sees it */
+			uint64_t inode; /* of the sender's socket, on the same host */
+			uint16_t local_port, peer_port;
+			union __attribute__((packed)) {
+				uint32_t transports[MAX_TRANSPORTS]; /* seek: their codes, then zeros */
+				struct __attribute__((packed)) {
+					uint32_t transport;
+					struct fabric_invitation invitation;
+				};
+			};
+			uint8_t unused[3];
+			uint32_t features; /* of the sender */
+		};
+		struct notice notice;
+		uint8_t bytes[MESSAGE_SIZE - 24];
+	};
+};
+
+_Static_assert(sizeof(struct message) == MESSAGE_SIZE, "the message's layout is the wire format");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the wire format is little-endian");

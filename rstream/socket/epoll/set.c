@@ -1,0 +1,242 @@
+#include "rstream/socket/epoll/set.h"
+
+#include <string.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
+
+static struct pool sets = POOL_OF(struct set);
+
+static int adopt(struct waiter *waiter, int fd, bool wanted)
+{
+	struct set *set = container_of(waiter, struct set, waiter);
+	struct epoll_event event = { .events = EPOLLIN | EPOLLET, .data.u64 = SET_TAG | fd };
+
+	lock(&set->descriptor_lock);
+	int result = sys(epoll_ctl, set->fd, wanted ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, fd, &event);
+
+	unlock(&set->descriptor_lock);
+	return result;
+}
+
+void set_add(int fd)
+{
+	struct set *set = table_reserve(fd) ? pool_get(&sets) : NULL;
+
+	if (!set) {
+		table_remove_stale(fd);
+		return;
+	}
+	memset(&set->fd, 0, sizeof *set - offsetof(struct set, fd));
+	waiter_init(&set->waiter, adopt);
+	set->file.kind = KIND_SET;
+	set->fd = fd;
+	set->hot_end = &set->hot;
+	set->references = 1;
+	table_add(fd, &set->file);
+}
+
+void set_release(struct set *set)
+{
+	if (--set->references)
+		return;
+	waiter_close(&set->waiter);
+	share_drop(&set->share);
+	pool_put(&sets, set);
+}
+
+static struct set *take_reference(int fd)
+{
+	for (struct set *set; (set = as_set(table_peek(fd)));) {
+		unsigned references = load_relaxed(&set->references);
+
+		if (!references || !atomic_compare_exchange_weak(&set->references, &references, references + 1))
+			continue;
+		if (table_peek(fd) == &set->file)
+			return set;
+		set_release(set);
+	}
+	return NULL;
+}
+
+static void for_each_member(struct set *set, void (*act)(struct stream *, struct set *))
+{
+	table_for_each(fd, file) {
+		struct sock *sock = table_lock_sock(fd);
+
+		if (!sock)
+			continue;
+		if (watches_include(sock, set))
+			act(&sock->stream, set);
+		stream_unlock(&sock->stream);
+	}
+}
+
+static void begin_leaving(struct stream *stream, struct set *set)
+{
+	stream_claim(stream);
+	if (share_lost_owner(&stream->share))
+		watches_restore(sock_of(stream), set);
+	if (stream_is_engaged(stream))
+		stream_hand_back(stream, REASON_EPOLL, URGENCY_QUIET);
+}
+
+static void finish_leaving(struct stream *stream, struct set *set)
+{
+	(void)set;
+	stream_await_release(stream, NEVER);
+}
+
+void set_hand_back_members(struct set *set)
+{
+	for_each_member(set, begin_leaving);
+	for_each_member(set, finish_leaving);
+}
+
+struct set *set_hold(int fd)
+{
+	struct set *set = take_reference(fd);
+
+	/* Waiting on a socket is using it, and those that are engaged here were never taken out of this set. */
+	if (set && unlikely(load_relaxed(&set->inherited)) && atomic_exchange(&set->inherited, false)) {
+		share_claim(&set->share);
+		set_hand_back_members(set);
+	}
+	return set;
+}
+
+static void pin_shared_sockets(void)
+{
+	table_for_each(fd, file) {
+		struct sock *sock = table_lock_sock(fd);
+
+		if (!sock)
+			continue;
+		if (sock->stream.share.cell)
+			stream_pin(&sock->stream, REASON_EPOLL);
+		stream_unlock(&sock->stream);
+	}
+}
+
+void set_prepare_first_wait(int fd)
+{
+	struct set *set = set_hold(fd);
+
+	if (!set)
+		return;
+
+	const struct share_cell *cell = set->share.cell;
+
+	/* A relative has changed the set since the fork, and may have added any socket that we share. */
+	if (atomic_exchange(&set->unwaited, false) && cell && cell->version != set->version)
+		pin_shared_sockets();
+	set_release(set);
+}
+
+bool set_is_private(const struct set *set)
+{
+	const struct share_cell *cell = set->share.cell;
+
+	return !set->exposed && (!cell || (!share_is_contested(&set->share) && cell->version == set->version));
+}
+
+void set_expose(int fd)
+{
+	struct set *set = set_hold(fd);
+
+	if (!set)
+		return;
+	share_pin(&set->share, REASON_EPOLL);
+	if (!atomic_exchange(&set->exposed, true) || set->detached)
+		set_hand_back_members(set);
+	/* Our descriptors would make the set look ready, and show their tag to a stranger. */
+	lock(&set->harvest);
+	if (!set->detached)
+		waiter_close(&set->waiter);
+	unlock(&set->harvest);
+	set_release(set);
+}
+
+/* With the set closed, nobody harvests the dead watches that wait for that. */
+static void bury(struct set *set)
+{
+	lock(&set->harvest);
+	*set->hot_end = atomic_exchange(&set->incoming, NULL);
+	for (struct watch *watch = set->hot, *next; watch; watch = next) {
+		struct stream *stream = &watch->sock->stream;
+
+		next = watch->next_hot;
+		lock(&stream->lock);
+		watch->hot = false;
+		if (watch->dead)
+			watch_free(watch);
+		unlock(&stream->lock);
+	}
+	set->hot = NULL;
+	set->hot_end = &set->hot;
+	unlock(&set->harvest);
+}
+
+/* Whether its last descriptor here is closing while relatives, who see only the kernel's set, may have theirs. */
+static bool is_left_to_relatives(struct set *set)
+{
+	lock(&table_lock);
+	bool left = set->file.descriptors == 1 && set->share.cell && set->detached;
+
+	unlock(&table_lock);
+	return left;
+}
+
+void set_remove(int fd)
+{
+	struct set *set = take_reference(fd);
+
+	if (!set)
+		return;
+	/* A thread that waits on a closed set goes on waiting in the kernel, which must then have every member. */
+	if (set->sleepers && set->detached)
+		set_expose(fd);
+	if (is_left_to_relatives(set)) {
+		set->exposed = true;
+		set_hand_back_members(set);
+	}
+	lock(&set->descriptor_lock);
+	lock(&table_lock);
+	bool present = table[fd] == &set->file, last = present && --set->file.descriptors == 0;
+
+	if (present) {
+		table[fd] = NULL;
+		if (set->fd == fd)
+			set->fd = last ? -1 : table_other_descriptor(&set->file, fd);
+	}
+	unlock(&table_lock);
+	unlock(&set->descriptor_lock);
+	if (last) {
+		set->closed = true;
+		bury(set);
+		lock(&set->harvest);
+		waiter_close(&set->waiter);
+		unlock(&set->harvest);
+		share_leave(&set->share);
+		set_release(set);
+	}
+	set_release(set);
+}
+
+void set_forget(struct set *set)
+{
+	set->harvest = set->descriptor_lock = (struct lock){ 0 };
+	waiter_init(&set->waiter, adopt);
+	set->detached = set->sleepers = 0;
+	set->inherited = set->unwaited = set->made_elsewhere = true;
+	set->share.user = false;
+	set->incoming = set->hot = NULL;
+	set->hot_end = &set->hot;
+}
+
+void set_forget_pools(void)
+{
+	sets = (struct pool)POOL_OF(struct set);
+	watches_forget_pool();
+}

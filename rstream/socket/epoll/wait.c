@@ -1,0 +1,526 @@
+/* epoll_ctl and epoll_wait: the kernel's events, joined with those of the detached watches. */
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/epoll/set.h"
+#include "rstream/socket/io.h"
+#include "rstream/socket/process.h"
+#include "rstream/stream/actions.h"
+#include "rstream/wait/progress.h"
+#include "rstream/wait/spin.h"
+
+/* A watch that has been quiet for so many waits is armed, and costs nothing until it is rung. */
+enum { HOT_WAITS = 16 };
+
+/* The longest that busy streams keep the kernel's descriptors waiting. */
+static const uint64_t LOOK_EVERY = 20 * MICROSECOND;
+
+struct wait {
+	struct set *set;
+	int fd;
+	struct epoll_event *events;
+	int capacity, count;
+	uint64_t deadline;
+	const sigset_t *mask;
+	unsigned hot_seen;
+	bool restless; /* a watch that could not be armed is ready */
+};
+
+int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *event)
+{
+	struct file *file = table_find(target);
+	int saved = errno, result = 1;
+
+	guard.touched_kernel |= !file && !guard.depth;
+	if (!file)
+		return REAL(epoll_ctl)(fd, operation, target, event);
+
+	guard_enter();
+	struct set *set = as_sock(file) ? set_hold(fd) : NULL;
+	struct sock *sock = set ? table_lock_sock(target) : NULL;
+
+	if (sock) {
+		result = watch_control(sock, set, operation, target, event);
+		guard.touched_kernel |= !stream_is_engaged(&sock->stream);
+		stream_unlock(&sock->stream);
+	} else if (operation == EPOLL_CTL_ADD && fd != target) {
+		table_pin(target, REASON_EPOLL);
+	}
+	if (set)
+		set_release(set);
+	errno = saved;
+	guard_leave();
+	return result > 0 ? REAL(epoll_ctl)(fd, operation, target, event) : libc_result(result);
+}
+
+static void on_rung(void *owner, void *set)
+{
+	struct stream *stream = owner;
+
+	lock(&stream->lock);
+	if (stream_is_engaged(stream))
+		for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+			if (watch->set == set && watch->detached && !watch->hot)
+				watch_heat(watch);
+	unlock(&stream->lock);
+}
+
+static void append_hot(struct set *set, struct watch *watch)
+{
+	watch->next_hot = NULL;
+	*set->hot_end = watch;
+	set->hot_end = &watch->next_hot;
+}
+
+static void gather(struct set *set)
+{
+	if (waiter_has_mail(&set->waiter))
+		waiter_collect(&set->waiter, on_rung, set);
+	if (!load_relaxed(&set->incoming))
+		return;
+
+	struct watch *oldest = NULL;
+
+	for (struct watch *watch = atomic_exchange(&set->incoming, NULL), *next; watch; watch = next) {
+		next = watch->next_hot;
+		watch->next_hot = oldest;
+		oldest = watch;
+	}
+	for (struct watch *watch = oldest, *next; watch; watch = next) {
+		next = watch->next_hot;
+		watch->unsure = true;
+		watch->last_active = set->waits;
+		append_hot(set, watch);
+	}
+}
+
+static bool has_edge(const struct watch *watch, unsigned ready)
+{
+	const struct stream *stream = &watch->sock->stream;
+
+	/* The stream counts an edge at each step of an upgrade, too, and that makes no room. */
+	bool eventful =
+		watch->edges != stream->waiting.edges && (ready & ~WRITABLE || epoch_is_shut(&stream->epoch, TX));
+
+	return watch->fresh || eventful ||
+	       (ready & READABLE && stream->link && stream->link->received != watch->received) ||
+	       (ready & WRITABLE && watch->room_edges != stream->waiting.room_edges);
+}
+
+/* What the watch would report now. */
+static unsigned evaluate(struct watch *watch)
+{
+	if (!watch->detached || watch->spent)
+		return 0;
+
+	unsigned ready = ready_events(&watch->sock->stream, watch->event.events & 0xffff, &watch->snapshot);
+
+	if (!watch->detached)
+		return 0;
+	watches_note_look(watch->sock, watch->event.events, ready);
+	watch->unsure = false;
+	return !(watch->event.events & EPOLLET) || has_edge(watch, ready) ? ready : 0;
+}
+
+static void forget_edges(struct watch *watch, unsigned ready)
+{
+	const struct stream *stream = &watch->sock->stream;
+
+	watch->fresh = false;
+	watch->edges = stream->waiting.edges;
+	watch->received = stream->link ? stream->link->received : 0;
+	if (ready & WRITABLE)
+		watch->room_edges = stream->waiting.room_edges;
+}
+
+static void report(struct wait *wait, struct watch *watch, unsigned ready)
+{
+	wait->events[wait->count++] = (struct epoll_event){ ready, watch->event.data };
+	watch->last_active = wait->set->waits;
+	watch->spent = watch->event.events & EPOLLONESHOT;
+	watch->unsure = !(watch->event.events & EPOLLET);
+}
+
+/* False when something happened meanwhile. */
+static bool arm(struct watch *watch)
+{
+	ready_arm(&watch->sock->stream, watch->event.events, &watch->set->waiter);
+	return !watch->detached || !snapshot_changed(&watch->snapshot);
+}
+
+enum watch_outcome { STAYS, REPORTED, LEAVES };
+
+static enum watch_outcome visit(struct wait *wait, struct watch *watch, bool cooling)
+{
+	struct stream *stream = &watch->sock->stream;
+	enum watch_outcome verdict = STAYS;
+	bool biased = lock_enter_biased(&stream->lock);
+
+	if (!biased)
+		lock(&stream->lock);
+	unsigned ready = evaluate(watch);
+
+	if (ready && wait->count == wait->capacity) {
+		watch->unsure = wait->restless = true;
+	} else if (watch->detached && !watch->spent) {
+		forget_edges(watch, ready);
+		if (ready)
+			report(wait, watch, ready);
+		verdict = ready ? REPORTED : cooling && arm(watch) ? LEAVES : STAYS;
+		wait->restless |= cooling && verdict != LEAVES;
+	} else {
+		verdict = LEAVES;
+	}
+	if (verdict == LEAVES) {
+		watch->hot = false;
+		if (watch->dead)
+			watch_free(watch);
+	}
+	biased ? lock_leave_biased() : unlock(&stream->lock);
+	return verdict;
+}
+
+/* One pass over the hot watches. Those that are reported go to the back, so that all get their turn. */
+static void scan(struct wait *wait, bool cool_all)
+{
+	struct set *set = wait->set;
+	struct watch *reported = NULL, **reported_end = &reported, **at = &set->hot;
+
+	gather(set);
+	wait->hot_seen = 0;
+	while (*at && (cool_all || wait->count < wait->capacity)) {
+		struct watch *watch = *at, *next = watch->next_hot;
+		bool cooling = cool_all || set->waits - watch->last_active > HOT_WAITS;
+		enum watch_outcome verdict = cooling || watch->unsure || snapshot_changed(&watch->snapshot)
+						     ? visit(wait, watch, cooling)
+						     : STAYS;
+
+		wait->hot_seen++;
+		if (verdict == STAYS) {
+			at = &watch->next_hot;
+			continue;
+		}
+		*at = next;
+		if (!next)
+			set->hot_end = at;
+		if (verdict == REPORTED) {
+			*reported_end = watch;
+			reported_end = &watch->next_hot;
+		}
+	}
+	if (reported) {
+		*reported_end = NULL;
+		*set->hot_end = reported;
+		set->hot_end = reported_end;
+	}
+}
+
+static bool is_ours(const struct epoll_event *event)
+{
+	return (event->data.u64 & SET_TAG_MASK) == SET_TAG;
+}
+
+/* Removes our own descriptors' events, and returns how many are left. With the harvest's lock, or no set. */
+static int sift(struct set *set, struct epoll_event *events, int count)
+{
+	int kept = 0;
+
+	for (int i = 0; i < count; i++)
+		if (!is_ours(&events[i]))
+			events[kept++] = events[i];
+		else if (set)
+			waiter_drain(&set->waiter, events[i].data.u64 & ~SET_TAG_MASK);
+	return kept;
+}
+
+static long look_at_kernel(struct wait *wait, uint64_t now)
+{
+	struct set *set = wait->set;
+	struct epoll_event *free = wait->events + wait->count;
+	int room = wait->capacity - wait->count;
+	long found, kept;
+
+	do {
+		found = sys(epoll_pwait, wait->fd, free, room, 0, NULL, 0);
+		kept = sift(set, free, found);
+	} while (found == room && !kept);
+	guard.touched_kernel = false;
+	set->looked_at = kept ? 0 : now;
+	wait->count += kept;
+	return found < 0 ? found : 0;
+}
+
+static void stop_sleeping(void *pointer)
+{
+	struct set *set = pointer;
+
+	set->sleepers--;
+	set_release(set);
+}
+
+static long sleep_in_kernel(struct wait *wait)
+{
+	static _Atomic bool old_kernel;
+	struct pollfd entries[2] = { { .fd = wait->fd, .events = POLLIN } };
+	long direct[7] = { SYS_epoll_pwait2,	 wait->fd,	   (long)wait->events, wait->capacity,
+			   (long)&guard.timeout, (long)wait->mask, _NSIG / 8 };
+	long found;
+
+	if (!old_kernel && !load_relaxed(&transport_driven_links)) {
+		found = sleep_in_call(direct, wait->deadline, stop_sleeping, wait->set);
+		if (found != -ENOSYS && found != -EPERM)
+			return found;
+		old_kernel = true;
+	}
+	found = sleep_in_poll(entries, 1, wait->mask, wait->deadline, stop_sleeping, wait->set);
+	return found || !entries[0].revents ? found
+					    : sys(epoll_pwait, wait->fd, wait->events, wait->capacity, 0, NULL, 0);
+}
+
+/* False when there is a reason to stay awake. */
+static bool prepare_to_sleep(struct wait *wait)
+{
+	struct set *set = wait->set;
+
+	wait->restless = false;
+	scan(wait, true);
+	return waiter_doze(&set->waiter) && !set->incoming && !wait->restless;
+}
+
+static long doze(struct wait *wait)
+{
+	struct set *set = wait->set;
+
+	if (!prepare_to_sleep(wait) || wait->count) {
+		set->waiter.asleep = set->sleepers > 0;
+		return 0;
+	}
+	set->sleepers++;
+	unlock(&set->harvest);
+	long found = sleep_in_kernel(wait);
+
+	lock(&set->harvest);
+	if (--set->sleepers == 0)
+		set->waiter.asleep = false;
+	wait->count = sift(set, wait->events, found);
+	guard.touched_kernel = false;
+	set->looked_at = wait->count ? 0 : clock_now();
+	progress_run();
+	return process_error_of_sleep(found, wait->mask);
+}
+
+/* Threads that sleep on this set must not depend on this one coming back. */
+static void leave_to_sleepers(struct wait *wait)
+{
+	struct wait nothing = { .set = wait->set };
+
+	if (!prepare_to_sleep(&nothing))
+		waiter_ring(&wait->set->waiter);
+}
+
+static bool is_look_due(const struct wait *wait, uint64_t now)
+{
+	return guard.touched_kernel || now - wait->set->looked_at >= LOOK_EVERY;
+}
+
+static long spin_for_events(struct wait *wait)
+{
+	struct spin spin;
+	long error = 0;
+
+	if (!spin_begin(&spin))
+		return 0;
+	while (!wait->count && !error &&
+	       spin_again(&spin, 1 + wait->hot_seen + (transport_driven_links ? 8 : 0), wait->deadline)) {
+		progress_run();
+		scan(wait, false);
+		if (!wait->count && spin.now > wait->set->looked_at && is_look_due(wait, spin.now))
+			error = look_at_kernel(wait, spin.now);
+	}
+	if (wait->count)
+		spin_won();
+	return error;
+}
+
+/* Everything that is ready now. The kernel and the streams take turns at going first, in case the array fills. */
+static long collect(struct wait *wait)
+{
+	struct set *set = wait->set;
+	uint64_t now = clock_now();
+	bool due = !wait->deadline || is_look_due(wait, now);
+	long error = 0;
+
+	if (due && set->kernel_first) {
+		error = look_at_kernel(wait, now);
+		due = set->kernel_first = false;
+	}
+	scan(wait, false);
+	if (unlikely(transport_driven_links) && wait->count < wait->capacity && (due || !wait->count)) {
+		progress_drive();
+		if (!wait->count)
+			scan(wait, false);
+	}
+	if (due && wait->count == wait->capacity)
+		set->kernel_first = true;
+	else if (due)
+		error = look_at_kernel(wait, now);
+	return error;
+}
+
+/* A watch that moved during the call may have been reported from both places. */
+static void merge_repeats(struct wait *wait)
+{
+	int kept = 0;
+
+	for (int i = 0; i < wait->count; i++) {
+		int same = 0;
+
+		while (same < kept && wait->events[same].data.u64 != wait->events[i].data.u64)
+			same++;
+		if (same == kept)
+			wait->events[kept++] = wait->events[i];
+		else
+			wait->events[same].events |= wait->events[i].events;
+	}
+	wait->count = kept;
+}
+
+static long harvest(struct wait *wait)
+{
+	struct set *set = wait->set;
+
+	lock(&set->harvest);
+	set->waits++;
+	unsigned moves = set->moves;
+	long error = collect(wait);
+
+	if (!wait->count && !error && wait->deadline)
+		error = spin_for_events(wait);
+	while (!wait->count && !error && !guard.interrupted && set->detached && clock_left(wait->deadline)) {
+		error = doze(wait);
+		if (!wait->count)
+			scan(wait, false);
+	}
+	if (unlikely(set->moves != moves))
+		merge_repeats(wait);
+	if (set->sleepers)
+		leave_to_sleepers(wait);
+	unlock(&set->harvest);
+	return wait->count ?: error ?: wait->deadline && process_is_interrupted(wait->mask) ? -EINTR : 0;
+}
+
+static int call_kernel(const struct wait *wait, uint64_t left, bool precise)
+{
+	struct timespec timeout = clock_timespec(left);
+	int milliseconds = left == NEVER ? -1 : (int)least((left + MILLISECOND - 1) / MILLISECOND, INT_MAX);
+
+	if (precise)
+		return REAL(epoll_pwait2)(wait->fd, wait->events, wait->capacity, left == NEVER ? NULL : &timeout,
+					  wait->mask);
+	if (wait->mask)
+		return REAL(epoll_pwait)(wait->fd, wait->events, wait->capacity, milliseconds, wait->mask);
+	return REAL(epoll_wait)(wait->fd, wait->events, wait->capacity, milliseconds);
+}
+
+/* No watch is detached, so this is the program's own call. A detaching rings the set, and so ends it. */
+static long wait_in_kernel(struct wait *wait, struct set *set, bool precise)
+{
+	long found = 0;
+
+	set->sleepers++;
+	set->waiter.asleep = true;
+	if (!set->detached) {
+		found = call_kernel(wait, wait->deadline == NEVER ? NEVER : clock_left(wait->deadline), precise);
+		found = found < 0 ? -errno : found;
+	}
+	for (unsigned sleepers = set->sleepers;
+	     sleepers && !atomic_compare_exchange_weak(&set->sleepers, &sleepers, sleepers - 1);)
+		continue;
+
+	bool any_ours = false;
+
+	for (long i = 0; i < found; i++)
+		any_ours |= is_ours(&wait->events[i]);
+	if (likely(!any_ours))
+		return found ?: set->detached ? -EAGAIN : 0;
+
+	guard_enter();
+	lock(&set->harvest);
+	found = sift(set, wait->events, found);
+	/* The ring that we took may have been meant for another sleeper too. */
+	if (set->sleepers && found) {
+		set->waiter.asleep = true;
+		waiter_ring(&set->waiter);
+	}
+	unlock(&set->harvest);
+	guard_leave();
+	return found ?: -EAGAIN;
+}
+
+static long wait_with_streams(struct wait *wait)
+{
+	long result = -EAGAIN;
+
+	if (unlikely(load_relaxed(&io_cancellation_used)))
+		pthread_testcancel();
+	guard_enter();
+	wait->set = set_hold(wait->fd);
+	if (wait->set) {
+		if (unlikely(wait->set->share.cell) && share_is_contested(&wait->set->share))
+			set_hand_back_members(wait->set);
+		result = harvest(wait);
+		if (!result && (!wait->set->detached || (wait->deadline && clock_left(wait->deadline))))
+			result = -EAGAIN;
+		set_release(wait->set);
+	}
+	guard_leave();
+	return result;
+}
+
+static int wait_for_events(struct wait *wait, bool precise)
+{
+	int saved = errno;
+	long result;
+
+	do {
+		struct set *set = as_set(table_find(wait->fd));
+
+		if (!set)
+			return call_kernel(wait, wait->deadline == NEVER ? NEVER : clock_left(wait->deadline), precise);
+		if (unlikely(set->inherited || set->unwaited))
+			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
+		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
+	} while (result == -EAGAIN);
+	errno = saved;
+	return libc_result(result);
+}
+
+static bool is_ordinary(int fd, const struct epoll_event *events, int capacity)
+{
+	return as_set(table_find(fd)) && events && capacity > 0 && (size_t)capacity <= INT_MAX / sizeof *events;
+}
+
+int engine_epoll_pwait(int fd, struct epoll_event *events, int capacity, int timeout, const sigset_t *mask)
+{
+	struct wait wait = { .fd = fd, .events = events, .capacity = capacity, .mask = mask };
+
+	if (!is_ordinary(fd, events, capacity))
+		return call_kernel(&wait, timeout < 0 ? NEVER : timeout * MILLISECOND, false);
+	wait.deadline = timeout < 0 ? NEVER : timeout ? clock_now() + timeout * MILLISECOND : 0;
+	return wait_for_events(&wait, false);
+}
+
+int engine_epoll_pwait2(int fd, struct epoll_event *events, int capacity, const struct timespec *timeout,
+			const sigset_t *mask)
+{
+	struct wait wait = { .fd = fd, .events = events, .capacity = capacity, .mask = mask };
+
+	if (!is_ordinary(fd, events, capacity) || !clock_is_valid(timeout))
+		return REAL(epoll_pwait2)(fd, events, capacity, timeout, mask);
+	wait.deadline = clock_deadline(timeout);
+	return wait_for_events(&wait, true);
+}

@@ -1,0 +1,370 @@
+/* A socket's registrations in epoll sets, and their moves between the kernel and us. */
+#include <errno.h>
+
+#include "rstream/base/anchor.h"
+#include "rstream/base/clock.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/epoll/set.h"
+#include "rstream/socket/libc.h"
+#include "rstream/stream/actions.h"
+
+static struct pool watches = POOL_OF(struct watch);
+
+static int tell_kernel(struct watch *watch, int operation)
+{
+	struct set *set = watch->set;
+
+	lock(&set->descriptor_lock);
+	int result = sys(epoll_ctl, set->fd, operation, watch->fd, &watch->event);
+
+	unlock(&set->descriptor_lock);
+	return result;
+}
+
+void watch_heat(struct watch *watch)
+{
+	struct set *set = watch->set;
+
+	if (set->closed)
+		return;
+	if (!watch->hot) {
+		watch->hot = true;
+		watch->next_hot = load_relaxed(&set->incoming);
+		while (!atomic_compare_exchange_weak(&set->incoming, &watch->next_hot, watch))
+			continue;
+	}
+	waiter_ring(&set->waiter);
+}
+
+static void set_detached(struct watch *watch, bool detached)
+{
+	if (watch->detached != detached)
+		watch->set->detached += detached ? 1 : -1;
+	watch->detached = detached;
+}
+
+/* A change that a hot watch's snapshot must show. */
+static void refresh(struct watch *watch)
+{
+	struct stream *stream = &watch->sock->stream;
+
+	watch->fresh = true;
+	watch->spent = false;
+	stream->sequence++;
+	watch_heat(watch);
+}
+
+void watch_free(struct watch *watch)
+{
+	set_release(watch->set);
+	pool_put(&watches, watch);
+}
+
+/* The lists change under table_lock too, so that a fork child finds them whole. */
+static void unlink_watch(struct watch **at)
+{
+	struct watch *watch = *at;
+
+	lock(&table_lock);
+	*at = watch->next;
+	unlock(&table_lock);
+	set_detached(watch, false);
+	watch->dead = true;
+	watch->sock->stream.sequence++;
+	if (!watch->hot)
+		watch_free(watch);
+}
+
+static struct watch **find(struct sock *sock, const struct set *set, int fd)
+{
+	struct watch **at = &sock->watches;
+
+	while (*at && ((*at)->set != set || (*at)->fd != fd))
+		if ((*at)->set->closed)
+			unlink_watch(at);
+		else
+			at = &(*at)->next;
+	return at;
+}
+
+static bool is_ours(const struct watch *watch)
+{
+	return !watch->set->closed && !watch->set->inherited;
+}
+
+static struct watch *add(struct sock *sock, struct set *set, int fd)
+{
+	struct watch *watch = pool_get(&watches);
+
+	if (!watch)
+		return NULL;
+	*watch = (struct watch){ .next = sock->watches, .sock = sock, .set = set, .fd = fd };
+	set->references++;
+	lock(&table_lock);
+	sock->watches = watch;
+	unlock(&table_lock);
+	return watch;
+}
+
+static int control_in_kernel(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event)
+{
+	struct watch **at = find(sock, set, fd), *watch = *at;
+
+	/* A one-shot that had fired when its stream came back was left out, as the kernel cannot be given a spent one.
+	 */
+	bool left_out = watch && watch->spent;
+
+	if (left_out && operation == EPOLL_CTL_ADD)
+		return -EEXIST;
+
+	int saved = errno, result = 0;
+
+	if ((!left_out || operation != EPOLL_CTL_DEL) &&
+	    REAL(epoll_ctl)(set->fd, left_out ? EPOLL_CTL_ADD : operation, fd, event))
+		result = -errno;
+	errno = saved;
+	if (result)
+		return result;
+	if (operation == EPOLL_CTL_DEL) {
+		if (watch)
+			unlink_watch(at);
+		return 0;
+	}
+	watch = watch ?: add(sock, set, fd);
+	if (!watch) {
+		stream_pin(&sock->stream, REASON_MEMORY);
+		return 0;
+	}
+	watch->event = *event;
+	watch->spent = false;
+	return 0;
+}
+
+static int control_detached(struct sock *sock, struct set *set, int operation, int fd, const struct epoll_event *event)
+{
+	struct watch **at = find(sock, set, fd), *watch = *at;
+
+	if (!watch != (operation == EPOLL_CTL_ADD))
+		return watch ? -EEXIST : -ENOENT;
+
+	bool in_kernel = watch && !watch->detached && !watch->spent;
+
+	if (in_kernel)
+		tell_kernel(watch, EPOLL_CTL_DEL);
+	if (operation == EPOLL_CTL_DEL) {
+		unlink_watch(at);
+	} else {
+		watch = watch ?: add(sock, set, fd);
+		if (!watch)
+			return -ENOMEM;
+		watch->event = *event;
+		set_detached(watch, true);
+		refresh(watch);
+	}
+	if (in_kernel)
+		stream_step(&sock->stream);
+	return 0;
+}
+
+static bool can_serve(struct set *set)
+{
+	return set_is_private(set) && waiter_open(&set->waiter);
+}
+
+int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event)
+{
+	struct stream *stream = &sock->stream;
+	bool changes = operation == EPOLL_CTL_ADD || operation == EPOLL_CTL_MOD;
+
+	if (changes ? !event : operation != EPOLL_CTL_DEL)
+		return event ? -EINVAL : -EFAULT;
+	if (changes)
+		stream_claim(stream);
+	/* The set's other users would not know of this watch, and would leave it in the kernel at an upgrade. */
+	if (operation == EPOLL_CTL_ADD && (set->made_elsewhere || share_is_contested(&set->share)) &&
+	    stream->share.cell)
+		stream_pin(stream, REASON_EPOLL);
+	if (changes && event->events & EPOLLEXCLUSIVE) {
+		stream->policy.exclusive = true;
+		stream_hand_back(stream, REASON_FEATURE, URGENCY_FORCED);
+		stream_await_release(stream, NEVER);
+	} else if (changes && stream_is_engaged(stream) && !can_serve(set)) {
+		stream_hand_back(stream, set_is_private(set) ? REASON_DESCRIPTORS : REASON_EPOLL, URGENCY_FORCED);
+		stream_await_release(stream, NEVER);
+	}
+	if (stream->closed)
+		return -EBADF;
+
+	int result = stream_is_engaged(stream) ? control_detached(sock, set, operation, fd, event)
+					       : control_in_kernel(sock, set, operation, fd, event);
+
+	if (!result && set->share.cell) {
+		set->share.cell->version++;
+		set->version++;
+	}
+	return result;
+}
+
+/* The kernel tells only whether the whole set has an event waiting. Room that comes between the two looks makes one. */
+static bool may_be_owed_room(struct watch *watch)
+{
+	struct set *set = watch->set;
+
+	if (!(watch->event.events & EPOLLET) || !(watch->event.events & WRITABLE) ||
+	    !(anchor_poll(watch->sock->stream.anchor.fd) & POLLOUT))
+		return true;
+	/* This takes the socket's lock, so the acknowledgement that made the room has also made its event. */
+	anchor_unread(watch->sock->stream.anchor.fd);
+	lock(&set->descriptor_lock);
+	bool quiet = sys(ppoll, (&(struct pollfd){ .fd = set->fd, .events = POLLIN }), 1, &(struct timespec){ 0 }) == 0;
+
+	unlock(&set->descriptor_lock);
+	return !quiet;
+}
+
+static void detach(struct watch *watch)
+{
+	bool owed = may_be_owed_room(watch);
+
+	/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
+	watch->set->moves++;
+	set_detached(watch, true);
+	refresh(watch);
+	watch->fresh = owed;
+	watch->received = 0;
+	watch->edges = watch->sock->stream.waiting.edges;
+	watch->room_edges = watch->sock->stream.waiting.room_edges;
+	tell_kernel(watch, EPOLL_CTL_DEL);
+}
+
+enum reason watches_engage(struct stream *stream)
+{
+	struct sock *sock = sock_of(stream);
+
+	if (stream->policy.exclusive)
+		return REASON_FEATURE;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !can_serve(watch->set))
+			return set_is_private(watch->set) ? REASON_DESCRIPTORS : REASON_EPOLL;
+	/* From here on a write that finds no room is counted. */
+	stream->kernel_calls |= CALLS_ENGAGED;
+	/* Only the kernel knows whether a one-shot has fired, so that waits until the program arms it again. */
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !(watch->event.events & EPOLLONESHOT))
+			detach(watch);
+	return REASON_NONE;
+}
+
+bool watches_wait_on_anchor(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+		if (is_ours(watch) && !watch->detached && !watch->spent)
+			return true;
+	return false;
+}
+
+bool watches_are_contested(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+		if (watch->detached && is_ours(watch) &&
+		    (watch->set->exposed || share_is_contested(&watch->set->share)))
+			return true;
+	return false;
+}
+
+void watches_disengage(struct stream *stream)
+{
+	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next) {
+		watch->set->moves++;
+		if (watch->detached && !watch->spent)
+			tell_kernel(watch, EPOLL_CTL_ADD);
+		set_detached(watch, false);
+	}
+}
+
+void watches_notify(struct stream *stream)
+{
+	struct sock *sock = sock_of(stream);
+
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->detached && !watch->spent)
+			watch_heat(watch);
+	for (struct poller *poller = sock->pollers; poller; poller = poller->next)
+		waiter_ring(poller->waiter);
+}
+
+void watches_note_no_room(struct sock *sock)
+{
+	struct stream *stream = &sock->stream;
+
+	/* Until then the watches are the kernel's, which keeps its own account. */
+	if (!(stream->kernel_calls & CALLS_ENGAGED))
+		return;
+	guard_enter();
+	lock(&stream->lock);
+	stream->waiting.room_edges++;
+	stream->sequence++;
+	watches_notify(stream);
+	unlock(&stream->lock);
+	guard_leave();
+}
+
+bool watches_use_descriptor(const struct sock *sock, int fd)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->fd == fd && is_ours(watch))
+			return true;
+	return false;
+}
+
+bool watches_owed_to_relative(const struct sock *sock)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->detached && watch->set->share.cell && sock->stream.share.cell && is_ours(watch))
+			return true;
+	return false;
+}
+
+void watches_restore(struct sock *sock, const struct set *set)
+{
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->set == set && !watch->detached && !watch->spent)
+			tell_kernel(watch, EPOLL_CTL_ADD);
+}
+
+bool watches_include(const struct sock *sock, const struct set *set)
+{
+	for (const struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->set == set)
+			return true;
+	return false;
+}
+
+void watches_drop(struct sock *sock, int fd)
+{
+	for (struct watch **at = &sock->watches; *at;) {
+		struct watch *watch = *at;
+
+		if (watch->fd != fd) {
+			at = &watch->next;
+			continue;
+		}
+		/* A hidden copy may keep the anchor open, and with it a registration. */
+		if (stream_is_engaged(&sock->stream) && !watch->detached && is_ours(watch))
+			tell_kernel(watch, EPOLL_CTL_DEL);
+		unlink_watch(at);
+	}
+}
+
+void watches_forget(struct sock *sock)
+{
+	sock->pollers = NULL;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		watch->detached = watch->hot = false;
+}
+
+void watches_forget_pool(void)
+{
+	watches = (struct pool)POOL_OF(struct watch);
+}

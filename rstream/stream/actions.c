@@ -1,0 +1,572 @@
+#include "rstream/stream/actions.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/guard.h"
+#include "rstream/base/log.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/transport.h"
+#include "rstream/peer/mailbox.h"
+#include "rstream/stream/refill.h"
+#include "rstream/stream/timers.h"
+#include "rstream/wait/spin.h"
+
+/* With more than this in the anchor's queue, a full window might not fit behind it. */
+enum { MOST_QUEUED_AT_START = 16 << 10 };
+
+static const uint64_t LONG_STAY = 5 * SECOND;
+
+/* Fills in the result and returns true, or returns false when the action cannot be done now. */
+typedef bool action_function(struct stream *stream, const struct link_view *view, struct epoch_event *result);
+
+static unsigned apply(struct stream *stream, const struct epoch_event *event)
+{
+	struct link_view view = link_view(stream->link);
+
+	return epoch_step(&stream->epoch, event, &view);
+}
+
+void stream_record(struct stream *stream, struct epoch_event event)
+{
+	apply(stream, &event);
+}
+
+void stream_save_error(struct stream *stream, long result)
+{
+	/* The kernel repeats EPIPE by itself. */
+	if (result < 0 && result != -EAGAIN && result != -EPIPE && result != -ENOTCONN)
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_ERROR, .count = -result });
+}
+
+void stream_wake_futex(_Atomic uint32_t *futex)
+{
+	*futex = 0;
+	sys(futex, futex, FUTEX_WAKE, INT32_MAX);
+}
+
+void stream_ring_peer(struct stream *stream)
+{
+	uint32_t doorbells = stream->link->doorbells_due;
+
+	stream->link->doorbells_due = 0;
+	spin_record.woke_peer |= doorbells & LINK_FUTEX;
+	if (doorbells & ~LINK_FUTEX && stream->attachment.peer)
+		spin_record.woke_peer |=
+			mailbox_ring(stream->attachment.peer, doorbells, stream->attachment.peer_handle);
+	if (doorbells & LINK_FUTEX)
+		stream_wake_futex(stream->link->peer_futex);
+}
+
+/* A notice that lies in the link needs no service thread; the message then only draws attention. */
+void stream_tell(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+	struct message message = { .type = MESSAGE_NOTICE, .to = attachment->peer_handle, .bytes = { 0 } };
+
+	message.notice = stream->epoch.mine;
+	if (stream->link->ops->post_notice)
+		stream->link->ops->post_notice(stream->link, &message.notice);
+	if (attachment->peer && attachment->peer_handle)
+		peer_send(attachment->peer, &message);
+}
+
+static void fetch_notice(struct stream *stream)
+{
+	struct link *link = stream->link;
+	struct notice notice;
+
+	if (link->ops->fetch_notice && link->state == LINK_UP &&
+	    link->ops->fetch_notice(link, stream->epoch.theirs.flags, &notice))
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice });
+}
+
+/* The descriptor may have been closed past our sight, and be another file by now. */
+static bool still_has_anchor(const struct stream *stream)
+{
+	return anchor_inode(stream->anchor.fd) == stream->anchor.inode;
+}
+
+static bool publish_ownership(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	result->kind = EVENT_OWNERSHIP_PUBLISHED;
+	share_set_ownership(&stream->share, epoch_ownership(&stream->epoch, view), stream->share.peer);
+	return true;
+}
+
+static bool seal_rx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view, (void)result;
+	stream->link->ops->seal_rx(stream->link);
+	/* The writer may have started since the last look. */
+	fetch_notice(stream);
+	return true;
+}
+
+static bool freeze_rx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_RX_FROZEN, .count = stream->link->ops->freeze_rx(stream->link) };
+	fetch_notice(stream);
+	return true;
+}
+
+static bool claim_salvage(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_SALVAGE_CLAIMED, .flag = link_claim(stream->link, RX) };
+	return true;
+}
+
+static bool count_read(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_READ_COUNTED;
+	return !CALLS_IN_KERNEL(stream->kernel_calls, RX) && !stream_owner.waits_on_anchor(stream) &&
+	       anchor_count_read(stream->anchor.fd, &result->count);
+}
+
+/* A start that holds stops the writer until the reader reads. A burst is spared that: its queue soon drains. */
+static bool may_wait_for_shorter_queue(struct stream *stream, uint64_t written)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	attachment->crowded_at = attachment->crowded_at ?: written;
+	return !stream->policy.wait_until && written - attachment->crowded_at < LINK_WINDOW;
+}
+
+static void announce_start(struct stream *stream, uint64_t offset)
+{
+	const struct transport *transport = &settings.transports[stream->attachment.transport];
+
+	if (stream->policy.best_path == PATH_KERNEL) {
+		if (atomic_exchange(&stream->policy.counted, true))
+			report_retract(stream->policy.reason);
+		report_stream(transport->path, REASON_NONE);
+	}
+	stream->policy.best_path = transport->path;
+	stream->row->transport = *transport;
+	stream_explain(stream, stream->policy.transport_reason);
+	log_trace(&stream->anchor.tuple, "on %s from offset %lu", path_name(transport->path), (unsigned long)offset);
+}
+
+static bool count_written(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	uint64_t queued;
+
+	(void)view;
+	if (CALLS_IN_KERNEL(stream->kernel_calls, TX) ||
+	    !anchor_count_written(stream->anchor.fd, stream->anchor.connector, &result->count, &queued))
+		return false;
+	result->kind = EVENT_WRITTEN_COUNTED;
+	result->flag = queued > MOST_QUEUED_AT_START;
+	if (result->flag && may_wait_for_shorter_queue(stream, result->count))
+		return false;
+	announce_start(stream, result->count);
+	return true;
+}
+
+/* A reader that has stopped waiting for us counts on our replaying no more than its notice asks for. */
+static bool must_hear_first(const struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+
+	return !epoch->shared_offsets && stream->link->acked != stream->link->written && !epoch_is_hurried(epoch) &&
+	       stream->attachment.peer && peer_has_news(stream->attachment.peer);
+}
+
+static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (must_hear_first(stream)) {
+		stream_post(stream);
+		return false;
+	}
+	link_freeze_tx(stream->link);
+	result->kind = EVENT_TX_FROZEN;
+	return true;
+}
+
+static bool claim_replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (stream->epoch.replayed != stream->epoch.replay_end && !still_has_anchor(stream))
+		result->kind = EVENT_REPLAY_FAILED;
+	else
+		*result = (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = link_claim(stream->link, TX) };
+	return true;
+}
+
+static bool replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+	size_t length = epoch->replay_end - epoch->replayed;
+	const uint8_t *bytes = link_span(link, link->tx_ring, epoch->replayed - link->tx_origin, &length);
+	long sent = anchor_replay(stream->anchor.fd, bytes, length);
+	bool retrying = stream->attachment.replay_refused;
+
+	(void)view;
+	/* The anchor lives on after these, so giving up would leave a entry ahead of the next write. */
+	stream->attachment.replay_refused = sent == -ENOBUFS || sent == -ENOMEM;
+	if (stream->attachment.replay_refused && !retrying)
+		stream_post(stream);
+	if (sent == -EAGAIN || stream->attachment.replay_refused)
+		return false;
+	stream_save_error(stream, sent);
+	/* A killed reader's kernel sent a FIN, where with these bytes unread it would have sent a reset. */
+	if (sent > 0 && epoch->reason == REASON_PEER_DIED && anchor_poll(stream->anchor.fd) & POLLERR)
+		stream_save_error(stream, -ECONNRESET);
+	*result = (struct epoch_event){ .kind = sent < 0 ? EVENT_REPLAY_FAILED : EVENT_REPLAYED, .count = sent };
+	return true;
+}
+
+static bool discard(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	uint64_t overlap = epoch_overlap(&stream->epoch, view);
+	long taken = anchor_discard(stream->anchor.fd, overlap);
+
+	stream_save_error(stream, taken);
+	/* An anchor that has ended repeats nothing more. */
+	*result = (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken > 0 ? (uint64_t)taken : overlap };
+	return taken != -EAGAIN;
+}
+
+static bool check_landing(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_LANDED;
+	return anchor_unread(stream->anchor.fd) >= epoch_landing(&stream->epoch);
+}
+
+static bool fence(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	const struct epoch *epoch = &stream->epoch;
+	uint64_t received;
+
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_FENCED, .flag = true };
+	if (!epoch_wants_fence(epoch)) {
+		anchor_unfence(stream->anchor.fd, stream->attachment.minimum_hops);
+		return true;
+	}
+	/* A replay that came in ahead of the fence would be read as it is. */
+	result->flag = anchor_fence(stream->anchor.fd, stream->attachment.minimum_hops) &&
+		       anchor_count_read(stream->anchor.fd, &received) &&
+		       received + anchor_unread(stream->anchor.fd) <= epoch->theirs.start;
+	return true;
+}
+
+static bool refill(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	result->kind = EVENT_REFILLED;
+	return !still_has_anchor(stream) || refill_anchor(stream);
+}
+
+static bool reset(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	if (still_has_anchor(stream))
+		anchor_abort(stream->anchor.fd, stream->epoch.urgency < URGENCY_QUIET);
+	result->kind = EVENT_RESET;
+	return true;
+}
+
+static bool tell(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	stream_tell(stream);
+	result->kind = EVENT_TOLD;
+	return true;
+}
+
+static bool shut_down(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	static const int how[] = { [1 << RX] = SHUT_RD, [1 << TX] = SHUT_WR, [1 << RX | 1 << TX] = SHUT_RDWR };
+
+	(void)view;
+	sys(shutdown, stream->anchor.fd, how[epoch_shutdowns(&stream->epoch)]);
+	result->kind = EVENT_SHUT_DOWN;
+	return true;
+}
+
+static bool prepare_close(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	if (epoch_resets_at_close(&stream->epoch, view))
+		stream->attachment.linger = anchor_set_linger(stream->anchor.fd, (struct linger){ .l_onoff = 1 });
+	else
+		anchor_set_linger(stream->anchor.fd, stream->attachment.linger);
+	result->kind = EVENT_CLOSE_PREPARED;
+	return true;
+}
+
+static void leave_peer(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	if (!attachment->peer)
+		return;
+	peer_free_slot(attachment->peer, attachment->handle);
+	attachment->peer = NULL;
+	stream_post(stream);
+}
+
+static bool detach(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	leave_peer(stream);
+	result->kind = EVENT_DETACHED;
+	return true;
+}
+
+static action_function *const actions[ACTION_END] = {
+	[ACTION_PUBLISH_OWNERSHIP] = publish_ownership,
+	[ACTION_SEAL_RX] = seal_rx,
+	[ACTION_FREEZE_RX] = freeze_rx,
+	[ACTION_CLAIM_SALVAGE] = claim_salvage,
+	[ACTION_COUNT_READ] = count_read,
+	[ACTION_COUNT_WRITTEN] = count_written,
+	[ACTION_FREEZE_TX] = freeze_tx,
+	[ACTION_CLAIM_REPLAY] = claim_replay,
+	[ACTION_REPLAY] = replay,
+	[ACTION_DISCARD] = discard,
+	[ACTION_CHECK_LANDING] = check_landing,
+	[ACTION_FENCE] = fence,
+	[ACTION_REFILL] = refill,
+	[ACTION_RESET] = reset,
+	[ACTION_TELL] = tell,
+	[ACTION_SHUT_DOWN] = shut_down,
+	[ACTION_PREPARE_CLOSE] = prepare_close,
+	[ACTION_DETACH] = detach,
+};
+
+void stream_report(struct stream *stream)
+{
+	uint64_t traffic = stream->link->written + stream->link->consumed;
+
+	if (!report_wanted())
+		return;
+	report_bytes(settings.transports[stream->attachment.transport].path, traffic - stream->attachment.reported);
+	stream->attachment.reported = traffic;
+}
+
+static void leave_link(struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+
+	stream_report(stream);
+	stream->bytes.link[TX] += epoch->mine.from;
+	stream->bytes.link[RX] += epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->consumed;
+	stream_notify(stream); /* while the futex in the link's memory is still there */
+	stream->link = NULL;
+	stream->row->transport = (struct transport){ 0 };
+	transport_close(link);
+}
+
+static void end(struct stream *stream)
+{
+	enum reason reason = epoch_final_reason(&stream->epoch);
+	bool next_transport = epoch_blames_transport(reason);
+
+	if (stream->enrolled)
+		loop_unwatch(stream->anchor.fd);
+	timers_end_probe(stream);
+	leave_peer(stream);
+	leave_link(stream);
+	store_relaxed(&stream->route[RX], ROUTE_KERNEL);
+	store_relaxed(&stream->route[TX], ROUTE_KERNEL);
+	stream->phase = PHASE_COLD;
+	stream_owner.disengage(stream);
+	share_set_ownership(&stream->share, OWNERSHIP_NONE, 0);
+	if (next_transport) {
+		stream->policy.failed_transports |= 1U << stream->attachment.transport;
+		stream->policy.transport_reason = reason;
+	}
+	if ((next_transport || reason == REASON_UPGRADING) && !stream->policy.pin && stream->enrolled) {
+		stream->phase = PHASE_SEEKING;
+		stream->kernel_calls &= ~CALLS_ENGAGED;
+		stream_explain(stream, reason);
+		stream_notify(stream);
+	} else {
+		if (clock_now() - stream->timers.began > LONG_STAY)
+			stream->policy.failures = 0;
+		stream_rest(stream, reason);
+	}
+	stream->epoch.urgency = URGENCY_NONE;
+}
+
+static uint64_t fingerprint(const struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	const uint8_t parts[] = { epoch->theirs.flags, epoch->tx,     epoch->rx,	 epoch->fate,
+				  epoch->urgency,      epoch->escape, epoch->error != 0, epoch->done.detached };
+	uint64_t all = 0;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(parts); i++)
+		all = all << 8 | parts[i];
+	return all;
+}
+
+/* Shows the program's calls, and those that wait, where the epoch stands. */
+static void show_state(struct stream *stream)
+{
+	struct link_view view = link_view(stream->link);
+	enum route rx = epoch_route(&stream->epoch, &view, RX);
+
+	if (rx == ROUTE_LINK && !stream_is_steady(stream, RX))
+		anchor_acknowledge(stream->anchor.fd);
+	store_relaxed(&stream->route[RX], rx);
+	store_relaxed(&stream->route[TX], epoch_route(&stream->epoch, &view, TX));
+	if (stream->attachment.fingerprint == fingerprint(stream))
+		return;
+	stream->attachment.fingerprint = fingerprint(stream);
+	stream_notify(stream);
+	if (stream->epoch.urgency)
+		stream_post(stream);
+}
+
+void stream_step(struct stream *stream)
+{
+	if (!stream_is_engaged(stream))
+		return;
+	/* A vfork child has other descriptors than the stream knows of. */
+	if (guard.vforked && stream->enrolled) {
+		stream_post(stream);
+		return;
+	}
+	/* In this order, no byte is seen on the link before the notice that says where it belongs. */
+	stream->link->ops->refresh_rx(stream->link);
+	fetch_notice(stream);
+
+	unsigned due = apply(stream, &(struct epoch_event){ .kind = EVENT_LOOK }), passed_over = 0;
+
+	while (due & ~passed_over) {
+		enum epoch_action action = __builtin_ctz(due & ~passed_over);
+		struct link_view view = link_view(stream->link);
+		struct epoch_event result = { .kind = EVENT_LOOK };
+
+		if (action == ACTION_END) {
+			end(stream);
+			return;
+		}
+		if (actions[action](stream, &view, &result))
+			due = apply(stream, &result);
+		else
+			passed_over |= 1U << action;
+	}
+	show_state(stream);
+}
+
+void stream_step_with(struct stream *stream, struct epoch_event event)
+{
+	if (!stream_is_engaged(stream))
+		return;
+	stream->link->ops->refresh_rx(stream->link);
+	fetch_notice(stream);
+	stream_record(stream, event);
+	stream_step(stream);
+}
+
+void stream_stop_waiting(struct stream *stream, struct epoch_event event)
+{
+	stream_step(stream);
+	if (!stream_is_engaged(stream))
+		return;
+	event.delivered = stream->attachment.peer && peer_will_hear(stream->attachment.peer);
+	stream_step_with(stream, event);
+}
+
+static enum reason obstacle_in_anchor(const struct stream *stream)
+{
+	/* shutdown(SHUT_RD) leaves the connection established, and may have been a relative's. */
+	if (!still_has_anchor(stream) || anchor_poll(stream->anchor.fd) & POLLRDHUP)
+		return REASON_CLOSED;
+	return anchor_has_rare_option(stream->anchor.fd) ? REASON_FEATURE : REASON_NONE;
+}
+
+enum reason stream_engage(struct stream *stream, struct peer *peer, struct link *link, unsigned transport)
+{
+	struct attachment *attachment = &stream->attachment;
+	enum reason why = obstacle_in_anchor(stream);
+
+	if (why)
+		return stream->policy.pin = why;
+	stream->epoch = epoch_new(link->ops->shared_offsets);
+	if (!share_set_ownership(&stream->share, stream->epoch.done.ownership, peer->who.pid))
+		return REASON_SHARED;
+	*attachment = (struct attachment){ .handle = peer_take_slot(peer, stream), .transport = transport };
+	if (!attachment->handle || loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source))
+		why = REASON_DESCRIPTORS;
+	else
+		why = stream_owner.engage(stream);
+	if (why) {
+		loop_unwatch(stream->anchor.fd);
+		if (attachment->handle)
+			peer_free_slot(peer, attachment->handle);
+		share_set_ownership(&stream->share, OWNERSHIP_NONE, 0);
+		return why;
+	}
+	attachment->peer = peer;
+	stream->timers = (struct stream_timers){ .began = clock_now() };
+	stream->timers.active_at = stream->timers.began;
+	stream->link = link;
+	stream->phase = PHASE_ENGAGED;
+	/* Before the options are read: a call that changes one afterwards sees the flag. */
+	stream->kernel_calls |= CALLS_ENGAGED;
+	stream_read_options(stream);
+	stream_notify(stream);
+	stream_post(stream);
+	return REASON_NONE;
+}
+
+void stream_accepted(struct stream *stream, uint64_t peer_handle)
+{
+	if (stream->attachment.peer_handle || !peer_handle)
+		return;
+	stream->attachment.peer_handle = peer_handle;
+	stream->timers.active_at = clock_now();
+	stream->attachment.fingerprint = 0;
+
+	uint32_t told = stream->epoch.done.flags;
+
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
+	/* The peer promises nothing until it knows that we could answer. */
+	if (stream_is_engaged(stream) && stream->epoch.done.flags == told)
+		stream_tell(stream);
+	stream_post(stream);
+}
+
+void stream_declined(struct stream *stream, unsigned reason)
+{
+	if (stream->epoch.contact != CONTACT_OFFERED)
+		return;
+	stream->attachment.peer_handle = 0;
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = reason });
+}
+
+void stream_hear(struct stream *stream, const struct notice *notice)
+{
+	if (!stream->attachment.peer_handle)
+		return;
+	if (stream->epoch.contact == CONTACT_OFFERED)
+		stream->timers.active_at = clock_now();
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_GREETED });
+	if (stream->link->ops->fetch_notice) {
+		stream_step(stream);
+		return;
+	}
+	stream_post(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = notice });
+}
+
+void stream_peer_died(struct stream *stream)
+{
+	/* Its last notice may say that it left in good order. */
+	stream_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });
+	if (stream_is_engaged(stream))
+		leave_peer(stream);
+}

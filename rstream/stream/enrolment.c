@@ -1,0 +1,224 @@
+#include "rstream/stream/enrolment.h"
+
+#include <linux/futex.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/actions.h"
+#include "rstream/stream/counters.h"
+#include "rstream/stream/dispatch.h"
+#include "rstream/stream/status_table.h"
+#include "rstream/stream/timers.h"
+#include "rstream/stream/upgrade.h"
+#include "rstream/wait/service.h"
+
+static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
+
+static struct stream *streams;
+static int relatives_fd = -1;
+static _Atomic uint32_t settled; /* a futex */
+
+static void list(struct stream *stream)
+{
+	stream->next = streams;
+	stream->back = &streams;
+	if (stream->next)
+		stream->next->back = &stream->next;
+	streams = stream;
+}
+
+static void withdraw(struct stream *stream)
+{
+	*stream->back = stream->next;
+	if (stream->next)
+		stream->next->back = stream->back;
+	stream->back = NULL;
+	stream->enrolled = false;
+	if (stream_is_engaged(stream))
+		loop_unwatch(stream->anchor.fd);
+	service_drop();
+}
+
+static bool needs_service(const struct stream *stream)
+{
+	return stream->phase == PHASE_SEEKING ||
+	       (stream_is_engaged(stream) &&
+		(stream->attachment.peer || !service_is_stopping() || !epoch_is_settled(&stream->epoch)));
+}
+
+static void stop_stream(struct stream *stream)
+{
+	stream_hand_back(stream, service_stop_reason(), URGENCY_QUIET);
+	if (service_is_abandoning() && needs_service(stream))
+		stream_stop_waiting(stream,
+				    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = service_stop_reason() });
+}
+
+static void attend(struct stream *stream)
+{
+	lock(&stream->lock);
+	uint64_t now = clock_now(), due = NEVER;
+
+	if (!stream->enrolled) {
+		unlock(&stream->lock);
+		return;
+	}
+	if (!stream->back)
+		list(stream);
+	if (service_is_stopping())
+		stop_stream(stream);
+	if (stream_is_engaged(stream))
+		due = timers_attend(stream, now);
+	if (stream->phase == PHASE_SEEKING)
+		due = upgrade_attend(stream, now);
+	if (stream->phase != PHASE_SEEKING)
+		upgrade_end_search(stream);
+	/* A posted job still points here, and will come by again. */
+	if (!needs_service(stream) && !stream->job.posted) {
+		withdraw(stream);
+		due = NEVER;
+	}
+	loop_schedule(&stream->timer, due);
+	stream_unlock(stream);
+}
+
+static void on_stream_job(struct job *job)
+{
+	attend(container_of(job, struct stream, job));
+}
+
+static void on_stream_timer(struct timer *timer)
+{
+	struct stream *stream = container_of(timer, struct stream, timer);
+
+	lock(&stream->lock);
+	uint64_t due = timers_skip_idle(stream, clock_now());
+
+	unlock(&stream->lock);
+	if (due)
+		loop_schedule(timer, due);
+	else
+		attend(stream);
+}
+
+static void on_anchor(struct source *source, uint32_t events)
+{
+	struct stream *stream = container_of(source, struct stream, source);
+
+	lock(&stream->lock);
+	if (stream_is_engaged(stream))
+		timers_anchor(stream, events);
+	stream_unlock(stream);
+}
+
+static void on_link_change(struct link_owner *owner)
+{
+	struct stream *stream = container_of(owner, struct stream, link_owner);
+
+	lock(&stream->lock);
+	if (link_needs_progress(stream->link)) {
+		stream->link->ops->refresh_rx(stream->link);
+		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_LINK ||
+		    stream->route[TX] != ROUTE_LINK)
+			stream_step(stream);
+		stream_wake(stream);
+	}
+	stream_unlock(stream);
+}
+
+void enrolment_add(struct stream *stream)
+{
+	if (!stream->enrolled) {
+		stream->job.run = on_stream_job;
+		stream->timer.fire = on_stream_timer;
+		stream->source.ready = on_anchor;
+		stream->link_owner.changed = on_link_change;
+		stream->enrolled = true;
+		service_hold();
+	}
+	stream_post(stream);
+}
+
+static void attend_all(void)
+{
+	for (struct stream *stream = streams, *next; stream; stream = next) {
+		next = stream->next;
+		attend(stream);
+	}
+}
+
+/* A relative has begun to use a socket that it shares with us. */
+static void on_relative(struct source *source, uint32_t events)
+{
+	char byte;
+
+	(void)source, (void)events;
+	for (int i = 0; i < 64 && sys(read, relatives_fd, &byte, 1) >= 0; i++)
+		continue;
+	for (struct stream *stream = streams; stream; stream = stream->next) {
+		lock(&stream->lock);
+		if (share_is_contested(&stream->share))
+			stream_post(stream);
+		unlock(&stream->lock);
+	}
+}
+
+static void settle_closed(struct job *job)
+{
+	(void)job;
+	for (struct stream *stream = streams; stream; stream = stream->next) {
+		lock(&stream->lock);
+		if (stream->closed && stream_is_engaged(stream))
+			stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = true });
+		unlock(&stream->lock);
+	}
+	settled = true;
+	sys(futex, &settled, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+static struct job settling = { .run = settle_closed };
+
+void enrolment_settle_closed(void)
+{
+	struct timespec patience = clock_timespec(SETTLE_PATIENCE);
+
+	settled = false;
+	if (service_post(&settling))
+		sys(futex, &settled, FUTEX_WAIT_PRIVATE, false, &patience);
+}
+
+static bool listen_to_relatives(void)
+{
+	static struct source source = { on_relative };
+
+	relatives_fd = share_listen();
+	return !loop_watch(relatives_fd, EPOLLIN, &source);
+}
+
+static void on_close(void)
+{
+	hidden_close(&relatives_fd);
+	counters_forget();
+}
+
+void enrolment_start(const struct stream_owner *owner)
+{
+	static struct service_client client = { .open = listen_to_relatives, .stop = attend_all, .close = on_close };
+
+	client.wanted = owner->service_wanted;
+	client.ended = owner->service_ended;
+	stream_owner = *owner;
+	service_client = &client;
+	peer_handlers = &dispatch_handlers;
+}
+
+void enrolment_forget(void)
+{
+	streams = NULL;
+	relatives_fd = -1;
+	settling.posted = false;
+	counters_forget();
+	status_table_forget();
+	service_forget();
+}

@@ -1,0 +1,190 @@
+#include "rstream/stream/fork_share.h"
+
+#include <errno.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/random.h"
+#include "rstream/base/sys.h"
+#include "rstream/peer/local.h"
+
+/* The cells of one fork. Each process unmaps them when it has closed the last of their files. */
+struct share_arena {
+	struct share_cell *cells;
+	size_t capacity, given, open;
+};
+
+struct lock share_lock;
+static struct pool arenas = POOL_OF(struct share_arena);
+static struct share_arena *newest;
+static _Atomic uint64_t our_name;
+static uint64_t pid_space;
+
+bool share_reserve(size_t cells)
+{
+	newest = cells ? pool_get(&arenas) : NULL;
+	if (!newest)
+		return !cells;
+	*newest = (struct share_arena){ .capacity = cells };
+	newest->cells = mmap(NULL, cells * sizeof(struct share_cell), PROT_READ | PROT_WRITE,
+			     MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	if (newest->cells != MAP_FAILED)
+		return true;
+	pool_put(&arenas, newest);
+	newest = NULL;
+	return false;
+}
+
+static void publish_ownership(const struct fork_share *share)
+{
+	struct share_cell *cell = share->cell;
+
+	if (share->ownership) {
+		cell->owner_name = our_name;
+		cell->pid_space = pid_space;
+		cell->owner = sys(getpid);
+		cell->peer = share->peer;
+	}
+	cell->ownership = share->ownership;
+	if (!share->ownership && cell->users > 1)
+		sys(futex, &cell->ownership, FUTEX_WAKE, INT32_MAX);
+}
+
+static void set_user(struct fork_share *share, bool user)
+{
+	if (share->cell && user != share->user)
+		share->cell->users += user ? 1 : -1;
+	share->user = user;
+}
+
+void share_share(struct fork_share *share, bool used)
+{
+	if (!share->cell && newest && newest->given < newest->capacity) {
+		share->cell = &newest->cells[newest->given++];
+		share->arena = newest;
+		share->user = false;
+		newest->open++;
+		publish_ownership(share);
+	}
+	set_user(share, used);
+}
+
+void share_note_birth(void)
+{
+	/* A parent in another PID namespace has no id in this one. */
+	if (sys(getppid) == 0)
+		pid_space = random_number();
+}
+
+static bool is_gone(int process)
+{
+	return process > 0 && sys(kill, process, 0) == -ESRCH;
+}
+
+static bool shares_process_ids(const struct share_cell *cell)
+{
+	return cell->pid_space == pid_space;
+}
+
+/* Asks the owner's service thread to look at its cells. False when there is no such thread any more. */
+static bool poke(const struct share_cell *cell)
+{
+	struct local_name name = local_process_name(cell->owner_name);
+	int fd = sys(socket, AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	long sent = sys(sendto, fd, "", 1, MSG_NOSIGNAL, &name.address, name.length);
+
+	if (fd >= 0)
+		sys(close, fd);
+	return sent != -ECONNREFUSED && !(shares_process_ids(cell) && is_gone(cell->owner));
+}
+
+bool share_claim(struct fork_share *share)
+{
+	struct share_cell *cell = share->cell;
+	struct timespec pause = clock_timespec(20 * MILLISECOND);
+	uint32_t ownership;
+
+	lock(&share_lock);
+	set_user(share, true);
+	unlock(&share_lock);
+	while (cell && !share->ownership && (ownership = cell->ownership)) {
+		if (poke(cell)) {
+			sys(futex, &cell->ownership, FUTEX_WAIT, ownership, &pause);
+			continue;
+		}
+		/* The owner's peer may be mending the stream past the counters, so it stays on the kernel. */
+		ownership = atomic_exchange(&cell->ownership, OWNERSHIP_NONE);
+		if (!ownership)
+			return true;
+		cell->pin = REASON_SHARED;
+		cell->orphaned = true;
+		return ownership == OWNERSHIP_SAFE && shares_process_ids(cell) && !is_gone(cell->peer);
+	}
+	return true;
+}
+
+void share_leave(struct fork_share *share)
+{
+	lock(&share_lock);
+	set_user(share, false);
+	unlock(&share_lock);
+}
+
+void share_drop(struct fork_share *share)
+{
+	if (!share->cell)
+		return;
+	lock(&share_lock);
+	set_user(share, false);
+	if (--share->arena->open == 0) {
+		munmap(share->arena->cells, share->arena->capacity * sizeof(struct share_cell));
+		pool_put(&arenas, share->arena);
+	}
+	share->cell = NULL;
+	unlock(&share_lock);
+}
+
+bool share_set_ownership(struct fork_share *share, enum ownership ownership, int peer)
+{
+	bool first = ownership && !share->ownership, taken = true;
+
+	if (ownership == share->ownership)
+		return true;
+	lock(&share_lock);
+	if (first && share->cell && (!share->user || share_is_contested(share))) {
+		unlock(&share_lock);
+		return false;
+	}
+	share->ownership = ownership;
+	share->peer = peer;
+	if (share->cell)
+		publish_ownership(share);
+	if (first && share_is_contested(share)) {
+		share->ownership = OWNERSHIP_NONE;
+		publish_ownership(share);
+		taken = false;
+	}
+	unlock(&share_lock);
+	return taken;
+}
+
+void share_pin(struct fork_share *share, enum reason reason)
+{
+	if (share->cell && !share->cell->pin)
+		share->cell->pin = reason;
+}
+
+int share_listen(void)
+{
+	our_name = random_number();
+
+	struct local_name name = local_process_name(our_name);
+	int fd = HIDDEN(sys(socket, AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+
+	if (fd >= 0 && sys(bind, fd, &name.address, name.length))
+		hidden_close(&fd);
+	return fd;
+}

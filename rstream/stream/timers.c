@@ -1,0 +1,356 @@
+#include "rstream/stream/timers.h"
+
+#include <errno.h>
+
+#include "rstream/base/log.h"
+#include "rstream/base/random.h"
+#include "rstream/peer/peer.h"
+#include "rstream/stream/actions.h"
+
+enum { STALLED_TICKS = 3, LOOKS_IN_USER_TIMEOUT = 16 };
+/* Credit on a fabric is lazy, so this much may only seem unread. No receive buffer is smaller. */
+enum { SEEMINGLY_UNREAD = 4096 };
+
+static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND, FABRIC_TICK = 250 * MILLISECOND;
+static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
+static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
+static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
+static const uint64_t PROBE_EVERY = 3 * SECOND, PROBE_TIME = 40 * MILLISECOND, SHORTEST_LOOK = 10 * MILLISECOND;
+
+static uint64_t leave(struct stream *stream, enum reason reason)
+{
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
+	return NEVER;
+}
+
+static bool is_greeted(const struct stream *stream)
+{
+	return stream->epoch.contact != CONTACT_OFFERED;
+}
+
+/* The next write brings the service thread back. */
+static uint64_t lie_dormant(struct stream *stream)
+{
+	stream->timers.dormant = true;
+	stream->used_at[TX] |= 1;
+	return NEVER;
+}
+
+void timers_starved(struct stream *stream)
+{
+	stream->waiting.room_edges++;
+	if (stream->timers.starved_since || !stream->link)
+		return;
+	stream->timers.starved_since = clock_now();
+	stream->timers.starved_acked = stream->link->acked;
+	stream_post(stream);
+}
+
+static uint64_t watch_setup(struct stream *stream, uint64_t now)
+{
+	bool greeted = is_greeted(stream);
+	uint64_t deadline = stream->timers.active_at + (greeted ? CONNECT_PATIENCE : OFFER_PATIENCE);
+
+	if (greeted && stream->link->state != LINK_CONNECTING)
+		return NEVER;
+	if (now < deadline)
+		return deadline;
+	return leave(stream, greeted ? REASON_LINK_FAILED : REASON_NO_PEER);
+}
+
+static uint64_t watch_window(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+	struct link *link = stream->link;
+
+	if (!timers->starved_since)
+		return NEVER;
+	if (now < timers->starved_since + FULL_WINDOW_PATIENCE)
+		return timers->starved_since + FULL_WINDOW_PATIENCE;
+	link->ops->refresh_tx(link);
+	if (stream->route[TX] != ROUTE_CAREFUL && link_is_roomy(link, link->written - link->acked)) {
+		timers->starved_since = 0;
+		return NEVER;
+	}
+	if (link->acked == timers->starved_acked)
+		return leave(stream, REASON_SLOW_READER);
+	timers->starved_since = now;
+	timers->starved_acked = link->acked;
+	return now + FULL_WINDOW_PATIENCE;
+}
+
+static uint64_t look_interval(const struct stream *stream, uint64_t longest)
+{
+	if (!stream->anchor.user_timeout)
+		return longest;
+	return least(most(stream->anchor.user_timeout / LOOKS_IN_USER_TIMEOUT, SHORTEST_LOOK), longest);
+}
+
+/* The writer says over the control channel how far it has come, and the reader checks that the link keeps up. */
+static uint64_t watch_fabric(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+	struct epoch *epoch = &stream->epoch;
+	struct link *link = stream->link;
+
+	if (!link_needs_progress(link) || !is_greeted(stream))
+		return NEVER;
+	if (now < timers->tick_at)
+		return timers->tick_at;
+
+	bool wrote = link->written != epoch->mine.written, behind = link->received < epoch->theirs.written;
+
+	link->ops->refresh_tx(link);
+	epoch->mine.written = link->written;
+	if (wrote && link->acked != link->written)
+		stream_tell(stream);
+	timers->stalled_ticks = behind && link->received == timers->arrived ? timers->stalled_ticks + 1 : 0;
+	timers->arrived = link->received;
+	if (timers->stalled_ticks > STALLED_TICKS)
+		return leave(stream, REASON_LINK_FAILED);
+	timers->tick_at = now + FABRIC_TICK;
+	return wrote || behind ? timers->tick_at : lie_dormant(stream);
+}
+
+/* Only the kernel can time a connection out, so bytes that wait go there early in a TCP_USER_TIMEOUT. */
+static uint64_t watch_delivery(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+	struct peer *peer = stream->attachment.peer;
+	struct link *link = stream->link;
+
+	if (!stream->anchor.user_timeout)
+		return NEVER;
+	if (now < timers->delivery_at)
+		return timers->delivery_at;
+	link->ops->refresh_tx(link);
+
+	uint64_t residue = link->written - link->acked;
+	bool stalled = timers->undelivered && link->acked == timers->delivery_acked;
+
+	if (stalled && residue > (link->tail ? 0 : SEEMINGLY_UNREAD))
+		return leave(stream, REASON_SLOW_READER);
+	if (stalled && peer && peer_is_unreachable(peer))
+		return leave(stream, REASON_LINK_FAILED);
+	timers->undelivered = residue;
+	timers->delivery_acked = link->acked;
+	timers->delivery_at = now + look_interval(stream, SECOND);
+	return residue ? timers->delivery_at : lie_dormant(stream);
+}
+
+void timers_end_probe(struct stream *stream)
+{
+	if (stream->timers.probing)
+		anchor_end_probe(stream->anchor.fd, &stream->timers.keepalive);
+	stream->timers.probing = false;
+}
+
+/* A stateful firewall remembers the anchor for as long as the link's traffic would have made it. */
+static uint64_t watch_firewall(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+	uint64_t traffic = stream->link->written + stream->link->received;
+	struct peer *peer = stream->attachment.peer;
+
+	if (stream->search.discovery.local)
+		return NEVER;
+	if (now < timers->probe_at)
+		return timers->probe_at;
+	if (!timers->probing && timers->probe_at && traffic != timers->probe_traffic && peer &&
+	    !peer_is_unreachable(peer)) {
+		anchor_begin_probe(stream->anchor.fd, &timers->keepalive);
+		timers->probing = true;
+		timers->probe_traffic = traffic;
+		return timers->probe_at = now + PROBE_TIME;
+	}
+	timers_end_probe(stream);
+	/* On a grid, so that all streams share the wake-ups. */
+	return timers->probe_at = (now / PROBE_EVERY + 1) * PROBE_EVERY;
+}
+
+static uint64_t traffic_of(const struct stream *stream)
+{
+	return stream->link->written + stream->link->consumed + stream->heat;
+}
+
+/* On a grid, so that all idle streams share one wake-up. */
+static uint64_t next_tick(uint64_t now)
+{
+	uint64_t tick = report_wanted() ? REPORT_TICK : least(IDLE_TICK, most(settings.idle * SECOND / 4, REPORT_TICK));
+
+	return (now / tick + 1) * tick;
+}
+
+static uint64_t watch_idleness(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+	uint64_t traffic = traffic_of(stream), limit = settings.idle * SECOND;
+
+	stream_report(stream);
+	if (traffic != timers->traffic && stream->link->state != LINK_CONNECTING) {
+		timers->traffic = traffic;
+		timers->active_at = now;
+	}
+	if (limit && now >= timers->active_at + limit)
+		stream_record(stream, (struct epoch_event){
+					      .kind = EVENT_LEAVE, .reason = REASON_IDLE, .urgency = URGENCY_QUIET });
+	return limit && !stream->epoch.urgency ? timers->active_at + limit : NEVER;
+}
+
+/* An anchor that has ended while the link's fate stays unknown: the peer is stuck, or lost its socket unawares. */
+static uint64_t watch_anchor(struct stream *stream, uint64_t now)
+{
+	const struct epoch *epoch = &stream->epoch;
+	uint64_t since = stream->timers.suspect_since;
+
+	if (!since || epoch->contact == CONTACT_LOST || epoch_knows_end(epoch))
+		return NEVER;
+	if (now < since + SUSPECT_PATIENCE)
+		return since + SUSPECT_PATIENCE;
+	if (epoch->urgency && anchor_poll(stream->anchor.fd) & POLLHUP &&
+	    anchor_state(stream->anchor.fd) == TCP_CLOSE && now > since + (epoch->shared_offsets ? 0 : LINGER))
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
+	else
+		leave(stream, REASON_CLOSED);
+	return now + SUSPECT_PATIENCE;
+}
+
+static uint64_t watch_churn(struct stream *stream, uint64_t now)
+{
+	struct stream_timers *timers = &stream->timers;
+
+	if (!settings.test_churn || !is_greeted(stream) || stream->link->state == LINK_CONNECTING)
+		return NEVER;
+	if (!timers->churn_at)
+		timers->churn_at = now + random_number() % (settings.test_churn * MICROSECOND);
+	return now < timers->churn_at ? timers->churn_at : leave(stream, REASON_REQUESTED);
+}
+
+/* Nobody waits for a closed stream unless a relative has begun to use it. */
+static uint64_t patience_of(struct stream *stream)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	if (stream->closed && !share_is_contested(&stream->share))
+		return LINGER;
+	return peer && peer->silent ? SILENT_PEER_PATIENCE : OVERDUE_AFTER;
+}
+
+uint64_t timers_overdue(struct stream *stream, uint64_t now)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	if (stream->epoch.urgency != URGENCY_FORCED || stream->epoch.escape)
+		return NEVER;
+	stream->timers.forced_since = stream->timers.forced_since ?: now;
+
+	uint64_t due = stream->timers.forced_since + patience_of(stream);
+
+	if (now < due) {
+		stream_step(stream);
+		return due;
+	}
+	if (peer)
+		peer->silent = true;
+	stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_OVERDUE });
+	return now + SUSPECT_PATIENCE;
+}
+
+static uint64_t watch_leaving(struct stream *stream, uint64_t now)
+{
+	uint64_t due = timers_overdue(stream, now);
+
+	/* For its heirs, a closed stream that has escaped is watched no longer than it would have lingered. */
+	if (stream_is_engaged(stream) && stream->closed && stream->epoch.escape == ESCAPE_EXACT) {
+		due = stream->timers.forced_since + LINGER;
+		if (now >= due)
+			stream_stop_waiting(stream,
+					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+	}
+	return stream->attachment.replay_refused ? now + REPLAY_RETRY : due;
+}
+
+static uint64_t watch_stay(struct stream *stream, uint64_t now)
+{
+	static uint64_t (*const watches[])(struct stream *, uint64_t) = {
+		watch_setup, watch_window, watch_fabric, watch_delivery, watch_firewall, watch_churn,
+	};
+	uint64_t due = NEVER;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(watches); i++)
+		due = least(due, watches[i](stream, now));
+	return due;
+}
+
+uint64_t timers_attend(struct stream *stream, uint64_t now)
+{
+	uint64_t due = NEVER;
+
+	if (share_is_contested(&stream->share))
+		stream_hand_back(stream, REASON_SHARED, URGENCY_FORCED);
+	else if (stream_owner.is_contested(stream))
+		stream_hand_back(stream, REASON_EPOLL, URGENCY_FORCED);
+	else
+		stream_step(stream);
+	if (!stream_is_engaged(stream))
+		return NEVER;
+	if (!stream->epoch.urgency)
+		due = watch_stay(stream, now);
+	if (stream->epoch.urgency)
+		timers_end_probe(stream);
+
+	bool ticking = stream->epoch.urgency < URGENCY_QUIET;
+
+	if (ticking)
+		due = least(due, watch_idleness(stream, now));
+	due = least(due, watch_anchor(stream, now));
+	stream_step(stream);
+	if (stream_is_engaged(stream))
+		due = least(due, watch_leaving(stream, now));
+	if (!stream_is_engaged(stream))
+		return NEVER;
+	stream->timers.calm_until = due;
+	return least(due, ticking ? next_tick(now) : NEVER);
+}
+
+uint64_t timers_skip_idle(const struct stream *stream, uint64_t now)
+{
+	const struct stream_timers *timers = &stream->timers;
+
+	if (!stream_is_engaged(stream) || stream->epoch.urgency || now >= timers->calm_until ||
+	    traffic_of(stream) != timers->traffic)
+		return 0;
+	return least(timers->calm_until, next_tick(now));
+}
+
+/* A keep-alive or TCP_USER_TIMEOUT has fired: the peer is out of reach, so there is no notice to wait for. */
+static void take_timeout(struct stream *stream)
+{
+	if (!anchor_unread(stream->anchor.fd) || stream->route[RX] == ROUTE_KERNEL) {
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_TIMED_OUT });
+		return;
+	}
+	stream_save_error(stream, -ETIMEDOUT);
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
+}
+
+void timers_anchor(struct stream *stream, uint32_t events)
+{
+	/* The event may be left over from an earlier socket in this place, so the anchor is asked again. */
+	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR))
+		events = anchor_poll(stream->anchor.fd);
+	if (events & (POLLRDHUP | POLLHUP | POLLERR) && !stream->timers.suspect_since) {
+		stream->timers.suspect_since = clock_now();
+		stream_post(stream);
+	}
+	if (events & POLLHUP && !epoch_knows_end(&stream->epoch) && anchor_has_timed_out(stream->anchor.fd))
+		take_timeout(stream);
+	stream_step(stream);
+	if (stream_is_engaged(stream) && events & (POLLHUP | POLLERR))
+		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
+	if (!stream_is_engaged(stream))
+		return;
+	/* What the anchor says of a direction that is steady on the link is no news to anybody. */
+	if ((!stream_is_steady(stream, RX) && events & ~POLLOUT) || (!stream_is_steady(stream, TX) && events & POLLOUT))
+		stream_notify(stream);
+}

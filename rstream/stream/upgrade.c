@@ -1,0 +1,340 @@
+#include "rstream/stream/upgrade.h"
+
+#include <string.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/log.h"
+#include "rstream/link/transport.h"
+#include "rstream/peer/local.h"
+#include "rstream/stream/actions.h"
+#include "rstream/wait/progress.h"
+
+enum { MOST_DOUBLINGS = 11 };
+
+static const uint64_t FIRST_RETRY = 2 * MILLISECOND, UNANSWERED_AFTER = 250 * MILLISECOND;
+static const uint64_t QUIET_AFTER = 2 * SECOND, REQUIRED_WITHIN = 3 * SECOND;
+
+static bool is_usable(const struct stream *stream, unsigned index)
+{
+	return !(stream->policy.failed_transports >> index & 1) &&
+	       (stream->search.discovery.local || transport_can_leave_host(&settings.transports[index]));
+}
+
+static bool may_leave_host(void)
+{
+	for (unsigned i = 0; i < settings.transport_count; i++)
+		if (transport_can_leave_host(&settings.transports[i]))
+			return true;
+	return false;
+}
+
+static uint32_t largest_window(const struct stream *stream)
+{
+	return least(least(local_window(), anchor_fitting_window(stream->anchor.fd)),
+		     stream->policy.largest_window ?: LINK_WINDOW);
+}
+
+static struct message message_about(const struct stream *stream, enum message_type type)
+{
+	const struct discovery *search = &stream->search.discovery;
+	struct message message = { .type = type, .bytes = { 0 } };
+
+	memcpy(message.local, &search->tuple.local, sizeof message.local);
+	memcpy(message.peer, &search->tuple.peer, sizeof message.peer);
+	message.local_port = search->tuple.local_port;
+	message.peer_port = search->tuple.peer_port;
+	message.inode = search->local ? stream->anchor.inode : 0;
+	message.features = FEATURES;
+	return message;
+}
+
+static void ask(struct stream *stream, struct peer *peer)
+{
+	struct message seek = message_about(stream, MESSAGE_SEEK);
+
+	seek.from = stream->anchor.connector;
+	seek.number = largest_window(stream);
+	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
+		if (is_usable(stream, i))
+			seek.transports[listed++] = transport_code(&settings.transports[i]);
+	if (peer_is_clear(peer))
+		peer_send(peer, &seek);
+}
+
+static struct stream *stream_of(struct discovery *search)
+{
+	return container_of(search, struct stream, search.discovery);
+}
+
+static void on_found(struct discovery *search, struct peer *peer)
+{
+	struct stream *stream = stream_of(search);
+
+	lock(&stream->lock);
+	if (stream->phase == PHASE_SEEKING)
+		ask(stream, peer);
+	unlock(&stream->lock);
+}
+
+static enum reason begin_search(struct stream *stream, uint64_t now)
+{
+	if (!anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
+		return REASON_CLOSED;
+	stream->policy.pin = settings_exclude(&stream->anchor.tuple);
+	if (stream->policy.pin)
+		return stream->policy.pin;
+	discovery_begin(&stream->search.discovery, &stream->anchor.tuple, stream->anchor.connector, on_found);
+	stream->search.began = stream->search.active_at = now;
+	stream->search.heat = 0;
+	return REASON_NONE;
+}
+
+static bool has_searched_enough(struct search *search, uint64_t heat, uint64_t now)
+{
+	if (search->heat != heat) {
+		search->heat = heat;
+		search->active_at = now;
+	}
+	return settings.require ? now - search->began > REQUIRED_WITHIN : now - search->active_at > QUIET_AFTER;
+}
+
+/* Returns why the search should end, if it should. */
+static enum reason search_once(struct stream *stream, uint64_t now)
+{
+	struct search *search = &stream->search;
+	struct peer *peers[DISCOVERY_ASKS + 1];
+	int state = anchor_state(stream->anchor.fd);
+
+	if (state == TCP_SYN_SENT || state == TCP_SYN_RECV)
+		return REASON_NONE;
+	if (state != TCP_ESTABLISHED)
+		return REASON_CLOSED;
+
+	enum reason end = search->discovery.listed ? REASON_NONE : begin_search(stream, now);
+
+	if (end)
+		return end;
+	if (has_searched_enough(search, stream->heat, now))
+		return search->discovery.blame;
+	end = discovery_attempt(&search->discovery, may_leave_host(), now, peers);
+	for (struct peer **peer = peers; *peer; peer++)
+		ask(stream, *peer);
+	if (now - search->began >= UNANSWERED_AFTER)
+		stream_explain(stream, search->discovery.blame);
+	return end;
+}
+
+uint64_t upgrade_attend(struct stream *stream, uint64_t now)
+{
+	struct search *search = &stream->search;
+
+	if (now < search->due)
+		return search->due;
+
+	enum reason end = search_once(stream, now);
+
+	if (end) {
+		stream_rest(stream, end);
+		return NEVER;
+	}
+	search->due = now + (FIRST_RETRY << least(search->retries++, MOST_DOUBLINGS));
+	return search->due;
+}
+
+void upgrade_end_search(struct stream *stream)
+{
+	stream->search.due = stream->search.retries = 0;
+	discovery_end(&stream->search.discovery);
+}
+
+static void rule_out(struct stream *stream, unsigned index, enum reason reason)
+{
+	stream->policy.failed_transports |= 1U << index;
+	stream->policy.transport_reason = reason;
+	log_trace(&stream->anchor.tuple, "not on %s: %s", path_name(settings.transports[index].path),
+		  reason_words(reason));
+}
+
+/* After the last transport, a later search starts again from the first. */
+static void give_up(struct stream *stream, enum reason why)
+{
+	if (why == REASON_NO_TRANSPORT && stream->policy.transport_reason)
+		why = stream->policy.transport_reason;
+	stream->policy.failed_transports = 0;
+	stream->policy.transport_reason = REASON_NONE;
+	if (stream->phase == PHASE_SEEKING)
+		stream_rest(stream, why);
+}
+
+/* Fills in the request for a link, once its transport is ready. */
+static enum reason prepare(struct stream *stream, unsigned index, uint32_t window, struct link_request *request)
+{
+	*request = (struct link_request){ &settings.transports[index], &stream->search.discovery.tuple, window,
+					  &stream->link_owner, &stream->policy.limits };
+	if (!transport_is_driven(request->transport))
+		return REASON_NONE;
+	unlock(&stream->lock);
+	enum reason why = progress_prepare(request->transport, request->anchor);
+
+	lock(&stream->lock);
+	return why || stream->phase == PHASE_SEEKING ? why : REASON_PEER_LEFT;
+}
+
+static enum reason engage(struct stream *stream, struct peer *peer, struct link *link, unsigned index)
+{
+	enum reason why = stream_engage(stream, peer, link, index);
+
+	if (link_needs_progress(link))
+		progress_link_opened();
+	if (why)
+		transport_close(link);
+	else
+		upgrade_end_search(stream);
+	return why;
+}
+
+static bool is_window(uint32_t window)
+{
+	return window >= LINK_SMALLEST_WINDOW && window <= LINK_WINDOW && !(window & (window - 1));
+}
+
+static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, uint32_t wish)
+{
+	struct message offer = message_about(stream, MESSAGE_OFFER);
+	struct link_request request;
+	enum reason why =
+		prepare(stream, index, least(largest_window(stream), is_window(wish) ? wish : LINK_WINDOW), &request);
+	int fd = -1;
+	struct link *link = why ? NULL : transport_offer(&request, &offer, &fd, &why);
+
+	if (link)
+		why = engage(stream, peer, link, index);
+	offer.from = stream->attachment.handle;
+	if (!why && fd < 0)
+		peer_send(peer, &offer);
+	else if (!why && !peer_send_with(peer, &offer, fd))
+		stream_declined(stream, REASON_UPGRADING);
+	hidden_close(&fd);
+	return why;
+}
+
+static bool is_listed(const struct message *seek, unsigned index)
+{
+	for (unsigned i = 0; i < MAX_TRANSPORTS; i++)
+		if (seek->transports[i] == transport_code(&settings.transports[index]))
+			return true;
+	return false;
+}
+
+static bool lacks_mailbox(const struct peer *peer)
+{
+	return !peer_is_remote(peer) && !peer->mailbox;
+}
+
+static void make_offer(struct stream *stream, struct peer *peer, const struct message *seek)
+{
+	enum reason why = REASON_NO_TRANSPORT;
+
+	if (!peer_is_clear(peer) || lacks_mailbox(peer))
+		return;
+	for (unsigned i = 0; i < settings.transport_count && why == REASON_NO_TRANSPORT; i++) {
+		if (!is_usable(stream, i) || !is_listed(seek, i))
+			continue;
+		why = offer_transport(stream, peer, i, seek->number);
+		if (epoch_blames_transport(why)) {
+			rule_out(stream, i, why);
+			why = REASON_NO_TRANSPORT;
+		}
+	}
+	if (!why)
+		return;
+
+	struct message refusal = message_about(stream, MESSAGE_REFUSE);
+
+	give_up(stream, why);
+	refusal.reason = stream->policy.reason;
+	peer_send(peer, &refusal);
+}
+
+void upgrade_decline(struct peer *peer, const struct message *message, enum reason reason)
+{
+	peer_send(peer,
+		  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = message->from, .bytes = { 0 } });
+}
+
+static enum reason accept_link(struct stream *stream, struct peer *peer, const struct message *offer, int fd,
+			       unsigned index)
+{
+	struct link_request request;
+
+	if (!is_window(offer->number) || !offer->from || lacks_mailbox(peer))
+		return REASON_PEER_BROKEN;
+	if (peer->deaf)
+		return REASON_DESCRIPTORS;
+	if (index == settings.transport_count || !is_usable(stream, index))
+		return REASON_NO_TRANSPORT;
+
+	enum reason why = prepare(stream, index, offer->number, &request);
+	struct link *link = why ? NULL : transport_accept(&request, offer, fd, &why);
+
+	return link ? engage(stream, peer, link, index) : why;
+}
+
+static void take_offer(struct stream *stream, struct peer *peer, const struct message *offer, int fd)
+{
+	unsigned index = 0;
+
+	while (index < settings.transport_count && transport_code(&settings.transports[index]) != offer->transport)
+		index++;
+
+	enum reason why = accept_link(stream, peer, offer, fd, index);
+
+	if (!why) {
+		stream->attachment.peer_handle = offer->from;
+		peer_send(peer, &(struct message){ .type = MESSAGE_ACCEPT,
+						   .to = offer->from,
+						   .from = stream->attachment.handle,
+						   .bytes = { 0 } });
+		return;
+	}
+	upgrade_decline(peer, offer, why);
+	if (epoch_blames_transport(why))
+		rule_out(stream, index, why);
+	else
+		give_up(stream, why);
+}
+
+static struct stream *lock_seeking_stream(struct peer *peer, const struct message *message)
+{
+	for (struct discovery *search = NULL; (search = discovery_find(peer, message, search));) {
+		struct stream *stream = stream_of(search);
+
+		lock(&stream->lock);
+		if (stream->phase == PHASE_SEEKING)
+			return stream;
+		unlock(&stream->lock);
+	}
+	return NULL;
+}
+
+void upgrade_hear(struct peer *peer, const struct message *message, int fd)
+{
+	struct stream *stream = lock_seeking_stream(peer, message);
+
+	peer->features = message->features;
+	if (!stream) {
+		if (message->type == MESSAGE_OFFER)
+			upgrade_decline(peer, message, REASON_UPGRADING);
+		return;
+	}
+	if (message->type == MESSAGE_OFFER)
+		take_offer(stream, peer, message, fd);
+	else if (message->type == MESSAGE_REFUSE)
+		give_up(stream, epoch_peers_reason(message->reason));
+	else if (stream->anchor.connector)
+		make_offer(stream, peer, message);
+	else
+		ask(stream, peer);
+	stream_unlock(stream);
+}

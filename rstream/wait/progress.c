@@ -1,0 +1,208 @@
+#include "rstream/wait/progress.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/loop.h"
+#include "rstream/base/sys.h"
+#include "rstream/link/fabric/fabric.h"
+
+enum { ROUNDS = 16 };
+
+static const uint64_t STANDBY = 2 * MILLISECOND;
+
+static void on_ready(struct source *source, uint32_t events);
+static void on_timer(struct timer *timer);
+static void on_job(struct job *job);
+
+struct lock progress_loading;
+static struct source source = { on_ready };
+static struct timer timer = { .fire = on_timer };
+static struct job job = { .run = on_job };
+static _Atomic int wait_fd = -1;
+static _Atomic unsigned sleepers, drivers;
+static _Atomic bool driven, armed, watched, rung;
+static int doorbell_fd = -1;
+static bool loaded;
+
+static void arm(void)
+{
+	if (!atomic_exchange(&armed, true))
+		loop_rewatch(wait_fd, EPOLLIN | EPOLLONESHOT, &source);
+}
+
+/* Left armed, this thread would be woken for each message, only to find that a caller has taken it. */
+static void disarm(void)
+{
+	if (!armed)
+		return;
+	loop_rewatch(wait_fd, EPOLLONESHOT, &source);
+	armed = false;
+}
+
+static void serve(void)
+{
+	uint64_t pause = 0;
+
+	if (wait_fd < 0)
+		return;
+	for (int round = 0; round < ROUNDS && !pause; round++) {
+		fabric_progress(true);
+		/* A caller that counts itself asleep after this load finds the descriptor unarmed, and arms it. */
+		if (atomic_exchange(&driven, false) && !sleepers) {
+			disarm();
+			pause = STANDBY;
+		} else {
+			pause = fabric_may_sleep();
+			if (pause)
+				arm();
+		}
+	}
+	loop_schedule(&timer, pause == NEVER ? NEVER : clock_now() + pause);
+}
+
+static void on_ready(struct source *unused, uint32_t events)
+{
+	(void)unused, (void)events;
+	armed = false;
+	serve();
+}
+
+static void on_timer(struct timer *unused)
+{
+	(void)unused;
+	serve();
+}
+
+static void on_job(struct job *unused)
+{
+	(void)unused;
+	serve();
+}
+
+enum reason progress_prepare(const struct transport *transport, const struct tuple *anchor)
+{
+	lock(&progress_loading);
+	enum reason why = fabric_prepare(transport, anchor);
+
+	unlock(&progress_loading);
+	loaded = true;
+	if (!why && wait_fd < 0) {
+		if (doorbell_fd < 0)
+			doorbell_fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+		if (doorbell_fd < 0 || loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
+			return REASON_DESCRIPTORS;
+		wait_fd = fabric_wait_fd();
+		armed = true;
+	}
+	return why;
+}
+
+void progress_link_opened(void)
+{
+	loop_post(&job);
+}
+
+/* Keeps the fabric and the loop open for a thread that holds no link itself. */
+static bool enter(void)
+{
+	drivers++;
+	if (transport_driven_links)
+		return true;
+	drivers--;
+	return false;
+}
+
+void progress_drive(void)
+{
+	if (!enter())
+		return;
+	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers)
+		loop_post(&job);
+	fabric_progress(false);
+	drivers--;
+}
+
+enum progress_duty progress_before_sleep(void)
+{
+	if (likely(!load_relaxed(&transport_driven_links)) || !enter())
+		return PROGRESS_NOBODY;
+	sleepers++;
+	driven = false;
+	if (fabric_may_sleep() == NEVER)
+		arm();
+	else
+		loop_post(&job);
+	drivers--;
+	return PROGRESS_SERVICE;
+}
+
+bool progress_claim_watch(struct pollfd *fabric)
+{
+	if (likely(!load_relaxed(&transport_driven_links)) || watched || !enter())
+		return false;
+
+	bool claimed = fabric_may_sleep() == NEVER && !atomic_exchange(&watched, true);
+
+	*fabric = (struct pollfd){ .fd = wait_fd, .events = POLLIN };
+	drivers--;
+	return claimed;
+}
+
+/* The watcher's own link keeps the doorbell open now, and its count among the drivers does until it wakes. */
+enum progress_duty progress_lend_doorbell(struct pollfd *doorbell)
+{
+	drivers++;
+	*doorbell = (struct pollfd){ .fd = doorbell_fd, .events = POLLIN };
+	return PROGRESS_WATCHER_WITH_DOORBELL;
+}
+
+void progress_ring(void)
+{
+	rung = sys(write, doorbell_fd, &(uint64_t){ 1 }, sizeof(uint64_t)) > 0;
+}
+
+void progress_after_sleep(enum progress_duty duty)
+{
+	if (duty == PROGRESS_WATCHER_WITH_DOORBELL && atomic_exchange(&rung, false))
+		sys(read, doorbell_fd, &(uint64_t){ 0 }, sizeof(uint64_t));
+	if (duty == PROGRESS_SERVICE)
+		sleepers--;
+	if (duty == PROGRESS_WATCHER_WITH_DOORBELL)
+		drivers--;
+	if (duty >= PROGRESS_WATCHER)
+		watched = false;
+}
+
+void progress_halt(void)
+{
+	if (transport_driven_links)
+		fabric_halt();
+}
+
+void progress_shut_down(void)
+{
+	while (drivers)
+		sys(nanosleep, &(struct timespec){ .tv_nsec = 100 * MICROSECOND }, NULL);
+	if (wait_fd >= 0)
+		loop_unwatch(wait_fd);
+	wait_fd = -1;
+	hidden_close(&doorbell_fd);
+	lock(&progress_loading);
+	if (loaded)
+		fabric_shut_down();
+	unlock(&progress_loading);
+	loaded = false;
+}
+
+void progress_forget(void)
+{
+	sleepers = drivers = 0;
+	wait_fd = doorbell_fd = -1;
+	watched = false;
+	loaded = false;
+	timer.slot = 0;
+	job.posted = false;
+}
