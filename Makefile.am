@@ -1,6 +1,6 @@
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) -I$(top_srcdir)/include $(FABRIC_CFLAGS) $(SODIUM_CFLAGS) $(CMOCKA_CFLAGS)
+AM_CPPFLAGS = -D_GNU_SOURCE $(CHECKS_CPPFLAGS) -I$(top_srcdir) -I$(top_srcdir)/include $(FABRIC_CFLAGS) $(SODIUM_CFLAGS) $(CMOCKA_CFLAGS)
 AM_CFLAGS = -std=gnu11 -Wall -Wextra -Wmissing-prototypes -Wstrict-prototypes -Wshadow -fvisibility=hidden \
 	$(WERROR_CFLAGS) $(SANITIZER_CFLAGS)
 
@@ -23,7 +23,8 @@ TEST_EXTENSIONS = .bats
 LOG_DRIVER = $(TAP_DRIVER)
 BATS_LOG_DRIVER = $(TAP_DRIVER)
 BATS_LOG_COMPILER = $(BATS) --tap
-AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZERS)' CMOCKA_MESSAGE_OUTPUT=TAP;
+AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZERS)' CHECKS='$(CHECKS)' \
+	 CMOCKA_MESSAGE_OUTPUT=TAP;
 
 include rstream/base/Makemodule.am
 include rstream/protocol/Makemodule.am

@@ -40,6 +40,11 @@ AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat compiler warni
 AS_IF([test "$enable_werror" = yes], [WERROR_CFLAGS=-Werror])
 AC_SUBST([WERROR_CFLAGS])
 
+AC_ARG_ENABLE([checks], [AS_HELP_STRING([--enable-checks], [add assertions and the test hooks; not for production])])
+AS_IF([test "$enable_checks" = yes], [CHECKS=1 CHECKS_CPPFLAGS=-DFABSOCK_CHECKS])
+AC_SUBST([CHECKS])
+AC_SUBST([CHECKS_CPPFLAGS])
+
 AC_ARG_ENABLE([sanitizers],
 	[AS_HELP_STRING([--enable-sanitizers@<:@=LIST@:>@], [build with -fsanitize=LIST (address,undefined)])])
 AS_CASE([$enable_sanitizers], [yes], [SANITIZERS=address,undefined], [no], [], [SANITIZERS=$enable_sanitizers])

@@ -10,7 +10,7 @@
 /* Higher numbers would only grow the kernel's table, which every fork copies. */
 enum { CEILING = 1 << 15, SHARE = 8, MARGIN = 8 };
 
-struct lock hidden_lock;
+struct lock hidden_lock = LOCK_OF(RANK_HIDDEN);
 static _Atomic uint64_t bitmap[CEILING / 64];
 static _Atomic bool ceded;
 static _Atomic int count, crowded_from = INT_MAX, crowded_until;
@@ -48,6 +48,7 @@ static int copy_high(int fd)
 
 int hidden_adopt(long fd)
 {
+	check_held(&hidden_lock);
 	if (fd < 0)
 		return fd;
 
@@ -80,6 +81,7 @@ static void drop(int fd)
 
 void hidden_cede(int fd)
 {
+	check_held(&hidden_lock);
 	if (!hidden_is(fd))
 		return;
 	unmark(fd);

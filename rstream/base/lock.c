@@ -8,6 +8,9 @@
 
 enum { SPINS = 50, HOLDERS = 256, STREAK_FOR_BIAS = 4096 };
 
+#ifdef FABSOCK_CHECKS
+THREAD_LOCAL uint32_t lock_ranks_held;
+#endif
 THREAD_LOCAL struct lock_holder *lock_holder;
 /* Never reused, so that a holder outlives its thread. Later threads do without. */
 static struct lock_holder holders[HOLDERS];

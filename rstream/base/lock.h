@@ -1,10 +1,40 @@
 /*
- * A mutex that needs no set-up and that a fork child resets by zeroing. It is taken only inside a guard (guard.h), so
- * no signal handler runs while one is held. The order of all locks is in rstream/stream/stream.h.
+ * A mutex that needs no set-up and that a fork child resets by assigning LOCK_OF. It is taken only inside a guard
+ * (guard.h), so no signal handler runs while one is held.
  */
 #pragma once
 
+#include "rstream/base/check.h"
 #include "rstream/base/common.h"
+
+/* A thread takes locks only in this order, one of each rank at most. A checked build holds it to that. */
+enum lock_rank {
+	RANK_SERVICE = -5, /* starting and ending the service thread */
+	RANK_LOADING, /* libfabric is being loaded, or a fork keeps that off */
+	RANK_OPENING, /* a transport is being opened */
+	RANK_HARVEST, /* the events of an epoll set */
+	RANK_PLACEHOLDER, /* a descriptor's entry, while the descriptor changes */
+	RANK_STREAM, /* is 0, so that zeroed memory has it */
+	RANK_SPARE_WAITERS,
+	RANK_WAITER_LIST,
+	RANK_WAITER,
+	RANK_PEER,
+	RANK_FABRIC, /* all of libfabric */
+	RANK_SET_DESCRIPTOR,
+	RANK_TABLE,
+	RANK_FORK_SHARE,
+	RANK_STATUS_TABLE,
+	RANK_SHARED_MEMORY,
+	RANK_HIDDEN,
+	RANK_POOL,
+};
+
+_Static_assert(RANK_STREAM == 0, "a zeroed lock is a stream's");
+
+#define LOCK_OF(order)                                                                                                 \
+	{                                                                                                              \
+		.rank = (order)                                                                                        \
+	}
 
 enum { LOCK_FREE, LOCK_HELD, LOCK_WANTED };
 
@@ -15,7 +45,8 @@ struct lock_holder {
 
 struct lock {
 	_Atomic uint32_t word;
-	uint32_t streak; /* how often in a row `regular` has asked for the bias */
+	int16_t rank;
+	uint16_t streak; /* how often in a row `regular` has asked for the bias */
 	struct lock_holder *regular, *_Atomic bias;
 };
 
@@ -31,18 +62,40 @@ bool lock_ask_bias(struct lock *self);
 void lock_allow_bias(void);
 void lock_forget_bias(void);
 
+#ifdef FABSOCK_CHECKS
+extern THREAD_LOCAL uint32_t lock_ranks_held;
+#define LOCK_RANKS_HELD lock_ranks_held
+#else
+#define LOCK_RANKS_HELD (*(uint32_t[]){ 0 })
+#endif
+
+static inline uint32_t lock_bit(int rank)
+{
+	return UINT32_C(1) << (rank - RANK_SERVICE);
+}
+
+#define check_held(self)                                                                                               \
+	check(LOCK_RANKS_HELD &lock_bit((self)->rank) &&                                                               \
+	      ((self)->word || (lock_holder && lock_holder->inside == (self))))
+#define check_none_held_from(rank) check(LOCK_RANKS_HELD < lock_bit(rank))
+
+/* Having no wait, it needs no place in the order. */
 static inline bool lock_try(struct lock *self)
 {
 	uint32_t expected = LOCK_FREE;
+	bool taken = atomic_compare_exchange_strong_explicit(&self->word, &expected, LOCK_HELD, memory_order_acquire,
+							     memory_order_relaxed);
 
-	return atomic_compare_exchange_strong_explicit(&self->word, &expected, LOCK_HELD, memory_order_acquire,
-						       memory_order_relaxed);
+	LOCK_RANKS_HELD |= taken ? lock_bit(self->rank) : 0;
+	return taken;
 }
 
 static inline void lock(struct lock *self)
 {
+	check_none_held_from(self->rank);
 	if (unlikely(!lock_try(self)))
 		lock_wait(self);
+	LOCK_RANKS_HELD |= lock_bit(self->rank);
 	if (unlikely(load_relaxed(&self->bias)))
 		lock_revoke(self);
 }
@@ -60,19 +113,24 @@ static inline bool lock_enter_biased(struct lock *self)
 		return false;
 	store_relaxed(&holder->inside, self);
 	atomic_signal_fence(memory_order_seq_cst);
-	if (likely(load_acquire(&self->bias) == holder))
+	if (likely(load_acquire(&self->bias) == holder)) {
+		LOCK_RANKS_HELD |= lock_bit(RANK_STREAM);
 		return true;
+	}
 	store_release(&holder->inside, NULL);
 	return false;
 }
 
 static inline void lock_leave_biased(void)
 {
+	LOCK_RANKS_HELD &= ~lock_bit(RANK_STREAM);
 	store_release(&lock_holder->inside, NULL);
 }
 
 static inline void unlock(struct lock *self)
 {
+	check_held(self);
+	LOCK_RANKS_HELD &= ~lock_bit(self->rank);
 	if (unlikely(atomic_exchange_explicit(&self->word, LOCK_FREE, memory_order_release) == LOCK_WANTED))
 		lock_wake(self);
 }

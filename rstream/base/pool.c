@@ -5,7 +5,7 @@
 
 enum { CACHE_LINE = 64, SLAB = 1 << 16, PAGE = 4096 };
 
-struct lock pool_lock;
+struct lock pool_lock = LOCK_OF(RANK_POOL);
 
 /* The free list runs behind the objects, so that putting one changes none of its fields. */
 static void **next_free(const struct pool *pool, void *object)

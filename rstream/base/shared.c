@@ -23,7 +23,8 @@ struct vacancies {
 	size_t count, size, turn;
 };
 
-static struct vacancies vacant_wholes, vacant_headers;
+static struct vacancies vacant_wholes = { .lock = LOCK_OF(RANK_SHARED_MEMORY) };
+static struct vacancies vacant_headers = { .lock = LOCK_OF(RANK_SHARED_MEMORY) };
 /* Only then is munlock called, which a service manager's filter may forbid. */
 static _Atomic bool unlocking;
 
@@ -179,5 +180,5 @@ void shared_stay_unlocked(void)
 
 void shared_forget(void)
 {
-	vacant_wholes = vacant_headers = (struct vacancies){ 0 };
+	vacant_wholes = vacant_headers = (struct vacancies){ .lock = LOCK_OF(RANK_SHARED_MEMORY) };
 }

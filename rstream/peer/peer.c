@@ -23,6 +23,7 @@ static _Atomic bool retiring;
 
 void peer_break(struct peer *peer)
 {
+	check_held(&peer->lock);
 	/* One that has ended may be freed at any moment, and must not be posted again. */
 	if (peer->channel.fd < 0)
 		return;
@@ -46,6 +47,7 @@ static long flush_doorbells(struct peer *peer)
 
 void peer_flush(struct peer *peer)
 {
+	check_held(&peer->lock);
 	if (peer->channel.fd < 0)
 		return;
 
@@ -272,6 +274,8 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 		hidden_close(&fd);
 		return NULL;
 	}
+	if (!peer->lock.rank)
+		peer->lock.rank = RANK_PEER;
 	lock(&peer->lock);
 	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
 	channel_open(&peer->channel, fd, session);

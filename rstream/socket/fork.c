@@ -202,7 +202,7 @@ void process_after_fork_in_child(void)
 	share_note_birth();
 	/* Half of libfabric is here, and no thread to finish it. */
 	if (amid_loading) {
-		progress_loading = (struct lock){ 0 };
+		progress_loading = (struct lock)LOCK_OF(RANK_LOADING);
 		service_forbid(REASON_NO_LIBFABRIC);
 	}
 	poll_forget();

@@ -48,7 +48,7 @@ struct round {
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
 
-static struct lock spare_lock;
+static struct lock spare_lock = LOCK_OF(RANK_SPARE_WAITERS);
 static struct pool spare_pool = POOL_OF(struct spare);
 static struct spare *spares;
 static struct scratch *scratches;
@@ -146,7 +146,7 @@ void poll_vacate(void)
 
 void poll_forget(void)
 {
-	spare_lock = (struct lock){ 0 };
+	spare_lock = (struct lock)LOCK_OF(RANK_SPARE_WAITERS);
 	spare_pool = (struct pool)POOL_OF(struct spare);
 	spares = NULL;
 	scratches = NULL;

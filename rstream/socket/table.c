@@ -17,7 +17,7 @@ static _Atomic int capacity = FIRST_CAPACITY;
 struct file *_Atomic *_Atomic table = first_entries;
 unsigned table_placeholders;
 _Atomic int table_end;
-struct lock table_lock;
+struct lock table_lock = LOCK_OF(RANK_TABLE);
 _Atomic bool table_open;
 
 static struct pool socks = POOL_OF(struct sock), placeholders = POOL_OF(struct sock);
@@ -179,7 +179,11 @@ static struct sock *make_placeholder(void)
 
 	if (!placeholder)
 		return NULL;
-	lock(&placeholder->stream.lock);
+	if (!placeholder->stream.lock.rank)
+		placeholder->stream.lock.rank = RANK_PLACEHOLDER;
+	/* Out of order, but whoever has a spare one only finds that it is stale, and waits for nothing. */
+	while (!lock_try(&placeholder->stream.lock))
+		sys(sched_yield);
 	placeholder->stream.kernel_calls = CALLS_SLOW;
 	placeholder->stream.busy_at = NEVER;
 	return placeholder;

@@ -25,6 +25,7 @@ static unsigned apply(struct stream *stream, const struct epoch_event *event)
 {
 	struct link_view view = link_view(stream->link);
 
+	check_held(&stream->lock);
 	return epoch_step(&stream->epoch, event, &view);
 }
 
@@ -65,6 +66,7 @@ void stream_tell(struct stream *stream)
 	struct attachment *attachment = &stream->attachment;
 	struct message message = { .type = MESSAGE_NOTICE, .to = attachment->peer_handle, .bytes = { 0 } };
 
+	check_held(&stream->lock);
 	message.notice = stream->epoch.mine;
 	if (stream->link->ops->post_notice)
 		stream->link->ops->post_notice(stream->link, &message.notice);
@@ -430,6 +432,7 @@ static void show_state(struct stream *stream)
 
 void stream_step(struct stream *stream)
 {
+	check_held(&stream->lock);
 	if (!stream_is_engaged(stream))
 		return;
 	/* A vfork child has other descriptors than the stream knows of. */
@@ -492,6 +495,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	struct attachment *attachment = &stream->attachment;
 	enum reason why = obstacle_in_anchor(stream);
 
+	check_held(&stream->lock);
 	if (why)
 		return stream->policy.pin = why;
 	stream->epoch = epoch_new(link->ops->shared_offsets);

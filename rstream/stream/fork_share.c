@@ -17,7 +17,7 @@ struct share_arena {
 	size_t capacity, given, open;
 };
 
-struct lock share_lock;
+struct lock share_lock = LOCK_OF(RANK_FORK_SHARE);
 static struct pool arenas = POOL_OF(struct share_arena);
 static struct share_arena *newest;
 static _Atomic uint64_t our_name;

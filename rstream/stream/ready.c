@@ -93,6 +93,7 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 {
 	unsigned ready = 0;
 
+	check_held(&stream->lock);
 	refresh(stream, events);
 	if (stream_is_steady(stream, RX) && link_unread(stream->link)) {
 		link_prefetch_unread(stream->link);
@@ -313,6 +314,7 @@ static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadli
 
 int ready_await(struct stream *stream, enum direction direction, uint64_t deadline)
 {
+	check_held(&stream->lock);
 	if (guard.interrupted)
 		return guard.interrupted == INTERRUPT_RESTART && deadline == NEVER ? -ERESTART : -EINTR;
 	if (deadline != NEVER && !clock_left(deadline))

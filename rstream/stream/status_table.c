@@ -18,7 +18,7 @@ static struct {
 	struct status_row *parts[PARTS];
 	int fd;
 	uint32_t mapped, taken, lowest_free;
-} table = { .fd = -1 };
+} table = { .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
 
 static struct status_row *row_at(uint32_t index)
 {
@@ -123,5 +123,5 @@ void status_table_fall_silent(void)
 
 void status_table_forget(void)
 {
-	table = (typeof(table)){ .fd = -1 };
+	table = (typeof(table)){ .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
 }

@@ -63,6 +63,7 @@ void stream_unlock(struct stream *stream)
 
 void stream_wake(struct stream *stream)
 {
+	check_held(&stream->lock);
 	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
 	if (stream->waiting.sleepers) {
 		sys(futex, &stream->sequence, FUTEX_WAKE_PRIVATE, INT32_MAX);
@@ -98,6 +99,7 @@ static bool has_sought_in_vain(const struct stream *stream)
 
 void stream_explain(struct stream *stream, enum reason reason)
 {
+	check_held(&stream->lock);
 	if (stream->policy.pin)
 		reason = stream->policy.pin;
 	/* The stream's end is not why it stayed on the kernel, if the peer had time to answer. */
@@ -135,8 +137,10 @@ void stream_rest(struct stream *stream, enum reason reason)
 {
 	uint64_t back_off = FIRST_BACK_OFF << least(stream->policy.failures++, MOST_DOUBLINGS);
 
+	check_held(&stream->lock);
 	stream->phase = PHASE_COLD;
-	stream->policy.retry_at = settings.test_churn || reason == REASON_IDLE ? 0 : clock_now() + back_off;
+	stream->policy.retry_at =
+		(CHECKED_BUILD && settings.test_churn) || reason == REASON_IDLE ? 0 : clock_now() + back_off;
 	stream->policy.wait_until = 0;
 	stream->kernel_calls &= ~(CALLS_ENGAGED | CALLS_AWAITED);
 	store_relaxed(&stream->busy_at, stream->policy.pin ? NEVER : stream->heat + settings.upgrade_after);
@@ -279,6 +283,7 @@ void stream_leave_kernel(struct stream *stream, enum direction direction, uint64
 
 void stream_claim(struct stream *stream)
 {
+	check_held(&stream->lock);
 	if (likely(!(load_relaxed(&stream->kernel_calls) & CALLS_UNCLAIMED)))
 		return;
 	/* The lock stays held, so that no other thread touches the anchor before the owner has left its link. */
@@ -289,6 +294,7 @@ void stream_claim(struct stream *stream)
 
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
 {
+	check_held(&stream->lock);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, reason);
 	if (!stream_is_engaged(stream))
@@ -389,6 +395,7 @@ void stream_move(struct stream *stream, int fd)
 {
 	bool watched = stream_is_engaged(stream) && stream->enrolled;
 
+	check_held(&stream->lock);
 	if (watched)
 		loop_unwatch(stream->anchor.fd);
 	stream->anchor.fd = fd;
@@ -457,6 +464,7 @@ static void finish_closing(struct stream *stream)
 
 void stream_close(struct stream *stream)
 {
+	check_held(&stream->lock);
 	stream->closed = true;
 	stream->waiting.closed_in_call =
 		CALLS_IN_KERNEL(stream->kernel_calls, RX) || CALLS_IN_KERNEL(stream->kernel_calls, TX);
@@ -480,6 +488,7 @@ void stream_close(struct stream *stream)
 
 void stream_let_go(struct stream *stream)
 {
+	check_held(&stream->lock);
 	if (--stream->waiting.holds == 0 && stream->waiting.closing_later) {
 		stream->waiting.closing_later = false;
 		finish_closing(stream);

@@ -219,7 +219,7 @@ static uint64_t watch_churn(struct stream *stream, uint64_t now)
 {
 	struct stream_timers *timers = &stream->timers;
 
-	if (!settings.test_churn || !is_greeted(stream) || stream->link->state == LINK_CONNECTING)
+	if (!CHECKED_BUILD || !settings.test_churn || !is_greeted(stream) || stream->link->state == LINK_CONNECTING)
 		return NEVER;
 	if (!timers->churn_at)
 		timers->churn_at = now + random_number() % (settings.test_churn * MICROSECOND);
@@ -286,6 +286,7 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 {
 	uint64_t due = NEVER;
 
+	check_held(&stream->lock);
 	if (share_is_contested(&stream->share))
 		stream_hand_back(stream, REASON_SHARED, URGENCY_FORCED);
 	else if (stream_owner.is_contested(stream))
@@ -336,6 +337,7 @@ static void take_timeout(struct stream *stream)
 
 void timers_anchor(struct stream *stream, uint32_t events)
 {
+	check_held(&stream->lock);
 	/* The event may be left over from an earlier socket in this place, so the anchor is asked again. */
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR))
 		events = anchor_poll(stream->anchor.fd);

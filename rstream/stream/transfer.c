@@ -427,6 +427,7 @@ static int persist(struct stream *stream, struct transfer *transfer)
 
 long transfer_run(struct stream *stream, struct transfer *transfer)
 {
+	check_held(&stream->lock);
 	stream->waiting.holds++;
 	if (unlikely(load_relaxed(&stream->kernel_calls) & CALLS_AWAITED))
 		stream_await_upgrade(stream, transfer->direction);

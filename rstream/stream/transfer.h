@@ -36,6 +36,9 @@ static inline void transfer_account(struct stream *stream, enum direction direct
 {
 	_Atomic uint64_t *counter = direction == TX ? &stream->row->fast_sent : &stream->row->fast_received;
 
+	check_held(&stream->lock);
+	check(stream->link->written - stream->link->acked <= stream->link->window &&
+	      link_unread(stream->link) <= stream->link->window);
 	store_relaxed(counter, load_relaxed(counter) + bytes);
 	if (unlikely(stream->link->doorbells_due))
 		stream_ring_peer(stream);

@@ -17,7 +17,7 @@ static void on_ready(struct source *source, uint32_t events);
 static void on_timer(struct timer *timer);
 static void on_job(struct job *job);
 
-struct lock progress_loading;
+struct lock progress_loading = LOCK_OF(RANK_LOADING);
 static struct source source = { on_ready };
 static struct timer timer = { .fire = on_timer };
 static struct job job = { .run = on_job };
@@ -117,6 +117,7 @@ static bool enter(void)
 
 void progress_drive(void)
 {
+	check_none_held_from(RANK_PLACEHOLDER);
 	if (!enter())
 		return;
 	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers)

@@ -31,7 +31,7 @@ static struct {
 	_Atomic unsigned users; /* those that have acquired it */
 	_Atomic unsigned suspensions;
 	_Atomic enum reason stop_reason, ban;
-} service;
+} service = { .lock = LOCK_OF(RANK_SERVICE) };
 
 const struct service_client *service_client;
 static struct job nudge = { .run = on_nudge };
@@ -362,7 +362,7 @@ void service_forget(void)
 {
 	bool ran = service_has_run();
 
-	service = (typeof(service)){ .ban = service.ban };
+	service = (typeof(service)){ .lock = LOCK_OF(RANK_SERVICE), .ban = service.ban };
 	lock_forget_bias();
 	waiters_forget();
 	if (!ran)

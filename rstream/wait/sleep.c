@@ -24,6 +24,7 @@ static void on_cancel(void *pointer)
 
 long sleep_on_duty(const long call[7], uint64_t deadline, enum progress_duty duty, void (*undo)(void *), void *argument)
 {
+	check_none_held_from(RANK_SERVICE);
 	struct cancellation cancellation = { undo, argument, duty };
 	volatile long result = -EINTR;
 	int type;

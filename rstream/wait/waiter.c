@@ -7,12 +7,12 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 
-static struct lock list_lock;
+static struct lock list_lock = LOCK_OF(RANK_WAITER_LIST);
 static struct waiter *open_waiters;
 
 void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool))
 {
-	*waiter = (struct waiter){ .fd = -1, .adopt = adopt };
+	*waiter = (struct waiter){ .lock = LOCK_OF(RANK_WAITER), .fd = -1, .adopt = adopt };
 }
 
 static int adopt(struct waiter *waiter, int fd)
@@ -294,6 +294,6 @@ void waiters_close_descriptors(void)
 
 void waiters_forget(void)
 {
-	list_lock = (struct lock){ 0 };
+	list_lock = (struct lock)LOCK_OF(RANK_WAITER_LIST);
 	open_waiters = NULL;
 }

@@ -144,11 +144,8 @@ static void send_message(struct fuzz_input *input)
 	if (how & ANY_BYTES)
 		fuzz_take(input, &message, sizeof message);
 	if (how & TRUE_NAME) {
-		struct message ours = { .bytes = { 0 } };
-
 		wire_name(&message, peer_anchor);
-		offer_list_transports(&stream, &ours);
-		message.transport = ours.transports[0];
+		message.transport = transport_code(&settings.transports[0]);
 	}
 	if (how & TRUE_HANDLE)
 		message.to = stream.attachment.handle;

@@ -44,7 +44,7 @@ static struct fabric {
 	int doorbell; /* in the wait set, for work that no provider knows of */
 	bool rung;
 	bool halted;
-} fabric = { .wait_set = -1, .doorbell = -1 };
+} fabric = { .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1, .doorbell = -1 };
 
 /* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
 static void enter_fabric(void)
@@ -223,7 +223,7 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 	}
 	port->transport = *transport;
 	port->local = local;
-	port->domain.trailing_send |= settings.test_iwarp;
+	port->domain.trailing_send |= CHECKED_BUILD && settings.test_iwarp;
 	enter_fabric();
 	port->next = fabric.ports;
 	fabric.ports = port;
@@ -493,6 +493,6 @@ void fabric_forget(void)
 		fabric.ports = port->next;
 		port->next = inherited;
 	}
-	fabric = (struct fabric){ .wait_set = -1, .doorbell = -1 };
+	fabric = (struct fabric){ .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1, .doorbell = -1 };
 	opener_forget();
 }

@@ -24,7 +24,7 @@ static struct refusal {
 } refusals[2 * MAX_TRANSPORTS];
 static unsigned refusal_count;
 
-static struct lock opening; /* taken with no other lock held */
+static struct lock opening = LOCK_OF(RANK_OPENING);
 static bool unusable, watching_exit;
 static bool used_devices;
 /* An open device is of no use in a child, which lacks its doorbell pages, or once the program has taken its number. */
@@ -164,6 +164,6 @@ void opener_forget(void)
 {
 	/* A libfabric that was half started has locks that nobody will release. */
 	unusable |= load_relaxed(&opening.word) != LOCK_FREE;
-	opening = (struct lock){ 0 };
+	opening = (struct lock)LOCK_OF(RANK_OPENING);
 	devices = used_devices ? DEVICES_STALE : DEVICES_OURS;
 }

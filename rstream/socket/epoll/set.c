@@ -20,6 +20,12 @@ static int adopt(struct waiter *waiter, int fd, bool wanted)
 	return result;
 }
 
+static void init_locks(struct set *set)
+{
+	set->harvest.rank = RANK_HARVEST;
+	set->descriptor_lock.rank = RANK_SET_DESCRIPTOR;
+}
+
 void set_add(int fd)
 {
 	struct set *set = table_reserve(fd) ? pool_get(&sets) : NULL;
@@ -28,6 +34,7 @@ void set_add(int fd)
 		table_remove_stale(fd);
 		return;
 	}
+	init_locks(set);
 	memset(&set->fd, 0, sizeof *set - offsetof(struct set, fd));
 	waiter_init(&set->waiter, adopt);
 	set->file.kind = KIND_SET;
@@ -227,6 +234,7 @@ void set_remove(int fd)
 void set_forget(struct set *set)
 {
 	set->harvest = set->descriptor_lock = (struct lock){ 0 };
+	init_locks(set);
 	waiter_init(&set->waiter, adopt);
 	set->detached = set->sleepers = 0;
 	set->inherited = set->unwaited = set->made_elsewhere = true;
