@@ -18,7 +18,8 @@
 
 /* The kernel's tcp_info, as far as the counters that glibc's lacks. */
 struct counters {
-	uint8_t state, congestion, retransmits, probes, backoff, unused[115];
+	uint8_t state, congestion, retransmits, probes, backoff, unused[39];
+	uint32_t last_data_sent, unused_words[18];
 	uint64_t acked, received;
 };
 
@@ -306,11 +307,20 @@ uint32_t anchor_fitting_window(int fd)
 	return window;
 }
 
+/* A peer that keeps its window shut answers every probe, so only the bytes that it has left waiting tell. */
+static bool has_outwaited_window(int fd, const struct counters *now)
+{
+	uint64_t timeout = anchor_user_timeout(fd);
+
+	return timeout && now->last_data_sent * MILLISECOND >= timeout / 2 && anchor_unsent(fd);
+}
+
 bool anchor_has_timed_out(int fd)
 {
 	struct counters now = counters(fd);
 
-	return now.state == TCP_CLOSE && (now.retransmits || now.probes || now.backoff);
+	return now.state == TCP_CLOSE &&
+	       (now.retransmits || now.probes || now.backoff || has_outwaited_window(fd, &now));
 }
 
 bool anchor_is_retransmitting(int fd)
