@@ -97,6 +97,33 @@ void process_suspend(enum reason reason, bool vacate)
 		PROCESS_GUARDED(suspend(reason, vacate));
 }
 
+static void force(struct stream *stream, uint64_t reason)
+{
+	stream_hand_back(stream, reason, URGENCY_FORCED);
+}
+
+static void await_release(struct stream *stream, uint64_t deadline)
+{
+	stream_await_release(stream, deadline);
+}
+
+static void bequeath(void)
+{
+	service_pause(REASON_SHARED);
+	if (service_has_run()) {
+		for_each_stream(force, REASON_SHARED);
+		for_each_stream(await_release, NEVER);
+	}
+	service_suspend(REASON_SHARED, clock_now() + EXIT_PATIENCE, STOP_OR_ABANDON);
+	service_resume();
+}
+
+void process_bequeath(void)
+{
+	if (is_active() && !table_in_vfork_child())
+		PROCESS_GUARDED(bequeath());
+}
+
 static void take_back(struct stream *stream, uint64_t unused)
 {
 	bool only_for_exec = !stream->policy.forced_before_exec && !stream->share.cell;

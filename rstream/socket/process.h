@@ -25,6 +25,8 @@ void process_escape_inheritable(void);
  */
 void process_suspend(enum reason reason, bool vacate);
 void process_resume(void);
+/* As process_suspend, for a process that is about to vanish unseen: its child needs every stream on the kernel. */
+void process_bequeath(void);
 /* Gives up every hidden descriptor, for now. */
 void process_vacate(void);
 /* Puts every stream, present and future, on the kernel. */
