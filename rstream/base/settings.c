@@ -223,6 +223,8 @@ static bool apply(const struct setting *setting, char *error, size_t size)
 		return false;
 	}
 	settings.log |= setting->path == settings.log_file;
+	settings.transport_named |= setting->read == read_transports;
+	settings.upgrade_after_named |= setting->number == &settings.upgrade_after;
 	return true;
 }
 
