@@ -91,11 +91,10 @@ bool peer_is_clear(struct peer *peer)
 
 bool peer_has_news(struct peer *peer)
 {
-	if (loop_is_this_thread())
-		return false;
 	lock(&peer->lock);
 	/* In this order, since the flag is set before a message leaves the socket. */
-	bool news = peer->channel.fd >= 0 && (anchor_unread(peer->channel.fd) || peer->receiving);
+	bool news = peer->channel.fd >= 0 &&
+		    (anchor_unread(peer->channel.fd) || (peer->receiving && !loop_is_this_thread()));
 
 	unlock(&peer->lock);
 	return news;

@@ -87,7 +87,7 @@ void peer_send(struct peer *peer, const struct message *message);
 bool peer_send_with(struct peer *peer, const struct message *message, int fd);
 /* Whether it can take another stream now. */
 bool peer_is_clear(struct peer *peer);
-/* Whether it has said something that is yet to be acted on. Never so for the service thread, which reads first. */
+/* Whether it has said something that is yet to be acted on. */
 bool peer_has_news(struct peer *peer);
 /* Whether its kernel has all that was sent, and it will read that before it replays. */
 bool peer_will_hear(struct peer *peer);

@@ -40,7 +40,7 @@ void process_daemonize(bool leaving)
 {
 	daemonizing = leaving;
 	if (leaving)
-		process_suspend(REASON_SHARED, false);
+		process_bequeath();
 	else
 		process_resume();
 }
