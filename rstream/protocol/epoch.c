@@ -104,10 +104,10 @@ static bool has_readers(const struct epoch *epoch)
 	return epoch->closing < CLOSING_ORDERLY;
 }
 
+/* Nothing will be replayed. Any replay, even just before a reset or an exit, must begin where the reader has said. */
 bool epoch_is_hurried(const struct epoch *epoch)
 {
-	return epoch->closing == CLOSING_ABRUPTLY || epoch->closing == CLOSING_AT_EXIT ||
-	       epoch->patience >= PATIENCE_UNWATCHED || epoch_is_broken(epoch);
+	return epoch_is_broken(epoch);
 }
 
 /* The anchor alone would tell the program something wrong, and no word from the peer can change that. */
@@ -211,16 +211,17 @@ static void take_frozen_rx(struct epoch *epoch, uint64_t from, const struct link
 static void take_frozen_tx(struct epoch *epoch, const struct link_view *link)
 {
 	bool reader_spoke = heard(epoch, NOTICE_STOP);
+	bool reader_died_silent = epoch->contact == CONTACT_LOST && !reader_spoke;
 
-	epoch->mine.from =
-		reader_spoke && !epoch->shared_offsets ? most(link->acked, epoch->theirs.consumed) : link->acked;
+	epoch->mine.from = link->acked;
+	if (reader_spoke && !epoch->shared_offsets)
+		epoch->mine.from = most(link->acked, epoch->theirs.consumed);
 	epoch->mine.to = link->written;
 	epoch->replayed = epoch->mine.from;
 	epoch->replay_end = epoch->mine.to + epoch->unpublished;
 	move_tx(epoch, TX_FROZEN, 0);
 	/* A dead reader on a fabric may have consumed any part of the residue, for an heir that reads on. */
-	if (epoch->mine.from != epoch->mine.to && !epoch->shared_offsets && epoch->contact == CONTACT_LOST &&
-	    !reader_spoke)
+	if (reader_died_silent && !epoch->shared_offsets && epoch->mine.from != epoch->mine.to)
 		doom(epoch, FATE_BROKEN);
 }
 
@@ -278,12 +279,13 @@ static void take_failed_exec(struct epoch *epoch, bool only_for_exec)
 		epoch->closing = CLOSING_NOT;
 	if (epoch->patience == PATIENCE_UNWATCHED)
 		epoch->patience = PATIENCE_OVER;
-	if (only_for_exec && epoch->urgency == URGENCY_FORCED && epoch->patience != PATIENCE_ABANDONED &&
-	    !epoch->closing) {
-		epoch->urgency = URGENCY_QUIET;
-		epoch->patience = PATIENCE_LEFT;
-		epoch->escape = ESCAPE_NONE;
-	}
+	if (!only_for_exec || epoch->urgency != URGENCY_FORCED)
+		return;
+	if (epoch->patience == PATIENCE_ABANDONED || epoch->closing)
+		return;
+	epoch->urgency = URGENCY_QUIET;
+	epoch->patience = PATIENCE_LEFT;
+	epoch->escape = ESCAPE_NONE;
 }
 
 static void take_result(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
@@ -485,6 +487,12 @@ static bool may_finish_rx(const struct epoch *epoch, const struct link_view *lin
 	}
 }
 
+/* A writer on a fabric hears of each byte that it need not replay, so that an escape can be exact. */
+static bool reports_consumption(const struct epoch *epoch)
+{
+	return !epoch->shared_offsets && epoch->rx < RX_BOUNDED;
+}
+
 static void advance_rx(struct epoch *epoch, const struct link_view *link)
 {
 	if (epoch->rx == RX_READY && heard(epoch, NOTICE_STARTED))
@@ -495,8 +503,7 @@ static void advance_rx(struct epoch *epoch, const struct link_view *link)
 		move_rx(epoch, RX_BOUNDED);
 	if (heard(epoch, NOTICE_HOLDING) && is_past_start(epoch) && !epoch->urgency)
 		epoch->mine.flags |= NOTICE_ARRIVED;
-	/* Before an escape, the writer hears of each byte that it need not replay. */
-	if (epoch->urgency && (!said(epoch, NOTICE_STOP) || (!epoch->shared_offsets && epoch->rx < RX_BOUNDED))) {
+	if (epoch->urgency && (!said(epoch, NOTICE_STOP) || reports_consumption(epoch))) {
 		epoch->mine.flags |= NOTICE_STOP;
 		epoch->mine.consumed = link->consumed;
 	}
@@ -551,16 +558,25 @@ static void advance(struct epoch *epoch, const struct link_view *link)
 
 /* Actions. */
 
+/* The anchor lacks bytes that only we can replay, or will repeat bytes that only we can discard. */
+static bool is_irreplaceable(const struct epoch *epoch, const struct link_view *link)
+{
+	bool has_residue = epoch->tx >= TX_FROZEN && epoch->mine.from != epoch->replay_end;
+	bool may_overlap = link->rx_frozen || (epoch->incoming.known && epoch->incoming.from != epoch->incoming.to);
+
+	return has_residue || (may_overlap && link->received);
+}
+
 enum ownership epoch_ownership(const struct epoch *epoch, const struct link_view *link)
 {
-	bool replaying = epoch->tx >= TX_FROZEN && epoch->mine.from != epoch->replay_end;
-	bool overlapping = link->rx_frozen || (epoch->incoming.known && epoch->incoming.from != epoch->incoming.to);
+	bool released = epoch->done.ownership == OWNERSHIP_NONE;
+	bool ready = !epoch_is_broken(epoch) && epoch->done.fence == epoch_wants_fence(epoch);
 
-	if (epoch->escape && !epoch_is_broken(epoch) && epoch->done.fence == epoch_wants_fence(epoch))
+	if (epoch->escape && (released || ready))
 		return OWNERSHIP_NONE;
-	if (epoch->done.ownership != OWNERSHIP_SAFE || replaying)
-		return epoch->done.ownership == OWNERSHIP_NONE && epoch->escape ? OWNERSHIP_NONE : OWNERSHIP_HAZARD;
-	return overlapping && link->received ? OWNERSHIP_HAZARD : OWNERSHIP_SAFE;
+	if (epoch->done.ownership == OWNERSHIP_SAFE && !is_irreplaceable(epoch, link))
+		return OWNERSHIP_SAFE;
+	return OWNERSHIP_HAZARD;
 }
 
 uint64_t epoch_landing(const struct epoch *epoch)
@@ -667,16 +683,24 @@ static bool must_reset(const struct epoch *epoch)
 	return epoch->patience >= PATIENCE_UNWATCHED && !epoch_is_tx_done(epoch);
 }
 
+/* The anchor alone tells the program all that is left to tell. */
+static bool is_rx_over(const struct epoch *epoch)
+{
+	if (epoch->error)
+		return false;
+	return epoch->fate == FATE_RESET || (epoch->rx == RX_DONE && !epoch_is_broken(epoch));
+}
+
 static bool may_end(const struct epoch *epoch, const struct link_view *link)
 {
 	if (!epoch_is_tx_done(epoch))
 		return false;
-	if ((epoch->fate == FATE_RESET || (epoch->rx == RX_DONE && !epoch_is_broken(epoch))) && !epoch->error)
+	if (is_rx_over(epoch))
 		return true;
 	if (has_readers(epoch))
 		return epoch->patience == PATIENCE_ABANDONED && epoch->escape && !is_stranded(epoch);
 	/* A closed anchor waits only to swallow bytes that the program has had, which would otherwise cause a reset. */
-	return !link->consumed || unread(link) || is_stranded(epoch) || epoch->patience;
+	return !link->consumed || has_link_bytes(epoch, link) || is_stranded(epoch) || epoch->patience;
 }
 
 static unsigned due(const struct epoch *epoch, const struct link_view *link)
@@ -749,14 +773,16 @@ static bool may_consume(const struct epoch *epoch, const struct link_view *link)
 struct read_plan epoch_plan(const struct epoch *epoch, const struct link_view *link)
 {
 	uint64_t position = anchor_position(epoch), overlap = epoch_overlap(epoch, link);
+	bool link_is_next = unread(link) && position <= link->consumed;
 
 	if (epoch->rx == RX_DONE || !heard(epoch, NOTICE_STARTED))
 		return (struct read_plan){ READ_ANCHOR, UINT64_MAX };
 	if (!is_past_start(epoch))
 		return (struct read_plan){ READ_ANCHOR, epoch->theirs.start - epoch->anchor_read };
-	if (unread(link) && position <= link->consumed)
-		return may_consume(epoch, link) ? (struct read_plan){ READ_LINK, unread(link) }
-						: (struct read_plan){ READ_NOTHING, 0 };
+	if (link_is_next && !may_consume(epoch, link))
+		return (struct read_plan){ READ_NOTHING, 0 };
+	if (link_is_next)
+		return (struct read_plan){ READ_LINK, unread(link) };
 	if (overlap)
 		return (struct read_plan){ READ_DISCARD, overlap };
 	if (epoch->rx >= RX_BOUNDED || position > link->consumed)
