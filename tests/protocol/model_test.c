@@ -9,23 +9,28 @@
 
 #include "tests/protocol/search.h"
 
-enum { RUNS = 12000, LONG_RUNS = 1000000, MOST_DISTURBANCES = 5 };
+enum { RUNS = 40000, LONG_RUNS = 1000000, MOST_DISTURBANCES = 5 };
 
 static const char *const names[MEDIA] = { "shm", "fabric", "trunk" };
 
 static const struct scenario small[] = {
 	{ MEDIUM_SHM, { 2, 1 }, .disturbances = 1, .crowded = true },
 	{ MEDIUM_SHM, { 2, 0 }, .disturbances = 1, .preemptions = 1 },
+	{ MEDIUM_SHM, { 4, 0 }, .disturbances = 2, .upgraded = true },
 	{ MEDIUM_FABRIC, { 2, 0 }, .disturbances = 1, .crowded = true },
-	{ MEDIUM_FABRIC, { 1, 1 }, .disturbances = 0, .preemptions = 2 },
+	{ MEDIUM_FABRIC, { 1, 1 }, .disturbances = 1, .preemptions = 1, .upgraded = true },
+	{ MEDIUM_FABRIC, { 1, 0 }, .disturbances = 2, .upgraded = true },
+	{ MEDIUM_TRUNK, { 1, 0, 1, 0 }, .upgraded = true },
 };
 
 static const struct scenario large[] = {
 	{ MEDIUM_SHM, { 3, 1 }, .disturbances = 1, .preemptions = 2, .crowded = true },
-	{ MEDIUM_SHM, { 2, 0 }, .disturbances = 2 },
+	{ MEDIUM_SHM, { 2, 1 }, .disturbances = 2, .preemptions = 1, .upgraded = true },
+	{ MEDIUM_SHM, { 1, 0 }, .disturbances = 3, .upgraded = true },
 	{ MEDIUM_FABRIC, { 2, 1 }, .disturbances = 1, .crowded = true },
-	{ MEDIUM_FABRIC, { 1, 0 }, .disturbances = 2 },
-	{ MEDIUM_TRUNK, { 1, 0, 1, 0 }, .disturbances = 0 },
+	{ MEDIUM_FABRIC, { 2, 0 }, .disturbances = 2, .upgraded = true },
+	{ MEDIUM_FABRIC, { 1, 0 }, .disturbances = 3, .upgraded = true },
+	{ MEDIUM_TRUNK, { 1, 0, 1, 0 }, .disturbances = 1, .upgraded = true },
 };
 
 static void on_failed_check(int signal)
@@ -47,6 +52,7 @@ static void follow_runs(enum medium medium, unsigned count)
 {
 	while (count--) {
 		scenario = (struct scenario){ .medium = medium, .crowded = search_random(2) };
+		scenario.upgraded = search_random(2);
 		scenario.disturbances = 1 + search_random(MOST_DISTURBANCES);
 		for (unsigned end = 0; end < end_count(); end++)
 			scenario.bytes[end] = search_random(MOST_BYTES + 1);

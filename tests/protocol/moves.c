@@ -7,19 +7,6 @@
 struct world world;
 struct scenario scenario;
 
-void world_begin(void)
-{
-	memset(&world, 0, sizeof world);
-	world.disturbances = scenario.disturbances;
-	world.preemptions = scenario.preemptions;
-	for (struct end *end = world.ends; end < world.ends + end_count(); end++) {
-		end->epoch = epoch_new(on_shm());
-		end->ownership = end->epoch.done.ownership;
-		end->engaged = true;
-	}
-	carrier_open();
-}
-
 static bool can_step(const struct end *end)
 {
 	return end->engaged && is_idle(end);
@@ -401,7 +388,7 @@ static bool can_be_mended(const struct end *end)
 
 static void lose_process(struct end *end)
 {
-	if (end->engaged && !can_be_mended(end))
+	if ((end->engaged && !can_be_mended(end)) || (end->stepping && end->socket.resets_on_close))
 		justify_reset(end);
 	/* The splice that took this byte from its pipe has not returned. */
 	if (end->epoch.unpublished && (end->epoch.tx < TX_FROZEN || end->epoch.replayed < end->epoch.replay_end))
@@ -525,6 +512,32 @@ static bool be_declined(struct end *end)
 	driver_let_go(peer);
 	peer->ownership = OWNERSHIP_NONE;
 	return step_with(end, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = REASON_NO_PROVIDER });
+}
+
+static void upgrade(void)
+{
+	for (unsigned round = 0; round < 3; round++) {
+		for (struct end *end = world.ends; end < world.ends + end_count(); end++) {
+			while (driver_act(end) || greet(end) || hear(end) || (look(end) && end->stepping))
+				continue;
+		}
+	}
+}
+
+void world_begin(void)
+{
+	memset(&world, 0, sizeof world);
+	world.disturbances = scenario.disturbances;
+	world.preemptions = scenario.preemptions;
+	for (struct end *end = world.ends; end < world.ends + end_count(); end++) {
+		end->epoch = epoch_new(on_shm());
+		end->ownership = end->epoch.done.ownership;
+		end->engaged = true;
+	}
+	carrier_open();
+	if (scenario.upgraded)
+		upgrade();
+	carrier_save();
 }
 
 // clang-format off

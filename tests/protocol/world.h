@@ -21,6 +21,7 @@ struct scenario {
 	uint8_t bytes[MOST_ENDS]; /* for each end to write */
 	uint8_t disturbances;
 	uint8_t preemptions; /* moves that may come between two actions of one step */
+	bool upgraded; /* it begins with both directions on the link */
 	bool crowded; /* a writer that starts with bytes in its anchor holds */
 };
 

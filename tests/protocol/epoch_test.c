@@ -1,0 +1,165 @@
+/* What the model checker's honest ends never do: a peer that lies, and the reasons that an epoch gives. */
+#include <errno.h>
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include "rstream/protocol/epoch.h"
+
+#include <cmocka.h>
+
+enum { START = 100, WRITTEN = 50, RECEIVED = 30, CONSUMED = 10, WINDOW = 64 };
+enum { UPGRADED = NOTICE_READY | NOTICE_STARTED, REPLAYING = UPGRADED | NOTICE_REPLAYING };
+
+static const struct link_view fresh = { .window = WINDOW, .state = LINK_UP };
+static const struct link_view busy = {
+	.written = WRITTEN, .received = RECEIVED, .consumed = CONSUMED, .window = WINDOW, .state = LINK_UP
+};
+
+static unsigned give(struct epoch *epoch, struct epoch_event event, const struct link_view *link)
+{
+	return epoch_apply(epoch, &event, link);
+}
+
+static unsigned hear(struct epoch *epoch, struct notice notice, const struct link_view *link)
+{
+	return give(epoch, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice }, link);
+}
+
+static struct epoch ready_epoch(bool shared_offsets)
+{
+	struct epoch epoch = epoch_new(shared_offsets);
+
+	give(&epoch, (struct epoch_event){ .kind = EVENT_GREETED }, &fresh);
+	give(&epoch, (struct epoch_event){ .kind = EVENT_READ_COUNTED, .count = START }, &fresh);
+	return epoch;
+}
+
+static struct epoch upgraded_epoch(bool shared_offsets)
+{
+	struct epoch epoch = ready_epoch(shared_offsets);
+
+	hear(&epoch, (struct notice){ UPGRADED, .start = START }, &fresh);
+	give(&epoch, (struct epoch_event){ .kind = EVENT_WRITTEN_COUNTED }, &fresh);
+	assert_int_equal(epoch_route(&epoch, &busy, RX), ROUTE_LINK);
+	assert_int_equal(epoch_route(&epoch, &busy, TX), ROUTE_LINK);
+	return epoch;
+}
+
+static void assert_distrusted(const struct epoch *epoch, unsigned due)
+{
+	assert_true(due & 1U << ACTION_RESET);
+	assert_false(due & 1U << ACTION_END);
+	assert_int_equal(epoch_final_reason(epoch), REASON_PEER_BROKEN);
+	assert_int_equal(epoch_route(epoch, &busy, RX), ROUTE_CAREFUL);
+	assert_int_equal(epoch_route(epoch, &busy, TX), ROUTE_CAREFUL);
+}
+
+static void a_false_notice_resets_the_stream(void **state)
+{
+	static const struct notice lies[] = {
+		{ UPGRADED | (NOTICE_ALL + 1), .start = START },
+		{ NOTICE_STARTED, .start = START },
+		{ UPGRADED, .start = START + 1 },
+		{ UPGRADED | NOTICE_STOP, .start = START, .consumed = WRITTEN + 1 },
+		{ UPGRADED | NOTICE_REPLAYED, .start = START },
+		{ REPLAYING, .start = START, .from = CONSUMED + 1, .to = RECEIVED },
+		{ REPLAYING, .start = START, .from = CONSUMED, .to = RECEIVED - 1 },
+		{ REPLAYING, .start = START, .from = CONSUMED, .to = CONSUMED + WINDOW + 1 },
+	};
+
+	(void)state;
+	for (size_t i = 0; i < 2 * ARRAY_LENGTH(lies); i++) {
+		struct epoch epoch = upgraded_epoch(i % 2);
+
+		assert_distrusted(&epoch, hear(&epoch, lies[i / 2], &busy));
+	}
+}
+
+static void the_widest_true_bounds_hold_and_may_not_change(void **state)
+{
+	struct notice notice = { REPLAYING, .start = START, .from = CONSUMED, .to = CONSUMED + WINDOW };
+	struct epoch epoch = upgraded_epoch(false);
+
+	(void)state;
+	hear(&epoch, notice, &busy);
+	assert_false(epoch_is_broken(&epoch));
+	notice.to--;
+	assert_distrusted(&epoch, hear(&epoch, notice, &busy));
+}
+
+static void a_writer_may_not_start_before_the_reader_is_ready(void **state)
+{
+	struct epoch epoch = epoch_new(false);
+
+	(void)state;
+	assert_distrusted(&epoch, hear(&epoch, (struct notice){ .flags = NOTICE_STARTED }, &fresh));
+}
+
+static void a_writer_that_never_started_has_no_replay(void **state)
+{
+	struct epoch epoch = ready_epoch(false);
+
+	(void)state;
+	assert_distrusted(&epoch, hear(&epoch, (struct notice){ NOTICE_REPLAYING, .to = 1 }, &fresh));
+}
+
+static void a_frozen_tail_may_not_pass_what_was_consumed(void **state)
+{
+	struct epoch epoch = upgraded_epoch(true);
+	struct epoch_event frozen = { .kind = EVENT_RX_FROZEN, .count = CONSUMED + 1 };
+
+	(void)state;
+	assert_distrusted(&epoch, give(&epoch, frozen, &busy));
+}
+
+static void a_corrupt_link_owes_the_program_a_reset(void **state)
+{
+	struct epoch epoch = upgraded_epoch(true);
+	struct link_view corrupt = busy;
+
+	(void)state;
+	corrupt.state = LINK_CORRUPT;
+	assert_distrusted(&epoch, give(&epoch, (struct epoch_event){ .kind = EVENT_LOOK }, &corrupt));
+	give(&epoch, (struct epoch_event){ .kind = EVENT_RESET }, &corrupt);
+	assert_int_equal(epoch.error, ECONNRESET);
+}
+
+static void a_failed_link_is_blamed_only_if_nothing_explains_it(void **state)
+{
+	struct epoch failed = upgraded_epoch(false), died, left;
+	struct link_view down = busy;
+
+	(void)state;
+	down.state = LINK_DOWN;
+	give(&failed, (struct epoch_event){ .kind = EVENT_LOOK }, &down);
+	died = left = failed;
+	give(&died, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED }, &down);
+	hear(&left, (struct notice){ UPGRADED | NOTICE_STOP, REASON_IDLE, .start = START }, &down);
+	assert_int_equal(epoch_final_reason(&failed), REASON_LINK_FAILED);
+	assert_int_equal(epoch_final_reason(&died), REASON_PEER_DIED);
+	assert_int_equal(epoch_final_reason(&left), REASON_IDLE);
+}
+
+static void a_reason_that_only_the_peer_has_is_not_ours(void **state)
+{
+	(void)state;
+	assert_int_equal(epoch_peers_reason(REASON_MEMLOCK), REASON_MEMLOCK);
+	assert_int_equal(epoch_peers_reason(REASON_EXEC), REASON_PEER_LEFT);
+	assert_int_equal(epoch_peers_reason(UINT32_MAX), REASON_PEER_LEFT);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(a_false_notice_resets_the_stream),
+		cmocka_unit_test(the_widest_true_bounds_hold_and_may_not_change),
+		cmocka_unit_test(a_writer_may_not_start_before_the_reader_is_ready),
+		cmocka_unit_test(a_writer_that_never_started_has_no_replay),
+		cmocka_unit_test(a_frozen_tail_may_not_pass_what_was_consumed),
+		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
+		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
+		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
