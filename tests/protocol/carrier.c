@@ -83,7 +83,7 @@ void carrier_save(void)
 		end->shared_words[0] = load_relaxed(&end->shm.tx->head);
 		end->shared_words[1] = load_relaxed(&end->shm.tx->tail);
 		for (unsigned word = 0; word <= SHM_NOTICE_TO; word++)
-			end->shared_words[2 + word] = load_relaxed(&end->shm.tx->board[word]);
+			end->shared_words[2 + word] = load_relaxed(&end->shm.tx->notice[word]);
 	}
 }
 
@@ -93,7 +93,7 @@ void carrier_restore(void)
 		store_relaxed(&end->shm.tx->head, end->shared_words[0]);
 		store_relaxed(&end->shm.tx->tail, end->shared_words[1]);
 		for (unsigned word = 0; word <= SHM_NOTICE_TO; word++)
-			store_relaxed(&end->shm.tx->board[word], end->shared_words[2 + word]);
+			store_relaxed(&end->shm.tx->notice[word], end->shared_words[2 + word]);
 	}
 }
 

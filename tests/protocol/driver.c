@@ -18,7 +18,7 @@ void driver_record(struct end *end, struct epoch_event event)
 	enum tx_state tx = epoch->tx;
 	enum rx_state rx = epoch->rx;
 
-	end->due = epoch_apply(epoch, &event, &view);
+	end->due = epoch_step(epoch, &event, &view);
 	coverage.events |= UINT64_C(1) << event.kind;
 	/* A freeze may be followed by another move at once. */
 	if (event.kind == EVENT_TX_FROZEN) {

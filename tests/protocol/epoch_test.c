@@ -17,7 +17,7 @@ static const struct link_view busy = {
 
 static unsigned give(struct epoch *epoch, struct epoch_event event, const struct link_view *link)
 {
-	return epoch_apply(epoch, &event, link);
+	return epoch_step(epoch, &event, link);
 }
 
 static unsigned hear(struct epoch *epoch, struct notice notice, const struct link_view *link)

@@ -516,12 +516,12 @@ static bool be_declined(struct end *end)
 
 static void upgrade(void)
 {
-	for (unsigned round = 0; round < 3; round++) {
-		for (struct end *end = world.ends; end < world.ends + end_count(); end++) {
-			while (driver_act(end) || greet(end) || hear(end) || (look(end) && end->stepping))
-				continue;
-		}
-	}
+	enum { ROUNDS = 12 };
+
+	for (unsigned round = 0; round < ROUNDS; round++)
+		for (struct end *end = world.ends; end < world.ends + end_count(); end++)
+			if (!driver_act(end) && !greet(end) && !hear(end))
+				look(end);
 }
 
 void world_begin(void)

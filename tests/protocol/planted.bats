@@ -10,7 +10,7 @@ compile() {
 setup_file() {
 	cd "$BATS_FILE_TMPDIR" || return
 	compile -c "$SOURCE"/tests/protocol/{carrier,driver,model_test,moves,search,tcp,transfer,verdict}.c \
-		"$SOURCE/rstream/link/shm.c"
+		"$SOURCE/rstream/link/shm/shm.c"
 }
 
 # objects MEDIUM COMPLAINT FUNCTION EDIT: applies the sed command EDIT within FUNCTION.
@@ -21,7 +21,7 @@ objects() {
 	sed "/^[a-z].* $3(/,/^}/ $4" "$core" >planted.c
 	run -1 cmp -s planted.c "$core"
 	compile planted.c "$BATS_FILE_TMPDIR"/*.o -o checker
-	run -1 ./checker "$1"
+	run -1 timeout 600 ./checker "$1"
 	[[ ${lines[1]} =~ ^"not ok - "($2)$ ]]
 }
 

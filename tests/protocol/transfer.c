@@ -79,9 +79,9 @@ static int explain_nothing(struct end *end, bool anchor_ended)
 	return over ? SOCKET_END : -EAGAIN;
 }
 
-/* Until the writer has started, only bytes that were in the anchor before a look at its board are sure to come first.
+/* Until the writer has started, only bytes that were in the anchor before a look at its notice are sure to come first.
  */
-static bool must_look_at_board(const struct epoch *epoch)
+static bool must_fetch_notice(const struct epoch *epoch)
 {
 	return on_shm() && !(epoch->theirs.flags & NOTICE_STARTED) && !epoch_knows_end(epoch) &&
 	       !epoch_is_broken(epoch);
@@ -95,7 +95,7 @@ static int read_carefully(struct end *end)
 	enum read_source source = epoch_plan(epoch, &view).source;
 	int result = -EAGAIN;
 
-	if (must_look_at_board(epoch)) {
+	if (must_fetch_notice(epoch)) {
 		source = socket_unread(end) ? READ_ANCHOR : READ_NOTHING;
 		if (link->ops->fetch_notice(link, epoch->theirs.flags, &(struct notice){ 0 }))
 			return -EAGAIN;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "rstream/link/shm.h"
+#include "rstream/link/shm/shm.h"
 #include "rstream/protocol/epoch.h"
 
 enum { WINDOW = 2, MOST_BYTES = 4, MOST_ENDS = 4, MOST_NOTICES = 12, MOST_FRAMES = 4 * MOST_BYTES };
