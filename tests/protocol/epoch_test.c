@@ -1,4 +1,4 @@
-/* What the model checker's honest ends never do: a peer that lies, and the reasons that an epoch gives. */
+/* What lies beyond the model checker: a peer that lies, and the reasons that an epoch gives. */
 #include <errno.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -124,6 +124,24 @@ static void a_corrupt_link_owes_the_program_a_reset(void **state)
 	assert_int_equal(epoch.error, ECONNRESET);
 }
 
+/* The reader may have escaped, counting on its notice. The model needs LONG=1 to come this far. */
+static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
+{
+	static const struct epoch_event ends[] = {
+		{ .kind = EVENT_CLOSE, .flag = true },
+		{ .kind = EVENT_EXIT },
+		{ .kind = EVENT_ABANDON, .reason = REASON_CLOSED },
+	};
+
+	(void)state;
+	for (size_t i = 0; i < ARRAY_LENGTH(ends); i++) {
+		struct epoch epoch = upgraded_epoch(false);
+
+		assert_true(give(&epoch, ends[i], &busy) & 1U << ACTION_FREEZE_TX);
+		assert_false(epoch_is_hurried(&epoch));
+	}
+}
+
 static void a_failed_link_is_blamed_only_if_nothing_explains_it(void **state)
 {
 	struct epoch failed = upgraded_epoch(false), died, left;
@@ -157,6 +175,7 @@ int main(void)
 		cmocka_unit_test(a_writer_that_never_started_has_no_replay),
 		cmocka_unit_test(a_frozen_tail_may_not_pass_what_was_consumed),
 		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
+		cmocka_unit_test(a_writer_hears_its_reader_before_even_its_last_replay),
 		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
 		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),
 	};

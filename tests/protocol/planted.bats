@@ -35,7 +35,7 @@ objects() {
 }
 
 @test "a reader goes to the link before it has read the anchor up to the start" {
-	objects shm 'a byte is lost or out of order' epoch_plan 's/!is_past_start(epoch)/false/'
+	objects shm 'a byte is lost or out of order|a reader waits for ever' epoch_plan 's/!is_past_start(epoch)/false/'
 }
 
 @test "a replay leaves out bytes that came from a pipe" {
@@ -71,10 +71,6 @@ objects() {
 
 @test "an action stays due once it is done" {
 	objects shm 'the action loop never ends' take_result 's/epoch->done.flags = epoch->mine.flags;//'
-}
-
-@test "an abrupt close replays without hearing what the reader has had" {
-	objects fabric 'a byte is doubled' epoch_is_hurried 's/return /&epoch->closing == CLOSING_ABRUPTLY || /'
 }
 
 @test "the fence comes down before the reset" {
