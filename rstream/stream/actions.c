@@ -15,6 +15,7 @@
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
 enum { MOST_QUEUED_AT_START = 16 << 10 };
+enum { FEWEST_BYTES_TOLD = 4096 };
 
 static const uint64_t LONG_STAY = 5 * SECOND;
 
@@ -276,9 +277,17 @@ static bool reset(struct stream *stream, const struct link_view *view, struct ep
 	return true;
 }
 
+/* A notice for each small read would fill a stopped peer's channel, and the last one could not be delivered. */
+static bool is_worth_telling(const struct epoch *epoch, const struct link_view *view)
+{
+	return epoch->done.flags != epoch->mine.flags || view->consumed == view->received ||
+	       epoch->mine.consumed - epoch->done.consumed >= FEWEST_BYTES_TOLD;
+}
+
 static bool tell(struct stream *stream, const struct link_view *view, struct epoch_event *result)
 {
-	(void)view;
+	if (!is_worth_telling(&stream->epoch, view))
+		return false;
 	stream_tell(stream);
 	result->kind = EVENT_TOLD;
 	return true;
@@ -478,6 +487,10 @@ void stream_stop_waiting(struct stream *stream, struct epoch_event event)
 	stream_step(stream);
 	if (!stream_is_engaged(stream))
 		return;
+	if (stream->epoch.done.consumed != stream->epoch.mine.consumed) {
+		stream_tell(stream);
+		stream_record(stream, (struct epoch_event){ .kind = EVENT_TOLD });
+	}
 	event.delivered = stream->attachment.peer && peer_will_hear(stream->attachment.peer);
 	stream_step_with(stream, event);
 }
