@@ -142,6 +142,17 @@ static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
 	}
 }
 
+static void a_failed_exec_does_not_undo_an_abandonment(void **state)
+{
+	struct epoch epoch = upgraded_epoch(true);
+
+	(void)state;
+	give(&epoch, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED }, &busy);
+	give(&epoch, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = true }, &busy);
+	assert_int_equal(epoch.urgency, URGENCY_FORCED);
+	assert_int_equal(epoch.patience, PATIENCE_ABANDONED);
+}
+
 static void a_failed_link_is_blamed_only_if_nothing_explains_it(void **state)
 {
 	struct epoch failed = upgraded_epoch(false), died, left;
@@ -176,6 +187,7 @@ int main(void)
 		cmocka_unit_test(a_frozen_tail_may_not_pass_what_was_consumed),
 		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
 		cmocka_unit_test(a_writer_hears_its_reader_before_even_its_last_replay),
+		cmocka_unit_test(a_failed_exec_does_not_undo_an_abandonment),
 		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
 		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),
 	};

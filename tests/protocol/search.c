@@ -54,7 +54,7 @@ static bool try_move(struct choice choice, const struct world *here)
 	if (!choice.move->make(choice.end))
 		return false;
 	carrier_save();
-	if (memcmp(here, &world, world_size()))
+	if (memcmp(here, &world, world_size()) != 0)
 		return true;
 	require(choice.move->make != driver_act, "the action loop never ends");
 	return false;

@@ -181,14 +181,12 @@ bool write_byte(struct end *end)
 
 	enum route route = route_of(end, TX);
 
-	if (route == ROUTE_KERNEL)
+	if (route == ROUTE_KERNEL || end->epoch.fate == FATE_RESET)
 		take_write_result(end, socket_send(end, end->written));
 	else if (route == ROUTE_LINK)
 		write_link(end, false);
-	else if (epoch_is_broken(&end->epoch) && end->epoch.fate != FATE_RESET)
-		driver_step_with(end, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 	else if (epoch_is_broken(&end->epoch))
-		take_write_result(end, socket_send(end, end->written));
+		driver_step_with(end, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 	else if (end->epoch.error)
 		take_write_result(end, take_error(end));
 	return true;
