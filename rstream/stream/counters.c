@@ -74,18 +74,31 @@ uint64_t counters_queued(struct stream *stream)
 	return most(link->written - link->acked, link->window / 2) - link->window / 2;
 }
 
-/* Bytes that only the link has carried. */
-static uint64_t link_bytes(struct stream *stream, enum direction direction)
+/* Bytes that only the link has carried to the peer. */
+static uint64_t sent_on_link(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
-	struct link *link = stream->link;
-	uint64_t past = stream->bytes.link[direction];
+	uint64_t past = stream->bytes.link[TX];
 
-	if (!link)
+	if (!stream->link)
 		return past;
-	if (direction == RX)
-		return past + (epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->received);
-	return past + (epoch->tx >= TX_FROZEN ? epoch->mine.from : link->written - counters_queued(stream));
+	return past + (epoch->tx >= TX_FROZEN ? epoch->mine.from : stream->link->written - counters_queued(stream));
+}
+
+/* Bytes that only the link has brought. A replay may reach the anchor ahead of its notice, or behind it. */
+static uint64_t received_on_link(const struct stream *stream, const uint8_t *info)
+{
+	const struct epoch *epoch = &stream->epoch;
+	uint64_t past = stream->bytes.link[RX], on_anchor;
+
+	if (!stream->link)
+		return past;
+	memcpy(&on_anchor, info + BYTES_RECEIVED, sizeof on_anchor);
+
+	uint64_t replayed = most(on_anchor, epoch->theirs.start) - epoch->theirs.start;
+	uint64_t ahead = most(stream->link->received, replayed) - replayed;
+
+	return past + most(ahead, epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : 0);
 }
 
 static uint64_t add(uint8_t *info, size_t offset, size_t size, uint64_t more, uint64_t lowest)
@@ -122,9 +135,9 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 		if (stream->link->received != known)
 			counters_note_use(stream, RX);
 	}
-	stream->bytes.shown[TX] = add(info, BYTES_ACKED, 8, link_bytes(stream, TX), stream->bytes.shown[TX]);
-	stream->bytes.shown[RX] = add(info, BYTES_RECEIVED, 8, link_bytes(stream, RX), stream->bytes.shown[RX]);
-	add(info, BYTES_SENT, 8, link_bytes(stream, TX), 0);
+	stream->bytes.shown[TX] = add(info, BYTES_ACKED, 8, sent_on_link(stream), stream->bytes.shown[TX]);
+	stream->bytes.shown[RX] = add(info, BYTES_RECEIVED, 8, received_on_link(stream, info), stream->bytes.shown[RX]);
+	add(info, BYTES_SENT, 8, sent_on_link(stream), 0);
 	add(info, BYTES_NOT_SENT, 4, counters_queued(stream), 0);
 	shorten_idle_time(info, LAST_DATA_SENT, stream->used_at[TX]);
 	shorten_idle_time(info, LAST_DATA_RECEIVED, stream->used_at[RX]);
