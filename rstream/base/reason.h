@@ -43,7 +43,11 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(PEER_LEFT, "peer-left", "the peer went back to kernel TCP; its own status says why")                         \
 	X(REQUESTED, "requested", "the program asked for kernel TCP")                                                  \
 	X(SIDE_PORT, "side-port", "the port for its rendezvous is taken, or all of FABSOCK_SIDE_PORTS are")            \
-	X(DIRECT, "direct", "the process can call libc past fabsock: it uses dlmopen, or libc's symbols are sealed")
+	X(DIRECT, "direct", "the process can call libc past fabsock: it uses dlmopen, or libc's symbols are sealed")   \
+	X(MEET_FOLDER, "meet-folder", "the folder of FABSOCK_MEET is missing, read-only or full")                      \
+	X(NOT_MET, "not-met", "nobody came to FABSOCK_MEET for it: the peer is a proxy, on another host, or not busy") \
+	X(NO_PROOF, "no-proof", "the kernel did not show its first packet, and there is no key to prove it with")      \
+	X(WRONG_PROOF, "wrong-proof", "the process that came to FABSOCK_MEET for it does not hold its other end")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

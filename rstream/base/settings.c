@@ -181,6 +181,7 @@ static const struct setting {
 	  .read = read_ports },
 	{ "FABSOCK_SIDE_PORTS", "one range of ports from 1 to 65535, such as 27000-27099", .read = read_side_ports },
 	{ "FABSOCK_KEY_FILE", PATH, .path = settings.key_file },
+	{ "FABSOCK_MEET", PATH, .path = settings.meet },
 	{ "FABSOCK_LOG_FILE", PATH, .path = settings.log_file },
 	{ "FABSOCK_LOG", SWITCH, .on = &settings.log },
 	/* Those from here on are not offered to someone who misspelt a name. */

@@ -37,6 +37,7 @@ struct settings {
 	uint64_t memory; /* FABSOCK_MEMORY, bytes of rings in this process; 4G */
 	bool require; /* FABSOCK_REQUIRE */
 	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; both 0 for any port */
+	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */
 	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
 	/* These two count only in a checked build. */
 	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */

@@ -8,6 +8,7 @@
 
 #include "rstream/base/sys.h"
 
+static void *library;
 static typeof(crypto_generichash_blake2b_salt_personal) *blake2b;
 static typeof(crypto_verify_16) *verify;
 
@@ -20,14 +21,18 @@ bool crypto_load(void)
 	static const char *const names[] = { "libsodium.so.26", "libsodium.so.23", "libsodium.so" };
 
 	for (size_t i = 0; i < ARRAY_LENGTH(names) && !(blake2b && verify); i++) {
-		void *library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
-
+		library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 		if (library) {
 			blake2b = dlsym(library, "crypto_generichash_blake2b_salt_personal");
 			verify = dlsym(library, "crypto_verify_16");
 		}
 	}
 	return blake2b && verify;
+}
+
+void *crypto_function(const char *name)
+{
+	return dlsym(library, name);
 }
 
 void crypto_hash(void *hash, size_t hash_size, const struct key *key, uint64_t salt, const void *data, size_t size)
