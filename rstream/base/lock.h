@@ -9,16 +9,19 @@
 
 /* A thread takes locks only in this order, one of each rank at most. A checked build holds it to that. */
 enum lock_rank {
-	RANK_SERVICE = -5, /* starting and ending the service thread */
+	RANK_SERVICE = -6, /* starting and ending the service thread */
 	RANK_LOADING, /* libfabric is being loaded, or a fork keeps that off */
 	RANK_OPENING, /* a transport is being opened */
 	RANK_HARVEST, /* the events of an epoll set */
+	RANK_TRUNK_RECEIVING,
 	RANK_PLACEHOLDER, /* a descriptor's entry, while the descriptor changes */
 	RANK_STREAM, /* is 0, so that zeroed memory has it */
 	RANK_SPARE_WAITERS,
 	RANK_WAITER_LIST,
 	RANK_WAITER,
 	RANK_PEER,
+	RANK_TRUNK_SENDING,
+	RANK_TRUNK,
 	RANK_FABRIC, /* all of libfabric */
 	RANK_SET_DESCRIPTOR,
 	RANK_TABLE,

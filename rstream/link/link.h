@@ -26,7 +26,10 @@ enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
 
 /* How a link tells of bytes, room or failure that a progress call has found. It must stay valid memory for good. */
 struct link_owner {
-	void (*changed)(struct link_owner *owner); /* with no lock held; the link may be closed by then */
+	struct lock *lock; /* what the owner holds in calls on its link; NULL if it has none */
+	void (*changed)(
+		struct link_owner *owner); /* with that lock, which it releases; the link may be closed by then */
+	struct link *on_trunk; /* the trunk's, under that lock */
 };
 
 struct link_request {
@@ -35,6 +38,7 @@ struct link_request {
 	uint32_t window;
 	struct link_owner *owner;
 	const struct queue_limits *limits; /* NULL for the default */
+	struct trunk_set *trunks; /* NULL if the link must have an endpoint of its own */
 };
 
 /* Among a link's doorbells, bit N is doorbell N of the peer's waiters, and this one stands for its futex. */
@@ -42,9 +46,10 @@ struct link_request {
 
 struct link {
 	const struct link_ops *ops;
-	/* The byte at an offset is at ring[(offset - origin) & (window - 1)]. Only the link moves an origin. */
+	/* The byte at an offset is at ring[(offset - origin) & (size - 1)]. Only the link changes any of these. */
 	uint8_t *tx_ring, *rx_ring;
 	uint64_t tx_origin, rx_origin;
+	uint32_t tx_size, rx_size; /* powers of two up to the window; 0 for no ring yet */
 	uint64_t written; /* moved by publish */
 	uint64_t acked; /* consumed by the peer's application, as far as is known; acked <= written <= acked + window */
 	uint64_t received; /* consumed <= received <= consumed + window */
@@ -62,11 +67,12 @@ struct link {
 	_Atomic uint32_t *futex, *peer_futex;
 };
 
-/* Those from `freeze_tx` on, and the words and futexes of the link, exist only with `shared_offsets`. */
+/* Those from `grow` on may be missing. From `seal_rx` on, they and the link's words exist with `shared_offsets`. */
 struct link_ops {
 	size_t piece; /* the most to copy between two commits, so that the peer can work meanwhile */
 	/* Both ends see the offsets themselves. Otherwise bytes arrive only while some thread drives the fabric. */
 	bool shared_offsets;
+	bool watches_itself; /* it goes down by itself when its bytes stop arriving */
 
 	/*
 	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False,
@@ -83,6 +89,11 @@ struct link_ops {
 	void (*refresh_rx)(struct link *link);
 	/* Frees the link, whatever its state. */
 	void (*close)(struct link *link);
+
+	/* Makes the outgoing ring hold so many more bytes, which the window allows. False without memory. */
+	bool (*grow)(struct link *link, size_t length);
+	/* Once both ends' handles are known, and before any byte. Idempotent. */
+	void (*address)(struct link *link, uint64_t own_handle, uint64_t peer_handle);
 
 	/* These are idempotent and need no reply. freeze_rx returns where the peer's residue begins, unchecked. */
 	void (*freeze_tx)(struct link *link);
@@ -138,16 +149,32 @@ static inline bool link_is_roomy(const struct link *link, uint64_t outstanding)
 	return link->window - outstanding >= link->window / 3;
 }
 
-/* Where the byte at an offset lies. *length is cut to what follows it before the ring wraps. */
-static inline uint8_t *link_span(const struct link *link, uint8_t *ring, uint64_t from_origin, size_t *length)
+/* Whether the outgoing ring, as it is, holds so many more bytes. */
+static inline bool link_holds(const struct link *link, size_t length)
 {
-	size_t at = from_origin & (link->window - 1);
+	return link->written - link->acked + length <= link->tx_size;
+}
 
-	*length = least(*length, link->window - at);
+static inline uint8_t *link_span(uint8_t *ring, size_t size, uint64_t from_origin, size_t *length)
+{
+	size_t at = from_origin & (size - 1);
+
+	*length = least(*length, size - at);
 	return ring + at;
+}
+
+/* Where the byte at an offset lies. *length is cut to what follows it before the ring wraps. */
+static inline uint8_t *link_tx_span(const struct link *link, uint64_t offset, size_t *length)
+{
+	return link_span(link->tx_ring, link->tx_size, offset - link->tx_origin, length);
+}
+
+static inline uint8_t *link_rx_span(const struct link *link, uint64_t offset, size_t *length)
+{
+	return link_span(link->rx_ring, link->rx_size, offset - link->rx_origin, length);
 }
 
 static inline void link_prefetch_unread(const struct link *link)
 {
-	__builtin_prefetch(link->rx_ring + ((link->consumed - link->rx_origin) & (link->window - 1)));
+	__builtin_prefetch(link->rx_ring + ((link->consumed - link->rx_origin) & (link->rx_size - 1)));
 }

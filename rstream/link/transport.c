@@ -4,11 +4,12 @@
 
 #include "rstream/base/pool.h"
 #include "rstream/base/shared.h"
+#include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/shm/shm.h"
 
 _Atomic unsigned transport_driven_links;
-static _Atomic uint64_t ring_memory;
+_Atomic uint64_t budget_used;
 static struct pool shm_links = POOL_OF(struct shm_link);
 
 /* FNV-1a, never 0. */
@@ -60,13 +61,19 @@ static struct link *map_shm(int fd, uint32_t window, int side, enum reason *why)
 static bool has_memory_for(const struct link_request *request, enum reason *why)
 {
 	*why = REASON_MEMORY;
-	return ring_memory + shm_size(request->window) <= settings.memory;
+	return budget_used + shm_size(request->window) <= settings.memory;
+}
+
+/* A link that grows counts its own. */
+static size_t fixed_memory(const struct link *link)
+{
+	return link->ops->grow ? 0 : shm_size(link->window);
 }
 
 static struct link *count(struct link *link)
 {
 	if (link) {
-		ring_memory += shm_size(link->window);
+		budget_used += fixed_memory(link);
 		transport_driven_links += link_needs_progress(link);
 	}
 	return link;
@@ -85,6 +92,8 @@ struct link *transport_offer(const struct link_request *request, struct message 
 		*fd = shared_create("fabsock-rings", shm_size(request->window));
 		return count(map_shm(*fd, request->window, 0, why));
 	}
+	if (request->trunks)
+		return count(trunk_offer(request, offer, why));
 
 	struct link *link = fabric_listen(request, &invitation, why);
 
@@ -100,19 +109,22 @@ struct link *transport_accept(const struct link_request *request, const struct m
 		return NULL;
 	if (request->transport->path == PATH_SHM)
 		return count(map_shm(fd, request->window, 1, why));
+	if (offer->trunk_shift && request->trunks)
+		return count(trunk_accept(request, offer, why));
 	return count(fabric_connect(request, &invitation, why));
 }
 
 void transport_close(struct link *link)
 {
-	ring_memory -= shm_size(link->window);
+	budget_give(fixed_memory(link));
 	transport_driven_links -= link_needs_progress(link);
 	link->ops->close(link);
 }
 
 void transport_forget(void)
 {
-	ring_memory = transport_driven_links = 0;
+	budget_used = transport_driven_links = 0;
 	shm_links = (struct pool)POOL_OF(struct shm_link);
+	trunk_forget();
 	fabric_forget();
 }

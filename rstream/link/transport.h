@@ -3,6 +3,7 @@
 
 #include "rstream/base/settings.h"
 #include "rstream/link/link.h"
+#include "rstream/link/trunk/trunk.h"
 #include "rstream/protocol/message.h"
 
 /* Open links that move only while a thread drives them. */
@@ -25,3 +26,20 @@ struct link *transport_accept(const struct link_request *request, const struct m
 void transport_close(struct link *link);
 /* In a fork child. */
 void transport_forget(void);
+
+/* Whether links, or what they ride on, still need the service thread. */
+static inline bool transport_is_in_use(void)
+{
+	return trunk_count;
+}
+
+/* Any thread: how many frames writes have left for transport_send_all, which a stream's lock does not hinder. */
+static inline unsigned transport_unsent(void)
+{
+	return trunk_unsent_frames;
+}
+
+static inline void transport_send_all(void)
+{
+	trunk_send_all();
+}

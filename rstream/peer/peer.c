@@ -195,6 +195,7 @@ static bool receive(struct peer *peer, unsigned limit)
 static void end(struct peer *peer)
 {
 	unlink_peer(peer);
+	trunk_set_close(&peer->trunks);
 	lock(&peer->lock);
 	loop_drop(&peer->channel.fd, &peer->source);
 	unlock(&peer->lock);
@@ -263,6 +264,11 @@ static void on_ready(struct source *source, uint32_t events)
 	peer->receiving = peer->silent = false;
 }
 
+static void tell_of_trunk(struct trunk_set *trunks, const struct message *message)
+{
+	peer_send(container_of(trunks, struct peer, trunks), message);
+}
+
 static struct peer *open_peer(int fd, struct remote_session *session)
 {
 	struct peer *peer = pool_get(&pool);
@@ -279,6 +285,7 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
 	channel_open(&peer->channel, fd, session);
 	peer->job.run = on_job;
+	peer->trunks.tell = tell_of_trunk;
 	peer->timer.fire = on_timer;
 	peer->source.ready = on_ready;
 	for (unsigned i = 0; i < PEER_DOORBELLS; i++)

@@ -10,6 +10,7 @@
 #include "rstream/base/limits.h"
 #include "rstream/base/lock.h"
 #include "rstream/base/loop.h"
+#include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
 
 struct slot {
@@ -42,6 +43,8 @@ struct peer {
 	struct ucred who; /* on this host */
 	struct tuple anchor; /* on another: of the stream that found it */
 	_Atomic uint32_t features;
+
+	struct trunk_set trunks;
 
 	struct slot *slots;
 	size_t slots_size;

@@ -8,7 +8,8 @@ enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
 
 enum {
 	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
-	FEATURES = FEATURE_HEARS_FIRST,
+	FEATURE_TRUNK = 1 << 1,
+	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK,
 };
 
 enum { FABRIC_TOKEN_SIZE = 16, FABRIC_ADDRESS_SIZE = 64 };
@@ -30,6 +31,8 @@ enum message_type {
 	MESSAGE_ACCEPT,
 	MESSAGE_DECLINE, /* to an offer or an accept: the link was never used */
 	MESSAGE_NOTICE,
+	MESSAGE_TRUNK, /* the trunk with this token has `from` bytes under way or delivered, or has ended for `reason`
+			*/
 	MESSAGE_TYPES,
 };
 
@@ -50,10 +53,12 @@ struct message {
 					struct fabric_invitation invitation;
 				};
 			};
-			uint8_t unused[3];
+			uint8_t trunk_shift; /* offer: 0, or the window of the trunk that the invitation is to */
+			uint8_t trunk_is_up, unused;
 			uint32_t features; /* of the sender */
 		};
 		struct notice notice;
+		uint8_t token[FABRIC_TOKEN_SIZE];
 		uint8_t bytes[MESSAGE_SIZE - 24];
 	};
 };

@@ -157,6 +157,8 @@ void process_before_fork(void)
 	if (!forking)
 		return;
 	guard_enter();
+	if (transport_unsent())
+		transport_send_all();
 	lock_for_fork();
 	share_files();
 	/* With no memory to tell each other what they do, neither process may leave the kernel. */

@@ -13,6 +13,7 @@
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/timers.h"
+#include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 
 enum { IOCTL_TYPE_SOCKET = 0x89 };
@@ -99,7 +100,7 @@ static long count_unread(struct stream *stream, long otherwise)
 
 	if (!stream_is_engaged(stream))
 		return otherwise;
-	if (link_needs_progress(stream->link)) {
+	if (link_needs_progress(stream->link) && batch_before_empty_call()) {
 		stream->waiting.holds++;
 		unlock(&stream->lock);
 		progress_run();

@@ -11,6 +11,7 @@
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
+#include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 #include "rstream/wait/spin.h"
@@ -411,7 +412,9 @@ long poll_run(struct poll_request *request)
 		guard_enter();
 		take_places(&round);
 		if (round.engaged) {
+			batch_before_wait();
 			result = serve(&round, &spun);
+			batch_after_wait(result);
 		} else {
 			request->served = false;
 			guard_leave();

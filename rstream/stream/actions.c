@@ -206,7 +206,7 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 	struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
 	size_t length = epoch->replay_end - epoch->replayed;
-	const uint8_t *bytes = link_span(link, link->tx_ring, epoch->replayed - link->tx_origin, &length);
+	const uint8_t *bytes = link_tx_span(link, epoch->replayed, &length);
 	long sent = anchor_replay(stream->anchor.fd, bytes, length);
 	bool retrying = stream->attachment.replay_refused;
 
@@ -539,11 +539,18 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	return REASON_NONE;
 }
 
+static void address_link(struct stream *stream)
+{
+	if (stream->link->ops->address)
+		stream->link->ops->address(stream->link, stream->attachment.handle, stream->attachment.peer_handle);
+}
+
 void stream_accepted(struct stream *stream, uint64_t peer_handle)
 {
 	if (stream->attachment.peer_handle || !peer_handle)
 		return;
 	stream->attachment.peer_handle = peer_handle;
+	address_link(stream);
 	stream->timers.active_at = clock_now();
 	stream->attachment.fingerprint = 0;
 
@@ -570,6 +577,7 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 		return;
 	if (stream->epoch.contact == CONTACT_OFFERED)
 		stream->timers.active_at = clock_now();
+	address_link(stream);
 	stream_record(stream, (struct epoch_event){ .kind = EVENT_GREETED });
 	if (stream->link->ops->fetch_notice) {
 		stream_step(stream);

@@ -86,6 +86,9 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 		if (peer->deaf)
 			for_each_stream(peer, leave_deaf_peer);
 		return true;
+	case MESSAGE_TRUNK:
+		trunk_hear(&peer->trunks, message);
+		return true;
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:

@@ -8,6 +8,7 @@
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/dispatch.h"
+#include "rstream/stream/ready.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
 #include "rstream/stream/upgrade.h"
@@ -116,12 +117,12 @@ static void on_link_change(struct link_owner *owner)
 {
 	struct stream *stream = container_of(owner, struct stream, link_owner);
 
-	lock(&stream->lock);
 	if (link_needs_progress(stream->link)) {
 		stream->link->ops->refresh_rx(stream->link);
 		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_LINK ||
 		    stream->route[TX] != ROUTE_LINK)
 			stream_step(stream);
+		ready_note_news(stream);
 		stream_wake(stream);
 	}
 	stream_unlock(stream);
@@ -133,6 +134,7 @@ void enrolment_add(struct stream *stream)
 		stream->job.run = on_stream_job;
 		stream->timer.fire = on_stream_timer;
 		stream->source.ready = on_anchor;
+		stream->link_owner.lock = &stream->lock;
 		stream->link_owner.changed = on_link_change;
 		stream->enrolled = true;
 		service_hold();

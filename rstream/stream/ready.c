@@ -9,6 +9,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/timers.h"
+#include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/spin.h"
 
@@ -152,12 +153,27 @@ void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
 		set_doorbell(stream->link, events, UINT32_C(1) << doorbell);
 }
 
+static void note_running(struct stream *stream)
+{
+	if (stream->waiting.due)
+		batch_thread_ran();
+	stream->waiting.due = false;
+}
+
+/* A thread that is cancelled in poll comes here too, uncounted; the count is only a hint. */
+static void stop_blocking(struct stream *stream)
+{
+	stream->waiting.blocked -= stream->waiting.blocked > 0;
+	note_running(stream);
+}
+
 static void stop_sleeping(void *pointer)
 {
 	struct stream *stream = pointer;
 
 	lock(&stream->lock);
 	stream->waiting.sleepers--;
+	stop_blocking(stream);
 	stream_let_go(stream);
 	stream_unlock(stream);
 }
@@ -178,6 +194,7 @@ static void stop_watching(void *pointer)
 
 	lock(&stream->lock);
 	stream->waiting.watchers--;
+	stop_blocking(stream);
 	stream_let_go(stream);
 	stream_unlock(stream);
 }
@@ -296,6 +313,11 @@ static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadli
 		if (guard.interrupted || (deadline != NEVER && !clock_left(deadline)) ||
 		    stream->route[events & READABLE ? RX : TX] == ROUTE_KERNEL)
 			return 0;
+		/* The news was not what it waits for. */
+		if (stream->waiting.due) {
+			note_running(stream);
+			batch_before_wait();
+		}
 		if (!spun && spin_on(stream, &snapshot, deadline)) {
 			spin_won();
 			if (events & READABLE || has_room_for_more(stream))
@@ -322,5 +344,19 @@ int ready_await(struct stream *stream, enum direction direction, uint64_t deadli
 
 	if (stream->route[direction] == ROUTE_KERNEL)
 		return sleep_on_anchor(stream, direction, deadline);
-	return wait_on_link(stream, direction == RX ? READABLE : WRITABLE, deadline);
+	batch_before_wait();
+	stream->waiting.blocked++;
+
+	int result = wait_on_link(stream, direction == RX ? READABLE : WRITABLE, deadline);
+
+	stop_blocking(stream);
+	return result;
+}
+
+void ready_note_news(struct stream *stream)
+{
+	if (!stream->waiting.blocked || stream->waiting.due)
+		return;
+	stream->waiting.due = true;
+	batch_thread_due();
 }

@@ -29,7 +29,10 @@ void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter);
  * -ERESTART. */
 int ready_await(struct stream *stream, enum direction direction, uint64_t deadline);
 
-/* The same for poll: one sleep, until the snapshot changes. Returns 0 or -EINTR. */
+/* The link has told of a change, which may make a blocked thread run and write. */
+void ready_note_news(struct stream *stream);
+
+/* The wait of a poll: one sleep, until the snapshot changes. Returns 0 or -EINTR. */
 long ready_sleep_once(struct stream *stream, unsigned events, const struct snapshot *snapshot, uint64_t deadline);
 
 static inline bool snapshot_changed(const struct snapshot *snapshot)

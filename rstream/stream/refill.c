@@ -35,7 +35,7 @@ static void take_from_anchor(int fd, struct remains *remains, uint64_t limit)
 static void take_from_link(struct link *link, struct remains *remains)
 {
 	for (size_t length; (length = link_unread(link)); link->consumed += length) {
-		const uint8_t *span = link_span(link, link->rx_ring, link->consumed - link->rx_origin, &length);
+		const uint8_t *span = link_rx_span(link, link->consumed, &length);
 
 		memcpy(remains->bytes + remains->length, span, length);
 		remains->length += length;

@@ -88,6 +88,8 @@ struct waiting {
 	unsigned holds; /* all of them */
 	unsigned sleepers; /* those asleep on a futex */
 	unsigned watchers; /* those asleep on the fabric's descriptor */
+	unsigned blocked; /* those that wait in a read or a write */
+	bool due; /* the link has had news for one of them, which has not run since */
 	uint32_t edges, room_edges; /* for edge triggers: counts of events, and of times that a writer found no room */
 	bool closing_later; /* when the last hold ends */
 	bool closed_in_call; /* while a thread was in the kernel on the anchor */

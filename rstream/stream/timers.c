@@ -93,7 +93,7 @@ static uint64_t watch_fabric(struct stream *stream, uint64_t now)
 	struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
 
-	if (!link_needs_progress(link) || !is_greeted(stream))
+	if (!link_needs_progress(link) || link->ops->watches_itself || !is_greeted(stream))
 		return NEVER;
 	if (now < timers->tick_at)
 		return timers->tick_at;

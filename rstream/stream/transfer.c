@@ -48,11 +48,17 @@ static void copy(struct transfer *transfer, uint8_t *span, size_t length)
 	}
 }
 
-/* Moves up to `length` bytes at this place in a ring, across its wrap. Returns the count or a negative errno. */
-static long exchange(const struct link *link, uint8_t *ring, uint64_t place, struct transfer *transfer, size_t length)
+static uint8_t *span_at(const struct link *link, const struct transfer *transfer, uint64_t offset, size_t *length)
 {
-	size_t first = length;
-	uint8_t *span = link_span(link, ring, place, &first);
+	return transfer->direction == TX ? link_tx_span(link, offset, length) : link_rx_span(link, offset, length);
+}
+
+/* Moves up to `length` bytes at this offset of the link, across its ring's wrap. Returns the count or a negative errno.
+ */
+static long exchange(const struct link *link, uint64_t offset, struct transfer *transfer, size_t length)
+{
+	size_t first = length, second;
+	uint8_t *span = span_at(link, transfer, offset, &first);
 
 	if (transfer->move) {
 		long moved = transfer->move(transfer, span, first);
@@ -62,7 +68,9 @@ static long exchange(const struct link *link, uint8_t *ring, uint64_t place, str
 		return moved;
 	}
 	copy(transfer, span, first);
-	copy(transfer, ring, length - first);
+	second = length - first;
+	if (second)
+		copy(transfer, span_at(link, transfer, offset + first, &second), length - first);
 	return length;
 }
 
@@ -91,9 +99,15 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 		/* A small write goes whole or not at all, so that those of several threads do not mingle. */
 		if (link_room(link) < least(left(transfer), link->window / (transfer->done ? 8 : 4)))
 			return starve(stream);
+		length = least(length, link_room(link));
+		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length)) {
+			stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE,
+								    .reason = REASON_MEMORY,
+								    .urgency = URGENCY_GENTLE });
+			return AGAIN;
+		}
 
-		long moved = exchange(link, link->tx_ring, link->written - link->tx_origin, &next,
-				      least(length, link_room(link)));
+		long moved = exchange(link, link->written, &next, length);
 
 		if (moved < 0)
 			return moved;
@@ -121,7 +135,7 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 	while (left(transfer) && !transfer->ended && link_unread(link) > peeked) {
 		size_t length = least(least(left(transfer), link->ops->piece), link_unread(link) - peeked);
 		struct transfer before = *transfer;
-		long moved = exchange(link, link->rx_ring, link->consumed + peeked - link->rx_origin, transfer, length);
+		long moved = exchange(link, link->consumed + peeked, transfer, length);
 
 		if (moved <= 0)
 			return moved;
@@ -379,7 +393,7 @@ static bool drive_fabric(struct stream *stream)
 {
 	uint32_t seen = stream->sequence;
 
-	if (!link_needs_progress(stream->link))
+	if (!link_needs_progress(stream->link) || !batch_before_empty_call())
 		return false;
 	unlock(&stream->lock);
 	progress_run();

@@ -6,6 +6,7 @@
 
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
+#include "rstream/wait/batch.h"
 #include "rstream/wait/spin.h"
 
 /* The result for "nothing was done: make the program's own call on the anchor". */
@@ -44,6 +45,8 @@ static inline void transfer_account(struct stream *stream, enum direction direct
 		stream_ring_peer(stream);
 	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))
 		counters_note_use(stream, direction);
+	if (direction == TX)
+		batch_after_write();
 }
 
 enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_ONE_WAY = 64, TRANSFER_LOOKS = 100 };
@@ -56,10 +59,12 @@ static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void 
 
 	if (unlikely(link->written >= link->refresh_at || link_room(link) < length))
 		link->ops->refresh_tx(link);
+	if (unlikely(!link_holds(link, length)))
+		return false;
 
-	uint8_t *span = link_span(link, link->tx_ring, link->written - link->tx_origin, &fits);
+	uint8_t *span = link_tx_span(link, link->written, &fits);
 
-	if (unlikely(fits < length || link_room(link) < length || link->state != LINK_UP))
+	if (unlikely(fits < length || link->state != LINK_UP))
 		return false;
 	memcpy(span, bytes, length);
 	if (unlikely(!link->ops->publish(link, length)))
@@ -99,9 +104,11 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 		stream->close_behind = link->received - known < TRANSFER_QUICK_LIMIT &&
 				       (size < TRANSFER_QUICK_LIMIT || link->received != known);
 	}
+	if (!link_unread(link))
+		return 0;
 
 	size_t length = least(size, link_unread(link)), fits = length;
-	const uint8_t *span = link_span(link, link->rx_ring, link->consumed - link->rx_origin, &fits);
+	const uint8_t *span = link_rx_span(link, link->consumed, &fits);
 
 	if (unlikely(!length || fits < length || length > TRANSFER_QUICK_LIMIT || link->rx_sealed))
 		return 0;

@@ -171,7 +171,7 @@ static void give_up(struct stream *stream, enum reason why)
 static enum reason prepare(struct stream *stream, unsigned index, uint32_t window, struct link_request *request)
 {
 	*request = (struct link_request){ &settings.transports[index], &stream->search.discovery.tuple, window,
-					  &stream->link_owner, &stream->policy.limits };
+					  &stream->link_owner,	       &stream->policy.limits,		NULL };
 	if (!transport_is_driven(request->transport))
 		return REASON_NONE;
 	unlock(&stream->lock);
@@ -199,6 +199,13 @@ static bool is_window(uint32_t window)
 	return window >= LINK_SMALLEST_WINDOW && window <= LINK_WINDOW && !(window & (window - 1));
 }
 
+/* A program that has chosen the depths of its queues means an endpoint of its own. */
+static bool may_share_trunk(const struct stream *stream, const struct peer *peer)
+{
+	return peer->features & FEATURE_TRUNK &&
+	       !memcmp(&stream->policy.limits, &QUEUE_LIMITS_DEFAULT, sizeof(struct queue_limits));
+}
+
 static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, uint32_t wish)
 {
 	struct message offer = message_about(stream, MESSAGE_OFFER);
@@ -206,6 +213,9 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 	enum reason why =
 		prepare(stream, index, least(largest_window(stream), is_window(wish) ? wish : LINK_WINDOW), &request);
 	int fd = -1;
+
+	request.trunks = may_share_trunk(stream, peer) ? &peer->trunks : NULL;
+
 	struct link *link = why ? NULL : transport_offer(&request, &offer, &fd, &why);
 
 	if (link)
@@ -276,6 +286,9 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 		return REASON_NO_TRANSPORT;
 
 	enum reason why = prepare(stream, index, offer->number, &request);
+
+	request.trunks = &peer->trunks;
+
 	struct link *link = why ? NULL : transport_accept(&request, offer, fd, &why);
 
 	return link ? engage(stream, peer, link, index) : why;

@@ -8,6 +8,7 @@
 #include "rstream/base/loop.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
+#include "rstream/wait/batch.h"
 
 enum { ROUNDS = 16 };
 
@@ -92,7 +93,7 @@ enum reason progress_prepare(const struct transport *transport, const struct tup
 	if (!why && wait_fd < 0) {
 		if (doorbell_fd < 0)
 			doorbell_fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-		if (doorbell_fd < 0 || loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
+		if (doorbell_fd < 0 || !batch_open() || loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
 			return REASON_DESCRIPTORS;
 		wait_fd = fabric_wait_fd();
 		armed = true;
@@ -117,7 +118,7 @@ static bool enter(void)
 
 void progress_drive(void)
 {
-	check_none_held_from(RANK_PLACEHOLDER);
+	check_none_held_from(RANK_TRUNK_RECEIVING);
 	if (!enter())
 		return;
 	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers)
@@ -191,6 +192,7 @@ void progress_shut_down(void)
 		loop_unwatch(wait_fd);
 	wait_fd = -1;
 	hidden_close(&doorbell_fd);
+	batch_close();
 	lock(&progress_loading);
 	if (loaded)
 		fabric_shut_down();
@@ -200,6 +202,7 @@ void progress_shut_down(void)
 
 void progress_forget(void)
 {
+	batch_forget();
 	sleepers = drivers = 0;
 	wait_fd = doorbell_fd = -1;
 	watched = false;

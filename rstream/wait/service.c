@@ -106,9 +106,14 @@ static void finish(void)
 	service_client->ended();
 }
 
+static bool has_peers(void)
+{
+	return !peer_none_left() || transport_is_in_use();
+}
+
 static bool has_work(void)
 {
-	return service.users || !peer_none_left() || (service.resident && !service_is_stopping());
+	return service.users || has_peers() || (service.resident && !service_is_stopping());
 }
 
 /* Returns with the service's lock, and whether the work is done. */
@@ -116,7 +121,7 @@ static bool serve(void)
 {
 	for (;;) {
 		loop_turn();
-		if ((service.users || !peer_none_left()) && !service.parking)
+		if ((service.users || has_peers()) && !service.parking)
 			continue;
 		lock(&service.lock);
 		if (!has_work() || service.parking)

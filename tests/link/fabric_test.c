@@ -69,9 +69,10 @@ static void invite(struct end *end, uint32_t window, struct fabric_invitation *i
 	enum reason why;
 
 	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
-	*end = (struct end){ { note_change },
-			     fabric_listen(&(struct link_request){ transport, &anchor, window, &end->owner, NULL },
-					   invitation, &why),
+	*end = (struct end){ { .changed = note_change },
+			     fabric_listen(
+				     &(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL },
+				     invitation, &why),
 			     false };
 	assert_string_equal(reason_name(why), "none");
 }
@@ -82,8 +83,8 @@ static enum reason follow(struct end *end, uint32_t window, const struct fabric_
 
 	end->changed = false;
 	end->owner.changed = note_change;
-	end->link = fabric_connect(&(struct link_request){ transport, &anchor, window, &end->owner, NULL }, invitation,
-				   &why);
+	end->link = fabric_connect(&(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL },
+				   invitation, &why);
 	return why;
 }
 

@@ -283,6 +283,8 @@ static struct fabric_link *create_link(const struct link_request *request, enum 
 		.ops = &operations,
 		.tx_ring = self->endpoint.rings->tx,
 		.rx_ring = self->endpoint.rings->rx,
+		.tx_size = request->window,
+		.rx_size = request->window,
 		.window = request->window,
 		.state = LINK_CONNECTING,
 	};
@@ -423,8 +425,11 @@ bool fabric_progress(bool connections)
 		size_t count = take_owners(owners);
 
 		leave_fabric();
-		for (size_t i = 0; i < count; i++)
+		for (size_t i = 0; i < count; i++) {
+			if (owners[i]->lock)
+				lock(owners[i]->lock);
 			owners[i]->changed(owners[i]);
+		}
 		happened |= count > 0;
 		if (count < OWNER_BATCH)
 			return happened;

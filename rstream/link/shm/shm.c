@@ -196,6 +196,8 @@ bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side
 			  .tx_ring = rings + side * window,
 			  .rx_ring = rings + !side * window,
 			  .refresh_at = REWIND_AFTER,
+			  .tx_size = window,
+			  .rx_size = window,
 			  .window = window,
 			  .state = LINK_UP,
 			  .head = &rx->head,

@@ -10,6 +10,7 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/actions.h"
+#include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/spin.h"
 
@@ -472,7 +473,9 @@ static long wait_with_streams(struct wait *wait)
 	if (wait->set) {
 		if (unlikely(wait->set->share.cell) && share_is_contested(&wait->set->share))
 			set_hand_back_members(wait->set);
+		batch_before_wait();
 		result = harvest(wait);
+		batch_after_wait(result);
 		if (!result && (!wait->set->detached || (wait->deadline && clock_left(wait->deadline))))
 			result = -EAGAIN;
 		set_release(wait->set);

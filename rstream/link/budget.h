@@ -1,0 +1,19 @@
+/* The memory of all of this process's links, which FABSOCK_MEMORY limits. Any thread. */
+#pragma once
+
+#include "rstream/base/settings.h"
+
+extern _Atomic uint64_t budget_used;
+
+static inline void budget_give(uint64_t bytes)
+{
+	budget_used -= bytes;
+}
+
+static inline bool budget_take(uint64_t bytes)
+{
+	if ((budget_used += bytes) <= settings.memory)
+		return true;
+	budget_give(bytes);
+	return false;
+}

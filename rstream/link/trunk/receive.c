@@ -1,0 +1,123 @@
+/* Taking frames off a trunk. They never wait in its ring, so a stream that nobody reads holds up no other. */
+#include "rstream/base/log.h"
+#include "rstream/link/trunk/parts.h"
+
+struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot)
+{
+	struct link_owner *owner = trunk->streams->owners[slot];
+
+	if (!owner)
+		return NULL;
+	lock(owner->lock);
+
+	struct stream_link *self = owner->on_trunk ? stream_link_of(owner->on_trunk) : NULL;
+
+	if (self && self->trunk == trunk && self->tag % PEER_STREAMS == slot)
+		return self;
+	unlock(owner->lock);
+	return NULL;
+}
+
+void trunk_fail(struct trunk *trunk, enum reason why)
+{
+	if (atomic_compare_exchange_strong(&trunk->failure, &(enum reason){ REASON_NONE }, why))
+		log_trace(NULL, "a trunk has ended: %s", reason_words(why));
+}
+
+static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t offset, size_t length)
+{
+	struct link *link = &self->link;
+
+	/* After a gap, nothing more may be taken. The hand-back brings the rest. */
+	if (!length || link->state == LINK_DOWN)
+		return;
+	if (unlikely(link_unread(link) + length > link->rx_size) && !stream_link_make_room(self, length)) {
+		link->state = LINK_DOWN;
+		link->failure = REASON_MEMORY;
+		return;
+	}
+	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received, ring, offset, length);
+	link->received += length;
+}
+
+/* False when the frame breaks a rule. One for a link that has gone is only late. */
+static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct byte_ring ring, uint64_t offset)
+{
+	struct stream_link *self = trunk_lock_slot(trunk, frame->tag % PEER_STREAMS);
+
+	if (!self)
+		return true;
+
+	struct link *link = &self->link;
+	bool late = self->tag != frame->tag;
+
+	if (late || !trunk_frame_admit(frame, link->window, link_unread(link), link->written, &link->acked)) {
+		unlock(self->owner->lock);
+		return late;
+	}
+	take_bytes(self, ring, offset, frame->length);
+	self->owner->changed(self->owner);
+	return true;
+}
+
+static void deliver_all(struct trunk *trunk)
+{
+	struct link *carrier = trunk->carrier;
+	struct byte_ring ring = { carrier->rx_ring, carrier->window };
+	uint64_t offset = carrier->consumed;
+	struct trunk_frame frame;
+
+	for (enum trunk_frame_status status;
+	     (status = trunk_frame_parse(ring, offset, carrier->received - offset, &frame));) {
+		if (status == FRAME_BAD || !deliver(trunk, &frame, ring, offset + sizeof frame)) {
+			trunk_fail(trunk, REASON_PEER_BROKEN);
+			return;
+		}
+		offset += sizeof frame + frame.length;
+	}
+	if (offset != carrier->consumed)
+		carrier->ops->release(carrier, offset - carrier->consumed);
+}
+
+static void change_state(struct trunk *trunk, enum link_state state)
+{
+	trunk->state = state;
+	for (uint32_t slot = 0; slot < trunk->slots_used; slot++) {
+		struct stream_link *self = trunk_lock_slot(trunk, slot);
+
+		if (self)
+			self->owner->changed(self->owner);
+	}
+	trunk_wake(trunk);
+}
+
+static void receive_now(struct trunk *trunk)
+{
+	struct link *carrier = trunk->carrier;
+
+	if (!carrier || trunk->state == LINK_DOWN)
+		return;
+	lock(&trunk->lock);
+	carrier->ops->refresh_rx(carrier);
+
+	enum link_state state = carrier->state;
+	enum reason why = carrier->failure ?: REASON_LINK_FAILED;
+	bool has_backlog = !TAILQ_EMPTY(&trunk->backlog);
+
+	unlock(&trunk->lock);
+	if (state == LINK_UP && trunk->state == LINK_CONNECTING)
+		change_state(trunk, LINK_UP);
+	if (!trunk->failure)
+		deliver_all(trunk);
+	if (state > LINK_UP)
+		trunk_fail(trunk, why);
+	if (trunk->failure)
+		change_state(trunk, LINK_DOWN);
+	else if (has_backlog)
+		trunk_send(trunk);
+}
+
+void trunk_receive(struct trunk *trunk)
+{
+	duty_do(&trunk->receiving, receive_now, trunk);
+}

@@ -1,0 +1,238 @@
+/* One stream's link on a trunk, and its buffers. */
+#include "rstream/base/pool.h"
+#include "rstream/link/budget.h"
+#include "rstream/link/trunk/parts.h"
+
+enum { SMALLEST_BUFFER = 1024, GROWTH = 4, PIECE = 64 << 10 };
+
+struct small_buffer {
+	uint8_t bytes[SMALLEST_BUFFER];
+};
+
+static struct pool links = POOL_OF(struct stream_link), small_buffers = POOL_OF(struct small_buffer);
+
+static struct byte_ring get_buffer(size_t needed, uint32_t window)
+{
+	size_t size = SMALLEST_BUFFER;
+
+	while (size < needed)
+		size = least(size * GROWTH, window);
+	if (!budget_take(size))
+		return (struct byte_ring){ 0 };
+
+	void *bytes = size == SMALLEST_BUFFER ? pool_get(&small_buffers) : pages_get(size);
+
+	if (!bytes)
+		budget_give(size);
+	return (struct byte_ring){ bytes, size };
+}
+
+static void put_buffer(uint8_t *bytes, size_t size)
+{
+	if (size == SMALLEST_BUFFER)
+		pool_put(&small_buffers, bytes);
+	else
+		pages_put(bytes, size);
+	budget_give(size);
+}
+
+static _Atomic uint64_t *buffered_word(const struct stream_link *self, uint64_t *bit)
+{
+	uint32_t slot = self->tag % PEER_STREAMS;
+
+	*bit = UINT64_C(1) << slot % 64;
+	return &self->trunk->streams->buffered[slot / 64];
+}
+
+/* A larger buffer that holds the same bytes, from `first` up to `end`, and room for `more`. */
+static struct byte_ring enlarge(struct stream_link *self, struct byte_ring old, uint64_t first, uint64_t end,
+				size_t more)
+{
+	struct byte_ring larger = get_buffer(end - first + more, self->link.window);
+	uint64_t bit;
+
+	if (larger.bytes) {
+		_Atomic uint64_t *word = buffered_word(self, &bit);
+
+		ring_copy(larger, first, old, first, end - first);
+		*word |= bit;
+		trunk_wake(self->trunk);
+	}
+	return larger;
+}
+
+static void replace_rx_buffer(struct link *link, struct byte_ring buffer)
+{
+	put_buffer(link->rx_ring, link->rx_size);
+	link->rx_ring = buffer.bytes;
+	link->rx_size = buffer.size;
+}
+
+static void replace_tx_buffer(struct stream_link *self, struct byte_ring buffer)
+{
+	struct link *link = &self->link;
+	struct byte_ring old = { link->tx_ring, link->tx_size };
+
+	lock(&self->trunk->lock);
+	link->tx_ring = buffer.bytes;
+	link->tx_size = buffer.size;
+	/* Only a peer that lies acknowledges what was never framed, and it must not be sent what lies in a new buffer.
+	 */
+	self->framed = most(self->framed, link->acked);
+	unlock(&self->trunk->lock);
+	put_buffer(old.bytes, old.size);
+}
+
+bool stream_link_make_room(struct stream_link *self, size_t length)
+{
+	struct link *link = &self->link;
+	struct byte_ring larger = enlarge(self, (struct byte_ring){ link->rx_ring, link->rx_size }, link->consumed,
+					  link->received, length);
+
+	if (larger.bytes)
+		replace_rx_buffer(link, larger);
+	return larger.bytes;
+}
+
+static bool grow(struct link *link, size_t length)
+{
+	struct stream_link *self = stream_link_of(link);
+	struct byte_ring larger =
+		enlarge(self, (struct byte_ring){ link->tx_ring, link->tx_size }, link->acked, link->written, length);
+
+	if (larger.bytes)
+		replace_tx_buffer(self, larger);
+	return larger.bytes;
+}
+
+void stream_link_sweep(struct stream_link *self)
+{
+	struct link *link = &self->link;
+	uint64_t traffic = link->written + link->received + link->consumed, bit;
+	_Atomic uint64_t *word = buffered_word(self, &bit);
+	bool rested = traffic == self->swept;
+
+	self->swept = traffic;
+	if (!rested)
+		return;
+	if (self->to_credit != link->consumed)
+		trunk_queue(self);
+	if (link->rx_size && !link_unread(link))
+		replace_rx_buffer(link, (struct byte_ring){ 0 });
+	/* A frozen residue is still to be replayed. */
+	if (link->tx_size && link->acked == link->written && !link->tx_frozen)
+		replace_tx_buffer(self, (struct byte_ring){ 0 });
+	if (!link->rx_size && !link->tx_size)
+		*word &= ~bit;
+}
+
+static void refresh(struct link *link)
+{
+	struct trunk *trunk = stream_link_of(link)->trunk;
+	enum link_state state = load_acquire(&trunk->state);
+
+	if (likely(state <= link->state))
+		return;
+	link->state = state;
+	link->failure = trunk->failure;
+}
+
+static bool publish(struct link *link, size_t length)
+{
+	/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
+	link->tx_frozen |= link->state != LINK_UP;
+	if (unlikely(link->tx_frozen))
+		return false;
+	link->written += length;
+	trunk_queue(stream_link_of(link));
+	return true;
+}
+
+static bool release(struct link *link, size_t length)
+{
+	struct stream_link *self = stream_link_of(link);
+
+	link->consumed += length;
+	if (unlikely(trunk_frame_credit_is_due(link->window, link->consumed - self->to_credit)))
+		trunk_queue(self);
+	return true;
+}
+
+static void freeze_tx(struct link *link)
+{
+	link->tx_frozen = true;
+	trunk_send(stream_link_of(link)->trunk);
+}
+
+static void address(struct link *link, uint64_t own_handle, uint64_t peer_handle)
+{
+	struct stream_link *self = stream_link_of(link);
+	struct trunk *trunk = self->trunk;
+
+	if (self->addressed)
+		return;
+	self->addressed = true;
+	self->tag = trunk_frame_tag(own_handle);
+	self->peer_tag = trunk_frame_tag(peer_handle);
+	self->owner->on_trunk = link;
+	trunk->slots_used = most(trunk->slots_used, self->tag % PEER_STREAMS + 1);
+	trunk->streams->owners[self->tag % PEER_STREAMS] = self->owner;
+}
+
+static void close_link(struct link *link)
+{
+	struct stream_link *self = stream_link_of(link);
+	struct trunk *trunk = self->trunk;
+
+	trunk_unqueue(self);
+	if (self->addressed) {
+		self->owner->on_trunk = NULL;
+		atomic_compare_exchange_strong(&trunk->streams->owners[self->tag % PEER_STREAMS],
+					       &(struct link_owner *){ self->owner }, NULL);
+	}
+	put_buffer(link->rx_ring, link->rx_size);
+	put_buffer(link->tx_ring, link->tx_size);
+	pool_put(&links, self);
+	/* Under the lock, which the trunk's end takes first, so that no job is posted for one that has ended. */
+	lock(&trunk->lock);
+	if (--trunk->links == 0)
+		loop_post(&trunk->job);
+	unlock(&trunk->lock);
+}
+
+static const struct link_ops operations = {
+	.piece = PIECE,
+	.watches_itself = true,
+	.publish = publish,
+	.release = release,
+	.refresh_tx = refresh,
+	.refresh_rx = refresh,
+	.close = close_link,
+	.grow = grow,
+	.address = address,
+	.freeze_tx = freeze_tx,
+};
+
+struct link *stream_link_open(struct trunk *trunk, const struct link_request *request)
+{
+	struct stream_link *self = pool_get(&links);
+
+	if (!self)
+		return NULL;
+	*self = (struct stream_link){
+		.link = { .ops = &operations,
+			  .window = request->window,
+			  .refresh_at = UINT64_MAX,
+			  .state = LINK_CONNECTING },
+		.trunk = trunk,
+		.owner = request->owner,
+	};
+	trunk->links++;
+	return &self->link;
+}
+
+void stream_link_forget(void)
+{
+	links = (struct pool)POOL_OF(struct stream_link);
+	small_buffers = (struct pool)POOL_OF(struct small_buffer);
+}

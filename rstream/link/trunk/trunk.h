@@ -1,0 +1,32 @@
+/*
+ * A trunk is one link on a fabric, the carrier, on which all the streams between two processes ride as frames
+ * (rstream/protocol/frame.h). Each stream has a link of its own on top, with its own credit and with buffers in
+ * ordinary memory that grow with its traffic. Service thread only, except where a comment says otherwise.
+ */
+#pragma once
+
+#include "rstream/link/link.h"
+#include "rstream/protocol/message.h"
+
+/* The trunks to one peer. Zeroed, with `tell` set, it is ready for use. */
+struct trunk_set {
+	struct trunk *first;
+	void (*tell)(struct trunk_set *set, const struct message *message); /* over the control channel */
+};
+
+/* Frames that wait for trunk_send_all. */
+extern _Atomic unsigned trunk_unsent_frames;
+extern _Atomic unsigned trunk_count;
+
+/* These make a stream's link, on a trunk that exists or else on a new one. Both return NULL and why when they fail. */
+struct link *trunk_offer(const struct link_request *request, struct message *offer, enum reason *why);
+struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why);
+/* Takes a MESSAGE_TRUNK. */
+void trunk_hear(struct trunk_set *set, const struct message *message);
+/* The peer has gone. Each trunk ends with its last link. */
+void trunk_set_close(struct trunk_set *set);
+
+/* Any thread, with a stream's lock or none: sends the frames that writes have left waiting. */
+void trunk_send_all(void);
+/* In a fork child. */
+void trunk_forget(void);

@@ -1,0 +1,105 @@
+#include "rstream/wait/batch.h"
+
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/loop.h"
+#include "rstream/base/sys.h"
+
+/* Half of the events go in one batch, so that the peer has work while we do the other half. */
+enum { FEWEST_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
+
+static const uint64_t BACKSTOP = 180 * MICROSECOND;
+
+static void on_backstop(struct source *source, uint32_t events);
+
+THREAD_LOCAL struct batch batch;
+static struct source source = { on_backstop };
+static _Atomic int timer_fd = -1;
+static _Atomic uint64_t backstop_at;
+static _Atomic int threads_due;
+
+static void on_backstop(struct source *unused, uint32_t events)
+{
+	(void)unused, (void)events;
+	backstop_at = 0;
+	if (transport_unsent())
+		transport_send_all();
+}
+
+/*
+ * While batches keep leaving by themselves, the timer is pushed ahead of them and never fires. That costs a system call
+ * in every half of its time, where a timer that fired would cost a switch of threads.
+ */
+static void arm_backstop(void)
+{
+	uint64_t now = clock_now();
+
+	if (backstop_at > now + BACKSTOP / 3)
+		return;
+	backstop_at = now + BACKSTOP;
+	sys(timerfd_settime, timer_fd, TFD_TIMER_ABSTIME,
+	    &(struct itimerspec){ .it_value = clock_timespec(now + BACKSTOP) }, NULL);
+}
+
+static bool more_will_follow(void)
+{
+	batch.events -= batch.events > 0;
+	batch.writes_in_a_row += batch.writes_in_a_row < STREAMING_FROM;
+	return batch.events || batch.writes_in_a_row == STREAMING_FROM || load_relaxed(&threads_due) > 0;
+}
+
+void batch_consider(void)
+{
+	unsigned frames = transport_unsent();
+
+	if (!more_will_follow() || frames >= least(most(batch.limit, FEWEST_FRAMES), MOST_FRAMES))
+		transport_send_all();
+	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
+	else if (frames == 1 || !backstop_at)
+		arm_backstop();
+}
+
+void batch_send_unless_followed(void)
+{
+	if (load_relaxed(&threads_due) <= 0)
+		transport_send_all();
+}
+
+void batch_thread_due(void)
+{
+	threads_due++;
+}
+
+void batch_thread_ran(void)
+{
+	threads_due--;
+}
+
+bool batch_open(void)
+{
+	if (timer_fd >= 0)
+		return true;
+
+	int fd = HIDDEN(sys(timerfd_create, CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+
+	/* Edge-triggered, so it is never read. */
+	if (fd >= 0 && loop_watch(fd, EPOLLIN | EPOLLET, &source))
+		hidden_close(&fd);
+	timer_fd = fd < 0 ? -1 : fd;
+	return fd >= 0;
+}
+
+void batch_close(void)
+{
+	hidden_close(&(int){ atomic_exchange(&timer_fd, -1) });
+	backstop_at = 0;
+}
+
+void batch_forget(void)
+{
+	timer_fd = -1;
+	backstop_at = threads_due = 0;
+}

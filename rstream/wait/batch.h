@@ -1,0 +1,62 @@
+/*
+ * When the frames that writes have left on a trunk are sent. That is at once, unless more are likely to follow: the
+ * thread is working through several events, it has been writing without a pause, or other threads are about to run.
+ * Then they go at the next wait or when there are enough. A timer sends them if the program does neither.
+ */
+#pragma once
+
+#include "rstream/link/transport.h"
+
+struct batch {
+	unsigned events; /* of its last wait, less the writes since */
+	unsigned limit; /* frames */
+	unsigned excused; /* empty reads that need not look at the fabric, since a wait is about to */
+	unsigned writes_in_a_row;
+};
+
+extern THREAD_LOCAL struct batch batch;
+
+/* All inside the guard; a stream's lock may be held. */
+void batch_consider(void);
+void batch_send_unless_followed(void);
+/* A thread that waited for bytes has been given some, and has run since. */
+void batch_thread_due(void);
+void batch_thread_ran(void);
+
+/* Service thread only. */
+bool batch_open(void);
+void batch_close(void);
+/* In a fork child. */
+void batch_forget(void);
+
+static inline void batch_after_write(void)
+{
+	if (unlikely(transport_unsent()))
+		batch_consider();
+}
+
+static inline void batch_before_wait(void)
+{
+	if (likely(!load_relaxed(&transport_driven_links)))
+		return;
+	batch = (struct batch){ 0 };
+	if (transport_unsent())
+		batch_send_unless_followed();
+}
+
+static inline void batch_after_wait(long events)
+{
+	if (unlikely(load_relaxed(&transport_driven_links)) && events > 1)
+		batch = (struct batch){ .events = events, .limit = events / 2, .excused = events };
+}
+
+/* A call that may not wait has found nothing. Returns whether it should look at the fabric, as a wait would. */
+static inline bool batch_before_empty_call(void)
+{
+	if (batch.excused) {
+		batch.excused--;
+		return false;
+	}
+	batch_before_wait();
+	return true;
+}
