@@ -95,11 +95,16 @@ static long with_time_left(long result, struct timespec *timeout, uint64_t deadl
 	return result;
 }
 
+static uint64_t deadline_to_write_back(long number, const long a[6])
+{
+	if (number == SYS_ppoll)
+		return clock_deadline(P(a[2]));
+	return number == SYS_pselect6 ? clock_deadline(P(a[4])) : 0;
+}
+
 static long waiting(long number, const long a[6])
 {
-	uint64_t deadline = number == SYS_ppoll	     ? clock_deadline(P(a[2]))
-			    : number == SYS_pselect6 ? clock_deadline(P(a[4]))
-						     : 0;
+	uint64_t deadline = deadline_to_write_back(number, a);
 
 	switch (number) {
 #ifdef SYS_poll

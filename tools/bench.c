@@ -325,8 +325,12 @@ static struct plan read_plan(int argc, char **argv)
 			setenv("FABSOCK_TRANSPORT", optarg, 1);
 		else if (option == 'l')
 			plan.listen = true;
+		else if (option == 'p')
+			plan.port = optarg;
+		else if (option == 's')
+			plan.seconds = optarg;
 		else
-			*(option == 'p' ? &plan.port : option == 's' ? &plan.seconds : &plan.worker) = optarg;
+			plan.worker = optarg;
 	}
 	if (argc - optind > 1)
 		fail(EXIT_USAGE, "name one host at most; see fabsock bench --help");

@@ -127,7 +127,9 @@ static enum reason check_kernel(void)
 	} else {
 		say(OK, "kernel", "/proc, sock_diag and memfd_create work");
 	}
-	return error ? REASON_STRANGER : memfd < 0 ? REASON_MEMORY : REASON_NONE;
+	if (error)
+		return REASON_STRANGER;
+	return memfd < 0 ? REASON_MEMORY : REASON_NONE;
 }
 
 static void check_device(const char *port)

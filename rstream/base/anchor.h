@@ -1,4 +1,7 @@
-/* Questions and orders to a stream's kernel socket. None blocks. */
+/*
+ * The system calls on an anchor: the program's own TCP socket, which stays connected while its stream is on a link.
+ * None blocks, takes a lock or changes errno, and none knows of the stream.
+ */
 #pragma once
 
 #include <netinet/tcp.h>

@@ -32,6 +32,14 @@ static inline uint64_t clock_deadline(const struct timespec *timeout)
 	return timeout->tv_sec || timeout->tv_nsec ? clock_now() + timeout->tv_sec * SECOND + timeout->tv_nsec : 0;
 }
 
+/* The same for poll's milliseconds, where a negative number is none. */
+static inline uint64_t clock_deadline_of_poll(int timeout)
+{
+	if (timeout < 0)
+		return NEVER;
+	return timeout ? clock_now() + timeout * MILLISECOND : 0;
+}
+
 static inline bool clock_is_valid(const struct timespec *timeout)
 {
 	return !timeout || (timeout->tv_sec >= 0 && (uint64_t)timeout->tv_nsec < SECOND);

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "rstream/base/common.h"
+#include "rstream/base/limits.h"
 
-enum { GREETING_VERSION = 1, GREETING_SIZE = 44, GREETING_TOKEN_SIZE = 16 };
+enum { GREETING_VERSION = 1, GREETING_SIZE = 44, GREETING_TOKEN_SIZE = FABRIC_TOKEN_SIZE };
 
 struct greeting {
 	bool trailing_send; /* this end cannot use CQ data, so a send follows each write */

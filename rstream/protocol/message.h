@@ -1,6 +1,7 @@
 /* The control channel's messages: all of one size, little-endian. docs/formats/control.md describes them. */
 #pragma once
 
+#include "rstream/base/limits.h"
 #include "rstream/base/settings.h"
 #include "rstream/protocol/notice.h"
 
@@ -12,7 +13,7 @@ enum {
 	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK,
 };
 
-enum { FABRIC_TOKEN_SIZE = 16, FABRIC_ADDRESS_SIZE = 64 };
+enum { FABRIC_ADDRESS_SIZE = 64 };
 
 /* Where a link waits for its peer. It crosses the control channel as it is, so the receiver checks every field. */
 struct fabric_invitation {

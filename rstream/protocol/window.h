@@ -5,9 +5,10 @@
 #pragma once
 
 #include "rstream/base/common.h"
+#include "rstream/base/limits.h"
 
 enum {
-	WINDOW_SMALLEST = 4 << 10,
+	WINDOW_SMALLEST = LINK_SMALLEST_WINDOW,
 	WINDOW_LARGEST = 1 << 30,
 	WINDOW_LONGEST_WRITE = 256 << 10,
 	WINDOW_FAREWELL = (1 << 19) - 1, /* a word that no write has */

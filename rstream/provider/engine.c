@@ -113,8 +113,8 @@ static int open_waiter(struct rstream_fabric *fabric, struct rstream_waiter *wai
 
 	waiter->open = true;
 	waiter->set = epoll_create1(EPOLL_CLOEXEC);
-	waiter->bell = waiter->set < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (waiter->bell >= 0 && !epoll_ctl(waiter->set, EPOLL_CTL_ADD, waiter->bell, &event) &&
+	waiter->doorbell = waiter->set < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (waiter->doorbell >= 0 && !epoll_ctl(waiter->set, EPOLL_CTL_ADD, waiter->doorbell, &event) &&
 	    !epoll_ctl(waiter->set, EPOLL_CTL_ADD, fabric->wait_set, &event))
 		return 0;
 
@@ -136,7 +136,7 @@ int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, 
 void waiter_arm(struct rstream_waiter *waiter)
 {
 	if (waiter->rung)
-		eventfd_read(waiter->bell, &(eventfd_t){ 0 });
+		eventfd_read(waiter->doorbell, &(eventfd_t){ 0 });
 	waiter->rung = false;
 	waiter->armed = waiter->open;
 }
@@ -144,7 +144,7 @@ void waiter_arm(struct rstream_waiter *waiter)
 void waiter_wake(struct rstream_waiter *waiter)
 {
 	if (waiter->armed)
-		waiter->rung = !eventfd_write(waiter->bell, 1);
+		waiter->rung = !eventfd_write(waiter->doorbell, 1);
 	waiter->armed = false;
 }
 
@@ -152,7 +152,7 @@ void waiter_close(struct rstream_waiter *waiter)
 {
 	if (waiter->open && waiter->set >= 0)
 		close(waiter->set);
-	if (waiter->open && waiter->bell >= 0)
-		close(waiter->bell);
+	if (waiter->open && waiter->doorbell >= 0)
+		close(waiter->doorbell);
 	*waiter = (struct rstream_waiter){ 0 };
 }

@@ -53,10 +53,10 @@ struct rstream_domain {
 	unsigned users;
 };
 
-/* An object's wait descriptor: the fabric's wait set, and a bell for what another thread has already reaped. */
+/* An object's wait descriptor: the fabric's wait set, and a doorbell for what another thread has already reaped. */
 struct rstream_waiter {
 	bool open, armed, rung;
-	int set, bell;
+	int set, doorbell;
 };
 
 struct rstream_event_queue {

@@ -50,7 +50,7 @@ bool process_is_forking(void)
 	return forking;
 }
 
-/* Whoever has the lock, or has dropped it to wait, may be past its look at the kernel_calls. */
+/* Whoever has the lock, or has dropped it to wait, may be past its look at `kernel_calls`. */
 static bool is_amid_call(struct stream *stream)
 {
 	if (!lock_try(&stream->lock))

@@ -10,6 +10,7 @@ extern _Atomic bool io_cancellation_used;
 /* Comes back as an errno when an `unchecked` transfer finds its stream engaged after all. */
 enum { IO_CHECK_FIRST = -5002 };
 
+/* A call on its way to the anchor, counted in the stream's `kernel_calls` until io_leave. */
 struct passage {
 	struct sock *sock; /* NULL when the call is not counted */
 	enum direction direction;

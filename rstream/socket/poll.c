@@ -23,7 +23,7 @@ static const uint64_t LOOK_EVERY = 5 * MICROSECOND;
 /* What we know of one entry. */
 struct place {
 	struct sock *sock;
-	bool engaged; /* held, and answered by us; else counted in the kernel_calls if `counted` */
+	bool engaged; /* held, and answered by us; else one of the stream's `kernel_calls` if `counted` */
 	bool counted;
 	uint64_t ticket;
 	struct snapshot snapshot;
@@ -465,7 +465,7 @@ int engine_poll(struct pollfd *entries, nfds_t count, int timeout)
 	if (!involves_us(entries, count))
 		return REAL(poll)(entries, count, timeout);
 
-	uint64_t deadline = timeout < 0 ? NEVER : timeout ? clock_now() + timeout * MILLISECOND : 0;
+	uint64_t deadline = clock_deadline_of_poll(timeout);
 
 	return libc_result(poll_run(&(struct poll_request){ entries, count, deadline, .in_kernel = poll_in_kernel }));
 }

@@ -113,11 +113,13 @@ static long select_in_kernel(struct poll_request *request)
 	struct timeval coarse = { left.tv_sec, (left.tv_nsec + MICROSECOND - 1) / MICROSECOND };
 	fd_set **sets = selection->sets;
 	bool timed = request->deadline != NEVER;
-	int result = selection->with_mask
-			     ? REAL(pselect)(selection->count, sets[0], sets[1], sets[2], timed ? &left : NULL,
-					     request->mask)
-			     : REAL(select)(selection->count, sets[0], sets[1], sets[2], timed ? &coarse : NULL);
+	int result;
 
+	if (selection->with_mask)
+		result =
+			REAL(pselect)(selection->count, sets[0], sets[1], sets[2], timed ? &left : NULL, request->mask);
+	else
+		result = REAL(select)(selection->count, sets[0], sets[1], sets[2], timed ? &coarse : NULL);
 	return result < 0 ? -errno : result;
 }
 

@@ -183,7 +183,8 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 		if (!transfer.unchecked && count) {
 			bool plain = !source_offset && !target_offset && !(flags & ~known) &&
 				     is_plain_pipe(passing.fd, sending ? O_RDONLY : O_WRONLY);
-			int error = plain ? await_pipe(passing.fd, sending ? POLLIN : POLLOUT, flags) : 0;
+			short awaited = sending ? POLLIN : POLLOUT;
+			int error = plain ? await_pipe(passing.fd, awaited, flags) : 0;
 
 			require(plain, fd);
 			if (error)

@@ -172,7 +172,7 @@ static void leave_close_to_kernel_calls(struct sock *sock)
 	stream_await_release(stream, NEVER);
 }
 
-/* It sends every call the slow way, to its lock. */
+/* A placeholder sends every call the slow way, where it waits for the lock. */
 static struct sock *make_placeholder(void)
 {
 	struct sock *placeholder = pool_get(&placeholders);

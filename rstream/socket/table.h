@@ -24,7 +24,7 @@ struct sock {
 extern struct file *_Atomic *_Atomic table;
 extern _Atomic int table_end; /* no entry from here on was ever filled */
 extern struct lock table_lock;
-extern unsigned table_placeholders; /* how many are down; under table_lock */
+extern unsigned table_placeholders; /* how many are in the table; under table_lock */
 /* Set once the settings are read, and cleared for good by seccomp. */
 extern _Atomic bool table_open;
 

@@ -1,4 +1,4 @@
-/* Takes what a peer says to the stream that it concerns. */
+/* Takes each of a peer's messages to the stream that it concerns, and locks that. Service thread only. */
 #pragma once
 
 #include "rstream/peer/peer.h"

@@ -178,8 +178,10 @@ static bool may_seek(struct stream *stream)
 	if (!stream->policy.pin && anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
-	enum reason obstacle = stream->policy.pin ?: share_is_contested(&stream->share) ? REASON_SHARED : REASON_NONE;
+	enum reason obstacle = stream->policy.pin;
 
+	if (!obstacle && share_is_contested(&stream->share))
+		obstacle = REASON_SHARED;
 	if (obstacle)
 		stream_rest(stream, obstacle);
 	return !obstacle;

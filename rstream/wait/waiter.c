@@ -17,7 +17,9 @@ void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool)
 
 static int adopt(struct waiter *waiter, int fd)
 {
-	return fd < 0 ? fd : waiter->adopt ? waiter->adopt(waiter, fd, true) : 0;
+	if (fd < 0)
+		return fd;
+	return waiter->adopt ? waiter->adopt(waiter, fd, true) : 0;
 }
 
 bool waiter_open(struct waiter *waiter)

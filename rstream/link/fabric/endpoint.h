@@ -1,5 +1,5 @@
 /*
- * One end of the rstream protocol on an FI_EP_MSG endpoint. endpoint.c makes and ends connections; transfer.c moves
+ * One end of the rstream protocol on an FI_EP_MSG endpoint. endpoint.c makes and ends connections; endpoint_io.c moves
  * the data, and neither allocates nor frees.
  */
 #pragma once

@@ -169,9 +169,12 @@ static enum watch_outcome visit(struct wait *wait, struct watch *watch, bool coo
 		watch->unsure = wait->restless = true;
 	} else if (watch->detached && !watch->spent) {
 		forget_edges(watch, ready);
-		if (ready)
+		if (ready) {
 			report(wait, watch, ready);
-		verdict = ready ? REPORTED : cooling && arm(watch) ? LEAVES : STAYS;
+			verdict = REPORTED;
+		} else if (cooling && arm(watch)) {
+			verdict = LEAVES;
+		}
 		wait->restless |= cooling && verdict != LEAVES;
 	} else {
 		verdict = LEAVES;
@@ -411,7 +414,9 @@ static long harvest(struct wait *wait)
 	if (set->sleepers)
 		leave_to_sleepers(wait);
 	unlock(&set->harvest);
-	return wait->count ?: error ?: wait->deadline && process_is_interrupted(wait->mask) ? -EINTR : 0;
+	if (wait->count || error)
+		return wait->count ?: error;
+	return wait->deadline && process_is_interrupted(wait->mask) ? -EINTR : 0;
 }
 
 static int call_kernel(const struct wait *wait, uint64_t left, bool precise)
@@ -446,8 +451,10 @@ static long wait_in_kernel(struct wait *wait, struct set *set, bool precise)
 
 	for (long i = 0; i < found; i++)
 		any_ours |= is_ours(&wait->events[i]);
+	if (!found && set->detached)
+		return -EAGAIN;
 	if (likely(!any_ours))
-		return found ?: set->detached ? -EAGAIN : 0;
+		return found;
 
 	guard_enter();
 	lock(&set->harvest);
@@ -513,7 +520,7 @@ int engine_epoll_pwait(int fd, struct epoll_event *events, int capacity, int tim
 
 	if (!is_ordinary(fd, events, capacity))
 		return call_kernel(&wait, timeout < 0 ? NEVER : timeout * MILLISECOND, false);
-	wait.deadline = timeout < 0 ? NEVER : timeout ? clock_now() + timeout * MILLISECOND : 0;
+	wait.deadline = clock_deadline_of_poll(timeout);
 	return wait_for_events(&wait, false);
 }
 
