@@ -24,7 +24,7 @@ LOG_DRIVER = $(TAP_DRIVER)
 BATS_LOG_DRIVER = $(TAP_DRIVER)
 BATS_LOG_COMPILER = $(BATS) --tap
 AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZERS)' CHECKS='$(CHECKS)' \
-	 CMOCKA_MESSAGE_OUTPUT=TAP;
+	 CMOCKA_MESSAGE_OUTPUT=TAP FABSOCK_CONFIG=/dev/null;
 
 include rstream/base/Makemodule.am
 include rstream/protocol/Makemodule.am

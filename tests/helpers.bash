@@ -28,7 +28,7 @@ export SOURCE BUILD FABSOCK PRELOAD PRELOAD_LIBRARY SANITIZER_RUNTIME
 for setting in "${!FABSOCK_@}"; do
 	unset "$setting"
 done
-export XDG_CONFIG_HOME=$BATS_RUN_TMPDIR/config
+export FABSOCK_CONFIG=/dev/null XDG_CONFIG_HOME=$BATS_RUN_TMPDIR/config
 
 # Seconds that anything may take. It is generous because the machine may be loaded.
 DEADLINE=${DEADLINE:-60}

@@ -100,11 +100,16 @@ static void check_installation(void)
 		mend("make && sudo make install");
 	}
 	if (settings_load(error, sizeof(error))) {
-		say(OK, "settings", "all are valid");
+		say(OK, "settings", "all are valid%s%s", settings.config[0] ? ", with those in " : "", settings.config);
+		if (settings.warning[0])
+			say(NOTE, "settings", "%s", settings.warning);
 		return;
 	}
 	say(PROBLEM, "settings", "%s", error);
-	mend("unset %.*s", (int)strcspn(error, ": "), error);
+	if (*error == '/')
+		mend("editor %s", settings.config);
+	else
+		mend("unset %.*s", (int)strcspn(error, ": "), error);
 }
 
 static enum reason check_kernel(void)

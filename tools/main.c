@@ -78,6 +78,8 @@ void load_settings(void)
 
 	if (!settings_load(error, sizeof(error)))
 		fail(EXIT_USAGE, "%s", error);
+	if (settings.warning[0])
+		complain("warning: %s", settings.warning);
 }
 
 void *resize(void *items, size_t count, size_t size)

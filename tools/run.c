@@ -76,11 +76,30 @@ static void export_setting(const struct option *option)
 	setenv(name, option->has_arg ? optarg : "1", 1);
 }
 
+/* The library repeats this in the command, and gives any warning there. */
+static void check_settings(const char *program)
+{
+	char error[SETTINGS_ERROR_SIZE];
+
+	if (!settings_load_for(program, error, sizeof(error)))
+		fail(EXIT_USAGE, "%s", error);
+}
+
+/* A path from the settings file stays out of the environment, where it would overrule other programs' sections. */
+static void settle_path(const char *name, const char *path)
+{
+	const char *value = getenv(name);
+
+	if (value && *value)
+		setenv(name, path, 1);
+}
+
 /* The command's children may start in another directory. */
 static void settle_paths(void)
 {
-	if (getenv("FABSOCK_KEY_FILE"))
-		setenv("FABSOCK_KEY_FILE", settings.key_file, 1);
+	settle_path("FABSOCK_CONFIG", settings.config);
+	settle_path("FABSOCK_KEY_FILE", settings.key_file);
+	settle_path("FABSOCK_LOG_FILE", settings.log_file);
 	if (!settings.log || !settings.log_file[0])
 		return;
 	int fd = open(settings.log_file, O_WRONLY | O_APPEND | O_CREAT | O_NOCTTY | O_CLOEXEC, 0600);
@@ -88,7 +107,6 @@ static void settle_paths(void)
 	if (fd < 0)
 		fail(EXIT_USAGE, "FABSOCK_LOG_FILE: cannot write %s: %s", settings.log_file, strerror(errno));
 	close(fd);
-	setenv("FABSOCK_LOG_FILE", settings.log_file, 1);
 }
 
 static void check_program(const char *name)
@@ -194,7 +212,7 @@ int run_main(int argc, char **argv)
 		else
 			export_setting(&options[option == 't' ? 0 : option - FIRST_SETTING]);
 	}
-	load_settings();
+	check_settings(argv[optind] ?: "");
 	if (optind == argc)
 		fail(EXIT_USAGE, "name a command to run, as in: fabsock run -- redis-server");
 	settle_paths();

@@ -24,13 +24,32 @@ static const char *skip_blanks(const char *text)
 	return text;
 }
 
+static char lower_case(char character)
+{
+	return character >= 'A' && character <= 'Z' ? character - 'A' + 'a' : character;
+}
+
+static char in_name(char character)
+{
+	return character == '-' ? '_' : lower_case(character);
+}
+
+bool parse_is_name(const char *text, size_t length, const char *name)
+{
+	size_t same = 0;
+
+	while (same < length && name[same] && in_name(text[same]) == in_name(name[same]))
+		same++;
+	return same == length && !name[same];
+}
+
 static void add_character(char *item, size_t *length, char character)
 {
 	if (*length == ITEM_SIZE - 1) {
 		memset(item + *length - 3, '.', 3);
 		return;
 	}
-	item[(*length)++] = character >= 'A' && character <= 'Z' ? character - 'A' + 'a' : character;
+	item[(*length)++] = lower_case(character);
 }
 
 bool parse_item(const char **list, char item[ITEM_SIZE])

@@ -13,6 +13,8 @@ bool parse_item(const char **list, char item[ITEM_SIZE]);
 /* Copies a value that is no list in lower case, without blanks at its ends or before a unit. */
 void parse_word(const char *text, char word[ITEM_SIZE]);
 bool parse_is_blank(char character);
+/* Whether the first `length` bytes of the text spell the name, in any letter case and with "-" for "_". */
+bool parse_is_name(const char *text, size_t length, const char *name);
 
 /* These take a whole item or word. */
 bool parse_number(const char *text, uint64_t limit, uint64_t *number);

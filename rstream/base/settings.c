@@ -2,6 +2,8 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +11,7 @@
 #include <unistd.h>
 
 #include "rstream/base/parse.h"
+#include "rstream/base/settings_file.h"
 #include "rstream/base/sys.h"
 
 #define PREFIX "FABSOCK_"
@@ -83,6 +86,7 @@ static bool add_network(const char *item)
 
 static bool read_networks(const char *value, char *word)
 {
+	settings.network_count = 0;
 	while (parse_item(&value, word))
 		if (!add_network(word))
 			return false;
@@ -91,6 +95,7 @@ static bool read_networks(const char *value, char *word)
 
 static bool read_ports(const char *value, char *word)
 {
+	settings.port_count = 0;
 	while (parse_item(&value, word)) {
 		struct port_range range = { .excluded = *word == '!' };
 
@@ -128,11 +133,19 @@ static bool join_path(char *path, const char *folder, const char *name, size_t l
 	return false;
 }
 
+/* A path in the file starts from the file's folder, and one in the environment from the current directory. */
+static bool find_start(bool in_file, char folder[SETTING_PATH_SIZE])
+{
+	if (!in_file)
+		return sys(getcwd, folder, SETTING_PATH_SIZE) >= 0;
+	return join_path(folder, "", settings.config, strrchr(settings.config, '/') - settings.config ?: 1);
+}
+
 /* The path is made absolute now, because the program may change its directory. */
-static bool read_path(const char *value, char *path)
+static bool read_path(const char *value, bool in_file, char *path)
 {
 	char folder[SETTING_PATH_SIZE] = "";
-	const char *home = getenv("HOME");
+	const char *home = secure_getenv("HOME");
 
 	while (parse_is_blank(*value))
 		value++;
@@ -142,7 +155,7 @@ static bool read_path(const char *value, char *path)
 		length--;
 	if (home && *home == '/' && strncmp(value, "~/", 2) == 0)
 		return join_path(path, home, value + 2, length - 2);
-	if (*value != '/' && sys(getcwd, folder, sizeof(folder)) < 0)
+	if (*value != '/' && !find_start(in_file, folder))
 		return false;
 	return join_path(path, folder, value, length);
 }
@@ -185,12 +198,13 @@ static const struct setting {
 	{ "FABSOCK_LOG_FILE", PATH, .path = settings.log_file },
 	{ "FABSOCK_LOG", SWITCH, .on = &settings.log },
 	/* Those from here on are not offered to someone who misspelt a name. */
+	{ "FABSOCK_CONFIG", PATH, .path = settings.config },
 	{ "FABSOCK_REPORT", "only what fabsock run --report sets it to", .read = read_report },
 	{ "FABSOCK_TEST_IWARP", SWITCH, .on = &settings.test_iwarp },
 	{ "FABSOCK_TEST_CHURN", "a number of microseconds from 0 to 2147483647", .number = &settings.test_churn },
 };
 
-static bool read_value(const struct setting *setting, const char *value, char *word)
+static bool read_value(const struct setting *setting, const char *value, bool in_file, char *word)
 {
 	uint64_t number;
 
@@ -201,26 +215,65 @@ static bool read_value(const struct setting *setting, const char *value, char *w
 	if (setting->on)
 		return parse_switch(word, setting->on);
 	if (setting->path)
-		return read_path(value, setting->path);
+		return read_path(value, in_file, setting->path);
 	if (!parse_number(word, INT32_MAX, &number))
 		return false;
 	*setting->number = number;
 	return true;
 }
 
-static bool apply(const struct setting *setting, char *error, size_t size)
-{
-	const char *value = getenv(setting->name) ?: "";
-	char word[ITEM_SIZE];
+/* One line for the user, which grows as far as its room allows. */
+struct message {
+	char *text;
+	size_t size;
+};
 
-	parse_word(value, word);
-	if (!*word)
+__attribute__((format(printf, 2, 3))) static void say(struct message message, const char *format, ...)
+{
+	char *end = message.text + strlen(message.text);
+	va_list values;
+
+	va_start(values, format);
+	vsnprintf(end, message.text + message.size - end, format, values);
+	va_end(values);
+	for (; *end; end++)
+		if ((unsigned char)*end < ' ')
+			*end = ' ';
+}
+
+static const char *name_in(bool in_file, const struct setting *setting, char name[ITEM_SIZE])
+{
+	if (!in_file)
+		return setting->name;
+	parse_word(setting->name + strlen(PREFIX), name);
+	return name;
+}
+
+static void offer_names(bool in_file, struct message message)
+{
+	char name[ITEM_SIZE];
+
+	say(message, "; the settings are");
+	for (const struct setting *setting = table; setting->path != settings.config; setting++)
+		say(message, "%s %s", setting == table ? "" : ",", name_in(in_file, setting, name));
+}
+
+static bool is_empty(const char *value)
+{
+	while (value && parse_is_blank(*value))
+		value++;
+	return !value || !*value;
+}
+
+static bool apply(const struct setting *setting, const char *value, bool in_file, struct message error)
+{
+	char word[ITEM_SIZE], name[ITEM_SIZE];
+
+	if (is_empty(value))
 		return true;
-	if (!read_value(setting, value, word)) {
-		for (char *character = word; *character; character++)
-			if ((unsigned char)*character < ' ')
-				*character = ' ';
-		snprintf(error, size, "%s: \"%s\" is not valid; use %s", setting->name, word, setting->valid);
+	parse_word(value, word);
+	if (!read_value(setting, value, in_file, word)) {
+		say(error, "%s: \"%s\" is not valid; use %s", name_in(in_file, setting, name), word, setting->valid);
 		return false;
 	}
 	settings.log |= setting->path == settings.log_file;
@@ -229,61 +282,191 @@ static bool apply(const struct setting *setting, char *error, size_t size)
 	return true;
 }
 
-static bool check_name(const char *entry, char *error, size_t size)
-{
-	size_t length = strcspn(entry, "=\n");
+/* What the two sources say about each row of the table, or NULL. */
+struct values {
+	const char *environment[ARRAY_LENGTH(table)], *file[ARRAY_LENGTH(table)];
+};
 
+static int find_variable(const char *entry, size_t length)
+{
 	for (size_t index = 0; index < ARRAY_LENGTH(table); index++)
 		if (strncmp(entry, table[index].name, length) == 0 && !table[index].name[length])
-			return true;
-	size_t used =
-		snprintf(error, size, "%.*s is not a setting; the settings are", (int)least(length, ITEM_SIZE), entry);
-
-	for (size_t index = 0; table[index].read != read_report && used < size; index++)
-		used += snprintf(error + used, size - used, "%s %s", index ? "," : "", table[index].name);
-	return false;
+			return index;
+	return -1;
 }
 
-static bool read_environment(char *error, size_t size)
+/* An unknown name may be someone else's: Kubernetes sets several for a service that is called fabsock. */
+static void collect_environment(struct values *values, struct message warning)
 {
-	bool any = false;
+	unsigned unknown = 0;
 
 	for (char **entry = environ; entry && *entry; entry++) {
 		if (strncmp(*entry, PREFIX, strlen(PREFIX)) != 0)
 			continue;
-		if (!check_name(*entry, error, size))
-			return false;
-		any = true;
+		size_t length = strcspn(*entry, "=");
+		int index = find_variable(*entry, length);
+
+		if (index < 0 && !unknown++)
+			say(warning, "%.*s", (int)least(length, ITEM_SIZE), *entry);
+		if (index >= 0 && !values->environment[index] && (*entry)[length])
+			values->environment[index] = *entry + length + 1;
 	}
-	for (size_t index = 0; any && index < ARRAY_LENGTH(table); index++)
-		if (!apply(&table[index], error, size))
+	if (!unknown)
+		return;
+	if (unknown == 1)
+		say(warning, " is not a setting, and is ignored");
+	else
+		say(warning, " and %u more are not settings, and are ignored", unknown - 1);
+	offer_names(false, warning);
+}
+
+/* The prefix may stay, so that a line can be copied from an environment file. */
+static int find_name(const char *name)
+{
+	for (size_t index = 0; index < ARRAY_LENGTH(table); index++)
+		if (parse_is_name(name, strlen(name), table[index].name + strlen(PREFIX)) ||
+		    parse_is_name(name, strlen(name), table[index].name))
+			return index;
+	return -1;
+}
+
+/* The line that last set a row of the table. */
+struct origin {
+	const char *section;
+	unsigned line;
+};
+
+/* Returns the line's row of the table, or -1. The check of its value changes `settings`. */
+static int check_line(const struct settings_file *file, struct origin *origins, struct message error)
+{
+	int index = find_name(file->name);
+
+	if (index < 0) {
+		say(error, "\"%.*s\" is not a setting", ITEM_SIZE, file->name);
+		offer_names(true, error);
+	} else if (table[index].path == settings.config || table[index].read == read_report) {
+		say(error, "%s can only be set in the environment", table[index].name);
+	} else if (origins[index].line && origins[index].section == file->section) {
+		say(error, "%s is already set on line %u", file->name, origins[index].line);
+	} else if (apply(&table[index], file->value, true, error)) {
+		origins[index] = (struct origin){ file->section, file->line };
+		return index;
+	}
+	return -1;
+}
+
+/* Every section is checked, so that any program, and fabsock doctor, finds a mistake in any of them. */
+static bool collect_lines(struct settings_file *file, const char *program, struct values *values, struct message error)
+{
+	struct origin origins[ARRAY_LENGTH(table)] = { 0 };
+	char cause[SETTINGS_ERROR_SIZE] = "";
+
+	while (!file->problem && settings_file_next(file)) {
+		int index = check_line(file, origins, (struct message){ cause, sizeof(cause) });
+
+		if (index < 0)
+			file->problem = cause;
+		else if (settings_file_applies(file, program))
+			values->file[index] = file->value;
+	}
+	if (file->problem)
+		say(error, "%s:%u: %s", settings.config, file->line, file->problem);
+	return !file->problem;
+}
+
+/* A folder that we may not search, as one that holds a key may be, does not show that there is a file. */
+static bool default_file_is_absent(int error)
+{
+	return error == -ENOENT || error == -ENOTDIR || sys(faccessat, AT_FDCWD, SETTINGS_FILE, F_OK) != 0;
+}
+
+static bool collect_file(const char *program, struct values *values, struct message error, struct message warning)
+{
+	int index = find_name("config");
+	bool named = !is_empty(values->environment[index]);
+	struct settings_file file;
+
+	if (!apply(&table[index], named ? values->environment[index] : SETTINGS_FILE, false, error))
+		return false;
+	int result = settings_file_read(&file, settings.config);
+
+	if (result == 0)
+		return collect_lines(&file, program, values, error);
+	if (named || !default_file_is_absent(result)) {
+		say(error, "%s: cannot be the settings file: %s", settings.config, settings_file_error(result));
+		return false;
+	}
+	if (result == -EACCES && !*warning.text)
+		say(warning, "%s is ignored, if it exists: this process may not search its folder", SETTINGS_FILE);
+	settings.config[0] = '\0';
+	return true;
+}
+
+static bool apply_all(const struct values *values, struct message error)
+{
+	for (size_t index = 0; index < ARRAY_LENGTH(table); index++)
+		if (is_empty(values->environment[index]) && !apply(&table[index], values->file[index], true, error))
+			return false;
+	for (size_t index = 0; index < ARRAY_LENGTH(table); index++)
+		if (!apply(&table[index], values->environment[index], false, error))
 			return false;
 	return true;
 }
 
-bool settings_load(char *error, size_t size)
+static void set_defaults(void)
 {
+	static const struct transport transports[] = {
+		{ .path = PATH_SHM }, { .path = PATH_HARDWARE }, { .path = PATH_SOCKETS }, { .path = PATH_RXD }
+	};
+
+	memset(&settings, 0, offsetof(struct settings, config));
+	memcpy(settings.transports, transports, sizeof(transports));
+	settings.transport_count = ARRAY_LENGTH(transports);
+	settings.upgrade_after = 128;
+	settings.spin = 50;
+	settings.idle = 30;
+	settings.memory = UINT64_C(4) << 30;
+	default_key_file();
+}
+
+bool settings_load_for(const char *program, char *text, size_t size)
+{
+	struct message error = { text, size }, warning = { settings.warning, sizeof(settings.warning) };
+	const char *slash = strrchr(program, '/');
+	struct values values = { 0 };
 	int saved = errno;
 
-	settings = (struct settings){
-		.transports = { { .path = PATH_SHM },
-				{ .path = PATH_HARDWARE },
-				{ .path = PATH_SOCKETS },
-				{ .path = PATH_RXD } },
-		.transport_count = 4,
-		.upgrade_after = 128,
-		.spin = 50,
-		.idle = 30,
-		.memory = UINT64_C(4) << 30,
-	};
-	default_key_file();
+	*error.text = *warning.text = '\0';
 	/* A set-user-ID program must not write a log, or trust a key, where its caller says. */
-	bool valid = getauxval(AT_SECURE) || read_environment(error, size);
+	if (!getauxval(AT_SECURE))
+		collect_environment(&values, warning);
+	bool valid = collect_file(slash ? slash + 1 : program, &values, error, warning);
 
+	set_defaults();
+	valid = valid && apply_all(&values, error);
 	if (valid && settings.report.token)
 		report_join(&settings.report);
 	errno = saved;
 	return valid;
+}
+
+/* The file that was executed: a script rather than its interpreter, and a link rather than its target. */
+static const char *own_program(void)
+{
+	int saved = errno;
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	const char *path = (const char *)getauxval(AT_EXECFN);
+
+	errno = saved;
+	if (path && strncmp(path, "/proc/", strlen("/proc/")) != 0 &&
+	    strncmp(path, "/dev/fd/", strlen("/dev/fd/")) != 0)
+		return path;
+	return program_invocation_name ?: "";
+}
+
+bool settings_load(char *error, size_t size)
+{
+	return settings_load_for(own_program(), error, size);
 }
 
 const char *transport_name(const struct transport *transport, char text[TRANSPORT_NAME_SIZE])

@@ -1,4 +1,4 @@
-/* The FABSOCK_* settings, copied from the environment once, because programs overwrite it. Nothing here allocates. */
+/* The settings, copied once from their file and the environment, which programs overwrite. Nothing here allocates. */
 #pragma once
 
 #include "rstream/base/common.h"
@@ -6,7 +6,9 @@
 #include "rstream/base/report.h"
 #include "rstream/base/tuple.h"
 
-enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 512 };
+#define SETTINGS_FILE "/etc/fabsock/fabsock.conf"
+
+enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 720 };
 enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64 };
 
 /* Two ends have a transport in common when all these bytes are equal. */
@@ -48,15 +50,20 @@ struct settings {
 	bool log; /* FABSOCK_LOG; on by default when there is a log file */
 	char log_file[SETTING_PATH_SIZE]; /* FABSOCK_LOG_FILE; absolute, or empty for stderr */
 	struct report_address report; /* FABSOCK_REPORT, set by `fabsock run --report` */
+	/* Those above are reset to their defaults once the file has been checked. */
+	char config[SETTING_PATH_SIZE]; /* FABSOCK_CONFIG or its default; absolute, or empty if there is no file */
+	char warning[SETTINGS_ERROR_SIZE]; /* one line on what was ignored, for the caller to print; or empty */
 };
 
 extern struct settings settings;
 
 /*
- * Fills `settings` from the environment, and joins the report if one is named. On a bad setting it returns false, with
- * a line naming it and the valid values; SETTINGS_ERROR_SIZE holds any such line.
+ * Fills `settings` from the file and the environment, and joins the report if one is named. On a bad setting it returns
+ * false, with a line that names the valid values and begins with the variable, or with the file's absolute path.
  */
 bool settings_load(char *error, size_t size);
+/* The same, with the file's sections for another program, given by name or path. */
+bool settings_load_for(const char *program, char *error, size_t size);
 
 /* Writes the name that FABSOCK_TRANSPORT uses, and returns `text`. The transport may hold any bytes. */
 enum { TRANSPORT_NAME_SIZE = PROVIDER_NAME_SIZE + 8 };

@@ -396,7 +396,11 @@ void engine_start(void)
 		return;
 	libc_resolve_all();
 	enrolment_start(&owner);
-	if (!settings_load(error, sizeof error)) {
+	bool valid = settings_load(error, sizeof error);
+
+	if (settings.warning[0])
+		log_alert(NULL, "%s", settings.warning);
+	if (!valid) {
 		log_alert(NULL, "%s; staying on kernel TCP", error);
 	} else if (pthread_key_create(&thread_key, on_thread_exit) == 0 && process_watch_forks()) {
 		count_thread();

@@ -5,12 +5,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cmocka.h>
 
 #include "rstream/base/log.h"
 #include "rstream/base/settings.h"
+#include "rstream/base/settings_file.h"
 
 static char error[SETTINGS_ERROR_SIZE];
 
@@ -18,8 +20,50 @@ static bool load(const char *name, const char *value)
 {
 	clearenv();
 	setenv("HOME", "/home/user", 1);
+	setenv("FABSOCK_CONFIG", "/dev/null", 1);
 	setenv(name, value, 1);
 	return settings_load(error, sizeof(error));
+}
+
+static char folder[] = "/tmp/fabsock-settings-XXXXXX", config[sizeof(folder) + 16];
+
+static int make_folder(void **state)
+{
+	(void)state;
+	return !mkdtemp(folder) || snprintf(config, sizeof(config), "%s/fabsock.conf", folder) < 0;
+}
+
+static int remove_folder(void **state)
+{
+	(void)state;
+	unlink(config);
+	return rmdir(folder);
+}
+
+static bool load_bytes(const char *program, const char *bytes, size_t length)
+{
+	FILE *file = fopen(config, "w");
+
+	assert_int_equal(fwrite(bytes, 1, length, file), length);
+	assert_int_equal(fclose(file), 0);
+	clearenv();
+	setenv("FABSOCK_CONFIG", config, 1);
+	return settings_load_for(program, error, sizeof(error));
+}
+
+static bool load_file(const char *program, const char *text)
+{
+	return load_bytes(program, text, strlen(text));
+}
+
+static void assert_error(const char *after_path)
+{
+	char start[SETTINGS_ERROR_SIZE];
+	int length = snprintf(start, sizeof(start), "%s%s", config, after_path);
+
+	assert_null(strchr(error, '\n'));
+	error[length] = '\0';
+	assert_string_equal(error, start);
 }
 
 static struct tuple tuple_to(const char *peer, uint16_t local_port, uint16_t peer_port)
@@ -128,8 +172,6 @@ static void bad_settings_are_named_in_one_line(void **state)
 		{ "FABSOCK_PORTS", "90-80", "\"90-80\"" },
 		{ "FABSOCK_SIDE_PORTS", "1-2,3-4", "one range" },
 		{ "FABSOCK_NETWORKS", "10.0.0.0/33", "10.0.0.0/8" },
-		{ "FABSOCK_TRANSPORTS", "shm", "FABSOCK_LOG_FILE, FABSOCK_LOG" },
-		{ "FABSOCK_", "1", "not a setting" },
 	};
 
 	(void)state;
@@ -139,6 +181,147 @@ static void bad_settings_are_named_in_one_line(void **state)
 		assert_non_null(strstr(error, cases[index][2]));
 		assert_null(strchr(error, '\n'));
 	}
+}
+
+static void unknown_variables_give_one_warning(void **state)
+{
+	(void)state;
+	assert_true(load("FABSOCK_TRANSPORTS", "shm"));
+	assert_int_equal(settings.transport_count, 4);
+	assert_ptr_equal(strstr(settings.warning, "FABSOCK_TRANSPORTS is not a setting"), settings.warning);
+	assert_non_null(strstr(settings.warning, "FABSOCK_LOG_FILE, FABSOCK_LOG"));
+	setenv("FABSOCK_PORT", "tcp://10.0.0.1:80", 1);
+	setenv("FABSOCK_SERVICE_HOST", "10.0.0.1", 1);
+	setenv("FABSOCK_SPIN", "7", 1);
+	assert_true(settings_load(error, sizeof(error)));
+	assert_int_equal(settings.spin, 7);
+	assert_non_null(strstr(settings.warning, "FABSOCK_TRANSPORTS and 2 more are not settings"));
+	assert_true(load("FABSOCK_SPIN", "7"));
+	assert_string_equal(settings.warning, "");
+}
+
+static void what_the_user_named_is_known(void **state)
+{
+	(void)state;
+	assert_true(load("FABSOCK_UPGRADE_AFTER", "128"));
+	assert_true(settings.upgrade_after_named && !settings.transport_named);
+	assert_true(load_file("nginx", "transport = shm\n[postgres]\nupgrade_after = 0\n"));
+	assert_true(settings.transport_named && !settings.upgrade_after_named);
+}
+
+static void sections_override_the_top_for_their_programs(void **state)
+{
+	static const char text[] = "ports = 80\nspin = 1\n"
+				   "[nginx, haproxy]\nports = 443\nidle = 5\n"
+				   "[nginx-debug]\nspin = 9\nlog = on\n"
+				   "[haproxy]\nidle =\n";
+
+	(void)state;
+	assert_true(load_file("/usr/sbin/nginx", text));
+	assert_int_equal(verdict("::1", 443, 40000), REASON_NONE);
+	assert_int_equal(verdict("::1", 80, 40000), REASON_PORT);
+	assert_true(settings.spin == 1 && settings.idle == 5 && !settings.log);
+	assert_true(load_file("haproxy", text));
+	assert_true(settings.ports[0].first == 443 && settings.idle == 30);
+	assert_true(load_file("ngin", text));
+	assert_true(settings.port_count == 1 && settings.ports[0].first == 80 && settings.idle == 30);
+	assert_true(load_file("", "[settings_test]\nspin = 3"));
+	assert_true(settings_load(error, sizeof(error)));
+	assert_int_equal(settings.spin, 3);
+}
+
+static void the_environment_wins(void **state)
+{
+	(void)state;
+	assert_true(load_file("nginx", "log = off\nspin = 1\nidle = 2\n[nginx]\nports = 80\n"));
+	setenv("FABSOCK_PORTS", "443", 1);
+	setenv("FABSOCK_LOG_FILE", "/dev/null", 1);
+	setenv("FABSOCK_IDLE", "", 1);
+	assert_true(settings_load_for("nginx", error, sizeof(error)));
+	assert_true(settings.port_count == 1 && settings.ports[0].first == 443);
+	assert_true(settings.log && settings.spin == 1 && settings.idle == 2);
+}
+
+static void the_file_is_read_as_people_save_it(void **state)
+{
+	static const char *const forms[] = {
+		"[nginx]\nupgrade_after = 7\nports = 80,443\n",
+		"\xef\xbb\xbf[nginx]\r\nupgrade_after = 7\r\n\r\nports = 80,443",
+		"[nginx]\rupgrade_after=7\rports=80 443\r",
+		"# caf\xe9\n\n  ; note\n\t[ NGINX ] # web\n\tUpgrade-After\t=\t7 # calls\nPORTS = 80, 443,  \n\n",
+		"[nginx]\nFABSOCK_UPGRADE_AFTER=\"7\"\nfabsock_ports = '80,443' ; both\n",
+		"\xef\xbb\xbf#\n\xef\xbb\xbf[nginx]\nupgrade_after\xc2\xa0=\xc2\xa0"
+		"7\nports = 80,\xc2\xa0"
+		"443\n",
+	};
+
+	(void)state;
+	for (size_t index = 0; index < ARRAY_LENGTH(forms); index++) {
+		assert_true(load_file("nginx", forms[index]));
+		assert_int_equal(settings.upgrade_after, 7);
+		assert_true(settings.port_count == 2 && settings.ports[0].last == 80 && settings.ports[1].first == 443);
+	}
+}
+
+static void paths_in_the_file_start_from_its_folder(void **state)
+{
+	(void)state;
+	assert_true(load_file("nginx", "key_file = My Key#1 # ours\nlog_file = \"/var/a #b=c\"\n"));
+	assert_memory_equal(settings.key_file, folder, strlen(folder));
+	assert_string_equal(settings.key_file + strlen(folder), "/My Key#1");
+	assert_string_equal(settings.log_file, "/var/a #b=c");
+}
+
+static void a_bad_line_gets_its_file_line_and_cause(void **state)
+{
+	static const char *const cases[][2] = {
+		{ "\r\n# note\r\n\r\ntransport = smh\r\n", ":4: transport: \"smh\" is not valid; use a list" },
+		{ "[another]\nspin = soon", ":2: spin: \"soon\" is not valid" },
+		{ "prots = 80", ":1: \"prots\" is not a setting; the settings are transport, upgrade_after" },
+		{ "ports 80", ":1: expected \"name = value\"" },
+		{ "= 80", ":1: expected \"name = value\"" },
+		{ "ports = 80\n\nPORTS = 443", ":3: PORTS is already set on line 1" },
+		{ "ports = 80 ; 443", ":1: begin a comment after a value with #" },
+		{ "ports = \"80", ":1: the closing quote is missing" },
+		{ "ports = \"80\", \"443\"", ":1: only a comment may follow the closing quote" },
+		{ "[nginx\nspin = 1", ":1: the section's ] is missing" },
+		{ "[nginx] spin = 1", ":1: only a comment may follow" },
+		{ "[ ]", ":1: a section names programs" },
+		{ "[/usr/sbin/nginx]", ":1: a section names programs" },
+		{ "[php*]", ":1: a section names programs" },
+		{ "config = other.conf", ":1: FABSOCK_CONFIG can only be set in the environment" },
+		{ "report = 1,2,3", ":1: FABSOCK_REPORT can only be set in the environment" },
+	};
+
+	(void)state;
+	for (size_t index = 0; index < ARRAY_LENGTH(cases); index++) {
+		assert_false(load_file("nginx", cases[index][0]));
+		assert_error(cases[index][1]);
+	}
+	assert_false(load_bytes("nginx", "\xff\xfe#\0\n\0", 6));
+	assert_error(":1: it holds a zero byte; save the file as UTF-8");
+}
+
+static void a_file_that_cannot_serve_is_refused_at_once(void **state)
+{
+	static char text[SETTINGS_FILE_LIMIT + 1];
+
+	(void)state;
+	memset(text, '\n', sizeof(text));
+	memcpy(text + SETTINGS_FILE_LIMIT - 6, "spin=3", 6);
+	assert_true(load_bytes("nginx", text, SETTINGS_FILE_LIMIT));
+	assert_int_equal(settings.spin, 3);
+	assert_false(load_bytes("nginx", text, sizeof(text)));
+	assert_error(": cannot be the settings file: it is larger than the limit of 65536 bytes");
+	assert_int_equal(unlink(config), 0);
+	assert_false(load("FABSOCK_CONFIG", config));
+	assert_error(": cannot be the settings file: there is no such file");
+	assert_int_equal(mkfifo(config, 0600), 0);
+	assert_false(load("FABSOCK_CONFIG", config));
+	assert_int_equal(unlink(config), 0);
+	assert_error(": cannot be the settings file: it is not a regular file");
+	assert_false(load("FABSOCK_CONFIG", folder));
+	assert_false(load("FABSOCK_CONFIG", "/dev/zero"));
 }
 
 static void the_trace_goes_to_its_file_and_keeps_errno(void **state)
@@ -187,11 +370,19 @@ int main(void)
 		cmocka_unit_test(networks_choose_streams),
 		cmocka_unit_test(paths_become_absolute),
 		cmocka_unit_test(bad_settings_are_named_in_one_line),
+		cmocka_unit_test(unknown_variables_give_one_warning),
+		cmocka_unit_test(what_the_user_named_is_known),
+		cmocka_unit_test(sections_override_the_top_for_their_programs),
+		cmocka_unit_test(the_environment_wins),
+		cmocka_unit_test(the_file_is_read_as_people_save_it),
+		cmocka_unit_test(paths_in_the_file_start_from_its_folder),
+		cmocka_unit_test(a_bad_line_gets_its_file_line_and_cause),
+		cmocka_unit_test(a_file_that_cannot_serve_is_refused_at_once),
 		cmocka_unit_test(the_trace_goes_to_its_file_and_keeps_errno),
 		cmocka_unit_test(an_alert_survives_a_closed_stderr),
 	};
 
 	/* The tests clear the environment, where cmocka would look for this. */
 	cmocka_set_message_output(CM_OUTPUT_TAP);
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return cmocka_run_group_tests(tests, make_folder, remove_folder);
 }

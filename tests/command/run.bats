@@ -29,8 +29,8 @@ load command
 @test "a misspelt setting is refused, with the valid values" {
 	run -2 fabsock run --transport smh -- touch ran
 	assert_contains "$output" 'FABSOCK_TRANSPORT: "smh" is not valid; use a list of up to 8 of shm, hardware, sockets, rxd'
-	FABSOCK_UPGRADE_AFTR=1 run -2 fabsock run -- touch ran
-	assert_contains "$output" "FABSOCK_UPGRADE_AFTR is not a setting; the settings are"
+	FABSOCK_UPGRADE_AFTR=1 run -0 fabsock run -- true
+	assert_contains "$output" "FABSOCK_UPGRADE_AFTR is not a setting, and is ignored; the settings are"
 	assert_contains "$output" "FABSOCK_UPGRADE_AFTER"
 	run -2 fabsock run --log-file missing/log -- touch ran
 	[[ ! -e ran ]]

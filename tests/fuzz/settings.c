@@ -1,4 +1,8 @@
-/* An input is an environment, a line for each variable. It gives settings within their limits, or a one-line error. */
+/*
+ * An input is read as a settings file, and as an environment with a line for each variable. Either way it gives
+ * settings within their limits, or a one-line error.
+ */
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "rstream/base/settings.h"
@@ -26,29 +30,58 @@ static void check_settings(void)
 	fuzz_check(excluded == REASON_NONE || excluded == REASON_PORT || excluded == REASON_NETWORK);
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+static bool is_one_line(const char *text, size_t size)
 {
-	char *text = strndup((const char *)data, size), *rest = text, **saved = environ;
-	char *variables[MOST_VARIABLES + 1] = { 0 }, error[256] = "";
+	return strnlen(text, size) < size && !strchr(text, '\n');
+}
+
+static void load_from(char **variables)
+{
+	char **saved = environ, error[256];
+
+	environ = variables;
+	bool valid = settings_load_for("nginx", error, sizeof error);
+
+	environ = saved;
+	if (valid)
+		check_settings();
+	fuzz_check(valid == !error[0] && is_one_line(error, sizeof error));
+	fuzz_check(is_one_line(settings.warning, sizeof settings.warning));
+}
+
+static void read_as_file(const uint8_t *data, size_t size)
+{
+	int fd = memfd_create("settings", 0);
+	char variable[64];
+
+	fuzz_check(write(fd, data, size) == (ssize_t)size);
+	snprintf(variable, sizeof variable, "FABSOCK_CONFIG=/proc/self/fd/%d", fd);
+	load_from((char *[]){ variable, NULL });
+	close(fd);
+}
+
+static void read_as_environment(const uint8_t *data, size_t size)
+{
+	char *text = strndup((const char *)data, size), *rest = text;
+	/* The first of a name counts, so no input chooses a file. */
+	char *variables[MOST_VARIABLES + 1] = { strdup("FABSOCK_CONFIG=/dev/null") };
 
 	/* A valid FABSOCK_REPORT would reach for another process's tally. */
-	for (int count = 0; rest && count < MOST_VARIABLES;) {
+	for (int count = 1; rest && count < MOST_VARIABLES;) {
 		char *line = strsep(&rest, "\n");
 
 		if (!strstr(line, "FABSOCK_REPORT"))
 			variables[count++] = strdup(line);
 	}
-	environ = variables;
-
-	bool valid = settings_load(error, sizeof error);
-
-	environ = saved;
-	if (valid)
-		check_settings();
-	else
-		fuzz_check(error[0] && strnlen(error, sizeof error) < sizeof error && !strchr(error, '\n'));
+	load_from(variables);
 	for (char **variable = variables; *variable; variable++)
 		free(*variable);
 	free(text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	read_as_file(data, size);
+	read_as_environment(data, size);
 	return 0;
 }
