@@ -206,12 +206,9 @@ static bool watch_fabric(struct stream *stream, const struct snapshot *snapshot,
 	long call[7] = { SYS_ppoll, (long)entries, ARRAY_LENGTH(entries), (long)&guard.timeout };
 
 	/* ppoll does not tell whether an unknown handler wanted a restart. */
-	if (!link_needs_progress(stream->link) || !guard_sees_handlers || !progress_claim_watch(&entries[0]))
+	if (!link_needs_progress(stream->link) || !guard_sees_handlers || snapshot_changed(snapshot) ||
+	    !progress_claim_watch(&entries[0]))
 		return false;
-	if (snapshot_changed(snapshot)) {
-		progress_after_sleep(PROGRESS_WATCHER);
-		return true;
-	}
 
 	enum progress_duty duty = progress_lend_doorbell(&entries[1]);
 
@@ -220,9 +217,6 @@ static bool watch_fabric(struct stream *stream, const struct snapshot *snapshot,
 	sleep_on_duty(call, deadline, duty, stop_watching, stream);
 	lock(&stream->lock);
 	stream->waiting.watchers--;
-	unlock(&stream->lock);
-	progress_run();
-	lock(&stream->lock);
 	return true;
 }
 
@@ -258,7 +252,10 @@ static bool spin_on(struct stream *stream, const struct snapshot *snapshot, uint
 	struct spin spin;
 	bool changed = false, on_fabric = link_needs_progress(stream->link);
 
-	if (!spin_begin(&spin) && !on_fabric)
+	/* Other threads are about to need the core, and one of them will look at the fabric. */
+	if (on_fabric && batch_has_threads_due())
+		return false;
+	if (!spin_begin(&spin) && (!on_fabric || progress_is_watched()))
 		return false;
 	unlock(&stream->lock);
 	do {

@@ -66,7 +66,7 @@ void stream_wake(struct stream *stream)
 	check_held(&stream->lock);
 	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
 	if (stream->waiting.sleepers) {
-		sys(futex, &stream->sequence, FUTEX_WAKE_PRIVATE, INT32_MAX);
+		progress_wake(&stream->sequence);
 		if (stream->link && stream->link->futex)
 			stream_wake_futex(stream->link->futex);
 	}

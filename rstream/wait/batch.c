@@ -48,7 +48,7 @@ static bool more_will_follow(void)
 {
 	batch.events -= batch.events > 0;
 	batch.writes_in_a_row += batch.writes_in_a_row < STREAMING_FROM;
-	return batch.events || batch.writes_in_a_row == STREAMING_FROM || load_relaxed(&threads_due) > 0;
+	return batch.events || batch.writes_in_a_row == STREAMING_FROM || batch_has_threads_due();
 }
 
 void batch_consider(void)
@@ -64,7 +64,7 @@ void batch_consider(void)
 
 void batch_send_unless_followed(void)
 {
-	if (load_relaxed(&threads_due) <= 0)
+	if (!batch_has_threads_due())
 		transport_send_all();
 }
 
@@ -76,6 +76,11 @@ void batch_thread_due(void)
 void batch_thread_ran(void)
 {
 	threads_due--;
+}
+
+bool batch_has_threads_due(void)
+{
+	return load_relaxed(&threads_due) > 0;
 }
 
 bool batch_open(void)

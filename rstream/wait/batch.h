@@ -22,6 +22,7 @@ void batch_send_unless_followed(void);
 /* A thread that waited for bytes has been given some, and has run since. */
 void batch_thread_due(void);
 void batch_thread_ran(void);
+bool batch_has_threads_due(void);
 
 /* Service thread only. */
 bool batch_open(void);

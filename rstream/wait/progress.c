@@ -1,5 +1,6 @@
 #include "rstream/wait/progress.h"
 
+#include <linux/futex.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -10,7 +11,7 @@
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/wait/batch.h"
 
-enum { ROUNDS = 16 };
+enum { ROUNDS = 16, WAKE_BATCH = 128 };
 
 static const uint64_t STANDBY = 2 * MILLISECOND;
 
@@ -24,9 +25,44 @@ static struct timer timer = { .fire = on_timer };
 static struct job job = { .run = on_job };
 static _Atomic int wait_fd = -1;
 static _Atomic unsigned sleepers, drivers;
-static _Atomic bool driven, armed, watched, rung;
+static _Atomic bool driven, armed, watched, rung, standing_by;
 static int doorbell_fd = -1;
 static bool loaded;
+
+/* A thread that is woken may take the core at once, so it is not woken while its waker holds the locks that it needs.
+ */
+struct wakes {
+	unsigned count;
+	_Atomic uint32_t *futexes[WAKE_BATCH];
+};
+
+static THREAD_LOCAL struct wakes *held_back;
+static THREAD_LOCAL bool is_watcher;
+
+static void wake_now(_Atomic uint32_t *futex)
+{
+	sys(futex, futex, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+void progress_wake(_Atomic uint32_t *futex)
+{
+	if (held_back && held_back->count < WAKE_BATCH)
+		held_back->futexes[held_back->count++] = futex;
+	else
+		wake_now(futex);
+}
+
+static void run_fabric(bool connections)
+{
+	struct wakes wakes;
+
+	wakes.count = 0;
+	held_back = &wakes;
+	fabric_progress(connections);
+	held_back = NULL;
+	for (unsigned i = 0; i < wakes.count; i++)
+		wake_now(wakes.futexes[i]);
+}
 
 static void arm(void)
 {
@@ -43,6 +79,11 @@ static void disarm(void)
 	armed = false;
 }
 
+static bool sleepers_need_service(void)
+{
+	return sleepers && !watched;
+}
+
 static void serve(void)
 {
 	uint64_t pause = 0;
@@ -50,9 +91,9 @@ static void serve(void)
 	if (wait_fd < 0)
 		return;
 	for (int round = 0; round < ROUNDS && !pause; round++) {
-		fabric_progress(true);
+		run_fabric(true);
 		/* A caller that counts itself asleep after this load finds the descriptor unarmed, and arms it. */
-		if (atomic_exchange(&driven, false) && !sleepers) {
+		if (atomic_exchange(&driven, false) && !sleepers_need_service()) {
 			disarm();
 			pause = STANDBY;
 		} else {
@@ -61,6 +102,7 @@ static void serve(void)
 				arm();
 		}
 	}
+	standing_by = pause != NEVER;
 	loop_schedule(&timer, pause == NEVER ? NEVER : clock_now() + pause);
 }
 
@@ -121,24 +163,35 @@ void progress_drive(void)
 	check_none_held_from(RANK_TRUNK_RECEIVING);
 	if (!enter())
 		return;
-	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers)
+	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers_need_service())
 		loop_post(&job);
-	fabric_progress(false);
+	run_fabric(false);
 	drivers--;
 }
 
+static void call_service(void)
+{
+	if (fabric_may_sleep() == NEVER)
+		arm();
+	else
+		loop_post(&job);
+}
+
+/* A sleeper is counted and then loads `watched`; the watcher clears that and then loads the count. */
 enum progress_duty progress_before_sleep(void)
 {
 	if (likely(!load_relaxed(&transport_driven_links)) || !enter())
 		return PROGRESS_NOBODY;
 	sleepers++;
-	driven = false;
-	if (fabric_may_sleep() == NEVER)
-		arm();
-	else
-		loop_post(&job);
+	if (!watched)
+		call_service();
 	drivers--;
 	return PROGRESS_SERVICE;
+}
+
+bool progress_is_watched(void)
+{
+	return load_relaxed(&watched);
 }
 
 bool progress_claim_watch(struct pollfd *fabric)
@@ -148,6 +201,9 @@ bool progress_claim_watch(struct pollfd *fabric)
 
 	bool claimed = fabric_may_sleep() == NEVER && !atomic_exchange(&watched, true);
 
+	/* Should this cross another thread's arming, the service thread's timer mends that. */
+	if (claimed && standing_by)
+		disarm();
 	*fabric = (struct pollfd){ .fd = wait_fd, .events = POLLIN };
 	drivers--;
 	return claimed;
@@ -163,6 +219,9 @@ enum progress_duty progress_lend_doorbell(struct pollfd *doorbell)
 
 void progress_ring(void)
 {
+	/* The watcher itself is awake. */
+	if (is_watcher)
+		return;
 	rung = sys(write, doorbell_fd, &(uint64_t){ 1 }, sizeof(uint64_t)) > 0;
 }
 
@@ -174,8 +233,19 @@ void progress_after_sleep(enum progress_duty duty)
 		sleepers--;
 	if (duty == PROGRESS_WATCHER_WITH_DOORBELL)
 		drivers--;
-	if (duty >= PROGRESS_WATCHER)
-		watched = false;
+	if (duty < PROGRESS_WATCHER)
+		return;
+	/* One that polls drives later, when it no longer counts as asleep, unless others depend on it. */
+	if (duty == PROGRESS_WATCHER_WITH_DOORBELL || sleepers) {
+		is_watcher = duty == PROGRESS_WATCHER_WITH_DOORBELL;
+		progress_drive();
+		is_watcher = false;
+	}
+	watched = false;
+	if (sleepers && enter()) {
+		call_service();
+		drivers--;
+	}
 }
 
 void progress_halt(void)
@@ -205,7 +275,7 @@ void progress_forget(void)
 	batch_forget();
 	sleepers = drivers = 0;
 	wait_fd = doorbell_fd = -1;
-	watched = false;
+	watched = standing_by = false;
 	loaded = false;
 	timer.slot = 0;
 	job.posted = false;

@@ -18,11 +18,15 @@ enum reason progress_prepare(const struct transport *transport, const struct tup
 void progress_link_opened(void);
 
 void progress_drive(void);
+/* Wakes all who sleep on a private futex, whose memory stays valid for good. */
+void progress_wake(_Atomic uint32_t *futex);
+/* Whether a thread sleeps on the fabric, and will drive it. */
+bool progress_is_watched(void);
 
 /* Who serves the fabric while a thread sleeps. */
 enum progress_duty { PROGRESS_NOBODY, PROGRESS_SERVICE, PROGRESS_WATCHER, PROGRESS_WATCHER_WITH_DOORBELL };
 
-/* Before a sleep: makes the caller the PROGRESS_WATCHER if it can. That one polls *fabric too, and drives afterwards.
+/* Before a sleep: makes the caller the PROGRESS_WATCHER if it can. That one polls *fabric too.
  */
 bool progress_claim_watch(struct pollfd *fabric);
 /* Before any other sleep. */
@@ -30,6 +34,7 @@ enum progress_duty progress_before_sleep(void);
 /* Gives the watcher a descriptor that progress_ring makes readable. It is for a thread that has none to be woken by. */
 enum progress_duty progress_lend_doorbell(struct pollfd *doorbell);
 void progress_ring(void);
+/* With no lock held, as the watcher drives the fabric here. */
 void progress_after_sleep(enum progress_duty duty);
 
 /* The process exits with links open. */
