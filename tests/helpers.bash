@@ -50,6 +50,11 @@ need() {
 	done
 }
 
+# Skips the test in a release build, which ignores FABSOCK_TEST_*.
+need_hooks() {
+	[[ ${CHECKS:-} ]] || skip "the test hooks need configure --enable-checks"
+}
+
 # limited COMMAND...: runs it with the deadline.
 limited() {
 	"${INSIDE[@]}" timeout -k 5 "$DEADLINE" "$@"
@@ -129,7 +134,7 @@ kernel_bytes() {
 		awk -F: '{ sum += $2 } END { printf "%.0f\n", sum }'
 }
 
-# From here on `limited`, `start` and their kin run in a new network namespace, whose loopback counts only this test.
+# From here on `limited`, `start` and the like run in a new network namespace, whose loopback counts only this test.
 # Where none can be made they run as before, and `assert_off_kernel` skips.
 isolate() {
 	local make=(unshare -n) enter=(-n)

@@ -1,7 +1,8 @@
 #!/usr/bin/env bats
-# Builds and installs from the tarball and from a clone, deletes the build, and uses what is left: make check-install
+# Installs a release build from the tarball and from a clone, deletes the build, and uses what is left: make check-install
 
 load helpers
+load conformance
 
 setup() {
 	unset MAKEFLAGS MFLAGS MAKELEVEL
@@ -58,6 +59,11 @@ assert_installation_works() {
 	cc -o echo "$PREFIX/share/doc/fabsock/examples/echo.c" "${flags[@]}"
 	assert_equal "$(LD_LIBRARY_PATH=$PREFIX/lib limited ./echo)" "100000 round trips over shm"
 
+	# In a checked build this hook hands the stream back again and again.
+	run -0 limited env LD_LIBRARY_PATH="$PREFIX/lib" FABSOCK_TEST_CHURN=100 FABSOCK_LOG=1 ./echo
+	assert_contains "$output" "100000 round trips over shm"
+	[[ $output != *"asked for kernel TCP"* ]] || fail "a release build obeyed FABSOCK_TEST_CHURN"
+
 	isolate
 	assert_redis_is_fast shm
 }
@@ -68,6 +74,7 @@ assert_installation_works() {
 	tar -xf "$BUILD/fabsock-test.tar.gz" -C source --strip-components 1
 	rm "$BUILD/fabsock-test.tar.gz"
 	install_and_delete
+	(PRELOAD_LIBRARY=$PREFIX/lib/libfabsock-preload.so conforms_on shm)
 	assert_installation_works
 }
 

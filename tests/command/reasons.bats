@@ -66,7 +66,7 @@ broken_library() {
 @test "no-transport" { shows no-transport 'chatter(sock)' FABSOCK_TRANSPORT=ofi:tcp; }
 @test "memory" { shows memory 'chatter(sock)' FABSOCK_MEMORY=4K; }
 @test "idle" { shows idle 'heat(sock); hold()' FABSOCK_IDLE=1; }
-@test "requested" { traces requested 'chatter(sock)' FABSOCK_TEST_CHURN=1000; }
+@test "requested" { need_hooks && traces requested 'chatter(sock)' FABSOCK_TEST_CHURN=1000; }
 @test "descriptors" { reports descriptors 'use_up_descriptors(); exchange(sock, 1000)'; }
 @test "no-thread" { reports no-thread 'forbid_threads(); exchange(sock, 1000)'; }
 @test "privileges" { traces privileges 'heat(sock); libc.unshare(0); hold()'; }

@@ -21,6 +21,7 @@ compare_on() {
 }
 
 @test "scripts on shm, with upgrades and hand-backs all the time" {
+	need_hooks
 	FABSOCK_UPGRADE_AFTER=0 FABSOCK_TEST_CHURN=500 compare_on shm --seed 1000000 --count "$(amount 1000 20000)" --fast 5
 }
 

@@ -15,6 +15,7 @@ on_core() {
 }
 
 @test "links work without CQ data, as on iWARP" {
+	need_hooks
 	FABSOCK_TEST_IWARP=1 limited "$BUILD/tests/link/fabric_test" ofi:tcp
 }
 
