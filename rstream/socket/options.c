@@ -63,10 +63,8 @@ static long shut_down(struct stream *stream, long how)
 	if (stream_is_engaged(stream))
 		return stream_shutdown(stream, how);
 	/* The lock keeps an upgrade from beginning only until the anchor shows the shutdown. */
-	if (stream->phase == PHASE_SEEKING || stream->heat)
-		stream->policy.pin = stream->policy.pin
-					     ?: stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY
-											 : REASON_CLOSED;
+	if (!stream->policy.pin && (stream->phase == PHASE_SEEKING || stream->heat))
+		stream->policy.pin = stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
 	stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	return 1;
 }
@@ -228,8 +226,10 @@ static long get_own(struct stream *stream, long name)
 	if (name == FABSOCK_OPTION_PATH)
 		return stream_is_steady(stream, TX) ? settings.transports[stream->attachment.transport].path
 						    : PATH_KERNEL;
+	if (name == FABSOCK_OPTION_WINDOW && stream->link)
+		return stream->link->window;
 	if (name == FABSOCK_OPTION_WINDOW)
-		return stream->link ? stream->link->window : stream->policy.largest_window ?: LINK_WINDOW;
+		return stream->policy.largest_window ?: LINK_WINDOW;
 	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
 		return name == FABSOCK_OPTION_SENDS ? stream->policy.limits.sends : stream->policy.limits.receives;
 	if (name == FABSOCK_OPTION_INLINE)
