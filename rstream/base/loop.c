@@ -181,11 +181,15 @@ int loop_open(void)
 {
 	epoll_fd = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
 	doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+
+	int error = epoll_fd < 0 ? epoll_fd : doorbell;
+
 	/* Edge-triggered, so it is never read. */
-	if (loop_watch(doorbell, EPOLLIN | EPOLLET, NULL) == 0)
-		return 0;
-	loop_close();
-	return -EMFILE;
+	if (error >= 0)
+		error = loop_watch(doorbell, EPOLLIN | EPOLLET, NULL);
+	if (error)
+		loop_close();
+	return error;
 }
 
 void loop_close(void)

@@ -1,5 +1,7 @@
 #include "rstream/base/reason.h"
 
+#include <errno.h>
+
 #define REASON_TEXT(constant, name, words) { name, words },
 
 static const struct {
@@ -21,4 +23,20 @@ const char *reason_name(unsigned reason)
 const char *reason_words(unsigned reason)
 {
 	return reason < REASON_COUNT ? reasons[reason].words : "unknown";
+}
+
+enum reason reason_of_refusal(long error)
+{
+	switch (-error) {
+	case EMFILE:
+	case ENFILE:
+	case ENOSPC: /* of epoll's watches */
+		return REASON_DESCRIPTORS;
+	case ENOMEM:
+	case ENOBUFS:
+	case EFBIG:
+		return REASON_MEMORY;
+	default:
+		return REASON_SANDBOX;
+	}
 }

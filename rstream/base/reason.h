@@ -47,7 +47,16 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(MEET_FOLDER, "meet-folder", "the folder of FABSOCK_MEET is missing, read-only or full")                      \
 	X(NOT_MET, "not-met", "nobody came to FABSOCK_MEET for it: the peer is a proxy, on another host, or not busy") \
 	X(NO_PROOF, "no-proof", "the kernel did not show its first packet, and there is no key to prove it with")      \
-	X(WRONG_PROOF, "wrong-proof", "the process that came to FABSOCK_MEET for it does not hold its other end")
+	X(WRONG_PROOF, "wrong-proof", "the process that came to FABSOCK_MEET for it does not hold its other end")      \
+	X(SWITCHED_OFF, "switched-off", "the process was switched off: run fabsock on")                                \
+	X(PEER_OFF, "peer-off", "the peer's process was switched off")                                                 \
+	X(NAT, "nat", "address translation lies between its ends")                                                     \
+	X(NO_DIAG, "no-diag", "the peer is on this host, but neither sock_diag nor /proc says whose its socket is")    \
+	X(NO_NETLINK, "no-netlink", "AF_NETLINK is denied, so its route is unknown: set FABSOCK_NETWORKS")             \
+	X(SANDBOX, "sandbox", "a sandbox denies AF_UNIX sockets, eventfd, epoll or memfd_create")                      \
+	X(UNPROVEN, "unproven", "this user namespace hides who the peer is, and the peer has not proved it")           \
+	X(KEY_OWNER, "key-owner", "the key file belongs to neither the process's user nor root")                       \
+	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };
@@ -56,3 +65,5 @@ enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };
 const char *path_name(unsigned path);
 const char *reason_name(unsigned reason);
 const char *reason_words(unsigned reason);
+/* For the negative errno of a call that should have made a descriptor. */
+enum reason reason_of_refusal(long error);

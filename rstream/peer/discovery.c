@@ -21,10 +21,17 @@ static struct discovery **bucket(uint16_t local_port, uint16_t peer_port)
 	return &buckets[(local_port * 31 + peer_port) % BUCKETS];
 }
 
-static bool may_speak_for_peer(const struct peer *peer, const struct discovery *search)
+static bool is_trusted(struct peer *peer, const struct discovery *search)
+{
+	if (local_needs_witness(peer->who.uid, search->peer_uid))
+		return witness_vouches(peer, &search->tuple, search->began);
+	return local_may_speak(peer->who.uid, search->peer_uid);
+}
+
+static bool may_speak_for_peer(struct peer *peer, const struct discovery *search)
 {
 	if (!peer_is_remote(peer))
-		return search->local && search->peer_inode && local_may_speak(peer->who.uid, search->peer_uid);
+		return search->local && search->peer_inode && is_trusted(peer, search);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
 	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local);
 }
@@ -39,7 +46,7 @@ static bool is_about(const struct message *message, const struct tuple *tuple)
 static void locate_peer(struct discovery *search)
 {
 	if (!search->peer_inode)
-		search->local = local_find_peer(&search->tuple, &search->peer_uid, &search->peer_inode);
+		search->local = local_find_peer(&search->tuple, search->began, &search->peer_uid, &search->peer_inode);
 	if (!search->local)
 		search->peer_inode = 0;
 }
@@ -86,6 +93,10 @@ static bool admit(struct discovery *search, int fd, const struct ucred *who)
 {
 	if (local_may_speak(who->uid, search->peer_uid))
 		return true;
+	if (local_needs_witness(who->uid, search->peer_uid)) {
+		search->blame = REASON_UNPROVEN;
+		return true;
+	}
 	search->blame = REASON_STRANGER;
 	hidden_close(&fd);
 	return false;
@@ -189,15 +200,12 @@ static unsigned list_known_peers(const struct discovery *search, struct peer **p
 	return count;
 }
 
-static bool is_loopback(const struct in6_addr *address)
-{
-	return IN6_IS_ADDR_LOOPBACK(address) || (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == 127);
-}
-
 static enum reason obstacle_to_other_host(const struct discovery *search, bool may_leave_host)
 {
-	if (is_loopback(&search->tuple.peer))
-		return REASON_NO_PEER;
+	enum reason unseen = local_why_unseen(&search->tuple);
+
+	if (unseen)
+		return unseen;
 	return may_leave_host ? remote_allowed(&search->tuple) : REASON_NO_TRANSPORT;
 }
 
@@ -241,6 +249,7 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 				      .connector = connector,
 				      .found = found,
 				      .listed = true,
+				      .began = clock_now(),
 				      .blame = REASON_NO_PEER,
 				      .next = *first,
 				      .source.ready = on_knock,

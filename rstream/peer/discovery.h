@@ -17,6 +17,7 @@ struct discovery {
 	uint64_t peer_inode;
 	enum reason blame; /* why nobody has answered so far */
 	unsigned attempts;
+	uint64_t began;
 
 	struct discovery *next; /* in its bucket */
 	struct source source;

@@ -5,16 +5,24 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/random.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/listing.h"
 
-enum { OVERFLOW_UID = 65534, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
+enum { LOOPBACK_INDEX = 1, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
+/* A witness's port has its top bit set. */
+static const uint32_t CHANNEL_NAME_BITS = ~UINT32_C(0x8000);
 
 static int diag = -1;
+static bool diag_works; /* it has found a TCP socket */
+static struct listing listings[LISTING_FAMILIES];
+static int listing_error;
 static uint32_t window;
 
 static void append_hex(struct local_name *name, const void *bytes, size_t count)
@@ -61,7 +69,7 @@ int local_open(void)
 		return scratch;
 	window = anchor_largest_window(scratch);
 	hidden_close(&scratch);
-	/* Where this is forbidden, no peer is found on this host. */
+	/* Where this is forbidden, /proc tells the same, more slowly. */
 	diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
 	return diag == -EMFILE ? diag : 0;
 }
@@ -69,11 +77,14 @@ int local_open(void)
 void local_close(void)
 {
 	hidden_close(&diag);
+	for (unsigned family = 0; family < LISTING_FAMILIES; family++)
+		listing_free(&listings[family]);
 }
 
 void local_forget(void)
 {
 	diag = -1;
+	memset(listings, 0, sizeof listings);
 }
 
 uint32_t local_window(void)
@@ -81,7 +92,7 @@ uint32_t local_window(void)
 	return window;
 }
 
-bool local_find_peer(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
+static bool ask_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 {
 	size_t skip = IN6_IS_ADDR_V4MAPPED(&tuple->peer) ? 12 : 0;
 	struct {
@@ -116,6 +127,79 @@ bool local_find_peer(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 	       answer.body.idiag_state != TCP_LISTEN;
 }
 
+/* A kernel without tcp_diag says of every socket that there is none, even of our own. */
+static bool can_ask_diag(const struct tuple *tuple)
+{
+	struct tuple ours = tuple_reversed(tuple);
+
+	diag_works = diag_works || ask_diag(&ours, &(uint32_t){ 0 }, &(uint64_t){ 0 });
+	return diag >= 0 && diag_works;
+}
+
+static void refresh_listing(unsigned family)
+{
+	int fd = listing_open(family);
+
+	if (family == LISTING_IPV4)
+		listing_error = fd < 0 ? fd : 0;
+	listing_read(&listings[family], fd);
+	hidden_close(&fd);
+}
+
+static bool ask_listings(const struct tuple *tuple, uint64_t since, uint32_t *uid, uint64_t *inode)
+{
+	struct tuple other_end = tuple_reversed(tuple);
+
+	*inode = 0;
+	for (unsigned family = 0; family < LISTING_FAMILIES; family++) {
+		struct listing *listing = &listings[family];
+		const struct listed_socket *found = listing_find(listing, &other_end);
+		bool known = listing->read_at >= since && found && found->inode;
+
+		/* A socket goes missing from a listing when others come and go during the reading. */
+		if (!known && listing_is_rested(listing)) {
+			refresh_listing(family);
+			found = listing_find(listing, &other_end);
+		}
+		if (listing->read_at < since)
+			return true;
+		if (found) {
+			*uid = found->uid;
+			*inode = found->state == TCP_ESTABLISHED ? found->inode : 0;
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool is_to_this_host(const struct tuple *tuple)
+{
+	const struct in6_addr *peer = &tuple->peer;
+
+	return IN6_ARE_ADDR_EQUAL(peer, &tuple->local) || IN6_IS_ADDR_LOOPBACK(peer) ||
+	       (IN6_IS_ADDR_V4MAPPED(peer) && peer->s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool local_find_peer(const struct tuple *tuple, uint64_t since, uint32_t *uid, uint64_t *inode)
+{
+	struct tuple on_loopback = *tuple;
+
+	/* A socket that is bound to a device is found only under that device. */
+	on_loopback.scope = LOOPBACK_INDEX;
+	if (ask_diag(tuple, uid, inode) || (is_to_this_host(tuple) && ask_diag(&on_loopback, uid, inode)))
+		return true;
+	return !can_ask_diag(tuple) && ask_listings(tuple, since, uid, inode);
+}
+
+enum reason local_why_unseen(const struct tuple *tuple)
+{
+	if (!is_to_this_host(tuple))
+		return REASON_NONE;
+	if (can_ask_diag(tuple) || !listing_error)
+		return REASON_NAT;
+	return listing_error == -EMFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
+}
+
 /* In a user namespace, all users that it does not map look like one. */
 static bool some_users_are_unmapped(void)
 {
@@ -129,7 +213,37 @@ static bool some_users_are_unmapped(void)
 
 bool local_may_speak(uint32_t uid, uint32_t socket_uid)
 {
-	return uid == 0 || (uid == socket_uid && (uid != OVERFLOW_UID || !some_users_are_unmapped()));
+	return uid == 0 || (uid == socket_uid && (uid != LOCAL_OVERFLOW_UID || !some_users_are_unmapped()));
+}
+
+bool local_needs_witness(uint32_t uid, uint32_t socket_uid)
+{
+	return uid == LOCAL_OVERFLOW_UID && uid == socket_uid && !local_may_speak(uid, socket_uid);
+}
+
+static struct local_name knocker_name(uint32_t number)
+{
+	struct local_name name = abstract_name();
+	uint32_t bytes = htonl(number & CHANNEL_NAME_BITS);
+
+	append_hex(&name, &bytes, sizeof bytes);
+	return name;
+}
+
+/* Only abstract names are unique, and only within the namespace that a channel between two of them lies in. */
+bool local_channel_name(int fd, bool knocked, uint32_t *name)
+{
+	struct local_name ends[2] = { { .length = sizeof ends->address - 1 }, { .length = sizeof ends->address - 1 } };
+	const struct local_name *knocker = &ends[!knocked], *listener = &ends[knocked];
+
+	if (sys(getsockname, fd, &ends[0].address, &ends[0].length) ||
+	    sys(getpeername, fd, &ends[1].address, &ends[1].length) || listener->address.sun_path[0])
+		return false;
+	*name = strtoul((const char *)&knocker->address + abstract_name().length, NULL, 16);
+
+	struct local_name expected = knocker_name(*name);
+
+	return knocker->length == expected.length && !memcmp(&knocker->address, &expected.address, expected.length);
 }
 
 static int unless_failed(int fd, long result)
@@ -158,9 +272,10 @@ int local_listen(const struct tuple *tuple, bool connector)
 
 int local_knock(const struct tuple *tuple, bool connector, struct ucred *who)
 {
-	struct local_name name = stream_name(tuple, connector);
+	struct local_name name = stream_name(tuple, connector), own = knocker_name(random_number());
 	int fd = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
+	sys(bind, fd, &own.address, own.length);
 	return with_credentials(unless_failed(fd, sys(connect, fd, &name.address, name.length)), who);
 }
 

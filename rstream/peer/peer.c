@@ -195,6 +195,7 @@ static bool receive(struct peer *peer, unsigned limit)
 static void end(struct peer *peer)
 {
 	unlink_peer(peer);
+	witness_dismiss(&peer->testimony);
 	trunk_set_close(&peer->trunks);
 	lock(&peer->lock);
 	loop_drop(&peer->channel.fd, &peer->source);

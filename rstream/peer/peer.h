@@ -12,6 +12,7 @@
 #include "rstream/base/loop.h"
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
+#include "rstream/peer/witness.h"
 
 struct slot {
 	void *owner; /* NULL when free */
@@ -41,6 +42,7 @@ struct peer {
 	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
 
 	struct ucred who; /* on this host */
+	struct testimony testimony; /* where a user namespace hides that */
 	struct tuple anchor; /* on another: of the stream that found it */
 	_Atomic uint32_t features;
 

@@ -34,6 +34,8 @@ enum message_type {
 	MESSAGE_NOTICE,
 	MESSAGE_TRUNK, /* the trunk with this token has `from` bytes under way or delivered, or has ended for `reason`
 			*/
+	MESSAGE_CHALLENGE, /* same host: asks for a proof in the address family `number` */
+	MESSAGE_PROOF, /* same host: carries the sender's list of TCP sockets, with its witness in it */
 	MESSAGE_TYPES,
 };
 

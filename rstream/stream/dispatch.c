@@ -89,6 +89,10 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_TRUNK:
 		trunk_hear(&peer->trunks, message);
 		return true;
+	case MESSAGE_CHALLENGE:
+	case MESSAGE_PROOF:
+		witness_hear(peer, message, *fd);
+		return true;
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:

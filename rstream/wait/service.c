@@ -177,14 +177,18 @@ static size_t thread_local_size(void)
 	return sum;
 }
 
-static bool open_descriptors(void)
+static enum reason open_descriptors(void)
 {
-	if (loop_open())
-		return false;
-	service.open = !local_open() && service_client->open();
-	if (!service.open)
-		close_down();
-	return service.open;
+	int error = loop_open();
+
+	if (error)
+		return reason_of_refusal(error);
+	error = local_open();
+	service.open = !error && service_client->open();
+	if (service.open)
+		return REASON_NONE;
+	close_down();
+	return error ? reason_of_refusal(error) : REASON_DESCRIPTORS;
 }
 
 /* The program's default stack may be tiny, or huge. Its thread-local data lies there too. */
@@ -210,8 +214,11 @@ static enum reason start(void)
 	/* pthread_create may wait for a lock that the interrupted code holds. */
 	if (guard_in_handler())
 		return REASON_UPGRADING;
-	if (!open_descriptors())
-		return REASON_DESCRIPTORS;
+
+	enum reason obstacle = open_descriptors();
+
+	if (obstacle)
+		return obstacle;
 	if (start_thread())
 		return REASON_NONE;
 	close_down();

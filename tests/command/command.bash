@@ -3,6 +3,7 @@
 load ../helpers
 
 PEER=$SOURCE/tests/command/peer.py
+CONFINE=(/usr/bin/python3 "$SOURCE/tests/command/confine.py")
 PUBLIC=
 
 setup() {
@@ -28,6 +29,12 @@ serve() {
 	start_preloaded server "$@" python3 "$PEER" server "$PORT" "${ON_ACCEPT:-}"
 	# shellcheck disable=SC2034 # for the suites
 	SERVER=$STARTED
+	wait_for_port "$PORT"
+}
+
+# serve_confined RESTRICTIONS: the same under a filter of confine.py.
+serve_confined() {
+	start server "${CONFINE[@]}" "$1" env LD_PRELOAD="$PRELOAD" python3 "$PEER" server "$PORT"
 	wait_for_port "$PORT"
 }
 

@@ -143,9 +143,9 @@ broken_library() {
 }
 
 @test "no reason lacks a test" {
-	# memlock needs an RDMA device, so the guest's tests provoke it.
+	# memlock needs an RDMA device, so the guest's tests provoke it; sandbox.bats has unproven.
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
-		cat - <(printf '%s\n' none memlock) | sort -u)" \
+		cat - <(printf '%s\n' none memlock unproven) | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"
 }
 
