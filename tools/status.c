@@ -75,7 +75,7 @@ static void survey_all(struct survey *survey, bool loud)
 	for (struct dirent *entry; (entry = readdir(folder));) {
 		int error = parse_number(entry->d_name, INT_MAX, &pid) ? survey_add(survey, pid) : 0;
 
-		if (loud && (error == -EPROTO || error == -ENETUNREACH))
+		if (loud && error == -ENETUNREACH)
 			complain("process %s %s", entry->d_name, explain(error));
 	}
 	closedir(folder);

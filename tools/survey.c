@@ -120,19 +120,20 @@ static int read_descriptors(struct process *process)
 
 static int read_rows(struct process *process)
 {
-	struct status_row first;
+	struct status_header first;
 
-	if (process->table < 0 || pread(process->table, &first, sizeof(first), 0) != sizeof(first) || !first.inode)
+	if (process->table < 0 || pread(process->table, &first, sizeof(first), 0) != sizeof(first) || !first.version)
 		return 0;
-	if (first.inode != STATUS_VERSION)
+	if (first.version != STATUS_VERSION)
 		return -EPROTO;
-	size_t count = least(most(first.rows_used, 1), STATUS_ROWS) - 1;
+	size_t count = least(most(first.rows_used, STATUS_HEADER_ROWS), STATUS_ROWS) - STATUS_HEADER_ROWS,
+	       size = sizeof(struct status_row);
 
-	process->rows = resize(process->rows, count, sizeof(first));
-	ssize_t length = pread(process->table, process->rows, count * sizeof(first), sizeof(first));
+	process->rows = resize(process->rows, count, size);
+	ssize_t length = pread(process->table, process->rows, count * size, STATUS_HEADER_ROWS * size);
 
-	process->row_count = length < 0 ? 0 : length / sizeof(first);
-	qsort(process->rows, process->row_count, sizeof(first), compare_inodes);
+	process->row_count = length < 0 ? 0 : length / size;
+	qsort(process->rows, process->row_count, size, compare_inodes);
 	return 0;
 }
 

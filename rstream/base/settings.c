@@ -265,6 +265,16 @@ static bool is_empty(const char *value)
 	return !value || !*value;
 }
 
+static void note_given(const struct setting *setting, const char *value)
+{
+	say((struct message){ settings.given, sizeof(settings.given) - 1 }, "%s=%s", setting->name, value);
+
+	size_t length = strlen(settings.given);
+
+	if (length < sizeof(settings.given) - 2)
+		settings.given[length] = '\n';
+}
+
 static bool apply(const struct setting *setting, const char *value, bool in_file, struct message error)
 {
 	char word[ITEM_SIZE], name[ITEM_SIZE];
@@ -276,6 +286,7 @@ static bool apply(const struct setting *setting, const char *value, bool in_file
 		say(error, "%s: \"%s\" is not valid; use %s", name_in(in_file, setting, name), word, setting->valid);
 		return false;
 	}
+	note_given(setting, value);
 	settings.log |= setting->path == settings.log_file;
 	settings.transport_named |= setting->read == read_transports;
 	settings.upgrade_after_named |= setting->number == &settings.upgrade_after;

@@ -9,7 +9,7 @@
 #define SETTINGS_FILE "/etc/fabsock/fabsock.conf"
 
 enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 720 };
-enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64 };
+enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64, SETTINGS_GIVEN_SIZE = 2048 };
 
 /* Two ends have a transport in common when all these bytes are equal. */
 struct transport {
@@ -50,6 +50,7 @@ struct settings {
 	bool log; /* FABSOCK_LOG; on by default when there is a log file */
 	char log_file[SETTING_PATH_SIZE]; /* FABSOCK_LOG_FILE; absolute, or empty for stderr */
 	struct report_address report; /* FABSOCK_REPORT, set by `fabsock run --report` */
+	char given[SETTINGS_GIVEN_SIZE]; /* a line NAME=value for each setting that is not left to its default */
 	/* Those above are reset to their defaults once the file has been checked. */
 	char config[SETTING_PATH_SIZE]; /* FABSOCK_CONFIG or its default; absolute, or empty if there is no file */
 	char warning[SETTINGS_ERROR_SIZE]; /* one line on what was ignored, for the caller to print; or empty */

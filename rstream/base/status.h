@@ -1,8 +1,13 @@
 /*
- * The table that `fabsock status` reads through /proc/PID/fd: a memfd of this name with mode 0600, which a process has
- * while any of its open streams has been busy. A stream without a row has not been. Row 0 holds only the version.
+ * What the fabsock command reads of a running process. docs/formats/status.md describes it.
+ *
+ * The record lies in the library's own data, and is read through /proc/PID/mem. The table is a memfd with mode 0600,
+ * read through /proc/PID/fd, which a process has while any of its open streams has been busy. A stream without a row
+ * has not been.
  */
 #pragma once
+
+#include <stdalign.h>
 
 #include "rstream/base/common.h"
 #include "rstream/base/settings.h"
@@ -10,13 +15,54 @@
 #define STATUS_NAME "fabsock-status"
 /* A process under a seccomp filter of its own can keep no descriptor, and maps a memfd of this name instead. */
 #define STATUS_SILENT_NAME "fabsock-seccomp"
+#define STATUS_MAGIC "fabsock-record\x01\x7f"
 
-enum { STATUS_VERSION = 1, STATUS_ROWS = 1 << 16 };
+enum { STATUS_VERSION = 2, STATUS_ROWS = 1 << 16, STATUS_HEADER_ROWS = 24, STATUS_SHARDS = 16 };
+enum { STATUS_PATHS = 6, STATUS_REASONS = 96 };
+
+/* Since the process began. */
+struct status_totals {
+	uint64_t bytes[STATUS_PATHS]; /* of the stays on a link that have ended */
+	uint64_t upgrades[STATUS_PATHS];
+	uint64_t handbacks[STATUS_REASONS];
+};
+
+struct status_facts {
+	char release[24];
+	uint32_t refused; /* the settings were bad, and the text below says how */
+	_Atomic uint32_t obstacle; /* enum reason: why a busy stream may lack a row */
+	char settings[SETTINGS_GIVEN_SIZE];
+	struct status_totals totals;
+};
+
+struct status_record {
+	alignas(64) char magic[16];
+	uint32_t version; /* 0 until the library has started */
+	struct status_facts facts;
+	struct {
+		alignas(64) _Atomic uint64_t bytes;
+	} kernel[STATUS_SHARDS]; /* apart, so that threads do not fight over one */
+};
+
+/* Takes the place of the table's first rows. Its bytes stay as they were when the table was made. */
+struct status_header {
+	_Atomic uint64_t version;
+	_Atomic uint32_t rows_used; /* no row from this one on was ever filled */
+	struct status_facts facts;
+};
 
 struct status_row {
-	_Atomic uint64_t inode; /* of the socket; 0 in a free row; the version in row 0 */
+	_Atomic uint64_t inode; /* of the socket; 0 in a free row */
 	_Atomic uint64_t fast_sent, fast_received;
 	_Atomic uint32_t reason; /* enum reason */
-	_Atomic uint32_t rows_used; /* in row 0: no row from this one on was ever filled */
+	_Atomic uint32_t sequence; /* odd while bytes move from the two counts above to those below */
 	struct transport transport;
+
+	uint64_t busy_since;
+	uint32_t queued, memory; /* on its link, when the process was last asked */
+	uint64_t settled; /* how many of the stream's fast bytes are in `carried` */
+	uint64_t carried[STATUS_PATHS - 1]; /* by each path after the kernel, for all streams that have had this row */
 };
+
+_Static_assert((int)PATH_COUNT <= STATUS_PATHS && (int)REASON_COUNT <= STATUS_REASONS, "the totals are too small");
+_Static_assert(sizeof(struct status_header) <= STATUS_HEADER_ROWS * sizeof(struct status_row), "the header is too big");

@@ -15,7 +15,7 @@
 #include "rstream/peer/local.h"
 #include "rstream/peer/peer.h"
 
-/* 127.250.0.0/16 for the end that knocked and 127.251.0.0/16 for the other, where no program listens by chance. */
+/* From 127.250.0.0 on, where no program listens by chance, each family and side has a /16. */
 enum { WITNESS_NETWORK = 0x7ffa0000, WITNESS_PORTS = 0x8000 };
 
 /* Where the witness of that side of the channel listens. */
@@ -26,7 +26,8 @@ static bool locate_witness(const struct peer *peer, int side, unsigned family, s
 	if (peer_is_remote(peer) || !local_channel_name(peer->channel.fd, peer->side == 0, &name))
 		return false;
 	*witness = (struct tuple){
-		.local.s6_addr32 = { 0, 0, htonl(0xffff), htonl(WITNESS_NETWORK + (side << 16) + (name >> 16)) },
+		.local.s6_addr32 = { 0, 0, htonl(0xffff),
+				     htonl(WITNESS_NETWORK + ((2 * family + side) << 16) + (name >> 16)) },
 		.peer.s6_addr32[2] = family == LISTING_IPV4 ? htonl(0xffff) : 0,
 		.local_port = WITNESS_PORTS | name,
 	};

@@ -804,6 +804,8 @@ enum reason epoch_peers_reason(unsigned reason)
 		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
 		      reason == REASON_VERSION || reason == REASON_UPGRADING;
 
+	if (reason == REASON_SWITCHED_OFF)
+		return REASON_PEER_OFF;
 	return mutual ? reason : REASON_PEER_LEFT;
 }
 

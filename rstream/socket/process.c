@@ -398,6 +398,7 @@ void engine_start(void)
 	enrolment_start(&owner);
 	bool valid = settings_load(error, sizeof error);
 
+	status_table_start(valid ? NULL : error);
 	if (settings.warning[0])
 		log_alert(NULL, "%s", settings.warning);
 	if (!valid) {

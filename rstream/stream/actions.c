@@ -10,6 +10,7 @@
 #include "rstream/link/transport.h"
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/refill.h"
+#include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/spin.h"
 
@@ -142,6 +143,7 @@ static bool may_wait_for_shorter_queue(struct stream *stream, uint64_t written)
 static void announce_start(struct stream *stream, uint64_t offset)
 {
 	const struct transport *transport = &settings.transports[stream->attachment.transport];
+	enum reason passed_over = stream->policy.transport_reason;
 
 	if (stream->policy.best_path == PATH_KERNEL) {
 		if (atomic_exchange(&stream->policy.counted, true))
@@ -149,8 +151,9 @@ static void announce_start(struct stream *stream, uint64_t offset)
 		report_stream(transport->path, REASON_NONE);
 	}
 	stream->policy.best_path = transport->path;
-	stream->row->transport = *transport;
-	stream_explain(stream, stream->policy.transport_reason);
+	status_table_enter(stream->row, transport);
+	/* Most hosts have no RDMA device, and nothing is wrong with them. */
+	stream_explain(stream, passed_over == REASON_NO_PROVIDER ? REASON_NONE : passed_over);
 	log_trace(&stream->anchor.tuple, "on %s from offset %lu", path_name(transport->path), (unsigned long)offset);
 }
 
@@ -373,7 +376,8 @@ static void leave_link(struct stream *stream)
 	stream->bytes.link[RX] += epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->consumed;
 	stream_notify(stream); /* while the futex in the link's memory is still there */
 	stream->link = NULL;
-	stream->row->transport = (struct transport){ 0 };
+	status_table_leave(stream->row, settings.transports[stream->attachment.transport].path,
+			   epoch_final_reason(epoch));
 	transport_close(link);
 }
 

@@ -4,6 +4,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/off_switch.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
@@ -18,6 +19,7 @@ static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
 
 static struct stream *streams;
 static int relatives_fd = -1;
+static uint64_t on_until; /* the switch needs no further look before */
 static _Atomic uint32_t settled; /* a futex */
 
 static void list(struct stream *stream)
@@ -56,6 +58,17 @@ static void stop_stream(struct stream *stream)
 				    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = service_stop_reason() });
 }
 
+/* An operator's call has it looked at at once. The look by the clock is for a call that cannot reach us. */
+static bool is_switched_off(uint64_t now)
+{
+	if (now < on_until)
+		return false;
+	if (off_switch_is_off())
+		return true;
+	on_until = now + SECOND;
+	return false;
+}
+
 static void attend(struct stream *stream)
 {
 	lock(&stream->lock);
@@ -69,6 +82,8 @@ static void attend(struct stream *stream)
 		list(stream);
 	if (service_is_stopping())
 		stop_stream(stream);
+	if (is_switched_off(now))
+		stream_hand_back(stream, REASON_SWITCHED_OFF, URGENCY_GENTLE);
 	if (stream_is_engaged(stream))
 		due = timers_attend(stream, now);
 	if (stream->phase == PHASE_SEEKING)
@@ -150,14 +165,47 @@ static void attend_all(void)
 	}
 }
 
-/* A relative has begun to use a socket that it shares with us. */
+static void measure_link(struct stream *stream)
+{
+	stream_step(stream);
+	if (!stream_is_engaged(stream) || stream->row == &status_table_nowhere)
+		return;
+
+	struct link *link = stream->link;
+
+	if (stream_is_steady(stream, TX))
+		link->ops->refresh_tx(link);
+	stream->row->queued = link->written - link->acked + link_unread(link);
+	stream->row->memory = link->tx_size + link->rx_size;
+}
+
+static void answer_operator(void)
+{
+	on_until = 0;
+
+	bool off = is_switched_off(clock_now());
+
+	for (struct stream *stream = streams; stream; stream = stream->next) {
+		lock(&stream->lock);
+		if (off)
+			stream_post(stream);
+		else
+			measure_link(stream);
+		unlock(&stream->lock);
+	}
+}
+
+/* A relative has begun to use a socket that it shares with us, or an operator calls. Anybody can send either. */
 static void on_relative(struct source *source, uint32_t events)
 {
-	char byte;
+	bool called = false;
+	char byte = 0;
 
 	(void)source, (void)events;
 	for (int i = 0; i < 64 && sys(read, relatives_fd, &byte, 1) >= 0; i++)
-		continue;
+		called |= byte == OPERATOR_CALL;
+	if (called)
+		answer_operator();
 	for (struct stream *stream = streams; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (share_is_contested(&stream->share))
@@ -194,6 +242,7 @@ static bool listen_to_relatives(void)
 {
 	static struct source source = { on_relative };
 
+	on_until = 0;
 	relatives_fd = share_listen();
 	return !loop_watch(relatives_fd, EPOLLIN, &source);
 }

@@ -1,7 +1,11 @@
 #include "rstream/stream/status_table.h"
 
+#include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 
+#include "config.h"
+#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/shared.h"
 #include "rstream/base/sys.h"
@@ -11,6 +15,7 @@ enum { PART_SIZE = 1 << 16, PART_ROWS = PART_SIZE / sizeof(struct status_row), P
 
 _Static_assert(PART_SIZE % sizeof(struct status_row) == 0, "no row lies across two parts");
 
+struct status_record status_record = { .magic = STATUS_MAGIC };
 struct status_row status_table_nowhere;
 
 static struct {
@@ -19,6 +24,21 @@ static struct {
 	int fd;
 	uint32_t mapped, taken, lowest_free;
 } table = { .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
+
+void status_table_start(const char *error)
+{
+	struct status_facts *facts = &status_record.facts;
+
+	strcpy(facts->release, PACKAGE_VERSION);
+	facts->refused = error != NULL;
+	strncpy(facts->settings, error ?: settings.given, sizeof facts->settings);
+	status_record.version = STATUS_VERSION;
+}
+
+static struct status_header *header(void)
+{
+	return (struct status_header *)table.parts[0];
+}
 
 static struct status_row *row_at(uint32_t index)
 {
@@ -59,11 +79,14 @@ static bool open_table(void)
 {
 	table.fd = shared_create(STATUS_NAME, STATUS_ROWS * sizeof(struct status_row));
 	if (table.fd < 0 || !map_part()) {
+		status_record.facts.obstacle = reason_of_refusal(table.fd < 0 ? table.fd : -ENOMEM);
 		close_table();
 		return false;
 	}
-	row_at(0)->inode = STATUS_VERSION;
-	table.lowest_free = 1;
+	status_record.facts.obstacle = REASON_NONE;
+	header()->facts = status_record.facts;
+	header()->version = STATUS_VERSION;
+	table.lowest_free = STATUS_HEADER_ROWS;
 	return true;
 }
 
@@ -71,7 +94,30 @@ static bool make_room(void)
 {
 	if (!table.mapped)
 		return open_table();
-	return table.taken + 1 < table.mapped * PART_ROWS || (table.mapped < PARTS && map_part());
+	return table.taken + STATUS_HEADER_ROWS < table.mapped * PART_ROWS || (table.mapped < PARTS && map_part());
+}
+
+/* A reader that finds the sequence even and unchanged has seen all of a change or none of it. */
+static void begin_change(struct status_row *row)
+{
+	row->sequence++;
+}
+
+static void end_change(struct status_row *row)
+{
+	store_release(&row->sequence, load_relaxed(&row->sequence) + 1);
+}
+
+static void fill_row(struct status_row *row, uint64_t inode)
+{
+	begin_change(row);
+	store_relaxed(&row->fast_sent, 0);
+	store_relaxed(&row->fast_received, 0);
+	store_relaxed(&row->reason, REASON_UPGRADING);
+	row->settled = 0;
+	row->busy_since = clock_now();
+	store_release(&row->inode, inode);
+	end_change(row);
 }
 
 struct status_row *status_table_get(uint64_t inode)
@@ -83,9 +129,8 @@ struct status_row *status_table_get(uint64_t inode)
 		while (row_at(table.lowest_free)->inode)
 			table.lowest_free++;
 		row = row_at(table.lowest_free);
-		*row = (struct status_row){ .reason = REASON_UPGRADING };
-		row->inode = inode;
-		row_at(0)->rows_used = most(row_at(0)->rows_used, table.lowest_free + 1);
+		header()->rows_used = most(header()->rows_used, table.lowest_free + 1);
+		fill_row(row, inode);
 		table.taken++;
 	}
 	unlock(&table.lock);
@@ -103,6 +148,40 @@ void status_table_put(struct status_row **row)
 		close_table();
 	unlock(&table.lock);
 	*row = &status_table_nowhere;
+}
+
+void status_table_enter(struct status_row *row, const struct transport *transport)
+{
+	if (row == &status_table_nowhere || row->transport.path != PATH_KERNEL)
+		return;
+	lock(&table.lock);
+	begin_change(row);
+	row->transport = *transport;
+	end_change(row);
+	header()->facts.totals.upgrades[transport->path] = ++status_record.facts.totals.upgrades[transport->path];
+	unlock(&table.lock);
+}
+
+void status_table_leave(struct status_row *row, enum path path, enum reason reason)
+{
+	struct status_totals *totals = &status_record.facts.totals;
+
+	if (row == &status_table_nowhere)
+		return;
+
+	uint64_t bytes = row->fast_sent + row->fast_received - row->settled;
+
+	lock(&table.lock);
+	if (row->transport.path != PATH_KERNEL && reason < REASON_COUNT)
+		header()->facts.totals.handbacks[reason] = ++totals->handbacks[reason];
+	totals->bytes[path] += bytes;
+	begin_change(row);
+	row->carried[path - 1] += bytes;
+	row->settled += bytes;
+	row->transport = (struct transport){ 0 };
+	row->queued = row->memory = 0;
+	end_change(row);
+	unlock(&table.lock);
 }
 
 void status_table_hide(void)
@@ -123,5 +202,7 @@ void status_table_fall_silent(void)
 
 void status_table_forget(void)
 {
+	status_record.facts.totals = (struct status_totals){ 0 };
+	memset(status_record.kernel, 0, sizeof status_record.kernel);
 	table = (typeof(table)){ .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
 }

@@ -11,6 +11,7 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
+#include "rstream/base/off_switch.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/enrolment.h"
@@ -97,9 +98,23 @@ static bool has_sought_in_vain(const struct stream *stream)
 	return stream->search.retries >= 2 && stream->policy.best_path == PATH_KERNEL;
 }
 
+/* A peer that has been switched off answers no search. */
+static enum reason explain_silence(const struct stream *stream, enum reason reason)
+{
+	bool silence = reason == REASON_NO_PEER || reason == REASON_UPGRADING;
+
+	return silence && stream->policy.reason == REASON_PEER_OFF ? REASON_PEER_OFF : reason;
+}
+
+static bool is_operators_will(enum reason reason)
+{
+	return reason == REASON_SWITCHED_OFF || reason == REASON_PEER_OFF;
+}
+
 void stream_explain(struct stream *stream, enum reason reason)
 {
 	check_held(&stream->lock);
+	reason = explain_silence(stream, reason);
 	if (stream->policy.pin)
 		reason = stream->policy.pin;
 	/* The stream's end is not why it stayed on the kernel, if the peer had time to answer. */
@@ -121,7 +136,8 @@ static bool is_passing(enum reason reason)
 {
 	return reason == REASON_CLOSED || reason == REASON_IDLE || reason == REASON_SLOW_READER ||
 	       reason == REASON_PEER_DIED || reason == REASON_PEER_LEFT || reason == REASON_PRIVILEGES ||
-	       reason == REASON_LINK_FAILED || reason == REASON_REQUESTED || reason == REASON_UPGRADING;
+	       reason == REASON_LINK_FAILED || reason == REASON_REQUESTED || reason == REASON_UPGRADING ||
+	       is_operators_will(reason);
 }
 
 static void enforce_require(struct stream *stream, enum reason reason)
@@ -141,6 +157,9 @@ void stream_rest(struct stream *stream, enum reason reason)
 	stream->phase = PHASE_COLD;
 	stream->policy.retry_at =
 		(CHECKED_BUILD && settings.test_churn) || reason == REASON_IDLE ? 0 : clock_now() + back_off;
+	reason = explain_silence(stream, reason);
+	if (is_operators_will(reason))
+		stream->policy.retry_at = stream->policy.failures = 0;
 	stream->policy.wait_until = 0;
 	stream->kernel_calls &= ~(CALLS_ENGAGED | CALLS_AWAITED);
 	store_relaxed(&stream->busy_at, stream->policy.pin ? NEVER : stream->heat + settings.upgrade_after);
@@ -182,6 +201,8 @@ static bool may_seek(struct stream *stream)
 
 	if (!obstacle && share_is_contested(&stream->share))
 		obstacle = REASON_SHARED;
+	if (!obstacle && off_switch_is_off())
+		obstacle = REASON_SWITCHED_OFF;
 	if (obstacle)
 		stream_rest(stream, obstacle);
 	return !obstacle;
@@ -190,7 +211,8 @@ static bool may_seek(struct stream *stream)
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
 static bool is_worth_awaiting(const struct stream *stream)
 {
-	bool out_of_step = stream->policy.reason == REASON_SLOW_READER || stream->policy.reason == REASON_NO_PEER;
+	bool out_of_step = stream->policy.reason == REASON_SLOW_READER || stream->policy.reason == REASON_NO_PEER ||
+			   stream->policy.reason == REASON_PEER_OFF;
 
 	return settings.upgrade_wait && (stream->policy.best_path == PATH_KERNEL || !out_of_step);
 }
@@ -254,6 +276,7 @@ bool stream_warm(struct stream *stream, long bytes)
 
 	if (unlikely(report_wanted()))
 		tally(stream, bytes);
+	status_table_count_kernel(bytes);
 	store_relaxed(&stream->heat, heat);
 	return heat >= load_relaxed(&stream->busy_at);
 }

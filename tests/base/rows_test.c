@@ -21,17 +21,20 @@ static struct status_row read_row(uint32_t index)
 
 static void every_row_shows_in_the_file(void **state)
 {
+	struct status_header header;
+
 	(void)state;
-	for (uint32_t i = 1; i < STATUS_ROWS; i++) {
+	for (uint32_t i = STATUS_HEADER_ROWS; i < STATUS_ROWS; i++) {
 		rows[i] = status_table_get(i);
 		assert_true(read_row(i).inode == i);
 	}
-	assert_true(read_row(0).rows_used == STATUS_ROWS);
+	assert_int_equal(pread(hidden_next(0), &header, sizeof header, 0), sizeof header);
+	assert_true(header.rows_used == STATUS_ROWS);
 	assert_ptr_equal(status_table_get(1), &status_table_nowhere);
 	status_table_put(&rows[5000]);
 	rows[5000] = status_table_get(7);
 	assert_true(read_row(5000).inode == 7);
-	for (uint32_t i = 1; i < STATUS_ROWS; i++)
+	for (uint32_t i = STATUS_HEADER_ROWS; i < STATUS_ROWS; i++)
 		status_table_put(&rows[i]);
 	assert_int_equal(hidden_next(0), -1);
 }
