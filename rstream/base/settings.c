@@ -223,12 +223,12 @@ static bool read_value(const struct setting *setting, const char *value, bool in
 }
 
 /* One line for the user, which grows as far as its room allows. */
-struct message {
+struct wording {
 	char *text;
 	size_t size;
 };
 
-__attribute__((format(printf, 2, 3))) static void say(struct message message, const char *format, ...)
+__attribute__((format(printf, 2, 3))) static void say(struct wording message, const char *format, ...)
 {
 	char *end = message.text + strlen(message.text);
 	va_list values;
@@ -249,7 +249,7 @@ static const char *name_in(bool in_file, const struct setting *setting, char nam
 	return name;
 }
 
-static void offer_names(bool in_file, struct message message)
+static void offer_names(bool in_file, struct wording message)
 {
 	char name[ITEM_SIZE];
 
@@ -267,7 +267,7 @@ static bool is_empty(const char *value)
 
 static void note_given(const struct setting *setting, const char *value)
 {
-	say((struct message){ settings.given, sizeof(settings.given) - 1 }, "%s=%s", setting->name, value);
+	say((struct wording){ settings.given, sizeof(settings.given) - 1 }, "%s=%s", setting->name, value);
 
 	size_t length = strlen(settings.given);
 
@@ -275,7 +275,7 @@ static void note_given(const struct setting *setting, const char *value)
 		settings.given[length] = '\n';
 }
 
-static bool apply(const struct setting *setting, const char *value, bool in_file, struct message error)
+static bool apply(const struct setting *setting, const char *value, bool in_file, struct wording error)
 {
 	char word[ITEM_SIZE], name[ITEM_SIZE];
 
@@ -307,7 +307,7 @@ static int find_variable(const char *entry, size_t length)
 }
 
 /* An unknown name may be someone else's: Kubernetes sets several for a service that is called fabsock. */
-static void collect_environment(struct values *values, struct message warning)
+static void collect_environment(struct values *values, struct wording warning)
 {
 	unsigned unknown = 0;
 
@@ -348,7 +348,7 @@ struct origin {
 };
 
 /* Returns the line's row of the table, or -1. The check of its value changes `settings`. */
-static int check_line(const struct settings_file *file, struct origin *origins, struct message error)
+static int check_line(const struct settings_file *file, struct origin *origins, struct wording error)
 {
 	int index = find_name(file->name);
 
@@ -367,13 +367,13 @@ static int check_line(const struct settings_file *file, struct origin *origins, 
 }
 
 /* Every section is checked, so that any program, and fabsock doctor, finds a mistake in any of them. */
-static bool collect_lines(struct settings_file *file, const char *program, struct values *values, struct message error)
+static bool collect_lines(struct settings_file *file, const char *program, struct values *values, struct wording error)
 {
 	struct origin origins[ARRAY_LENGTH(table)] = { 0 };
 	char cause[SETTINGS_ERROR_SIZE] = "";
 
 	while (!file->problem && settings_file_next(file)) {
-		int index = check_line(file, origins, (struct message){ cause, sizeof(cause) });
+		int index = check_line(file, origins, (struct wording){ cause, sizeof(cause) });
 
 		if (index < 0)
 			file->problem = cause;
@@ -391,7 +391,7 @@ static bool default_file_is_absent(int error)
 	return error == -ENOENT || error == -ENOTDIR || sys(faccessat, AT_FDCWD, SETTINGS_FILE, F_OK) != 0;
 }
 
-static bool collect_file(const char *program, struct values *values, struct message error, struct message warning)
+static bool collect_file(const char *program, struct values *values, struct wording error, struct wording warning)
 {
 	int index = find_name("config");
 	bool named = !is_empty(values->environment[index]);
@@ -413,7 +413,7 @@ static bool collect_file(const char *program, struct values *values, struct mess
 	return true;
 }
 
-static bool apply_all(const struct values *values, struct message error)
+static bool apply_all(const struct values *values, struct wording error)
 {
 	for (size_t index = 0; index < ARRAY_LENGTH(table); index++)
 		if (is_empty(values->environment[index]) && !apply(&table[index], values->file[index], true, error))
@@ -442,7 +442,7 @@ static void set_defaults(void)
 
 bool settings_load_for(const char *program, char *text, size_t size)
 {
-	struct message error = { text, size }, warning = { settings.warning, sizeof(settings.warning) };
+	struct wording error = { text, size }, warning = { settings.warning, sizeof(settings.warning) };
 	const char *slash = strrchr(program, '/');
 	struct values values = { 0 };
 	int saved = errno;
