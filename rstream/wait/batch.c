@@ -9,7 +9,7 @@
 #include "rstream/base/sys.h"
 
 /* Half of the events go in one batch, so that the peer has work while we do the other half. */
-enum { FEWEST_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
+enum { FEWEST_FRAMES = 8, THREAD_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
 
 static const uint64_t BACKSTOP = 180 * MICROSECOND;
 
@@ -55,7 +55,7 @@ void batch_consider(void)
 {
 	unsigned frames = transport_unsent();
 
-	if (!more_will_follow() || frames >= least(most(batch.limit, FEWEST_FRAMES), MOST_FRAMES))
+	if (!more_will_follow() || frames >= least(most(batch.limit ?: THREAD_FRAMES, FEWEST_FRAMES), MOST_FRAMES))
 		transport_send_all();
 	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
 	else if (frames == 1 || !backstop_at)
