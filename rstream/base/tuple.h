@@ -2,6 +2,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 struct tuple {
@@ -9,3 +10,10 @@ struct tuple {
 	uint16_t local_port, peer_port; /* in host order */
 	uint32_t scope; /* the interface of a link-local address; it means nothing to the peer */
 };
+
+static inline bool tuple_is_loopback(const struct tuple *tuple)
+{
+	const struct in6_addr *peer = &tuple->peer;
+
+	return IN6_IS_ADDR_LOOPBACK(peer) || (IN6_IS_ADDR_V4MAPPED(peer) && peer->s6_addr[12] == 127);
+}

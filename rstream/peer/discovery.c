@@ -10,8 +10,10 @@
 
 /* A listener, or a search on another host, costs descriptors; so few searches have such a rendezvous at a time. */
 enum { BUCKETS = 4096, MOST_RENDEZVOUS = 16, ACCEPT_BATCH = 64 };
+/* So many attempts are left to a meeting, before a key is used to look on the network too. */
+enum { MEETING_HEAD_START = 4 };
 
-static const uint64_t RENDEZVOUS_TURN = 500 * MILLISECOND;
+static const uint64_t RENDEZVOUS_TURN = 500 * MILLISECOND, MEETING_PATIENCE = 200 * MILLISECOND;
 
 static struct discovery *buckets[BUCKETS];
 static unsigned rendezvous_count;
@@ -30,6 +32,8 @@ static bool is_trusted(struct peer *peer, const struct discovery *search)
 
 static bool may_speak_for_peer(struct peer *peer, const struct discovery *search)
 {
+	if (peer->met)
+		return meeting_was_with(&search->meeting, peer);
 	if (!peer_is_remote(peer))
 		return search->local && search->peer_inode && is_trusted(peer, search);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
@@ -51,9 +55,37 @@ static void locate_peer(struct discovery *search)
 		search->peer_inode = 0;
 }
 
+void discovery_describe(const struct discovery *search, const struct peer *peer, uint64_t inode,
+			struct message *message)
+{
+	memcpy(message->local, &search->tuple.local, sizeof message->local);
+	memcpy(message->peer, &search->tuple.peer, sizeof message->peer);
+	message->local_port = search->tuple.local_port;
+	message->peer_port = search->tuple.peer_port;
+	if (peer->met)
+		message->inode = search->meeting.token;
+	else if (search->local)
+		message->inode = inode;
+	if (peer_is_remote(peer) && meeting_is_wanted())
+		message->features |= FEATURE_MEETS;
+}
+
+static struct discovery *search_of(struct meeting *meeting)
+{
+	return container_of(meeting, struct discovery, meeting);
+}
+
 struct discovery *discovery_find(struct peer *peer, const struct message *message, struct discovery *after)
 {
 	bool from_connector = message->type != MESSAGE_SEEK || message->from;
+
+	/* Behind NAT the two ends have different names for the connection. */
+	if (peer->met) {
+		struct meeting *meeting = after ? NULL : meeting_find(peer, message->inode, !from_connector);
+
+		return meeting ? search_of(meeting) : NULL;
+	}
+
 	struct discovery *search = after ? after->next : *bucket(message->peer_port, message->local_port);
 
 	for (; search; search = search->next) {
@@ -125,7 +157,8 @@ static void on_knock(struct source *source, uint32_t events)
 static struct peer *known_peer(const struct ucred *who)
 {
 	for (struct peer *peer = peer_first(); peer && who->pid; peer = peer->next)
-		if (!peer_is_remote(peer) && peer->who.pid == who->pid && peer->who.uid == who->uid && !peer->deaf)
+		if (!peer_is_remote(peer) && !peer->met && peer->who.pid == who->pid && peer->who.uid == who->uid &&
+		    !peer->deaf)
 			return peer;
 	return NULL;
 }
@@ -209,6 +242,45 @@ static enum reason obstacle_to_other_host(const struct discovery *search, bool m
 	return may_leave_host ? remote_allowed(&search->tuple) : REASON_NO_TRANSPORT;
 }
 
+/* Returns a peer that has just been found, if any. */
+static struct peer *attend_rendezvous(struct discovery *search, uint64_t now)
+{
+	struct peer *found = NULL;
+
+	if (!has_rendezvous(search)) {
+		if (!search->local || !knock(search, &found))
+			open_rendezvous(search, now);
+	} else if (rendezvous_count > MOST_RENDEZVOUS / 2 && now - search->opened_at > RENDEZVOUS_TURN) {
+		close_rendezvous(search);
+	}
+	return found;
+}
+
+/* The end that connected may yet learn its SYN from a write. */
+static bool may_still_meet(const struct discovery *search, enum reason unmet)
+{
+	return !unmet || (unmet == REASON_NO_PROOF && search->connector) || meeting_peer(&search->meeting);
+}
+
+/* Looks in the folder, and on the network too if there is a key: for another host, or for a proof without the SYN. */
+static enum reason attempt_meeting(struct discovery *search, bool may_leave_host, uint64_t now, bool any_known)
+{
+	enum reason unmet = meeting_attempt(&search->meeting, now);
+	enum reason hint = search->remote ? remote_search_reason(search->remote) : REASON_NO_PEER;
+
+	if (hint != REASON_NO_PEER)
+		search->blame = hint;
+	else
+		search->blame = unmet ?: search->meeting.blame ?: REASON_NOT_MET;
+	if (!unmet && search->attempts <= MEETING_HEAD_START)
+		return REASON_NONE;
+	if (obstacle_to_other_host(search, may_leave_host || !unmet || unmet == REASON_NO_PROOF))
+		return may_still_meet(search, unmet) ? REASON_NONE : unmet;
+	if (!any_known || search->attempts > 2)
+		attend_rendezvous(search, now);
+	return REASON_NONE;
+}
+
 enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uint64_t now,
 			      struct peer *peers[DISCOVERY_ASKS + 1])
 {
@@ -218,6 +290,16 @@ enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uin
 	locate_peer(search);
 	if (search->local && !search->peer_inode)
 		return REASON_NONE;
+	if (!search->local && meeting_is_wanted()) {
+		meeting_learn_syn(&search->meeting, search->marks(search));
+
+		unsigned known = list_known_peers(search, peers);
+
+		/* A connection that has been proven to a peer needs no second proof, if the peer still has it. */
+		if (early && meeting_peer(&search->meeting))
+			return REASON_NONE;
+		return attempt_meeting(search, may_leave_host, now, known);
+	}
 
 	enum reason obstacle = search->local ? REASON_NONE : obstacle_to_other_host(search, may_leave_host);
 
@@ -231,23 +313,47 @@ enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uin
 		return REASON_NONE;
 	if (search->remote)
 		search->blame = remote_search_reason(search->remote);
-	if (!has_rendezvous(search)) {
-		if (!search->local || !knock(search, &peers[known]))
-			open_rendezvous(search, now);
-	} else if (rendezvous_count > MOST_RENDEZVOUS / 2 && now - search->opened_at > RENDEZVOUS_TURN) {
-		close_rendezvous(search);
-	}
+	peers[known] = attend_rendezvous(search, now);
 	return REASON_NONE;
+}
+
+enum deferral discovery_defer(struct discovery *search, struct peer *peer, const struct message *seek)
+{
+	if (!peer_is_remote(peer) || peer->apart || !(seek->features & FEATURE_MEETS) || !meeting_is_wanted())
+		return DEFER_NOT;
+
+	uint64_t now = clock_now();
+	bool first = !search->deferred_at;
+
+	if (first) {
+		search->deferred_at = now;
+		if (!search->meeting.proven_at)
+			meeting_learn_session(&search->meeting, peer->channel.session, &search->tuple);
+	}
+	if (now - search->deferred_at > MEETING_PATIENCE) {
+		peer->apart = !search->meeting.proven;
+		return DEFER_NOT;
+	}
+	if (meeting_attempt(&search->meeting, now))
+		return DEFER_NOT;
+	return first ? DEFER_AND_ASK : DEFER;
+}
+
+static void on_met(struct meeting *meeting, struct peer *peer)
+{
+	search_of(meeting)->found(search_of(meeting), peer);
 }
 
 void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,
 		     void (*found)(struct discovery *, struct peer *))
 {
+	struct meeting meeting = search->meeting;
 	struct discovery **first = bucket(tuple->local_port, tuple->peer_port);
 
 	*search = (struct discovery){ .tuple = *tuple,
 				      .connector = connector,
 				      .found = found,
+				      .meeting = meeting,
 				      .listed = true,
 				      .began = clock_now(),
 				      .blame = REASON_NO_PEER,
@@ -255,6 +361,8 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 				      .source.ready = on_knock,
 				      .listener = -1 };
 	*first = search;
+	if (meeting_is_wanted())
+		meeting_begin(&search->meeting, connector, on_met);
 }
 
 void discovery_end(struct discovery *search)
@@ -268,6 +376,7 @@ void discovery_end(struct discovery *search)
 		at = &(*at)->next;
 	*at = search->next;
 	search->listed = false;
+	meeting_end(&search->meeting);
 	close_rendezvous(search);
 }
 
@@ -275,4 +384,5 @@ void discovery_forget(void)
 {
 	memset(buckets, 0, sizeof buckets);
 	rendezvous_count = 0;
+	meeting_forget();
 }

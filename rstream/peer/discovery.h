@@ -1,6 +1,7 @@
 /* A busy connection's search for the process at its other end. Service thread only. */
 #pragma once
 
+#include "rstream/peer/meet/meeting.h"
 #include "rstream/peer/peer.h"
 
 enum { DISCOVERY_ASKS = 5 };
@@ -8,8 +9,10 @@ enum { DISCOVERY_ASKS = 5 };
 struct discovery {
 	struct tuple tuple;
 	bool connector;
-	/* Called from the loop, with no lock held, when a peer on another host has proved itself. */
+	/* Called from the loop, with no lock held, when a peer outside this namespace has proved itself. */
 	void (*found)(struct discovery *search, struct peer *peer);
+	/* Called in an attempt that needs them: the marks of the connection's SYN, or NULL. Set after the beginning. */
+	const struct syn_marks *(*marks)(struct discovery *search);
 
 	bool listed; /* between begin and end */
 	bool local; /* the peer's socket is in this network namespace */
@@ -23,7 +26,8 @@ struct discovery {
 	struct source source;
 	int listener;
 	struct remote_search *remote;
-	uint64_t opened_at;
+	uint64_t opened_at, deferred_at;
+	struct meeting meeting; /* kept from one search to the next */
 };
 
 void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,
@@ -36,6 +40,17 @@ enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uin
 			      struct peer *peers[DISCOVERY_ASKS + 1]);
 /* Lets go of everything that the search holds, if it has begun. */
 void discovery_end(struct discovery *search);
+
+/* Names the connection, whose socket has this inode, in a message for this peer. */
+void discovery_describe(const struct discovery *search, const struct peer *peer, uint64_t inode,
+			struct message *message);
+
+/*
+ * A peer that has proved itself with the key may be on this host. Its seek then serves as the proof for a meeting, and
+ * the offer of a fabric waits a moment for that. The peer needs a seek of ours in return, once.
+ */
+enum deferral { DEFER_NOT, DEFER, DEFER_AND_ASK };
+enum deferral discovery_defer(struct discovery *search, struct peer *peer, const struct message *seek);
 
 /* The search that a message is about, if the sender may speak for the other end. With `after`, the next such one. */
 struct discovery *discovery_find(struct peer *peer, const struct message *message, struct discovery *after);

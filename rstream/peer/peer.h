@@ -12,6 +12,7 @@
 #include "rstream/base/loop.h"
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
+#include "rstream/peer/meet/cpace.h"
 #include "rstream/peer/witness.h"
 
 struct slot {
@@ -44,6 +45,9 @@ struct peer {
 	struct ucred who; /* on this host */
 	struct testimony testimony; /* where a user namespace hides that */
 	struct tuple anchor; /* on another: of the stream that found it */
+	bool met; /* in the folder of FABSOCK_MEET; then `name` tells who it is, and its user says nothing */
+	bool apart; /* it has a key and a folder, but did not come to ours */
+	struct cpace_point name;
 	_Atomic uint32_t features;
 
 	struct trunk_set trunks;

@@ -10,6 +10,7 @@ enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
 enum {
 	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
 	FEATURE_TRUNK = 1 << 1,
+	FEATURE_MEETS = 1 << 8, /* between hosts: it has a folder to meet in, so it is set only then */
 	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK,
 };
 
@@ -47,7 +48,7 @@ struct message {
 	union {
 		struct __attribute__((packed)) {
 			uint8_t local[16], peer[16]; /* the connection as the sender sees it */
-			uint64_t inode; /* of the sender's socket, on the same host */
+			uint64_t inode; /* of the sender's socket, in the same namespace; or a meeting's token */
 			uint16_t local_port, peer_port;
 			union __attribute__((packed)) {
 				uint32_t transports[MAX_TRANSPORTS]; /* seek: their codes, then zeros */

@@ -9,6 +9,7 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/numbers.h"
+#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/wait/service.h"
 
@@ -42,7 +43,7 @@ int engine_socket(int domain, int type, int protocol)
 	if (fd < 0 || !is_tracking())
 		return fd;
 	if (is_tcp(domain, type, protocol)) {
-		PROCESS_GUARDED(table_add_socket(fd, true));
+		PROCESS_GUARDED(cover_arm(table_add_socket(fd, true)));
 	} else {
 		numbers_note_not_tcp(fd);
 		PROCESS_GUARDED(table_remove_stale(fd));
@@ -71,6 +72,7 @@ static void add_accepted(int listener_fd, int fd)
 
 	struct sock *sock = table_add_socket(fd, false);
 
+	cover_inherit(listener_fd, sock);
 	if (!sock || likely(!eager && !rare && !window))
 		return;
 	lock(&sock->stream.lock);

@@ -38,6 +38,21 @@ static long peek_one_byte(struct stream *stream, int flags)
 	return result > 0 ? 0 : result;
 }
 
+static bool wants_probe(const struct stream *stream, const struct transfer *transfer)
+{
+	return transfer->direction == TX && unlikely(probe_is_due(&stream->probe)) && !transfer->move;
+}
+
+/* A write that suits no probe takes the usual way. */
+static long send_probe(struct stream *stream, struct transfer *transfer)
+{
+	long sent = probe_send(stream, transfer);
+
+	if (sent > 0)
+		stream_warm(stream, sent);
+	return sent < 0 || transfer->done == transfer->total ? sent : transfer_run(stream, transfer);
+}
+
 static long serve_locked(struct stream *stream, struct transfer *transfer)
 {
 	stream_claim(stream);
@@ -45,6 +60,8 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 		stream_pin(stream, REASON_FEATURE);
 	else if (transfer->unchecked)
 		return IO_CHECK_FIRST;
+	else if (transfer->total && wants_probe(stream, transfer))
+		return send_probe(stream, transfer);
 	else if (transfer->total)
 		return transfer_run(stream, transfer);
 	/* A recv of nothing waits for a byte, and leaves it. */
@@ -89,7 +106,7 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 		guard.touched_kernel |= !guard.depth;
 		return false;
 	}
-	if (!transfer->piecewise && !is_rare(transfer) &&
+	if (!transfer->piecewise && !is_rare(transfer) && !wants_probe(&sock->stream, transfer) &&
 	    stream_enter_kernel(&sock->stream, transfer->direction, false, &passage->ticket)) {
 		/* A thread that found the socket before a close, and was counted after it, looks again. */
 		if (likely(table_peek(fd) == &sock->file)) {

@@ -9,6 +9,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
+#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
@@ -368,6 +369,8 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 			memcpy(&number, value, sizeof number);
 		return libc_result(set_own(fd, name, number));
 	}
+	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && meeting_is_wanted())
+		return cover_set_save_syn(fd, value, length);
 	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
 		with_stream(fd, pin, REASON_FEATURE, 0);
 
@@ -402,6 +405,8 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	struct sock *sock = as_sock(table_find(fd));
 	int own = -1;
 
+	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && meeting_is_wanted())
+		return cover_get_syn_option(fd, name, value, length);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		with_stream(fd, pin, REASON_FEATURE, 0);
 	if (sock && (is_borrowed(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {

@@ -10,6 +10,7 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
+#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
@@ -421,6 +422,8 @@ long poll_run(struct poll_request *request)
 			result = request->in_kernel(request);
 			guard_enter();
 		}
+		if (unlikely(settings.meet[0]) && result > 0 && (request->served || !request->selecting))
+			result = cover_poll(request, result);
 		leave_places(&round);
 		/* Leaving the guard runs the handler, and the next round would not know of it. */
 		if (result == -EAGAIN && request->deadline && process_is_interrupted(request->mask))

@@ -7,6 +7,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/poll.h"
+#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/table.h"
 
 enum { WORD_BITS = 8 * sizeof(unsigned long), PROBE = 128, NEAR_ENTRIES = 32 };
@@ -106,6 +107,28 @@ static long answer(struct selection *selection)
 	return ready;
 }
 
+/* Takes out of the kernel's answer the sockets that only a probe made ready. With none left, the sets are put back. */
+static long answer_without_probes(struct selection *selection)
+{
+	const struct poll_request *request = &selection->request;
+	bool any = false;
+
+	for (struct pollfd *entry = request->entries; entry < request->entries + request->count; entry++) {
+		entry->revents = 0;
+		for (int set = 0; set < 3; set++)
+			if (word_of(selection, set, entry->fd / WORD_BITS) >> entry->fd % WORD_BITS & 1 &&
+			    cover_look(entry->fd) & answered[set])
+				entry->revents |= asked[set];
+		any |= entry->revents != 0;
+	}
+	for (nfds_t i = 0; !any && i < request->count; i++)
+		request->entries[i].revents = request->entries[i].events;
+
+	long ready = answer(selection);
+
+	return any ? ready : -EAGAIN;
+}
+
 static long select_in_kernel(struct poll_request *request)
 {
 	struct selection *selection = container_of(request, struct selection, request);
@@ -120,6 +143,8 @@ static long select_in_kernel(struct poll_request *request)
 			REAL(pselect)(selection->count, sets[0], sets[1], sets[2], timed ? &left : NULL, request->mask);
 	else
 		result = REAL(select)(selection->count, sets[0], sets[1], sets[2], timed ? &coarse : NULL);
+	if (unlikely(settings.meet[0]) && result > 0)
+		return answer_without_probes(selection);
 	return result < 0 ? -errno : result;
 }
 

@@ -515,6 +515,8 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	check_held(&stream->lock);
 	if (why)
 		return stream->policy.pin = why;
+	if (!probe_settle(stream))
+		return REASON_UPGRADING;
 	stream->epoch = epoch_new(link->ops->shared_offsets);
 	if (!share_set_ownership(&stream->share, stream->epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;

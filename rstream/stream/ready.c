@@ -289,6 +289,8 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 	sleep_in_call(call, least(deadline, clock_now() + LONGEST_POLL), stop_waiting_in_kernel, stream);
 	stream_leave_kernel(stream, direction, ticket, -1);
 	lock(&stream->lock);
+	if (entry.revents & POLLERR)
+		probe_poll(stream);
 	return 0;
 }
 

@@ -376,6 +376,7 @@ void stream_begin_pin(struct stream *stream, enum reason reason)
 	stream_claim(stream);
 	if (!stream->policy.pin)
 		stream->policy.pin = reason;
+	probe_stop(stream, reason == REASON_FEATURE);
 	share_pin(&stream->share, reason);
 	stream_explain(stream, reason);
 	stream_hand_back(stream, reason, URGENCY_FORCED);
@@ -529,6 +530,7 @@ void stream_forget(struct stream *stream, int fd)
 	struct queue_limits limits = stream->policy.limits;
 	enum reason reason = stream->policy.reason;
 	enum path path = stream->policy.best_path;
+	struct probe probe = stream->probe;
 	uint64_t received = stream->bytes.link[RX], sent = stream->bytes.link[TX];
 
 	memset(stream, 0, offsetof(struct stream, kernel_calls));
@@ -538,6 +540,7 @@ void stream_forget(struct stream *stream, int fd)
 	renew_generation(stream);
 	stream->kernel_calls |= CALLS_UNCLAIMED;
 	stream->share = share;
+	stream->probe = probe;
 	stream->policy.pin = pin;
 	stream->policy.eager = eager;
 	stream->policy.exclusive = exclusive;

@@ -13,6 +13,7 @@
 #include "rstream/peer/discovery.h"
 #include "rstream/protocol/epoch.h"
 #include "rstream/stream/fork_share.h"
+#include "rstream/stream/probe.h"
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
@@ -139,6 +140,7 @@ struct stream {
 	struct policy policy;
 	struct fork_share share;
 	struct byte_counts bytes;
+	struct probe probe;
 	struct search search;
 
 	/* Valid while it is engaged. */

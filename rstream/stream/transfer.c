@@ -349,7 +349,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 		transfer->diverted = true;
 		return transfer->done ? FINISHED : -EBADF;
 	}
-	if (transfer->done && anchor_poll(stream->anchor.fd) & POLLERR &&
+	if (transfer->done && probe_poll(stream) & POLLERR &&
 	    (transfer->direction == TX || !anchor_unread(stream->anchor.fd)))
 		return FINISHED;
 

@@ -15,10 +15,12 @@ enum { MOST_DOUBLINGS = 11 };
 static const uint64_t FIRST_RETRY = 2 * MILLISECOND, UNANSWERED_AFTER = 250 * MILLISECOND;
 static const uint64_t QUIET_AFTER = 2 * SECOND, REQUIRED_WITHIN = 3 * SECOND;
 
-static bool is_usable(const struct stream *stream, unsigned index)
+static bool is_usable(const struct stream *stream, const struct peer *peer, unsigned index)
 {
+	if (peer->met && settings.transports[index].path != PATH_SHM)
+		return false;
 	return !(stream->policy.failed_transports >> index & 1) &&
-	       (stream->search.discovery.local || transport_can_leave_host(&settings.transports[index]));
+	       (!peer_is_remote(peer) || transport_can_leave_host(&settings.transports[index]));
 }
 
 static bool may_leave_host(void)
@@ -35,28 +37,23 @@ static uint32_t largest_window(const struct stream *stream)
 		     stream->policy.largest_window ?: LINK_WINDOW);
 }
 
-static struct message message_about(const struct stream *stream, enum message_type type)
+static struct message message_about(const struct stream *stream, const struct peer *peer, enum message_type type)
 {
-	const struct discovery *search = &stream->search.discovery;
 	struct message message = { .type = type, .bytes = { 0 } };
 
-	memcpy(message.local, &search->tuple.local, sizeof message.local);
-	memcpy(message.peer, &search->tuple.peer, sizeof message.peer);
-	message.local_port = search->tuple.local_port;
-	message.peer_port = search->tuple.peer_port;
-	message.inode = search->local ? stream->anchor.inode : 0;
 	message.features = FEATURES;
+	discovery_describe(&stream->search.discovery, peer, stream->anchor.inode, &message);
 	return message;
 }
 
 static void ask(struct stream *stream, struct peer *peer)
 {
-	struct message seek = message_about(stream, MESSAGE_SEEK);
+	struct message seek = message_about(stream, peer, MESSAGE_SEEK);
 
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
-		if (is_usable(stream, i))
+		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);
 	if (peer_is_clear(peer))
 		peer_send(peer, &seek);
@@ -77,6 +74,11 @@ static void on_found(struct discovery *search, struct peer *peer)
 	unlock(&stream->lock);
 }
 
+static const struct syn_marks *marks_of(struct discovery *search)
+{
+	return probe_marks(stream_of(search));
+}
+
 static enum reason begin_search(struct stream *stream, uint64_t now)
 {
 	if (!anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
@@ -85,6 +87,7 @@ static enum reason begin_search(struct stream *stream, uint64_t now)
 	if (stream->policy.pin)
 		return stream->policy.pin;
 	discovery_begin(&stream->search.discovery, &stream->anchor.tuple, stream->anchor.connector, on_found);
+	stream->search.discovery.marks = marks_of;
 	stream->search.began = stream->search.active_at = now;
 	stream->search.heat = 0;
 	return REASON_NONE;
@@ -208,7 +211,7 @@ static bool may_share_trunk(const struct stream *stream, const struct peer *peer
 
 static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, uint32_t wish)
 {
-	struct message offer = message_about(stream, MESSAGE_OFFER);
+	struct message offer = message_about(stream, peer, MESSAGE_OFFER);
 	struct link_request request;
 	enum reason why =
 		prepare(stream, index, least(largest_window(stream), is_window(wish) ? wish : LINK_WINDOW), &request);
@@ -249,7 +252,7 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 	if (!peer_is_clear(peer) || lacks_mailbox(peer))
 		return;
 	for (unsigned i = 0; i < settings.transport_count && why == REASON_NO_TRANSPORT; i++) {
-		if (!is_usable(stream, i) || !is_listed(seek, i))
+		if (!is_usable(stream, peer, i) || !is_listed(seek, i))
 			continue;
 		why = offer_transport(stream, peer, i, seek->number);
 		if (epoch_blames_transport(why)) {
@@ -260,7 +263,7 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 	if (!why)
 		return;
 
-	struct message refusal = message_about(stream, MESSAGE_REFUSE);
+	struct message refusal = message_about(stream, peer, MESSAGE_REFUSE);
 
 	give_up(stream, why);
 	refusal.reason = stream->policy.reason;
@@ -282,7 +285,7 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 		return REASON_PEER_BROKEN;
 	if (peer->deaf)
 		return REASON_DESCRIPTORS;
-	if (index == settings.transport_count || !is_usable(stream, index))
+	if (index == settings.transport_count || !is_usable(stream, peer, index))
 		return REASON_NO_TRANSPORT;
 
 	enum reason why = prepare(stream, index, offer->number, &request);
@@ -318,6 +321,16 @@ static void take_offer(struct stream *stream, struct peer *peer, const struct me
 		give_up(stream, why);
 }
 
+static void answer_seek(struct stream *stream, struct peer *peer, const struct message *seek)
+{
+	enum deferral deferral = discovery_defer(&stream->search.discovery, peer, seek);
+
+	if (!stream->anchor.connector || deferral == DEFER_AND_ASK)
+		ask(stream, peer);
+	else if (deferral == DEFER_NOT && probe_settle(stream))
+		make_offer(stream, peer, seek);
+}
+
 static struct stream *lock_seeking_stream(struct peer *peer, const struct message *message)
 {
 	for (struct discovery *search = NULL; (search = discovery_find(peer, message, search));) {
@@ -345,9 +358,7 @@ void upgrade_hear(struct peer *peer, const struct message *message, int fd)
 		take_offer(stream, peer, message, fd);
 	else if (message->type == MESSAGE_REFUSE)
 		give_up(stream, epoch_peers_reason(message->reason));
-	else if (stream->anchor.connector)
-		make_offer(stream, peer, message);
 	else
-		ask(stream, peer);
+		answer_seek(stream, peer, message);
 	stream_unlock(stream);
 }

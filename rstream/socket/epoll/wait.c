@@ -8,6 +8,7 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
+#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/actions.h"
 #include "rstream/wait/batch.h"
@@ -504,6 +505,8 @@ static int wait_for_events(struct wait *wait, bool precise)
 		if (unlikely(set->inherited || set->unwaited))
 			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
 		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
+		if (unlikely(settings.meet[0]) && result > 0)
+			result = cover_epoll(wait->fd, wait->events, result);
 	} while (result == -EAGAIN);
 	errno = saved;
 	return libc_result(result);

@@ -1,0 +1,85 @@
+#include "rstream/peer/meet/packet.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+enum { LONGEST_LINK_HEADER = 64, IPV4_HEADER = 20, IPV6_HEADER = 40, TCP_HEADER = 20, FLOW_LABEL = 0xfffff };
+
+struct segment {
+	struct syn_marks marks;
+	bool counts; /* the label grows by one with each segment */
+	uint8_t flags;
+	size_t payload;
+};
+
+static uint32_t big_endian(const uint8_t *bytes, size_t size)
+{
+	uint32_t value = 0;
+
+	for (size_t i = 0; i < size; i++)
+		value = value << 8 | bytes[i];
+	return value;
+}
+
+static bool read_segment(const uint8_t *ip, size_t length, struct segment *segment)
+{
+	size_t header, total;
+
+	if (length < IPV4_HEADER + TCP_HEADER)
+		return false;
+	segment->counts = ip[0] >> 4 == 4;
+	if (segment->counts && ip[9] == IPPROTO_TCP) {
+		header = (size_t)(ip[0] & 15) * 4;
+		total = big_endian(ip + 2, 2);
+		segment->marks.label = big_endian(ip + 4, 2);
+	} else if (ip[0] >> 4 == 6 && ip[6] == IPPROTO_TCP) {
+		header = IPV6_HEADER;
+		total = header + big_endian(ip + 4, 2);
+		segment->marks.label = big_endian(ip, 4) & FLOW_LABEL;
+	} else {
+		return false;
+	}
+	if (header < IPV4_HEADER || length < header + TCP_HEADER)
+		return false;
+
+	const uint8_t *tcp = ip + header;
+	size_t headers = header + (size_t)(tcp[12] >> 4) * 4;
+
+	segment->marks.sequence = big_endian(tcp + 4, 4);
+	segment->flags = tcp[13];
+	segment->payload = total - headers;
+	return headers >= header + TCP_HEADER && total >= headers;
+}
+
+/* The kernel does not say how long the link's header is, so the segment is known by its flags and its length. */
+static bool find_segment(const uint8_t *bytes, size_t length, uint8_t flags, size_t payload, struct segment *segment)
+{
+	for (size_t at = 0; at <= LONGEST_LINK_HEADER && at < length; at += 2)
+		if (read_segment(bytes + at, length - at, segment) && (segment->flags & (TH_SYN | TH_ACK)) == flags &&
+		    segment->payload == payload)
+			return segment->counts || segment->marks.label;
+	return false;
+}
+
+bool packet_read_syn(const uint8_t *bytes, size_t length, struct syn_marks *marks)
+{
+	struct segment segment;
+
+	if (!find_segment(bytes, length, TH_SYN, 0, &segment))
+		return false;
+	*marks = segment.marks;
+	return true;
+}
+
+bool packet_read_write(const uint8_t *bytes, size_t length, const struct packet_place *place, struct syn_marks *marks)
+{
+	struct segment segment;
+
+	if (!find_segment(bytes, length, TH_ACK, place->length, &segment))
+		return false;
+	*marks = segment.marks;
+	marks->sequence -= (uint32_t)place->bytes_before + 1;
+	if (segment.counts)
+		marks->label = (uint16_t)(marks->label - place->segments_before);
+	return true;
+}

@@ -1,0 +1,256 @@
+#include "rstream/peer/meet/visit.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
+
+/* Each holds a descriptor. Visitors cannot take the room of our own calls. */
+enum { MOST_CALLS = 8, MOST_VISITORS = 24 };
+
+static const uint64_t VISIT_TIMEOUT = 3 * SECOND, SHORTEST_STAY = 50 * MILLISECOND, FIRST_SHUN = 20 * MILLISECOND;
+
+struct visit {
+	enum exchange_kind awaited; /* 0 when it is free */
+	int fd;
+	struct source source;
+	struct timer timeout;
+	uint64_t began;
+	struct meeting *meeting;
+	struct meeting_place place;
+	struct exchange exchange;
+};
+
+static struct visit visits[MOST_CALLS + MOST_VISITORS];
+static struct meeting_identity identity;
+static const struct visit_host *host; /* set once there is an identity */
+
+bool visits_prepare(const struct visit_host *wanted)
+{
+	if (!host && crypto_random(&identity.scalar, sizeof identity.scalar) && exchange_make_identity(&identity))
+		host = wanted;
+	return host;
+}
+
+static void end(struct visit *visit)
+{
+	if (!visit->awaited)
+		return;
+	loop_schedule(&visit->timeout, NEVER);
+	loop_drop(&visit->fd, &visit->source);
+	explicit_bzero(visit, sizeof *visit);
+}
+
+/* A free one, or else the oldest if that has had its time, so that those who say nothing hold nobody up for long. */
+static struct visit *find_room(struct visit *first, size_t count)
+{
+	struct visit *oldest = first;
+
+	for (struct visit *visit = first; visit < first + count; visit++) {
+		if (!visit->awaited)
+			return visit;
+		if (visit->began < oldest->began)
+			oldest = visit;
+	}
+	return clock_now() - oldest->began > (first == visits ? VISIT_TIMEOUT / 4 : SHORTEST_STAY) ? oldest : NULL;
+}
+
+bool visits_are_crowded(void)
+{
+	return !find_room(visits, MOST_CALLS);
+}
+
+bool visits_include(const struct meeting *meeting)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(visits); i++)
+		if (visits[i].meeting == meeting)
+			return true;
+	return false;
+}
+
+void visits_end(const struct meeting *meeting)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(visits); i++)
+		if (visits[i].meeting == meeting)
+			end(&visits[i]);
+}
+
+void visits_forget(void)
+{
+	if (host)
+		explicit_bzero(visits, sizeof visits);
+	explicit_bzero(&identity, sizeof identity);
+	host = NULL;
+}
+
+static bool say(const struct visit *visit, const struct exchange_message *message)
+{
+	return sys(sendto, visit->fd, message, sizeof *message, MSG_NOSIGNAL) == sizeof *message;
+}
+
+static bool make_setting(const struct visit *visit, struct exchange_setting *setting)
+{
+	*setting = (struct exchange_setting){ &identity, &visit->meeting->secret, .place = visit->place };
+	return crypto_random(&setting->random, sizeof setting->random);
+}
+
+/* The end that called makes the mailbox, as on any channel of this host. */
+static void become_channel(struct visit *visit)
+{
+	struct ucred who = { 0 };
+
+	sys(getsockopt, visit->fd, SOL_SOCKET, SO_PEERCRED, &who, &(socklen_t){ sizeof who });
+	loop_unwatch(visit->fd);
+
+	struct peer *peer = peer_open_local(visit->fd, &who, !visit->meeting->connector);
+
+	visit->fd = -1;
+	if (peer) {
+		peer->met = true;
+		peer->name = visit->exchange.peer_name;
+	}
+}
+
+static void note_proof(const struct visit *visit)
+{
+	visit->meeting->proven = true;
+	visit->meeting->peer_name = visit->exchange.peer_name;
+	visit->meeting->token = visit->exchange.token;
+	visit->meeting->blame = REASON_NONE;
+}
+
+static void finish(struct visit *visit, bool keep)
+{
+	struct meeting *meeting = visit->meeting;
+
+	if (keep)
+		become_channel(visit);
+	end(visit);
+	host->proven(meeting);
+}
+
+static void hear_hello(struct visit *visit, const struct exchange_message *hello)
+{
+	struct meeting *meeting = host->find(hello->head.prefix, hello->head.slot);
+	struct exchange_setting setting;
+	struct exchange_message answer;
+
+	visit->meeting = meeting;
+	if (meeting && meeting->guesses < MEETING_GUESSES && make_setting(visit, &setting) &&
+	    exchange_answer(&visit->exchange, &setting, hello, &answer) && say(visit, &answer)) {
+		/* A visitor that guessed wrong need not say so, so it counts until it has confirmed. */
+		meeting->guesses++;
+		meeting->blame = REASON_WRONG_PROOF;
+		visit->awaited = EXCHANGE_CONFIRMATION;
+	} else {
+		end(visit);
+	}
+	explicit_bzero(&setting, sizeof setting);
+}
+
+static void hear_answer(struct visit *visit, const struct exchange_message *answer)
+{
+	struct meeting *meeting = visit->meeting;
+
+	if (!exchange_take_answer(&visit->exchange, &identity, answer)) {
+		meeting->guesses++;
+		meeting->blame = REASON_WRONG_PROOF;
+		meeting->shunned_until[visit->exchange.hello.head.slot] =
+			clock_now() + (FIRST_SHUN << meeting->guesses);
+		end(visit);
+		return;
+	}
+	note_proof(visit);
+
+	bool keep = !meeting_peer(meeting);
+	struct exchange_message confirmation = exchange_confirm(&visit->exchange, keep);
+
+	if (say(visit, &confirmation))
+		finish(visit, keep);
+	else
+		end(visit);
+}
+
+static void hear_confirmation(struct visit *visit, const struct exchange_message *confirmation)
+{
+	if (!exchange_is_confirmed(&visit->exchange, confirmation)) {
+		end(visit);
+		return;
+	}
+	visit->meeting->guesses--;
+	note_proof(visit);
+	finish(visit, confirmation->head.keep);
+}
+
+static void turn_away(struct visit *visit, enum reason why)
+{
+	struct exchange_message refusal = exchange_refusal();
+
+	if (why == REASON_VERSION && visit->meeting)
+		visit->meeting->blame = why;
+	else if (why == REASON_VERSION)
+		say(visit, &refusal);
+	end(visit);
+}
+
+static void on_ready(struct source *source, uint32_t events)
+{
+	struct visit *visit = container_of(source, struct visit, source);
+	struct exchange_message message;
+	long length = sys(recvfrom, visit->fd, &message, sizeof message, MSG_TRUNC);
+
+	(void)events;
+	if (length == -EAGAIN)
+		return;
+
+	enum reason fault = exchange_check(&message, length > 0 ? length : 0, visit->awaited);
+
+	if (fault)
+		turn_away(visit, fault);
+	else if (visit->awaited == EXCHANGE_HELLO)
+		hear_hello(visit, &message);
+	else if (visit->awaited == EXCHANGE_ANSWER)
+		hear_answer(visit, &message);
+	else
+		hear_confirmation(visit, &message);
+}
+
+static void on_timeout(struct timer *timer)
+{
+	end(container_of(timer, struct visit, timeout));
+}
+
+static bool start(struct visit *visit, int fd, struct meeting_place place, enum exchange_kind awaited)
+{
+	if (visit)
+		end(visit);
+	if (!visit || loop_watch(fd, EPOLLIN, &visit->source)) {
+		hidden_close(&fd);
+		return false;
+	}
+	*visit = (struct visit){ awaited, fd, { on_ready }, { .fire = on_timeout }, clock_now(), .place = place };
+	loop_schedule(&visit->timeout, visit->began + VISIT_TIMEOUT);
+	return true;
+}
+
+void visit_call(int fd, struct meeting_place place, struct meeting *meeting, unsigned slot)
+{
+	struct visit *visit = find_room(visits, MOST_CALLS);
+	struct exchange_setting setting;
+
+	if (!start(visit, fd, place, EXCHANGE_ANSWER))
+		return;
+	visit->meeting = meeting;
+	if (!make_setting(visit, &setting) || !exchange_begin(&visit->exchange, &setting, slot) ||
+	    !say(visit, &visit->exchange.hello))
+		end(visit);
+	explicit_bzero(&setting, sizeof setting);
+}
+
+void visit_receive(int fd, struct meeting_place place)
+{
+	start(find_room(visits + MOST_CALLS, MOST_VISITORS), fd, place, EXCHANGE_HELLO);
+}

@@ -1,0 +1,235 @@
+#include "rstream/socket/probe_cover.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "rstream/base/sys.h"
+#include "rstream/socket/libc.h"
+#include "rstream/socket/process.h"
+
+_Static_assert((int)POLLERR == (int)EPOLLERR && (int)POLLHUP == (int)EPOLLHUP, "the two are tested alike");
+
+/* A connection's own errors come with a hang-up. */
+static bool may_be_probe(unsigned events)
+{
+	return (events & (POLLERR | POLLHUP)) == POLLERR;
+}
+
+static bool is_probed(const struct sock *sock)
+{
+	return sock && sock->stream.probe.owns_errors;
+}
+
+/* The lock is held during a probe, so this waits for one that is under way. */
+static bool clears_up(struct stream *stream)
+{
+	return stream->probe.owns_errors && !(probe_poll(stream) & POLLERR);
+}
+
+static bool was_probe(int fd)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	if (!sock)
+		return false;
+
+	bool cleared = clears_up(&sock->stream);
+
+	unlock(&sock->stream.lock);
+	return cleared;
+}
+
+static unsigned look(int fd)
+{
+	struct sock *sock = table_lock_sock(fd);
+	unsigned events = ~0U;
+
+	if (!sock)
+		return events;
+	if (!stream_is_engaged(&sock->stream))
+		events = probe_poll(&sock->stream);
+	unlock(&sock->stream.lock);
+	return events;
+}
+
+unsigned cover_look(int fd)
+{
+	unsigned events = ~0U;
+
+	if (is_probed(as_sock(table_peek(fd))))
+		PROCESS_GUARDED(events = look(fd));
+	return events;
+}
+
+long cover_poll(struct poll_request *request, long ready)
+{
+	for (nfds_t i = 0; i < request->count; i++) {
+		struct pollfd *entry = &request->entries[i];
+
+		if (may_be_probe(entry->revents) && is_probed(as_sock(table_peek(entry->fd))) && was_probe(entry->fd)) {
+			entry->revents &= ~POLLERR;
+			ready -= !entry->revents;
+		}
+	}
+	return ready ?: -EAGAIN;
+}
+
+static struct watch *watch_with(const struct sock *sock, const struct set *set, uint64_t data)
+{
+	struct watch *watch = is_probed(sock) ? sock->watches : NULL;
+
+	while (watch && (watch->set != set || watch->event.data.u64 != data))
+		watch = watch->next;
+	return watch;
+}
+
+/* An event names only the program's data. Descriptors are probed when they are new, so the search starts at the top. */
+static int find_watched(const struct set *set, uint64_t data)
+{
+	lock(&table_lock);
+	int fd = table_end - 1;
+
+	while (fd >= 0 && !watch_with(as_sock(table_peek(fd)), set, data))
+		fd--;
+	unlock(&table_lock);
+	return fd;
+}
+
+static void cover_event(int set_fd, struct epoll_event *event)
+{
+	const struct set *set = as_set(table_peek(set_fd));
+	struct sock *sock = table_lock_sock(find_watched(set, event->data.u64));
+
+	if (!sock)
+		return;
+
+	struct watch *watch = watch_with(sock, set, event->data.u64);
+
+	if (watch && clears_up(&sock->stream)) {
+		event->events &= ~EPOLLERR;
+		/* The program does not know that its one shot has gone. */
+		if (!event->events && watch->event.events & EPOLLONESHOT)
+			sys(epoll_ctl, set_fd, EPOLL_CTL_MOD, watch->fd, &watch->event);
+	}
+	unlock(&sock->stream.lock);
+}
+
+long cover_epoll(int set_fd, struct epoll_event *events, long count)
+{
+	long kept = 0;
+
+	for (long i = 0; i < count; i++) {
+		if (may_be_probe(events[i].events))
+			PROCESS_GUARDED(cover_event(set_fd, &events[i]));
+		if (events[i].events)
+			events[kept++] = events[i];
+	}
+	return kept ?: -EAGAIN;
+}
+
+void cover_arm(struct sock *sock)
+{
+	if (!sock || !meeting_is_wanted())
+		return;
+	lock(&sock->stream.lock);
+	probe_arm(&sock->stream);
+	unlock(&sock->stream.lock);
+}
+
+static enum syn_saver saver_of(int fd)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	if (!sock)
+		return SAVER_UNKNOWN;
+
+	enum syn_saver saver = sock->stream.probe.saver;
+
+	unlock(&sock->stream.lock);
+	return saver;
+}
+
+/* A listener that was inherited past exec is asked to save SYNs from its first connection on. */
+static void adopt_listener(int fd)
+{
+	int saving = 1;
+
+	sys(getsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &saving, &(socklen_t){ sizeof saving });
+	if (!saving)
+		sys(setsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int));
+}
+
+void cover_inherit(int listener_fd, struct sock *sock)
+{
+	if (!sock || !meeting_is_wanted())
+		return;
+
+	enum syn_saver saver = saver_of(listener_fd);
+
+	if (saver == SAVER_UNKNOWN)
+		adopt_listener(listener_fd);
+	lock(&sock->stream.lock);
+	sock->stream.probe.saver = saver;
+	unlock(&sock->stream.lock);
+}
+
+static void note_saver(int fd, bool program)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	if (!sock)
+		return;
+	if (!program)
+		sys(setsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int));
+	sock->stream.probe.saver = program ? SAVER_PROGRAM : SAVER_LIBRARY;
+	unlock(&sock->stream.lock);
+}
+
+int cover_set_save_syn(int fd, const void *value, socklen_t length)
+{
+	int result = REAL(setsockopt)(fd, IPPROTO_TCP, TCP_SAVE_SYN, value, length), wanted;
+
+	if (result == 0) {
+		memcpy(&wanted, value, sizeof wanted);
+		PROCESS_GUARDED(note_saver(fd, wanted));
+	}
+	return result;
+}
+
+static long get_syn_option(struct stream *stream, int fd, int name, void *value, socklen_t *length)
+{
+	bool ours = stream->probe.saver == SAVER_LIBRARY;
+
+	/* Once the library has taken the SYN, the kernel answers that there is none. */
+	if (ours && name == TCP_SAVED_SYN && !stream->anchor.connector)
+		probe_marks(stream);
+
+	long result = sys(getsockopt, fd, IPPROTO_TCP, name, value, length);
+
+	if (!result && name == TCP_SAVED_SYN)
+		probe_learn(stream, value, *length);
+	else if (!result && ours)
+		memset(value, 0, *length);
+	return result;
+}
+
+static long get_if_known(int fd, int name, void *value, socklen_t *length)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	if (!sock)
+		return sys(getsockopt, fd, IPPROTO_TCP, name, value, length);
+
+	long result = get_syn_option(&sock->stream, fd, name, value, length);
+
+	unlock(&sock->stream.lock);
+	return result;
+}
+
+int cover_get_syn_option(int fd, int name, void *value, socklen_t *length)
+{
+	long result;
+
+	PROCESS_GUARDED(result = get_if_known(fd, name, value, length));
+	return libc_result(result);
+}

@@ -1,0 +1,225 @@
+#include "rstream/stream/probe.h"
+
+#include <errno.h>
+#include <linux/net_tstamp.h>
+
+#include "rstream/base/sys.h"
+#include "rstream/stream/transfer.h"
+
+enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
+/* In microseconds. A peer that is further away is not on this host, and a packet to it may well be sent twice. */
+enum { LONGEST_ROUND_TRIP = 5000 };
+
+/* The kernel's tcp_info, of which glibc knows only the beginning. */
+struct sender {
+	uint8_t state, unused_bytes[15];
+	uint32_t segment_size, unused_words[25];
+	uint64_t acked, received;
+	uint32_t segments_out, segments_in, unsent, round_trip, unused_counts[19], peer_window;
+};
+
+_Static_assert(offsetof(struct sender, acked) == 120 && offsetof(struct sender, peer_window) == 228, "as in tcp_info");
+
+static struct sender sender_of(int fd)
+{
+	struct sender sender = { .state = TCP_CLOSE, .peer_window = UINT32_MAX };
+
+	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &sender, &(socklen_t){ sizeof sender });
+	return sender;
+}
+
+void probe_arm(struct stream *stream)
+{
+	struct probe *probe = &stream->probe;
+
+	probe->tries = TRIES;
+	probe->owns_errors = true;
+	if (sys(setsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int)) == 0)
+		probe->saver = SAVER_LIBRARY;
+}
+
+static bool is_corked(int fd)
+{
+	int cork = 0;
+
+	sys(getsockopt, fd, IPPROTO_TCP, TCP_CORK, &cork, &(socklen_t){ sizeof cork });
+	return cork;
+}
+
+/* Until a search has shown otherwise, a peer on loopback is taken to be in this namespace. */
+static bool is_worth_probing(const struct stream *stream)
+{
+	struct tuple tuple;
+
+	if (stream->policy.pin || stream_is_engaged(stream) || !stream->probe.owns_errors ||
+	    share_pin_of(&stream->share))
+		return false;
+	return stream->phase == PHASE_SEEKING || !anchor_identify(stream->anchor.fd, &tuple) ||
+	       !tuple_is_loopback(&tuple);
+}
+
+/*
+ * How much of the write would leave at once and as one packet, or 0. A longer write is cut after a full segment, which
+ * does not make Nagle's rule hold back the rest.
+ */
+static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, const struct sender *sender)
+{
+	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
+	int fd = stream->anchor.fd;
+
+	if (sender->state != TCP_ESTABLISHED || sender->round_trip > LONGEST_ROUND_TRIP || transfer->flags & MSG_MORE ||
+	    length > sender->peer_window || CALLS_IN_KERNEL(stream->kernel_calls, TX))
+		return 0;
+	return anchor_unsent(fd) || is_corked(fd) ? 0 : length;
+}
+
+/* Returns the count, or a negative errno. */
+static long send_stamped(int fd, const struct transfer *transfer, size_t length)
+{
+	union {
+		struct cmsghdr header;
+		char bytes[CMSG_SPACE(sizeof(uint32_t))];
+	} control = { .header = { CMSG_LEN(sizeof(uint32_t)), SOL_SOCKET, SO_TIMESTAMPING } };
+	struct iovec parts[PARTS];
+	struct msghdr header = { .msg_iov = parts, .msg_control = &control, .msg_controllen = sizeof control };
+
+	memcpy(CMSG_DATA(&control.header), &(uint32_t){ SOF_TIMESTAMPING_TX_SCHED }, sizeof(uint32_t));
+	for (size_t i = 0; i < least(transfer->count, PARTS) && length; i++) {
+		parts[i] = (struct iovec){ transfer->parts[i].iov_base, least(transfer->parts[i].iov_len, length) };
+		length -= parts[header.msg_iovlen++].iov_len;
+	}
+	return length ? -EMSGSIZE : sys(sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static long take_error(int fd, void *packet, size_t size)
+{
+	return sys(recvfrom, fd, packet, size, MSG_ERRQUEUE | MSG_DONTWAIT, NULL, NULL);
+}
+
+/* Empties the error queue, if it is ours. */
+static void drain(struct stream *stream)
+{
+	if (!stream->probe.owns_errors || share_pin_of(&stream->share) == REASON_FEATURE)
+		return;
+	for (int i = 0; i < LONGEST_DRAIN && take_error(stream->anchor.fd, &(char){ 0 }, 1) >= 0; i++)
+		continue;
+}
+
+/* An acknowledgement that left between the count and the write would have taken an IP id too; then it is tried again.
+ */
+static void read_back(struct stream *stream, const struct sender *before, size_t sent)
+{
+	struct probe *probe = &stream->probe;
+	struct packet_place place = { before->acked - 1, before->segments_out, sent };
+	uint8_t packet[PACKET_HEADERS_SIZE];
+	long length = take_error(stream->anchor.fd, packet, sizeof packet);
+
+	drain(stream);
+	probe->unsettled = before->acked + sent;
+	if (length <= 0 || !packet_read_write(packet, length, &place, &probe->marks))
+		return;
+
+	uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
+
+	probe->known = true;
+	if (sender_of(stream->anchor.fd).segments_out == before->segments_out + segments)
+		probe->tries = 0;
+	if (stream->phase == PHASE_SEEKING) {
+		stream->search.due = 0;
+		stream_post(stream);
+	}
+}
+
+static void advance(struct transfer *transfer, size_t bytes)
+{
+	transfer->done = transfer->skip = bytes;
+	for (; transfer->count && transfer->skip >= transfer->parts->iov_len; transfer->count--)
+		transfer->skip -= transfer->parts++->iov_len;
+	transfer->piecewise = transfer->done < transfer->total;
+}
+
+long probe_send(struct stream *stream, struct transfer *transfer)
+{
+	check_held(&stream->lock);
+	if (!is_worth_probing(stream)) {
+		stream->probe.tries = 0;
+		return 0;
+	}
+	stream->probe.tries--;
+	if (!transfer->parts || transfer->done)
+		return 0;
+	if (stream->probe.unsettled)
+		drain(stream);
+
+	struct sender sender = sender_of(stream->anchor.fd);
+	size_t length = fitting_length(stream, transfer, &sender);
+	/* An acknowledgement may have come since the first look. None is outstanding now. */
+	struct sender before = length ? sender_of(stream->anchor.fd) : sender;
+	long sent = length && before.state == TCP_ESTABLISHED ? send_stamped(stream->anchor.fd, transfer, length) : 0;
+
+	/* The kernel gives these out once. The program's own call will find any other error for itself. */
+	if (sent <= 0)
+		return sent == -ECONNRESET || sent == -ETIMEDOUT ? sent : 0;
+	read_back(stream, &before, sent);
+	advance(transfer, sent);
+	return sent;
+}
+
+void probe_learn(struct stream *stream, const void *syn, size_t length)
+{
+	stream->probe.known |= packet_read_syn(syn, length, &stream->probe.marks);
+}
+
+/* The kernel gives a SYN out once, so one that the program has asked for is left to it. */
+static void take_syn(struct stream *stream)
+{
+	uint8_t syn[PACKET_HEADERS_SIZE];
+	socklen_t length = sizeof syn;
+
+	if (stream->probe.saver != SAVER_PROGRAM &&
+	    sys(getsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVED_SYN, syn, &length) == 0)
+		probe_learn(stream, syn, length);
+}
+
+const struct syn_marks *probe_marks(struct stream *stream)
+{
+	struct probe *probe = &stream->probe;
+
+	if (!probe->known && stream->anchor.connector)
+		probe->tries = probe->owns_errors ? TRIES : 0;
+	else if (!probe->known)
+		take_syn(stream);
+	return probe->known ? &probe->marks : NULL;
+}
+
+unsigned probe_poll(struct stream *stream)
+{
+	unsigned events = anchor_poll(stream->anchor.fd);
+
+	if (!(events & POLLERR) || !stream->probe.owns_errors)
+		return events;
+	drain(stream);
+	return anchor_poll(stream->anchor.fd);
+}
+
+void probe_stop(struct stream *stream, bool cede)
+{
+	if (stream->probe.unsettled)
+		drain(stream);
+	if (cede)
+		stream->probe.owns_errors = false;
+}
+
+bool probe_settle(struct stream *stream)
+{
+	struct probe *probe = &stream->probe;
+
+	probe->tries = 0;
+	if (!probe->unsettled)
+		return true;
+	if (sender_of(stream->anchor.fd).acked < probe->unsettled)
+		return false;
+	drain(stream);
+	probe->unsettled = 0;
+	return true;
+}

@@ -1,0 +1,52 @@
+/*
+ * How each end learns the marks of its connection's SYN, for a meeting across network namespaces.
+ *
+ * The accepting end has the kernel save the SYN. The connecting end sends one of the program's writes with a request
+ * for a timestamp, and reads the packet back from the error queue. While it lies there the socket shows POLLERR, and a
+ * retransmission may put a copy there later; socket/probe_cover.h hides both.
+ *
+ * With the stream's lock, except where a comment says otherwise.
+ */
+#pragma once
+
+#include "rstream/peer/meet/packet.h"
+
+struct stream;
+struct transfer;
+
+/* Who has asked the kernel to save SYNs. An inherited listener does not tell. */
+enum syn_saver { SAVER_UNKNOWN, SAVER_LIBRARY, SAVER_PROGRAM };
+
+/* A fork child keeps it. */
+struct probe {
+	_Atomic uint8_t tries; /* writes that may still be probed */
+	_Atomic bool owns_errors; /* whatever is in the anchor's error queue is ours */
+	bool known; /* `marks` */
+	uint8_t saver; /* enum syn_saver */
+	struct syn_marks marks;
+	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */
+};
+
+/* For a socket that the program has just made, if meetings are wanted. */
+void probe_arm(struct stream *stream);
+/* No lock: whether a write should come by probe_send. */
+static inline bool probe_is_due(const struct probe *probe)
+{
+	return load_relaxed(&probe->tries);
+}
+/*
+ * Sends the beginning of the write, or all of it, if it suits a probe, and advances the transfer. Returns the count, 0,
+ * or a negative errno that is the write's result.
+ */
+long probe_send(struct stream *stream, struct transfer *transfer);
+/* For a search: the marks, or NULL and another try at the next writes. */
+const struct syn_marks *probe_marks(struct stream *stream);
+/* Learns from a SYN that the program has read. */
+void probe_learn(struct stream *stream, const void *syn, size_t length);
+
+/* The anchor's poll events, without the error of a probe. */
+unsigned probe_poll(struct stream *stream);
+/* The stream stays on the kernel. With `cede`, the program may be about to use the error queue. */
+void probe_stop(struct stream *stream, bool cede);
+/* Before an epoch: ends the probing. False while a copy may still come. */
+bool probe_settle(struct stream *stream);
