@@ -28,6 +28,7 @@ UNTHREADED_HOOK(setresgid)
 UNTHREADED_HOOK(setgroups)
 UNTHREADED_HOOK(initgroups)
 UNTHREADED_HOOK(capset)
+UNTHREADED_HOOK(chroot)
 
 long preload_namespace_call(long number, long a, long b, long flags)
 {

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "rstream/base/guard.h"
@@ -193,22 +194,43 @@ static void check_limits(const struct patient *patient)
 	}
 }
 
+static void mend_key(const char *path, enum reason reason)
+{
+	struct stat file = { 0 };
+
+	stat(path, &file);
+	if (reason == REASON_OPEN_KEY)
+		mend("chmod 600 '%s'", path);
+	else if (reason == REASON_KEY_OWNER)
+		mend("run doctor as its owner, user %u, whose programs can use it; or: sudo chown %u '%s'", file.st_uid,
+		     geteuid(), path);
+	else if (reason == REASON_UNREADABLE_KEY)
+		mend("sudo chown root:%u '%s' && sudo chmod 440 '%s', and check the folders above it", getegid(), path,
+		     path);
+	else
+		mend("copy it again, or rm '%s' && fabsock keygen", path);
+}
+
 static enum reason check_key(const struct patient *patient)
 {
 	enum verdict if_missing = patient->remote ? PROBLEM : NOTE;
 	const char *path = settings.key_file;
-	struct key key;
-	enum reason reason = key_read(path, &key);
+	struct keyring keys;
+	unsigned line;
+	enum reason reason = key_read(path, &keys, &line);
 
 	if (reason == REASON_NONE) {
-		say(OK, "key", "%s; other hosts need a copy of it", path);
+		say(OK, "key", "%s has %u; other hosts need a copy of one", path, keys.count);
 	} else if (reason == REASON_NO_KEY) {
-		say(if_missing, "key", "cannot read %s, so streams to other hosts stay on kernel TCP", path);
+		say(if_missing, "key", "%s does not exist, so streams to other hosts stay on kernel TCP", path);
 		mend("fabsock keygen, and copy the file to the other hosts");
+	} else if (reason == REASON_BAD_KEY && line) {
+		say(PROBLEM, "key", "%s:%u: expected \"" KEY_LABEL "\" and 64 hexadecimal digits, %d times at most",
+		    path, line, MOST_KEYS);
+		mend_key(path, reason);
 	} else {
 		say(PROBLEM, "key", "%s: %s", path, reason_words(reason));
-		mend(reason == REASON_OPEN_KEY ? "chmod 600 '%s'" : "copy it again, or rm '%s' && fabsock keygen",
-		     path);
+		mend_key(path, reason);
 	}
 	if (crypto_load()) {
 		say(OK, "libsodium", "loaded");
@@ -280,8 +302,11 @@ static enum reason check_network(const struct patient *patient)
 	if (!reason)
 		return reason;
 	inet_ntop(is_v4 ? AF_INET : AF_INET6, &address->s6_addr[is_v4 ? 12 : 0], peer, sizeof(peer));
-	say(patient->host ? PROBLEM : NOTE, "network", "%s is %s", peer,
-	    settings.network_count ? "outside FABSOCK_NETWORKS" : "not on a directly connected network");
+	if (reason == REASON_NO_NETLINK)
+		say(PROBLEM, "network", "AF_NETLINK is denied, so the route to %s is unknown", peer);
+	else
+		say(patient->host ? PROBLEM : NOTE, "network", "%s is %s", peer,
+		    settings.network_count ? "outside FABSOCK_NETWORKS" : "not on a directly connected network");
 	mend("export FABSOCK_NETWORKS=%s", peer);
 	return reason;
 }

@@ -18,7 +18,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(LINK_FAILED, "link-failed", "its link failed or stalled")                                                    \
 	X(NO_KEY, "no-key", "the peer is on another host and there is no key file: run fabsock keygen")                \
 	X(BAD_KEY, "bad-key", "the key file is damaged or of an unknown version")                                      \
-	X(OPEN_KEY, "open-key", "other users can read the key file: chmod 600 it")                                     \
+	X(OPEN_KEY, "open-key", "all can read the key file, or its group can change it: chmod 600 or 440 it")          \
 	X(WRONG_KEY, "wrong-key", "the peer's key is not ours")                                                        \
 	X(NO_SODIUM, "no-libsodium", "libsodium could not be loaded")                                                  \
 	X(NETWORK, "network", "the peer's address is outside FABSOCK_NETWORKS")                                        \

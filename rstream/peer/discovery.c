@@ -37,7 +37,8 @@ static bool may_speak_for_peer(struct peer *peer, const struct discovery *search
 	if (!peer_is_remote(peer))
 		return search->local && search->peer_inode && is_trusted(peer, search);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
-	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local);
+	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local) &&
+	       remote_is_current(peer->channel.session);
 }
 
 static bool is_about(const struct message *message, const struct tuple *tuple)

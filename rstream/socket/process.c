@@ -10,6 +10,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/peer/peer.h"
+#include "rstream/peer/remote/keyring.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/poll.h"
@@ -89,6 +90,8 @@ static void suspend(enum reason reason, bool vacate)
 			vacate ? STOP_OR_ABANDON : STOP_OR_PARK);
 	if (vacate)
 		status_table_hide();
+	if (reason == REASON_PRIVILEGES)
+		keyring_keep();
 }
 
 void process_suspend(enum reason reason, bool vacate)

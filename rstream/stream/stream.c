@@ -13,6 +13,7 @@
 #include "rstream/base/log.h"
 #include "rstream/base/off_switch.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/remote/route.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/status_table.h"
@@ -98,12 +99,17 @@ static bool has_sought_in_vain(const struct stream *stream)
 	return stream->search.retries >= 2 && stream->policy.best_path == PATH_KERNEL;
 }
 
-/* A peer that has been switched off answers no search. */
+/* Neither a peer that has been switched off nor one behind address translation answers a search. */
 static enum reason explain_silence(const struct stream *stream, enum reason reason)
 {
 	bool silence = reason == REASON_NO_PEER || reason == REASON_UPGRADING;
 
-	return silence && stream->policy.reason == REASON_PEER_OFF ? REASON_PEER_OFF : reason;
+	if (silence && stream->policy.reason == REASON_PEER_OFF)
+		return REASON_PEER_OFF;
+	if (reason == REASON_NO_PEER && !stream->anchor.connector &&
+	    route_is_translated(stream->anchor.fd, &stream->anchor.tuple))
+		return REASON_NAT;
+	return reason;
 }
 
 static bool is_operators_will(enum reason reason)

@@ -55,3 +55,28 @@ as_nobody() {
 	chmod -R a+rX "$PUBLIC"
 	export NOBODY
 }
+
+# Puts the server in one network namespace, and what starts later in another.
+serve_on_another_host() {
+	((EUID == 0)) || skip "joining two namespaces needs root"
+	isolate
+	((${#INSIDE[@]})) || skip "no network namespace can be made"
+	local server_side=("${INSIDE[@]}") server_host=$STARTED
+	INSIDE=()
+	rm namespace.log
+	isolate
+	limited ip link add wire type veth peer name wire netns "$server_host"
+	limited sh -c 'ip address add 192.0.2.2/24 dev wire && ip link set wire up'
+	"${server_side[@]}" sh -c 'ip address add 192.0.2.1/24 dev wire && ip link set wire up'
+	local client_side=("${INSIDE[@]}")
+	export PEER_ADDRESS=192.0.2.1 FABSOCK_KEY_FILE=$PWD/key
+	fabsock keygen
+	INSIDE=("${server_side[@]}")
+	serve
+	INSIDE=("${client_side[@]}")
+}
+
+# says PID PATTERN: one of the process's streams has a reason that matches.
+says() {
+	"$FABSOCK" status --json "$1" | jq -e --arg pattern "^($2)\$" 'any(.reason | test($pattern))'
+}

@@ -4,14 +4,16 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	struct key key = { 0 }, again = { 0 };
-	char text[KEY_TEXT_SIZE];
+	struct keyring keys = { 0 }, again = { 0 };
+	char text[MOST_KEYS][KEY_TEXT_SIZE];
+	unsigned line;
 
-	if (key_parse(data, size, &key)) {
-		fuzz_check(size >= KEY_TEXT_SIZE - 1);
-		key_format(&key, text);
-		fuzz_check(key_parse(text, sizeof text, &again));
+	if (key_parse(data, size, &keys, &line)) {
+		fuzz_check(size >= keys.count * KEY_TEXT_SIZE - 1);
+		for (unsigned i = 0; i < keys.count; i++)
+			key_format(&keys.keys[i], text[i]);
+		fuzz_check(key_parse(text, keys.count * KEY_TEXT_SIZE, &again, &line));
 	}
-	fuzz_check(memcmp(&key, &again, sizeof key) == 0);
+	fuzz_check(memcmp(&keys, &again, sizeof keys) == 0);
 	return 0;
 }

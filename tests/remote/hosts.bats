@@ -263,7 +263,7 @@ has_side_connections() {
 }
 
 @test "a key that others can read, or a damaged one, is not used" {
-	chmod 640 server.key
+	chmod 644 server.key
 	truncate -s 50 client.key
 	stays_on_kernel open-key bad-key
 }

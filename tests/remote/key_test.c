@@ -14,17 +14,20 @@
 #include <cmocka.h>
 
 #define HEX "000102030405060708090a0b0c0d0e0ff0e1d2c3b4a5968778695a4b3c2d1e0f"
+#define OTHER "ff0102030405060708090a0b0c0d0e0ff0e1d2c3b4a5968778695a4b3c2d1e0f"
 
 static const struct key expected = { "\x00\x01\x02\x03\x04\x05\x06\x07\x08\x09\x0a\x0b\x0c\x0d\x0e\x0f"
 				     "\xf0\xe1\xd2\xc3\xb4\xa5\x96\x87\x78\x69\x5a\x4b\x3c\x2d\x1e\x0f" };
+static unsigned line;
 static char path[] = "/tmp/fabsock-key-XXXXXX";
 
 static void assert_key(const void *text, size_t length)
 {
-	struct key key = { 0 };
+	struct keyring keys = { 0 };
 
-	assert_true(key_parse(text, length, &key));
-	assert_memory_equal(&key, &expected, sizeof key);
+	assert_true(key_parse(text, length, &keys, &line));
+	assert_int_equal(keys.count, 1);
+	assert_memory_equal(keys.keys, &expected, sizeof expected);
 }
 
 static void stored_version_1_is_read_and_written(void **state)
@@ -81,21 +84,45 @@ static void damaged_text_is_refused(void **state)
 		"fabsock-key-1" HEX,
 		"fabsock-key-1 " HEX "0",
 		"fabsock-key-1 g00102030405060708090a0b0c0d0e0ff0e1d2c3b4a5968778695a4b3c2d1e0f",
-		"fabsock-key-1 " HEX "\nfabsock-key-1 " HEX,
+		"fabsock-key-1 " HEX "\nfabsock-key-1 " HEX "0",
+		"fabsock-key-1 " HEX "fabsock-key-1 " HEX,
+		"# fabsock-key-1 " HEX,
 	};
-	struct key key = { 0 };
+	struct keyring keys = { 0 };
 
 	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(damaged); i++)
-		assert_false(key_parse(damaged[i], strlen(damaged[i]), &key));
+		assert_false(key_parse(damaged[i], strlen(damaged[i]), &keys, &line));
 	for (size_t length = 0; length < strlen(whole); length++)
-		assert_false(key_parse(whole, length, &key));
-	assert_memory_equal(&key, &(struct key){ 0 }, sizeof key);
+		assert_false(key_parse(whole, length, &keys, &line));
+	assert_memory_equal(&keys, &(struct keyring){ 0 }, sizeof keys);
+}
+
+static void several_keys_are_read_and_a_bad_line_is_named(void **state)
+{
+	static const char good[] =
+		"# old\r\nfabsock-key-1 " OTHER " # until May\r\n#fabsock-key-1 00\r\n\xef\xbb\xbf" KEY_LABEL " " HEX;
+	static const char bad[] = "# old\r\n\r\nfabsock-key-1 " HEX "\rfabsock-key-1 00\n";
+	char many[MOST_KEYS + 1][KEY_TEXT_SIZE];
+	struct keyring keys;
+
+	(void)state;
+	assert_true(key_parse(good, strlen(good), &keys, &line));
+	assert_int_equal(keys.count, 2);
+	assert_int_equal(keys.keys[0].bytes[0], 0xff);
+	assert_memory_equal(&keys.keys[1], &expected, sizeof expected);
+	assert_false(key_parse(bad, strlen(bad), &keys, &line));
+	assert_int_equal(line, 4);
+	for (int i = 0; i <= MOST_KEYS; i++)
+		key_format(&expected, many[i]);
+	assert_true(key_parse(many, sizeof many - KEY_TEXT_SIZE, &keys, &line));
+	assert_false(key_parse(many, sizeof many, &keys, &line));
+	assert_int_equal(line, MOST_KEYS + 1);
 }
 
 static enum reason read_with(const char *text, mode_t mode, uid_t owner)
 {
-	struct key key = { 0 };
+	struct keyring keys = { 0 };
 
 	unlink(path);
 
@@ -105,32 +132,34 @@ static enum reason read_with(const char *text, mode_t mode, uid_t owner)
 	assert_int_equal(fchmod(fd, mode) | fchown(fd, owner, -1), 0);
 	close(fd);
 
-	enum reason reason = key_read(path, &key);
+	enum reason reason = key_read(path, &keys, &line);
 
-	assert_int_equal(memcmp(&key, &expected, sizeof key) == 0, reason == REASON_NONE);
+	assert_int_equal(memcmp(keys.keys, &expected, sizeof expected) == 0, reason == REASON_NONE);
 	return reason;
 }
 
 static void files_give_their_reasons(void **state)
 {
 	static const char good[] = "fabsock-key-1 " HEX "\n";
-	struct key key;
+	struct keyring keys;
 
 	(void)state;
 	assert_int_equal(read_with(good, 0600, getuid()), REASON_NONE);
 	assert_int_equal(read_with(good, 0400, getuid()), REASON_NONE);
-	assert_int_equal(read_with(good, 0640, getuid()), REASON_OPEN_KEY);
+	assert_int_equal(read_with(good, 0440, getuid()), REASON_NONE);
+	assert_int_equal(read_with(good, 0640, getuid()), REASON_NONE);
+	assert_int_equal(read_with(good, 0660, getuid()), REASON_OPEN_KEY);
 	assert_int_equal(read_with(good, 0604, getuid()), REASON_OPEN_KEY);
 	assert_int_equal(read_with(good, 0602, getuid()), REASON_OPEN_KEY);
 	assert_int_equal(read_with("", 0600, getuid()), REASON_BAD_KEY);
 	if (chown(path, 65534, -1) == 0 && getuid() == 0)
-		assert_int_equal(read_with(good, 0600, 65534), REASON_OPEN_KEY);
+		assert_int_equal(read_with(good, 0600, 65534), REASON_KEY_OWNER);
 	unlink(path);
-	assert_int_equal(key_read(path, &key), REASON_NO_KEY);
-	assert_int_equal(key_read("", &key), REASON_NO_KEY);
-	assert_int_equal(key_read("/", &key), REASON_BAD_KEY);
+	assert_int_equal(key_read(path, &keys, &line), REASON_NO_KEY);
+	assert_int_equal(key_read("", &keys, &line), REASON_NO_KEY);
+	assert_int_equal(key_read("/", &keys, &line), REASON_BAD_KEY);
 	assert_int_equal(mkfifo(path, 0600), 0);
-	assert_int_equal(key_read(path, &key), REASON_BAD_KEY);
+	assert_int_equal(key_read(path, &keys, &line), REASON_BAD_KEY);
 }
 
 int main(void)
@@ -140,6 +169,7 @@ int main(void)
 		cmocka_unit_test(copies_made_by_people_are_read),
 		cmocka_unit_test(utf_16_is_read_in_both_orders),
 		cmocka_unit_test(damaged_text_is_refused),
+		cmocka_unit_test(several_keys_are_read_and_a_bad_line_is_named),
 		cmocka_unit_test(files_give_their_reasons),
 	};
 

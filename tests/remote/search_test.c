@@ -3,7 +3,10 @@
 #include <netinet/tcp.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "rstream/base/hidden.h"
@@ -228,7 +231,7 @@ static void wrong_and_stale_hellos_hold_nothing_up(void **state)
 	assert_int_equal(clients[0].search->calls.count, 0);
 	for (int i = 1; i < STRANGERS; i++) {
 		stale.acceptor_nonce[0] = i;
-		handshake_write(&stale, &remote_key, GREETING_HELLO, SIDE_PORT, &hello);
+		handshake_write(&stale, remote_keys.keys, GREETING_HELLO, SIDE_PORT, &hello);
 		side_send_to(udp, &server, CLIENT_PORT, &hello, sizeof hello);
 	}
 	start(0, false);
@@ -250,7 +253,12 @@ int main(void)
 		TEST(wrong_and_stale_hellos_hold_nothing_up),
 	};
 
-	if (!crypto_load() || !crypto_random(&remote_key, sizeof remote_key))
+	char text[KEY_TEXT_SIZE];
+	int file = memfd_create("key", 0);
+
+	key_format(&(struct key){ "ours" }, text);
+	snprintf(settings.key_file, sizeof settings.key_file, "/proc/self/fd/%d", file);
+	if (!crypto_load() || fchmod(file, 0600) || write(file, text, sizeof text) < 0 || keyring_refresh())
 		return 1;
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -52,12 +52,12 @@ static bool is_awaited(const struct station *station, const struct in6_addr *pee
 	return search;
 }
 
-static bool is_genuine(const struct remote_search *search, const struct call *call, struct handshake *handshake)
+static bool is_genuine(const struct remote_search *search, struct call *call, struct handshake *handshake)
 {
 	*handshake = search->handshake;
 	handshake->channel = connection_name_of(&call->channel, false);
 	return IN6_ARE_ADDR_EQUAL(&call->channel.peer, &search->anchor.peer) &&
-	       handshake_read(handshake, &remote_key, GREETING_OPEN, &call->heard, sizeof call->heard) == REASON_NONE;
+	       !search_read_greeting(handshake, GREETING_OPEN, &call->heard, sizeof call->heard, &call->key);
 }
 
 static void hear_open(struct source *source, uint32_t events)
@@ -214,8 +214,11 @@ static void send_hello(struct timer *timer)
 		search_note_error(search, join_station(search));
 	if (!search->station)
 		return;
-	handshake_write(&search->handshake, &remote_key, GREETING_HELLO, search->station->name.local_port, &hello);
-	side_send_to(search->station->udp, &search->anchor, search->anchor.peer_port, &hello, sizeof hello);
+	keyring_refresh();
+	for (const struct key *key = remote_keys.keys; key < remote_keys.keys + remote_keys.count; key++) {
+		handshake_write(&search->handshake, key, GREETING_HELLO, search->station->name.local_port, &hello);
+		side_send_to(search->station->udp, &search->anchor, search->anchor.peer_port, &hello, sizeof hello);
+	}
 }
 
 void acceptor_start(struct remote_search *search)

@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <string.h>
 #include <sys/socket.h>
 
 #include "rstream/base/hidden.h"
@@ -52,6 +53,7 @@ void call_end(struct call *call)
 	call->list->count--;
 	loop_schedule(&call->timeout, NEVER);
 	loop_drop(&call->fd, &call->source);
+	explicit_bzero(&call->key, sizeof call->key);
 	pool_put(&pool, call);
 }
 
@@ -73,7 +75,7 @@ bool call_send(struct call *call, const struct handshake *handshake, enum greeti
 {
 	struct rendezvous_greeting greeting;
 
-	handshake_write(handshake, &remote_key, kind, 0, &greeting);
+	handshake_write(handshake, &call->key, kind, 0, &greeting);
 	if (sys(sendto, call->fd, &greeting, sizeof greeting, MSG_NOSIGNAL) == sizeof greeting)
 		return true;
 	call_end(call);

@@ -17,7 +17,7 @@ static void hear_accept(struct source *source, uint32_t events)
 	(void)events;
 	if (!call_receive(call))
 		return;
-	if (handshake_read(&call->handshake, &remote_key, GREETING_ACCEPT, &call->heard, sizeof call->heard)) {
+	if (handshake_read(&call->handshake, &call->key, GREETING_ACCEPT, &call->heard, sizeof call->heard)) {
 		call_end(call);
 		return;
 	}
@@ -48,7 +48,8 @@ static bool is_answered(const struct remote_search *search, const uint8_t nonce[
 	return memcmp(search->handshake.acceptor_nonce, nonce, NONCE_SIZE) == 0;
 }
 
-static void call_acceptor(struct remote_search *search, const struct handshake *handshake, uint16_t port)
+static void call_acceptor(struct remote_search *search, const struct handshake *handshake, const struct key *key,
+			  uint16_t port)
 {
 	int fd = side_connect(&search->anchor, port);
 
@@ -61,6 +62,7 @@ static void call_acceptor(struct remote_search *search, const struct handshake *
 
 	if (call) {
 		call->handshake = *handshake;
+		call->key = *key;
 		call->channel = (struct tuple){ .peer = search->anchor.peer, .peer_port = port };
 	}
 }
@@ -69,17 +71,35 @@ static void hear_hello(struct remote_search *search, const struct rendezvous_gre
 		       uint16_t from_port)
 {
 	struct handshake handshake = { .anchor = search->handshake.anchor };
-	enum reason verdict = handshake_read(&handshake, &remote_key, GREETING_HELLO, hello, length);
+	struct key key;
+	enum reason verdict = search_read_greeting(&handshake, GREETING_HELLO, hello, length, &key);
 
 	if (verdict == REASON_NONE) {
 		if (!is_answered(search, handshake.acceptor_nonce))
-			call_acceptor(search, &handshake, ntohs(hello->head.port));
+			call_acceptor(search, &handshake, &key, ntohs(hello->head.port));
 	} else if (verdict != REASON_NO_PEER) {
 		struct greeting_head refusal = handshake_refusal(&hello->head);
 
 		search_note_hint(search, verdict);
 		side_send_to(search->udp, &search->anchor, from_port, &refusal, sizeof refusal);
 	}
+	explicit_bzero(&key, sizeof key);
+}
+
+/* A holder of the key has a connection from our port, which it knows by another name. */
+static void hear_other_name(struct remote_search *search, const struct rendezvous_greeting *hello, size_t length,
+			    const struct tuple *from)
+{
+	struct handshake handshake = { .anchor = hello->anchor };
+	struct greeting_head answer = handshake_translated(&hello->head);
+	struct tuple back = { .peer = from->peer, .scope = search->anchor.scope };
+	struct key key;
+
+	if (!search_read_greeting(&handshake, GREETING_HELLO, hello, length, &key)) {
+		search_note_hint(search, REASON_NAT);
+		side_send_to(search->udp, &back, from->peer_port, &answer, sizeof answer);
+	}
+	explicit_bzero(&key, sizeof key);
 }
 
 static void receive_hellos(struct source *source, uint32_t events)
@@ -88,7 +108,7 @@ static void receive_hellos(struct source *source, uint32_t events)
 
 	(void)events;
 	for (int i = 0; i < SEARCH_BATCH; i++) {
-		struct rendezvous_greeting hello;
+		struct rendezvous_greeting hello = { 0 };
 		struct tuple from;
 		long length = side_receive_from(search->udp, &hello, sizeof hello, &from);
 
@@ -96,6 +116,8 @@ static void receive_hellos(struct source *source, uint32_t events)
 			return;
 		if (IN6_ARE_ADDR_EQUAL(&from.peer, &search->anchor.peer))
 			hear_hello(search, &hello, length, from.peer_port);
+		if (memcmp(&hello.anchor, &search->handshake.anchor, sizeof hello.anchor) != 0)
+			hear_other_name(search, &hello, length, &from);
 	}
 }
 

@@ -86,10 +86,20 @@ struct greeting_head handshake_refusal(const struct greeting_head *hello)
 	return make_head(GREETING_REFUSAL, 0, hello->nonce);
 }
 
+struct greeting_head handshake_translated(const struct greeting_head *hello)
+{
+	return make_head(GREETING_TRANSLATED, 0, hello->nonce);
+}
+
 enum reason handshake_read_refusal(const struct handshake *handshake, const struct greeting_head *head, size_t length)
 {
-	if (!is_kind(head, length, GREETING_REFUSAL) || memcmp(head->nonce, handshake->acceptor_nonce, NONCE_SIZE) != 0)
+	bool translated = is_kind(head, length, GREETING_TRANSLATED);
+
+	if (!(translated || is_kind(head, length, GREETING_REFUSAL)) ||
+	    memcmp(head->nonce, handshake->acceptor_nonce, NONCE_SIZE) != 0)
 		return REASON_NO_PEER;
+	if (translated)
+		return REASON_NAT;
 	return head->version == HANDSHAKE_VERSION ? REASON_WRONG_KEY : REASON_VERSION;
 }
 
@@ -100,6 +110,7 @@ void session_start(struct remote_session *session, const struct handshake *hands
 		    handshake, sizeof *handshake);
 	crypto_hash(connector ? &session->receive_key : &session->send_key, KEY_SIZE, key, SALT_ACCEPTOR_KEY, handshake,
 		    sizeof *handshake);
+	session->shared_key = *key;
 	session->sent = session->received = 0;
 	session->connector = connector;
 	memcpy(session->acceptor_mark, handshake->acceptor_nonce, MARK_SIZE);

@@ -10,7 +10,7 @@
 /* All nonces that a process uses as the acceptor begin with the same mark. */
 enum { HANDSHAKE_VERSION = 1, NONCE_SIZE = 16, MARK_SIZE = 8 };
 
-enum greeting_kind { GREETING_HELLO = 1, GREETING_REFUSAL, GREETING_OPEN, GREETING_ACCEPT };
+enum greeting_kind { GREETING_HELLO = 1, GREETING_REFUSAL, GREETING_OPEN, GREETING_ACCEPT, GREETING_TRANSLATED };
 
 /* A TCP connection's name, the same at both of its ends. All ports here are in network order. */
 struct connection_name {
@@ -40,7 +40,7 @@ struct handshake {
 };
 
 struct remote_session {
-	struct key send_key, receive_key;
+	struct key shared_key, send_key, receive_key;
 	uint64_t sent, received;
 	bool connector;
 	uint8_t acceptor_mark[MARK_SIZE];
@@ -60,6 +60,8 @@ enum reason handshake_read(struct handshake *handshake, const struct key *key, e
 
 /* The answer to a hello that gave REASON_VERSION or REASON_WRONG_KEY. It proves nothing, and only names a reason. */
 struct greeting_head handshake_refusal(const struct greeting_head *hello);
+/* The answer to a sound hello that names the connection otherwise than this end does. */
+struct greeting_head handshake_translated(const struct greeting_head *hello);
 /* The reason that a refusal of our hello gives, or REASON_NO_PEER for anything else. */
 enum reason handshake_read_refusal(const struct handshake *handshake, const struct greeting_head *head, size_t length);
 

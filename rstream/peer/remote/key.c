@@ -8,6 +8,8 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 
+#define UTF8_MARK "\xef\xbb\xbf"
+
 struct text {
 	const uint8_t *next, *end;
 };
@@ -80,12 +82,49 @@ static struct text narrow(struct text wide, bool big_endian, uint8_t *room)
 	return (struct text){ room, end };
 }
 
-bool key_parse(const void *bytes, size_t length, struct key *key)
+static void skip_comments(struct text *text)
+{
+	for (skip_blanks(text); skip(text, "#"); skip_blanks(text))
+		while (text->next < text->end && *text->next != '\n' && *text->next != '\r')
+			text->next++;
+}
+
+static unsigned line_at(const uint8_t *start, const uint8_t *at)
+{
+	unsigned line = 1;
+
+	for (; start < at; start++)
+		line += *start == '\n' || (*start == '\r' && start[1] != '\n');
+	return line;
+}
+
+static bool take_entry(struct text *text, struct key *key)
+{
+	/* Joining two files leaves the second one's byte order mark here. */
+	skip(text, UTF8_MARK);
+	return skip(text, KEY_LABEL) && skip_blanks(text) && take_key(text, key) &&
+	       (skip_blanks(text) || text->next == text->end);
+}
+
+static bool take_entries(struct text text, struct keyring *keys, unsigned *line)
+{
+	const uint8_t *start = text.next;
+
+	for (skip_comments(&text); text.next < text.end; skip_comments(&text)) {
+		*line = line_at(start, text.next);
+		if (keys->count == MOST_KEYS || !take_entry(&text, &keys->keys[keys->count++]))
+			return false;
+	}
+	return keys->count;
+}
+
+bool key_parse(const void *bytes, size_t length, struct keyring *keys, unsigned *line)
 {
 	struct text text = { bytes, (const uint8_t *)bytes + length };
 	uint8_t room[KEY_FILE_LIMIT / 2];
-	struct key parsed;
+	struct keyring parsed = { 0 };
 
+	*line = 0;
 	if (length > KEY_FILE_LIMIT)
 		return false;
 	if (skip(&text, "\xff\xfe"))
@@ -93,51 +132,48 @@ bool key_parse(const void *bytes, size_t length, struct key *key)
 	else if (skip(&text, "\xfe\xff"))
 		text = narrow(text, true, room);
 	else
-		skip(&text, "\xef\xbb\xbf");
-	skip_blanks(&text);
+		skip(&text, UTF8_MARK);
 
-	bool valid = skip(&text, KEY_LABEL) && skip_blanks(&text) && take_key(&text, &parsed);
+	bool valid = take_entries(text, &parsed, line);
 
-	skip_blanks(&text);
-	valid = valid && text.next == text.end;
 	if (valid)
-		*key = parsed;
+		*keys = parsed;
 	explicit_bzero(&parsed, sizeof parsed);
 	explicit_bzero(room, sizeof room);
 	return valid;
 }
 
-static bool others_have_access(const struct stat *file)
-{
-	return file->st_mode & (S_IRWXG | S_IRWXO) || (file->st_uid != 0 && file->st_uid != sys(geteuid));
-}
-
-static enum reason read_open_file(int fd, struct key *key)
+static enum reason read_open_file(int fd, struct keyring *keys, unsigned *line)
 {
 	char text[KEY_FILE_LIMIT + 1];
 	struct stat file;
 
 	if (sys(fstat, fd, &file) || !S_ISREG(file.st_mode))
 		return REASON_BAD_KEY;
-	if (others_have_access(&file))
+	if (file.st_mode & (S_IWGRP | S_IRWXO))
 		return REASON_OPEN_KEY;
+	if (file.st_uid != 0 && file.st_uid != sys(geteuid))
+		return REASON_KEY_OWNER;
 
 	long length = sys(read, fd, text, sizeof text);
-	bool valid = length >= 0 && key_parse(text, length, key);
+	bool valid = length >= 0 && key_parse(text, length, keys, line);
 
 	explicit_bzero(text, sizeof text);
 	return valid ? REASON_NONE : REASON_BAD_KEY;
 }
 
-enum reason key_read(const char *path, struct key *key)
+enum reason key_read(const char *path, struct keyring *keys, unsigned *line)
 {
 	/* Without O_NONBLOCK a FIFO of that name would hold the caller for ever. */
 	int fd = HIDDEN(sys(openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
 
+	*line = 0;
+	if (fd == -EMFILE || fd == -ENFILE)
+		return REASON_DESCRIPTORS;
 	if (fd < 0)
-		return fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_KEY;
+		return fd == -ENOENT || fd == -ENOTDIR ? REASON_NO_KEY : REASON_UNREADABLE_KEY;
 
-	enum reason reason = read_open_file(fd, key);
+	enum reason reason = read_open_file(fd, keys, line);
 
 	hidden_close(&fd);
 	return reason;

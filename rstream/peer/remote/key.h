@@ -6,15 +6,20 @@
 
 #define KEY_LABEL "fabsock-key-1"
 
-enum { KEY_SIZE = 32, KEY_TEXT_SIZE = sizeof KEY_LABEL + 2 * KEY_SIZE + 1, KEY_FILE_LIMIT = 1024 };
+enum { KEY_SIZE = 32, KEY_TEXT_SIZE = sizeof KEY_LABEL + 2 * KEY_SIZE + 1, KEY_FILE_LIMIT = 4096, MOST_KEYS = 8 };
 
 struct key {
 	uint8_t bytes[KEY_SIZE];
 };
 
-/* Writes the file's one line, without a closing NUL. */
+struct keyring {
+	unsigned count;
+	struct key keys[MOST_KEYS];
+};
+
+/* Writes a key's line, without a closing NUL. */
 void key_format(const struct key *key, char text[KEY_TEXT_SIZE]);
-/* Changes *key only if the text is a key file. */
-bool key_parse(const void *text, size_t length, struct key *key);
-/* REASON_NONE, or _NO_KEY, _OPEN_KEY, _BAD_KEY or _DESCRIPTORS with *key unchanged. */
-enum reason key_read(const char *path, struct key *key);
+/* Changes *keys only if the text is a key file. Otherwise *line is the first bad one, or 0 for the file as a whole. */
+bool key_parse(const void *text, size_t length, struct keyring *keys, unsigned *line);
+/* REASON_NONE, or with *keys unchanged REASON_DESCRIPTORS or one of the reasons about keys. */
+enum reason key_read(const char *path, struct keyring *keys, unsigned *line);

@@ -10,31 +10,20 @@
 
 #define SHORTEST_PAUSE MILLISECOND
 #define LONGEST_PAUSE (500 * MILLISECOND)
-#define KEY_REREAD SECOND
 
 _Static_assert((int)REMOTE_MAC_SIZE == (int)MAC_SIZE, "the control channel has room for our MAC");
 
-struct key remote_key;
 static struct pool search_pool = POOL_OF(struct remote_search), session_pool = POOL_OF(struct remote_session);
 
-/* A new key needs no restart. A process that can no longer open the file (chroot, another uid) keeps the one it has. */
-static enum reason refresh_key(void)
+/* A failed attempt to load it searches many folders. */
+static bool has_sodium(void)
 {
-	static enum reason state = REASON_NO_KEY;
-	static uint64_t valid_until;
-	uint64_t now = clock_now();
+	static uint64_t retry_at;
 
-	if (now < valid_until)
-		return state;
-
-	enum reason reason = key_read(settings.key_file, &remote_key);
-
-	if (reason == REASON_NONE && !crypto_load())
-		reason = REASON_NO_SODIUM;
-	if (state != REASON_NONE || (reason != REASON_NO_KEY && reason != REASON_DESCRIPTORS))
-		state = reason;
-	valid_until = state == REASON_DESCRIPTORS ? 0 : now + KEY_REREAD;
-	return state;
+	if (clock_now() >= retry_at && crypto_load())
+		return true;
+	retry_at = most(retry_at, (clock_now() / SECOND + 1) * SECOND);
+	return false;
 }
 
 enum reason remote_allowed(const struct tuple *anchor)
@@ -43,7 +32,30 @@ enum reason remote_allowed(const struct tuple *anchor)
 
 	if (reason == REASON_NONE && !settings_name_networks())
 		reason = route_check_direct(anchor);
-	return reason == REASON_NONE ? refresh_key() : reason;
+	if (reason == REASON_NONE)
+		reason = keyring_refresh();
+	if (reason == REASON_NONE && !has_sodium())
+		reason = REASON_NO_SODIUM;
+	return reason;
+}
+
+bool remote_is_current(const struct remote_session *session)
+{
+	keyring_refresh();
+	return keyring_has(&session->shared_key);
+}
+
+enum reason search_read_greeting(struct handshake *handshake, enum greeting_kind kind,
+				 const struct rendezvous_greeting *greeting, size_t length, struct key *key)
+{
+	enum reason verdict = REASON_NO_PEER;
+
+	keyring_refresh();
+	for (unsigned i = 0; i < remote_keys.count && verdict; i++) {
+		*key = remote_keys.keys[i];
+		verdict = handshake_read(handshake, key, kind, greeting, length);
+	}
+	return verdict;
 }
 
 struct remote_search *remote_search_start(const struct tuple *anchor, bool connector, remote_found *found, void *owner,
@@ -127,7 +139,7 @@ void search_succeed(struct remote_search *search, struct call *call, const struc
 	int fd = call->fd;
 
 	if (session) {
-		session_start(session, handshake, &remote_key, search->connector);
+		session_start(session, handshake, &call->key, search->connector);
 		loop_unwatch(fd);
 		call->fd = -1;
 	}
@@ -150,6 +162,7 @@ bool remote_verify(struct remote_session *session, const void *message, size_t s
 bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older)
 {
 	return session->connector && older->connector &&
+	       memcmp(&session->shared_key, &older->shared_key, sizeof(struct key)) == 0 &&
 	       memcmp(session->acceptor_mark, older->acceptor_mark, MARK_SIZE) == 0;
 }
 

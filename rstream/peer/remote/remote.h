@@ -20,6 +20,9 @@ typedef void remote_found(void *owner, int fd, struct remote_session *session);
 /* REASON_NONE when this peer may be tried: there is a key and libsodium, and its network is allowed. */
 enum reason remote_allowed(const struct tuple *anchor);
 
+/* Whether the key that it was opened with is still in the key file. */
+bool remote_is_current(const struct remote_session *session);
+
 /* The search goes on, with back-off, until it is stopped. `connector` is true at the end that called connect. */
 struct remote_search *remote_search_start(const struct tuple *anchor, bool connector, remote_found *found, void *owner,
 					  enum reason *why);

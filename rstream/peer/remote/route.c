@@ -10,6 +10,7 @@
 
 /* A tunnel's default route has no gateway either, and neither have the halves that a VPN splits it into. */
 enum { SHORTEST_PREFIX = 8 };
+enum { MOST_ROUTERS = 3 };
 
 struct route_message {
 	struct nlmsghdr header;
@@ -65,7 +66,7 @@ enum reason route_check_direct(const struct tuple *anchor)
 	int fd = HIDDEN(sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE));
 
 	if (fd < 0)
-		return fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NETWORK;
+		return fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_NETLINK;
 	write_question(&message, anchor);
 
 	/* The kernel answers before the write returns. */
@@ -75,4 +76,23 @@ enum reason route_check_direct(const struct tuple *anchor)
 		length = sys(read, fd, &message, sizeof message);
 	hidden_close(&fd);
 	return is_direct(&message, length) ? REASON_NONE : REASON_NETWORK;
+}
+
+static bool is_just_below(int hops, int usual_limit)
+{
+	return hops < usual_limit && hops >= usual_limit - MOST_ROUTERS;
+}
+
+/* An accepted socket keeps its SYN's hop limit where a multicast socket would keep its own. */
+bool route_is_translated(int fd, const struct tuple *anchor)
+{
+	bool narrow = IN6_IS_ADDR_V4MAPPED(&anchor->peer);
+	int hops = 0;
+
+	sys(getsockopt, fd, narrow ? IPPROTO_IP : IPPROTO_IPV6, narrow ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, &hops,
+	    &(socklen_t){ sizeof hops });
+
+	bool passed_router = is_just_below(hops, 64) || is_just_below(hops, 128) || is_just_below(hops, 255);
+
+	return passed_router && route_check_direct(anchor) == REASON_NONE;
 }

@@ -6,6 +6,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/loop.h"
 #include "rstream/peer/remote/handshake.h"
+#include "rstream/peer/remote/keyring.h"
 #include "rstream/peer/remote/remote.h"
 
 /* No stranger's flood keeps the loop for longer than this many datagrams or connections. */
@@ -22,6 +23,7 @@ struct call {
 	int fd;
 	struct tuple channel;
 	struct handshake handshake; /* the connector's */
+	struct key key;
 	struct rendezvous_greeting heard;
 	size_t heard_length;
 };
@@ -49,9 +51,9 @@ struct remote_search {
 	LIST_ENTRY(remote_search) entry;
 };
 
-/* Valid once remote_allowed has agreed. */
-extern struct key remote_key;
-
+/* handshake_read with each of our keys. *key is the one that fits. */
+enum reason search_read_greeting(struct handshake *handshake, enum greeting_kind kind,
+				 const struct rendezvous_greeting *greeting, size_t length, struct key *key);
 void search_retry_later(struct remote_search *search);
 /* Takes a failed system call's negative errno as the search's reason. */
 void search_note_error(struct remote_search *search, int error);
