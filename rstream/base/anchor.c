@@ -21,6 +21,7 @@ struct counters {
 	uint8_t state, congestion, retransmits, probes, backoff, unused[39];
 	uint32_t last_data_sent, unused_words[18];
 	uint64_t acked, received;
+	uint32_t segments[2], not_sent, shortest_round_trip;
 };
 
 static int option(int fd, int level, int name, int otherwise)
@@ -224,11 +225,11 @@ long anchor_replay(int fd, const void *bytes, size_t length)
 	return sent;
 }
 
-uint32_t anchor_largest_window(int scratch_fd)
+uint32_t anchor_largest_window(int scratch_fd, uint32_t limit)
 {
-	uint32_t window = LINK_WINDOW;
+	uint32_t window = limit;
 
-	set_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, LINK_WINDOW);
+	set_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, limit);
 	/* A third of the buffer may go to the kernel's bookkeeping. */
 	uint32_t usable = option(scratch_fd, SOL_SOCKET, SO_SNDBUF, 0) / 3 * 2;
 
@@ -285,6 +286,13 @@ void anchor_end_probe(int fd, const struct keepalive *saved)
 bool anchor_tells_unread(int fd)
 {
 	return option(fd, IPPROTO_TCP, TCP_INQ, 0);
+}
+
+struct anchor_measures anchor_measure(int fd)
+{
+	struct counters now = counters(fd);
+
+	return (struct anchor_measures){ now.acked + now.received, now.shortest_round_trip * MICROSECOND };
 }
 
 uint64_t anchor_user_timeout(int fd)

@@ -18,6 +18,11 @@ struct keepalive {
 	int on, idle;
 };
 
+struct anchor_measures {
+	uint64_t bytes; /* both ways */
+	uint64_t round_trip; /* the shortest, in nanoseconds */
+};
+
 bool anchor_is_tcp(int fd);
 /* 0 when it is not a socket. */
 uint64_t anchor_inode(int fd);
@@ -29,6 +34,7 @@ bool anchor_has_rare_option(int fd);
 /* In nanoseconds; 0 for none. */
 uint64_t anchor_timeout(int fd, int option);
 bool anchor_tells_unread(int fd);
+struct anchor_measures anchor_measure(int fd);
 uint64_t anchor_user_timeout(int fd);
 /* The window that keeps the bytes in flight near a send buffer that the program has made small. */
 uint32_t anchor_fitting_window(int fd);
@@ -51,7 +57,7 @@ unsigned anchor_poll(int fd);
 /* Sends as much as the anchor can be made to take, and pushes it out. Returns the count or a negative errno. */
 long anchor_replay(int fd, const void *bytes, size_t length);
 /* The largest window that anchor_replay can be relied on for, asked of any socket of ours. */
-uint32_t anchor_largest_window(int scratch_fd);
+uint32_t anchor_largest_window(int scratch_fd, uint32_t limit);
 
 /* Resets the connection for every holder. Without `then_end`, no later read shows a clean end. */
 void anchor_abort(int fd, bool then_end);

@@ -56,7 +56,10 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(SANDBOX, "sandbox", "a sandbox denies AF_UNIX sockets, eventfd, epoll or memfd_create")                      \
 	X(UNPROVEN, "unproven", "this user namespace hides who the peer is, and the peer has not proved it")           \
 	X(KEY_OWNER, "key-owner", "the key file belongs to neither the process's user nor root")                       \
-	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")
+	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")                                   \
+	X(BULK, "bulk", "it moves bulk between hosts without RDMA, which the kernel does better")                      \
+	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
+	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

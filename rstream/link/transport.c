@@ -27,6 +27,11 @@ bool transport_can_leave_host(const struct transport *transport)
 	return transport->path != PATH_SHM;
 }
 
+bool transport_is_bundled(const struct transport *transport)
+{
+	return transport->path == PATH_SOCKETS || transport->path == PATH_RXD;
+}
+
 bool transport_is_driven(const struct transport *transport)
 {
 	return transport->path != PATH_SHM;

@@ -11,6 +11,7 @@
 #include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/limits.h"
 #include "rstream/base/random.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/listing.h"
@@ -67,7 +68,7 @@ int local_open(void)
 
 	if (scratch < 0)
 		return scratch;
-	window = anchor_largest_window(scratch);
+	window = anchor_largest_window(scratch, LINK_LARGEST_WINDOW);
 	hidden_close(&scratch);
 	/* Where this is forbidden, /proc tells the same, more slowly. */
 	diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
@@ -88,6 +89,11 @@ void local_forget(void)
 }
 
 uint32_t local_window(void)
+{
+	return least(window, LINK_WINDOW);
+}
+
+uint32_t local_largest_window(void)
 {
 	return window;
 }

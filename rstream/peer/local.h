@@ -21,7 +21,9 @@ struct local_name local_process_name(uint64_t number);
 int local_open(void);
 void local_close(void);
 void local_forget(void);
+/* The usual window, and the largest that this host could replay. */
 uint32_t local_window(void);
+uint32_t local_largest_window(void);
 
 /*
  * Whether the peer's socket is, or may be, in this namespace. Its inode is 0 until it has been accepted and seen.

@@ -14,6 +14,7 @@
 #include "rstream/peer/channel.h"
 #include "rstream/peer/meet/cpace.h"
 #include "rstream/peer/witness.h"
+#include "rstream/protocol/governor.h"
 
 struct slot {
 	void *owner; /* NULL when free */
@@ -51,6 +52,7 @@ struct peer {
 	_Atomic uint32_t features;
 
 	struct trunk_set trunks;
+	struct governor governor;
 
 	struct slot *slots;
 	size_t slots_size;

@@ -10,6 +10,7 @@ enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
 enum {
 	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
 	FEATURE_TRUNK = 1 << 1,
+	SEEK_INSISTS = 1 << 2, /* of this stream alone: its user has asked for a link */
 	FEATURE_MEETS = 1 << 8, /* between hosts: it has a folder to meet in, so it is set only then */
 	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK,
 };
@@ -57,7 +58,8 @@ struct message {
 					struct fabric_invitation invitation;
 				};
 			};
-			uint8_t trunk_shift; /* offer: 0, or the window of the trunk that the invitation is to */
+			uint8_t trunk_shift; /* log2 of the trunk's window in an offer, of the largest on a trunk in a
+						seek; or 0 */
 			uint8_t trunk_is_up, unused;
 			uint32_t features; /* of the sender */
 		};

@@ -14,7 +14,7 @@
 
 enum { DEFAULT_LINGER = 5000, MOST_VECTORS = 1024 };
 
-const struct library linked_library = { fi_getinfo, fi_fabric, fi_dupinfo, fi_freeinfo };
+const struct library linked_library = { fi_getinfo, fi_fabric, fi_dupinfo, fi_freeinfo, false };
 
 static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
 		    const struct fi_info *hints, struct fi_info **info);

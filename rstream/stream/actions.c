@@ -9,6 +9,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/mailbox.h"
+#include "rstream/stream/governing.h"
 #include "rstream/stream/refill.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
@@ -389,6 +390,7 @@ static void end(struct stream *stream)
 	if (stream->enrolled)
 		loop_unwatch(stream->anchor.fd);
 	timers_end_probe(stream);
+	governing_review(stream);
 	leave_peer(stream);
 	leave_link(stream);
 	store_relaxed(&stream->route[RX], ROUTE_KERNEL);

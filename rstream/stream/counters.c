@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/stream/governing.h"
 
 /* Offsets in the kernel's tcp_info, of which glibc's is only the beginning. */
 enum { LAST_DATA_SENT = 44, LAST_DATA_RECEIVED = 52, LAST_ACK_RECEIVED = 56 };
@@ -54,6 +55,7 @@ void counters_note_use(struct stream *stream, enum direction direction)
 	if (!load_relaxed(&used))
 		used = true;
 	stream->used_at[direction] = now;
+	governing_review(stream);
 	if (direction == TX && stream->timers.dormant) {
 		stream->timers.dormant = false;
 		stream_post(stream);

@@ -21,7 +21,7 @@
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 
-enum { BYTES_AS_ONE_CALL = 16 << 10, MOST_DOUBLINGS = 8 };
+enum { MOST_DOUBLINGS = 8 };
 
 static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
 static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND;

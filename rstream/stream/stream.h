@@ -17,6 +17,9 @@
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
+/* So many bytes heat a stream as much as a call. */
+enum { BYTES_AS_ONE_CALL = 16 << 10 };
+
 /*
  * `kernel_calls` counts the threads whose calls are in the kernel on the anchor, for each direction. Its flags send
  * calls the slow way, and its generation makes the count of a call that outlived the socket harmless.
@@ -102,6 +105,14 @@ struct byte_counts {
 	uint64_t shown[2]; /* they must never fall */
 };
 
+/* What the governor has been told. */
+struct metering {
+	uint64_t watched_since, counted_heat; /* of the search */
+	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
+	uint64_t link_bytes; /* at the last review */
+	bool governed; /* this end decides how long its epoch lasts */
+};
+
 /* The service thread's alone. */
 struct search {
 	struct discovery discovery;
@@ -117,6 +128,7 @@ struct stream {
 	struct link *link; /* NULL unless it is engaged */
 	struct status_row *row;
 	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
+	uint32_t link_calls; /* since the governor last looked */
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
 
@@ -141,6 +153,7 @@ struct stream {
 	struct fork_share share;
 	struct byte_counts bytes;
 	struct probe probe;
+	struct metering metering;
 	struct search search;
 
 	/* Valid while it is engaged. */

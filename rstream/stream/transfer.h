@@ -41,6 +41,7 @@ static inline void transfer_account(struct stream *stream, enum direction direct
 	check(stream->link->written - stream->link->acked <= stream->link->window &&
 	      link_unread(stream->link) <= stream->link->window);
 	store_relaxed(counter, load_relaxed(counter) + bytes);
+	stream->link_calls++;
 	if (unlikely(stream->link->doorbells_due))
 		stream_ring_peer(stream);
 	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))

@@ -8,6 +8,7 @@
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/governing.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };
@@ -52,6 +53,8 @@ static void ask(struct stream *stream, struct peer *peer)
 
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
+	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
+	seek.features |= governing_is_waived(stream) ? SEEK_INSISTS : 0;
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
 		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);
@@ -90,6 +93,7 @@ static enum reason begin_search(struct stream *stream, uint64_t now)
 	stream->search.discovery.marks = marks_of;
 	stream->search.began = stream->search.active_at = now;
 	stream->search.heat = 0;
+	governing_watch(stream, now);
 	return REASON_NONE;
 }
 
@@ -209,8 +213,9 @@ static bool may_share_trunk(const struct stream *stream, const struct peer *peer
 	       !memcmp(&stream->policy.limits, &QUEUE_LIMITS_DEFAULT, sizeof(struct queue_limits));
 }
 
-static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, uint32_t wish)
+static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, const struct message *seek)
 {
+	uint32_t wish = seek->number;
 	struct message offer = message_about(stream, peer, MESSAGE_OFFER);
 	struct link_request request;
 	enum reason why =
@@ -218,6 +223,8 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 	int fd = -1;
 
 	request.trunks = may_share_trunk(stream, peer) ? &peer->trunks : NULL;
+	if (request.trunks && transport_is_bundled(request.transport))
+		request.window = governing_window(stream, request.window, seek);
 
 	struct link *link = why ? NULL : transport_offer(&request, &offer, &fd, &why);
 
@@ -254,7 +261,11 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 	for (unsigned i = 0; i < settings.transport_count && why == REASON_NO_TRANSPORT; i++) {
 		if (!is_usable(stream, peer, i) || !is_listed(seek, i))
 			continue;
-		why = offer_transport(stream, peer, i, seek->number);
+		why = governing_admit(stream, peer, &settings.transports[i], seek);
+		if (why == REASON_UPGRADING)
+			return;
+		if (!why)
+			why = offer_transport(stream, peer, i, seek);
 		if (epoch_blames_transport(why)) {
 			rule_out(stream, i, why);
 			why = REASON_NO_TRANSPORT;
@@ -281,7 +292,7 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 {
 	struct link_request request;
 
-	if (!is_window(offer->number) || !offer->from || lacks_mailbox(peer))
+	if (!(is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from || lacks_mailbox(peer))
 		return REASON_PEER_BROKEN;
 	if (peer->deaf)
 		return REASON_DESCRIPTORS;

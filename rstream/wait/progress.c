@@ -125,8 +125,15 @@ static void on_job(struct job *unused)
 	serve();
 }
 
+static void post_job(void)
+{
+	loop_post(&job);
+}
+
 enum reason progress_prepare(const struct transport *transport, const struct tuple *anchor)
 {
+	if (!fabric_call_service)
+		fabric_call_service = post_job;
 	lock(&progress_loading);
 	enum reason why = fabric_prepare(transport, anchor);
 

@@ -34,7 +34,8 @@ static int add_queue(struct domain *domain)
 	struct fi_cq_attr attributes = {
 		.size = (size_t)QUEUE_ENDPOINTS * (domain->receives + domain->sends),
 		.format = FI_CQ_FORMAT_DATA,
-		.wait_obj = FI_WAIT_FD,
+		.wait_obj = domain->wait ? FI_WAIT_SET : FI_WAIT_FD,
+		.wait_set = domain->wait,
 	};
 	struct queue *queue = calloc(1, sizeof *queue);
 	int error = queue ? fi_cq_open(domain->fid, &attributes, &queue->cq, NULL) : -ENOBUFS;
@@ -73,6 +74,15 @@ static void read_limits(struct domain *domain, const struct fi_info *info)
 		info->domain_attr->cq_data_size < (domain->writes_use_receives ? sizeof(uint32_t) : sizeof(uint64_t));
 }
 
+/* That saves two descriptors. Only our own providers are known to do it well. */
+static void share_wait(struct domain *domain, struct fi_eq_attr *attributes)
+{
+	struct fi_wait_attr wait = { .wait_obj = FI_WAIT_FD };
+
+	if (domain->library.bundled && !domain->fabric->ops->wait_open(domain->fabric, &wait, &domain->wait))
+		*attributes = (struct fi_eq_attr){ .wait_obj = FI_WAIT_SET, .wait_set = domain->wait };
+}
+
 static int open_objects(struct domain *domain)
 {
 	struct fi_eq_attr attributes = { .wait_obj = FI_WAIT_FD };
@@ -84,6 +94,7 @@ static int open_objects(struct domain *domain)
 	if ((error = domain->library.fabric(domain->info->fabric_attr, &fabric, NULL)))
 		return error;
 	domain->fabric = fabric;
+	share_wait(domain, &attributes);
 	if ((error = fi_eq_open(fabric, &attributes, &eq, NULL)))
 		return error;
 	domain->eq = eq;
@@ -134,6 +145,8 @@ void domain_close(struct domain *domain)
 		fi_close(&domain->fid->fid);
 	if (domain->eq)
 		fi_close(&domain->eq->fid);
+	if (domain->wait)
+		fi_close(&domain->wait->fid);
 	if (domain->fabric)
 		fi_close(&domain->fabric->fid);
 	domain->library.freeinfo(domain->info);

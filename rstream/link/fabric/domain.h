@@ -26,6 +26,7 @@ struct domain {
 	struct fid_fabric *fabric;
 	struct fid_domain *fid;
 	struct fid_eq *eq;
+	struct fid_wait *wait; /* of all its queues, or NULL when each has its own */
 	struct fid_pep *passive;
 	struct queue *queues;
 	struct rings_pool pool;

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
@@ -41,10 +40,10 @@ static struct fabric {
 	struct port *ports;
 	struct fabric_link *closed;
 	_Atomic int wait_set;
-	int doorbell; /* in the wait set, for work that no provider knows of */
-	bool rung;
 	bool halted;
-} fabric = { .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1, .doorbell = -1 };
+} fabric = { .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1 };
+
+void (*fabric_call_service)(void);
 
 /* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
 static void enter_fabric(void)
@@ -64,18 +63,10 @@ static struct fabric_link *fabric_link_of(struct link *link)
 	return container_of(link, struct fabric_link, link);
 }
 
-static void ring_doorbell(void)
+static void call_service(void)
 {
-	if (!fabric.rung)
-		sys(write, fabric.doorbell, &(uint64_t){ 1 }, sizeof(uint64_t));
-	fabric.rung = true;
-}
-
-static void silence_doorbell(void)
-{
-	if (fabric.rung)
-		sys(read, fabric.doorbell, &(uint64_t){ 0 }, sizeof(uint64_t));
-	fabric.rung = false;
+	if (fabric_call_service)
+		fabric_call_service();
 }
 
 /* A thread that is already asleep has to hear of a post that failed, or that must be tried again. */
@@ -87,7 +78,7 @@ static void flush(struct endpoint *endpoint)
 		return;
 	transfer_flush(endpoint);
 	if (unlikely((endpoint->is_refused && !was_refused) || (endpoint->error && endpoint->is_changed)))
-		ring_doorbell();
+		call_service();
 }
 
 static void refresh_state(struct link *link)
@@ -150,7 +141,7 @@ static void close_link(struct link *link)
 	transfer_abandon(&self->endpoint);
 	self->next_closed = fabric.closed;
 	fabric.closed = self;
-	ring_doorbell();
+	call_service();
 	leave_fabric();
 }
 
@@ -183,22 +174,12 @@ static struct domain *find_domain(const struct transport *transport, const struc
 
 static bool open_wait_set(void)
 {
-	struct epoll_event event = { .events = EPOLLIN };
+	if (fabric.wait_set < 0) {
+		int set = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
 
-	if (fabric.wait_set >= 0)
-		return true;
-
-	int set = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC)),
-	    doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-
-	if (set < 0 || doorbell < 0 || sys(epoll_ctl, set, EPOLL_CTL_ADD, doorbell, &event)) {
-		hidden_close(&set);
-		hidden_close(&doorbell);
-		return false;
+		fabric.wait_set = set < 0 ? -1 : set;
 	}
-	fabric.doorbell = doorbell;
-	fabric.wait_set = set;
-	return true;
+	return fabric.wait_set >= 0;
 }
 
 enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor)
@@ -386,7 +367,6 @@ static bool serve_connections(void)
 {
 	bool happened = false;
 
-	silence_doorbell();
 	for (struct port *port = fabric.ports; port; port = port->next)
 		happened |= serve_events(&port->domain);
 	happened |= free_closed_links();
@@ -470,8 +450,6 @@ void fabric_shut_down(void)
 		int set = atomic_exchange(&fabric.wait_set, -1);
 
 		hidden_close(&set);
-		hidden_close(&fabric.doorbell);
-		fabric.rung = false;
 	}
 	leave_fabric();
 }
@@ -498,6 +476,6 @@ void fabric_forget(void)
 		fabric.ports = port->next;
 		port->next = inherited;
 	}
-	fabric = (struct fabric){ .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1, .doorbell = -1 };
+	fabric = (struct fabric){ .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1 };
 	opener_forget();
 }

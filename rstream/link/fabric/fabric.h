@@ -26,6 +26,9 @@ struct link *fabric_connect(const struct link_request *request, const struct fab
  */
 bool fabric_progress(bool connections);
 
+/* If set, any thread calls it, with the lock, for work that no provider knows of and the service thread must do. */
+extern void (*fabric_call_service)(void);
+
 /* A descriptor that is readable when fabric_progress has work, provided that fabric_may_sleep said so; or -1. */
 int fabric_wait_fd(void);
 /*

@@ -11,4 +11,5 @@ struct library {
 	int (*fabric)(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context);
 	struct fi_info *(*dupinfo)(const struct fi_info *info);
 	void (*freeinfo)(struct fi_info *info);
+	bool bundled; /* `getinfo` and `fabric` are those of one of our own providers */
 };

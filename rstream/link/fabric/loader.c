@@ -199,6 +199,7 @@ enum reason loader_open_bundled(struct library *library, enum path path)
 	*library = stock;
 	library->getinfo = bundled[path]->getinfo;
 	library->fabric = bundled[path]->fabric;
+	library->bundled = true;
 	return REASON_NONE;
 }
 

@@ -5,10 +5,11 @@
 #include "rstream/base/pool.h"
 #include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
+#include "rstream/link/transport.h"
 #include "rstream/link/trunk/parts.h"
 
 /* The carrier's window, as a power of two. A NIC's is locked memory, of which a user often has only 8 MiB. */
-enum { SMALLEST_SHIFT = 16, LOCKED_SHIFT = 18, BUNDLED_SHIFT = 19, LARGEST_SHIFT = 24 };
+enum { SMALLEST_SHIFT = 16, LOCKED_SHIFT = 18, BUNDLED_SHIFT = 19, LARGEST_SHIFT = 23 };
 enum { STALLED_TICKS = 3 };
 
 static const uint64_t TICK = 250 * MILLISECOND, CONNECT_PATIENCE = 35 * SECOND;
@@ -239,14 +240,16 @@ static struct link *join(struct trunk *trunk, const struct link_request *request
 
 struct link *trunk_offer(const struct link_request *request, struct message *offer, enum reason *why)
 {
-	bool bundled = request->transport->path == PATH_SOCKETS || request->transport->path == PATH_RXD;
+	unsigned shift = transport_is_bundled(request->transport)
+				 ? most(BUNDLED_SHIFT, __builtin_ctz(request->window) + 1)
+				 : LOCKED_SHIFT;
 	struct trunk *trunk = request->trunks->first;
 
 	/* One that the peer offered may be gone there before it is up. */
 	while (trunk && !(serves(trunk, request->transport) && (trunk->ours || trunk->state == LINK_UP)))
 		trunk = trunk->next;
 	if (!trunk)
-		trunk = open_trunk(request, bundled ? BUNDLED_SHIFT : LOCKED_SHIFT, NULL, why);
+		trunk = open_trunk(request, shift, NULL, why);
 	if (trunk) {
 		offer->invitation = trunk->invitation;
 		offer->trunk_shift = __builtin_ctz(trunk->carrier->window);

@@ -1,0 +1,100 @@
+#include "rstream/stream/governing.h"
+
+#include "rstream/base/clock.h"
+#include "rstream/link/transport.h"
+#include "rstream/peer/local.h"
+#include "rstream/stream/actions.h"
+
+bool governing_is_waived(const struct stream *stream)
+{
+	return settings.transport_named || settings.upgrade_after_named || settings.require || stream->policy.eager;
+}
+
+void governing_watch(struct stream *stream, uint64_t now)
+{
+	stream->metering.watched_since = now;
+	stream->metering.counted_heat = stream->heat;
+	stream->metering.governed = false;
+}
+
+/* Since the last verdict. Heat counts bytes as well as calls. */
+static struct traffic kernel_traffic(const struct stream *stream, uint64_t all_bytes)
+{
+	uint64_t bytes = all_bytes - stream->metering.judged_bytes, heat = stream->heat - stream->metering.judged_heat;
+
+	return (struct traffic){ heat - least(heat, bytes / BYTES_AS_ONE_CALL), bytes };
+}
+
+enum reason governing_admit(struct stream *stream, struct peer *peer, const struct transport *transport,
+			    const struct message *seek)
+{
+	struct metering *metering = &stream->metering;
+
+	metering->governed =
+		transport_is_bundled(transport) && !governing_is_waived(stream) && !(seek->features & SEEK_INSISTS);
+	if (!metering->governed)
+		return REASON_NONE;
+
+	struct anchor_measures measures = anchor_measure(stream->anchor.fd);
+	uint64_t now = clock_now(), heat = stream->heat;
+
+	lock(&peer->lock);
+	governor_count(&peer->governor, heat - metering->counted_heat, false, now);
+
+	enum reason verdict = governor_admit(&peer->governor, kernel_traffic(stream, measures.bytes),
+					     measures.round_trip, now - metering->watched_since, now);
+
+	unlock(&peer->lock);
+	metering->counted_heat = heat;
+	if (verdict != REASON_UPGRADING) {
+		metering->judged_heat = heat;
+		metering->judged_bytes = measures.bytes;
+	}
+	stream->link_calls = metering->link_bytes = 0;
+	return verdict;
+}
+
+void governing_review(struct stream *stream)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	if (!stream->metering.governed || !stream->link || !peer)
+		return;
+
+	uint64_t bytes = stream->link->written + stream->link->consumed;
+	struct traffic traffic = { stream->link_calls, bytes - stream->metering.link_bytes };
+
+	stream->link_calls = 0;
+	stream->metering.link_bytes = bytes;
+	lock(&peer->lock);
+	governor_count(&peer->governor, traffic.calls, true, clock_now());
+
+	enum reason verdict = governor_review(&peer->governor, traffic);
+
+	unlock(&peer->lock);
+	if (!verdict || stream->epoch.urgency)
+		return;
+	stream_record(stream,
+		      (struct epoch_event){ .kind = EVENT_LEAVE, .reason = verdict, .urgency = URGENCY_GENTLE });
+	stream_post(stream);
+}
+
+/* A program that has set a size of its own keeps it. */
+uint32_t governing_largest_window(const struct stream *stream, uint32_t usual)
+{
+	return usual == LINK_WINDOW && !stream->policy.largest_window ? local_largest_window() : usual;
+}
+
+uint32_t governing_window(const struct stream *stream, uint32_t usual, const struct message *seek)
+{
+	uint64_t theirs = UINT64_C(1) << least(seek->trunk_shift, 32);
+
+	return governor_window(anchor_measure(stream->anchor.fd).round_trip, usual,
+			       least(governing_largest_window(stream, usual), theirs));
+}
+
+bool governing_takes_window(const struct stream *stream, const struct message *offer)
+{
+	return offer->trunk_shift && offer->number > LINK_WINDOW && !(offer->number & (offer->number - 1)) &&
+	       offer->number <= governing_largest_window(stream, LINK_WINDOW);
+}

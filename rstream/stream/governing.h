@@ -1,0 +1,19 @@
+/* Measures a stream for the governor (rstream/protocol/governor.h), and follows its word. With the stream's lock. */
+#pragma once
+
+#include "rstream/stream/stream.h"
+
+/* Whether the user has asked for a link, so that the governor has no say at either end. */
+bool governing_is_waived(const struct stream *stream);
+/* As a search begins. */
+void governing_watch(struct stream *stream, uint64_t now);
+/* At the end that offers: REASON_NONE to offer this transport, REASON_UPGRADING to wait, or why not. */
+enum reason governing_admit(struct stream *stream, struct peer *peer, const struct transport *transport,
+			    const struct message *seek);
+/* Now and then while a link is in use, and as it ends. A hand-back that it asks for is left to the service thread. */
+void governing_review(struct stream *stream);
+
+/* On a trunk, the usual window may grow to fill a long path: as far as this end allows, and by how much it should. */
+uint32_t governing_largest_window(const struct stream *stream, uint32_t usual);
+uint32_t governing_window(const struct stream *stream, uint32_t usual, const struct message *seek);
+bool governing_takes_window(const struct stream *stream, const struct message *offer);
