@@ -89,6 +89,12 @@ static bool shares_process_ids(const struct share_cell *cell)
 	return cell->pid_space == pid_space;
 }
 
+/* A peer in a PID namespace that ours does not contain has no id here, and may have died with bytes on the link. */
+static bool peer_is_seen_alive(const struct share_cell *cell)
+{
+	return shares_process_ids(cell) && cell->peer > 0 && !is_gone(cell->peer);
+}
+
 /* Asks the owner's service thread to look at its cells. False when there is no such thread any more. */
 static bool poke(const struct share_cell *cell)
 {
@@ -121,7 +127,7 @@ bool share_claim(struct fork_share *share)
 			return true;
 		cell->pin = REASON_SHARED;
 		cell->orphaned = true;
-		return ownership == OWNERSHIP_SAFE && shares_process_ids(cell) && !is_gone(cell->peer);
+		return ownership == OWNERSHIP_SAFE && peer_is_seen_alive(cell);
 	}
 	return true;
 }
