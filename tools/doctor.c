@@ -24,6 +24,7 @@
 #include "rstream/peer/remote/key.h"
 #include "rstream/peer/remote/route.h"
 #include "tools/command.h"
+#include "tools/doctor_meet.h"
 #include "tools/tcp_table.h"
 
 enum { USUAL_WMEM_MAX = 212992, USUAL_DESCRIPTORS = 1024, AMPLE_MEMLOCK = 64 << 20 };
@@ -424,6 +425,16 @@ static void check_transports(const struct patient *patient)
 		conclude(place, away, patient->away, patient->remote);
 }
 
+static void check_meet(void)
+{
+	struct meet_finding finding = doctor_meet();
+	enum verdict verdict = finding.remedy ? NOTE : OK;
+
+	say(finding.problem ? PROBLEM : verdict, "meet", "%s %s", settings.meet, finding.words);
+	if (finding.remedy)
+		mend("%s", finding.remedy);
+}
+
 int doctor_main(int argc, char **argv)
 {
 	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
@@ -441,6 +452,8 @@ int doctor_main(int argc, char **argv)
 	patient.here = check_kernel();
 	patient.has_devices = check_devices();
 	check_limits(&patient);
+	if (settings.meet[0])
+		check_meet();
 	patient.away = check_key(&patient);
 	enum reason network = check_network(&patient);
 

@@ -99,6 +99,7 @@ static void settle_paths(void)
 {
 	settle_path("FABSOCK_CONFIG", settings.config);
 	settle_path("FABSOCK_KEY_FILE", settings.key_file);
+	settle_path("FABSOCK_MEET", settings.meet);
 	settle_path("FABSOCK_LOG_FILE", settings.log_file);
 	if (!settings.log || !settings.log_file[0])
 		return;
