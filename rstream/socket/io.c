@@ -43,16 +43,6 @@ static bool wants_probe(const struct stream *stream, const struct transfer *tran
 	return transfer->direction == TX && unlikely(probe_is_due(&stream->probe)) && !transfer->move;
 }
 
-/* A write that suits no probe takes the usual way. */
-static long send_probe(struct stream *stream, struct transfer *transfer)
-{
-	long sent = probe_send(stream, transfer);
-
-	if (sent > 0)
-		stream_warm(stream, sent);
-	return sent < 0 || transfer->done == transfer->total ? sent : transfer_run(stream, transfer);
-}
-
 static long serve_locked(struct stream *stream, struct transfer *transfer)
 {
 	stream_claim(stream);
@@ -61,7 +51,7 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 	else if (transfer->unchecked)
 		return IO_CHECK_FIRST;
 	else if (transfer->total && wants_probe(stream, transfer))
-		return send_probe(stream, transfer);
+		return probe_send(stream, transfer);
 	else if (transfer->total)
 		return transfer_run(stream, transfer);
 	/* A recv of nothing waits for a byte, and leaves it. */
@@ -106,10 +96,10 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 		guard.touched_kernel |= !guard.depth;
 		return false;
 	}
-	if (!transfer->piecewise && !is_rare(transfer) && !wants_probe(&sock->stream, transfer) &&
+	if (!transfer->piecewise && !is_rare(transfer) &&
 	    stream_enter_kernel(&sock->stream, transfer->direction, false, &passage->ticket)) {
 		/* A thread that found the socket before a close, and was counted after it, looks again. */
-		if (likely(table_peek(fd) == &sock->file)) {
+		if (likely(table_peek(fd) == &sock->file) && !wants_probe(&sock->stream, transfer)) {
 			passage->sock = sock;
 			guard.touched_kernel = true;
 			return false;

@@ -138,10 +138,10 @@ static void advance(struct transfer *transfer, size_t bytes)
 	transfer->piecewise = transfer->done < transfer->total;
 }
 
-long probe_send(struct stream *stream, struct transfer *transfer)
+/* Returns the count, 0 when the write suits no probe, or a negative errno that is its result. */
+static long send_beginning(struct stream *stream, struct transfer *transfer)
 {
-	check_held(&stream->lock);
-	if (!is_worth_probing(stream)) {
+	if (!stream->probe.tries || !is_worth_probing(stream)) {
 		stream->probe.tries = 0;
 		return 0;
 	}
@@ -162,6 +162,20 @@ long probe_send(struct stream *stream, struct transfer *transfer)
 		return sent == -ECONNRESET || sent == -ETIMEDOUT ? sent : 0;
 	read_back(stream, &before, sent);
 	advance(transfer, sent);
+	stream_warm(stream, sent);
+	return sent;
+}
+
+long probe_send(struct stream *stream, struct transfer *transfer)
+{
+	check_held(&stream->lock);
+	stream->probe.sending = true;
+
+	long sent = send_beginning(stream, transfer);
+
+	if (sent >= 0 && transfer->done < transfer->total)
+		sent = transfer_run(stream, transfer);
+	stream->probe.sending = false;
 	return sent;
 }
 

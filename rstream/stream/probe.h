@@ -20,6 +20,7 @@ enum syn_saver { SAVER_UNKNOWN, SAVER_LIBRARY, SAVER_PROGRAM };
 /* A fork child keeps it. */
 struct probe {
 	_Atomic uint8_t tries; /* writes that may still be probed */
+	_Atomic bool sending; /* so that no other thread's bytes come between the two parts of a write */
 	_Atomic bool owns_errors; /* whatever is in the anchor's error queue is ours */
 	bool known; /* `marks` */
 	uint8_t saver; /* enum syn_saver */
@@ -32,12 +33,9 @@ void probe_arm(struct stream *stream);
 /* No lock: whether a write should come by probe_send. */
 static inline bool probe_is_due(const struct probe *probe)
 {
-	return load_relaxed(&probe->tries);
+	return probe->tries || probe->sending;
 }
-/*
- * Sends the beginning of the write, or all of it, if it suits a probe, and advances the transfer. Returns the count, 0,
- * or a negative errno that is the write's result.
- */
+/* transfer_run, for a write that is due; its beginning is the probe, if it suits one. */
 long probe_send(struct stream *stream, struct transfer *transfer);
 /* For a search: the marks, or NULL and another try at the next writes. */
 const struct syn_marks *probe_marks(struct stream *stream);

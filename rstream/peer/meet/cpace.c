@@ -10,11 +10,11 @@
 
 #define DOMAIN "CPaceRistretto255"
 
-enum { HASH_BLOCK = 128 };
+enum { HASH_BLOCK = 128, FIELDS_SIZE = 4 * HASH_BLOCK };
 
 /* A list of fields, each after its length. All are shorter than 128 bytes, so a length takes one byte. */
 struct fields {
-	uint8_t bytes[4 * HASH_BLOCK];
+	uint8_t bytes[FIELDS_SIZE];
 	size_t length;
 };
 
@@ -41,7 +41,7 @@ bool cpace_load(void)
 
 static void append(struct fields *fields, const void *bytes, size_t length)
 {
-	check(length < HASH_BLOCK && fields->length + 1 + length <= sizeof fields->bytes);
+	check(length < HASH_BLOCK && fields->length + 1 + length <= FIELDS_SIZE);
 	fields->bytes[fields->length] = length;
 	memcpy(fields->bytes + fields->length + 1, bytes, length);
 	fields->length += 1 + length;
