@@ -58,7 +58,7 @@ static struct meet_finding explain(int error)
 	case EROFS:
 		return problem("is read-only", "mount it for writing");
 	case EACCES:
-		return problem("may not be written by this user", "chmod 1777 it, or give it a group of all the users");
+		return problem("may not be written by this user", "chmod 777 it, or give it a group of all the users");
 	case ENOSPC:
 	case EDQUOT:
 		return problem("is full", "remove files from it, or allow it more inodes");

@@ -107,13 +107,13 @@ path_of() {
 	touch "$MEET/image/pods.py"
 	chmod -R a+rX "$MEET/image"
 	container server "$SERVER" 61001 serve "$SERVER_IP" 7000
-	local server=$STARTED
+	local first=$STARTED
 	wait_until server_listens
 	container client "$CLIENT" 61002 talk "$SERVICE_IP" 7000
 	wait_until grep -q 'off the kernel' "$BATS_TEST_TMPDIR/client.log"
 	assert_equal "$(path_of "$(pgrep -P "$STARTED")")" shm
 	# The first process of a PID namespace ignores gentler signals.
-	kill -KILL "$server" "$STARTED"
+	kill -KILL "$first" "$STARTED"
 }
 
 @test "doctor tries the folder, and says what is wrong with it" {
