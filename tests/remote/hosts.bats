@@ -20,6 +20,8 @@ setup() {
 	"$FABSOCK" keygen server.key
 	cp server.key client.key
 	declare -gA SETTINGS=() PROCESS=()
+	# The default list, but named: otherwise bulk would stay on the kernel.
+	NAMED=(FABSOCK_TRANSPORT="shm,hardware,sockets,rxd")
 	ADDRESS=$SERVER_IP SENDER=client RECEIVER=server
 }
 
@@ -38,7 +40,8 @@ start_on() {
 	local settings
 	read -ra settings <<<"${SETTINGS[$1]:-}"
 	start "$1" nsenter --preserve-credentials -U -n -t "${HOSTS[$1]}" \
-		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" "${settings[@]}" "${@:2}"
+		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" \
+		"${NAMED[@]}" "${settings[@]}" "${@:2}"
 	PROCESS[$1]=$STARTED
 }
 
@@ -223,7 +226,7 @@ has_side_connections() {
 	(($(on server ss -Htn state established "sport != :$PORT" | wc -l) == $1))
 }
 
-@test "forty streams between two processes share one control channel" {
+@test "forty streams between two processes share one control channel and one trunk" {
 	need iperf3
 	# After this many calls, all the streams become busy at about the same time.
 	both_set FABSOCK_UPGRADE_AFTER=32
@@ -231,7 +234,33 @@ has_side_connections() {
 	wait_until server_listens
 	start_on client iperf3 -c "$ADDRESS" -p "$PORT" -P 40 -l 1K -b 5M -t 1000
 	wait_until streams_are_on_sockets 40
-	wait_until has_side_connections 41 || { on server ss -tn "sport != :$PORT"; false; }
+	wait_until has_side_connections 2 || { on server ss -tn "sport != :$PORT"; false; }
+}
+
+@test "bulk stays on the kernel unless a transport is named" {
+	NAMED=()
+	stays_on_kernel "" bulk
+}
+
+# converse MODEL CONNECTIONS REPLY_BYTES GAP_MICROSECONDS: requests and replies, with default settings.
+converse() {
+	NAMED=()
+	start_on server "$BUILD/tests/bench/rpcbench" serve "$ADDRESS:$PORT" epoll
+	wait_until server_listens
+	start_on client "$BUILD/tests/bench/rpcbench" load "$ADDRESS:$PORT" "$@" 0 1000 1
+}
+
+@test "a request every millisecond stays on the kernel" {
+	converse pool 1 64 1000
+	says client reason sparse
+	flows_on anchor 20000
+	assert_below "$(counted server tcp_side)" 8192
+}
+
+@test "many small requests take the trunk with default settings" {
+	converse epoll 32 64 0
+	says client path sockets
+	flows_on tcp_side $MB
 }
 
 @test "1 GB moves to a peer without the library" {

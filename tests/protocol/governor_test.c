@@ -1,0 +1,144 @@
+/* The governor's verdicts on made-up traffic, in made-up time. */
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/protocol/governor.h"
+
+#include <cmocka.h>
+
+#define NEAR (50 * MICROSECOND)
+
+static const struct traffic small = { 1000, 64000 };
+
+struct world {
+	struct governor governor;
+	uint64_t now;
+};
+
+/* Calls at a steady rate, reported every 10 ms. */
+static void run(struct world *world, uint64_t rate, bool on_link, uint64_t time)
+{
+	for (uint64_t end = world->now + time; world->now < end;)
+		governor_count(&world->governor, rate / 100, on_link, world->now += 10 * MILLISECOND);
+}
+
+static enum reason admit(const struct world *world, struct traffic traffic, uint64_t round_trip)
+{
+	return governor_admit(&world->governor, traffic, round_trip, SECOND, world->now);
+}
+
+static void dense_small_calls_move_and_stay(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	run(&world, 40000, false, 50 * MILLISECOND);
+	assert_int_equal(admit(&world, small, NEAR), REASON_NONE);
+	run(&world, 100000, true, 60 * SECOND);
+	assert_int_equal(governor_review(&world.governor, small), REASON_NONE);
+}
+
+static void bulk_and_long_paths_stay_however_dense(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	run(&world, 100000, false, SECOND);
+	assert_int_equal(admit(&world, (struct traffic){ 100, 100 << 16 }, NEAR), REASON_BULK);
+	assert_int_equal(admit(&world, small, MILLISECOND), REASON_FAR);
+}
+
+static void sparse_traffic_is_watched_and_then_stays(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	run(&world, 2000, false, 10 * SECOND);
+	assert_int_equal(governor_admit(&world.governor, small, NEAR, MILLISECOND, world.now), REASON_UPGRADING);
+	assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
+}
+
+static void a_burst_is_forgotten(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	run(&world, 100000, false, 100 * MILLISECOND);
+	run(&world, 1000, false, 2 * SECOND);
+	assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
+}
+
+static void a_pause_is_no_reason_to_leave(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	for (int round = 0; round < 10; round++) {
+		run(&world, 100000, true, SECOND);
+		run(&world, 100, true, 5 * SECOND);
+		assert_int_equal(governor_review(&world.governor, small), REASON_NONE);
+	}
+}
+
+static void sizes_between_the_thresholds_neither_move_nor_leave(void **state)
+{
+	(void)state;
+	struct traffic middling = { 1000, 6000000 }, bulk = { 1000, 64000000 };
+	struct world world = { 0 };
+
+	run(&world, 100000, true, SECOND);
+	assert_int_equal(admit(&world, middling, NEAR), REASON_BULK);
+	assert_int_equal(governor_review(&world.governor, middling), REASON_NONE);
+	assert_int_equal(governor_review(&world.governor, bulk), REASON_BULK);
+}
+
+/* Returns how often a stream changes its path in a minute. */
+static int moves_at(uint64_t rate)
+{
+	struct world world = { 0 };
+	bool on_link = false;
+	int moves = 0;
+
+	while (world.now < 60 * SECOND) {
+		run(&world, rate, on_link, 50 * MILLISECOND);
+
+		enum reason verdict = on_link ? governor_review(&world.governor, small) : admit(&world, small, NEAR);
+
+		moves += on_link != !verdict;
+		on_link = !verdict;
+	}
+	return moves;
+}
+
+static void no_steady_rate_flaps(void **state)
+{
+	(void)state;
+	for (uint64_t rate = 500; rate <= 40000; rate += 100)
+		if (moves_at(rate) > 2)
+			fail_msg("%d moves at %d calls a second", moves_at(rate), (int)rate);
+}
+
+static void the_window_grows_with_the_path(void **state)
+{
+	(void)state;
+	assert_int_equal(governor_window(NEAR, 256 << 10, 4 << 20), 256 << 10);
+	assert_int_equal(governor_window(250 * MICROSECOND, 256 << 10, 4 << 20), 1 << 20);
+	assert_int_equal(governor_window(SECOND, 256 << 10, 4 << 20), 4 << 20);
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(dense_small_calls_move_and_stay),
+		cmocka_unit_test(bulk_and_long_paths_stay_however_dense),
+		cmocka_unit_test(sparse_traffic_is_watched_and_then_stays),
+		cmocka_unit_test(a_burst_is_forgotten),
+		cmocka_unit_test(a_pause_is_no_reason_to_leave),
+		cmocka_unit_test(sizes_between_the_thresholds_neither_move_nor_leave),
+		cmocka_unit_test(no_steady_rate_flaps),
+		cmocka_unit_test(the_window_grows_with_the_path),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
