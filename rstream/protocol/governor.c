@@ -21,7 +21,9 @@ static void end_period(struct governor *governor, uint64_t now)
 {
 	uint64_t rate = rate_of(governor, now);
 
-	governor->wasted = rate < PAYING_RATE ? governor->wasted + governor->link_calls : 0;
+	/* A longer period holds a silence, and says nothing of how dense the calls were. */
+	if (now - governor->since < 2 * PERIOD)
+		governor->wasted = rate < PAYING_RATE ? governor->wasted + governor->link_calls : 0;
 	if (governor->wasted >= MOST_WASTED) {
 		governor->sparse = true;
 		governor->bar = least(rate + rate / 2, PAYING_RATE);
@@ -33,10 +35,11 @@ static void end_period(struct governor *governor, uint64_t now)
 
 void governor_count(struct governor *governor, uint64_t calls, bool on_link, uint64_t now)
 {
-	if (!governor->since || now - governor->since >= PERIOD)
-		end_period(governor, now);
+	/* They were made before now, and so belong to the period that may end here. */
 	governor->calls += calls;
 	governor->link_calls += on_link ? calls : 0;
+	if (!governor->since || now - governor->since >= PERIOD)
+		end_period(governor, now);
 	/* A link's calls are reported in lumps, which would pass for a burst at the start of a period. */
 	if (governor->link_calls && now - governor->since < PERIOD / 2)
 		return;

@@ -22,7 +22,7 @@ struct governor {
 	bool sparse; /* streams that are on a link should leave */
 };
 
-/* Adds calls that were made just now, on the kernel or on a link. */
+/* Adds calls that were made since the last report, on the kernel or on a link. */
 void governor_count(struct governor *governor, uint64_t calls, bool on_link, uint64_t now);
 /*
  * For a busy stream on the kernel, with its shortest round trip and how long it has been watched: REASON_NONE to move,

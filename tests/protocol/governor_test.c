@@ -78,6 +78,10 @@ static void a_pause_is_no_reason_to_leave(void **state)
 		run(&world, 100000, true, SECOND);
 		run(&world, 100, true, 5 * SECOND);
 		assert_int_equal(governor_review(&world.governor, small), REASON_NONE);
+		run(&world, 100000, true, SECOND + round * 20 * MILLISECOND);
+		world.now += 5 * SECOND;
+		run(&world, 100000, true, 10 * MILLISECOND);
+		assert_int_equal(governor_review(&world.governor, small), REASON_NONE);
 	}
 }
 

@@ -253,8 +253,8 @@ converse() {
 @test "a request every millisecond stays on the kernel" {
 	converse pool 1 64 1000
 	says client reason sparse
-	flows_on anchor 20000
-	assert_below "$(counted server tcp_side)" 8192
+	flows_on anchor 200000
+	assert_below "$(counted server tcp_side)" $(($(counted server anchor) / 4))
 }
 
 @test "many small requests take the trunk with default settings" {
