@@ -27,6 +27,8 @@ enum lock_rank {
 	RANK_TABLE,
 	RANK_FORK_SHARE,
 	RANK_STATUS_TABLE,
+	RANK_HISTORIES,
+	RANK_DIAG, /* a question to the kernel about a socket, until its answer */
 	RANK_SHARED_MEMORY,
 	RANK_HIDDEN,
 	RANK_POOL,

@@ -201,6 +201,7 @@ static const struct setting {
 	{ "FABSOCK_CONFIG", PATH, .path = settings.config },
 	{ "FABSOCK_REPORT", "only what fabsock run --report sets it to", .read = read_report },
 	{ "FABSOCK_TEST_IWARP", SWITCH, .on = &settings.test_iwarp },
+	{ "FABSOCK_TEST_SHORTCUT", SWITCH, .on = &settings.test_shortcut },
 	{ "FABSOCK_TEST_CHURN", "a number of microseconds from 0 to 2147483647", .number = &settings.test_churn },
 };
 

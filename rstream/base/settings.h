@@ -41,8 +41,9 @@ struct settings {
 	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; both 0 for any port */
 	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */
 	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
-	/* These two count only in a checked build. */
+	/* These three count only in a checked build. */
 	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */
+	bool test_shortcut; /* FABSOCK_TEST_SHORTCUT: a busy stream tries a shortcut for a while before it searches */
 	uint32_t test_churn; /* FABSOCK_TEST_CHURN: hand back within so many microseconds, and never back off */
 	struct network networks[MAX_NETWORKS]; /* FABSOCK_NETWORKS */
 	struct port_range ports[MAX_PORT_RANGES]; /* FABSOCK_PORTS */

@@ -133,6 +133,11 @@ static inline bool link_claim(struct link *link, bool outgoing)
 	return link->ops->claim ? link->ops->claim(link, outgoing) : outgoing;
 }
 
+static inline bool link_is_window(uint64_t window)
+{
+	return window >= LINK_SMALLEST_WINDOW && window <= LINK_WINDOW && !(window & (window - 1));
+}
+
 static inline size_t link_room(const struct link *link)
 {
 	return link->window - (link->written - link->acked);

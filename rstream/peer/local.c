@@ -20,6 +20,7 @@ enum { LOOPBACK_INDEX = 1, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_N
 /* A witness's port has its top bit set. */
 static const uint32_t CHANNEL_NAME_BITS = ~UINT32_C(0x8000);
 
+static struct lock diag_lock = LOCK_OF(RANK_DIAG);
 static int diag = -1;
 static bool diag_works; /* it has found a TCP socket */
 static struct listing listings[LISTING_FAMILIES];
@@ -84,6 +85,7 @@ void local_close(void)
 
 void local_forget(void)
 {
+	diag_lock = (struct lock)LOCK_OF(RANK_DIAG);
 	diag = -1;
 	memset(listings, 0, sizeof listings);
 }
@@ -98,7 +100,7 @@ uint32_t local_largest_window(void)
 	return window;
 }
 
-static bool ask_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
+bool local_ask_kernel(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 {
 	size_t skip = IN6_IS_ADDR_V4MAPPED(&tuple->peer) ? 12 : 0;
 	struct {
@@ -122,9 +124,13 @@ static bool ask_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 
 	memcpy(request.body.id.idiag_src, tuple->peer.s6_addr + skip, 16 - skip);
 	memcpy(request.body.id.idiag_dst, tuple->local.s6_addr + skip, 16 - skip);
-	if (sys(sendto, diag, &request, sizeof request, 0, NULL, 0) < 0 ||
-	    sys(recvfrom, diag, &answer, sizeof answer, 0, &sender, &(socklen_t){ sizeof sender }) <
-		    (long)sizeof answer)
+	lock(&diag_lock);
+	bool answered = sys(sendto, diag, &request, sizeof request, 0, NULL, 0) >= 0 &&
+			sys(recvfrom, diag, &answer, sizeof answer, 0, &sender, &(socklen_t){ sizeof sender }) >=
+				(long)sizeof answer;
+
+	unlock(&diag_lock);
+	if (!answered)
 		return false;
 	*uid = answer.body.idiag_uid;
 	*inode = answer.body.idiag_state == TCP_ESTABLISHED ? answer.body.idiag_inode : 0;
@@ -138,7 +144,7 @@ static bool can_ask_diag(const struct tuple *tuple)
 {
 	struct tuple ours = tuple_reversed(tuple);
 
-	diag_works = diag_works || ask_diag(&ours, &(uint32_t){ 0 }, &(uint64_t){ 0 });
+	diag_works = diag_works || local_ask_kernel(&ours, &(uint32_t){ 0 }, &(uint64_t){ 0 });
 	return diag >= 0 && diag_works;
 }
 
@@ -192,7 +198,8 @@ bool local_find_peer(const struct tuple *tuple, uint64_t since, uint32_t *uid, u
 
 	/* A socket that is bound to a device is found only under that device. */
 	on_loopback.scope = LOOPBACK_INDEX;
-	if (ask_diag(tuple, uid, inode) || (is_to_this_host(tuple) && ask_diag(&on_loopback, uid, inode)))
+	if (local_ask_kernel(tuple, uid, inode) ||
+	    (is_to_this_host(tuple) && local_ask_kernel(&on_loopback, uid, inode)))
 		return true;
 	return !can_ask_diag(tuple) && ask_listings(tuple, since, uid, inode);
 }

@@ -17,6 +17,9 @@ struct local_name {
 
 struct local_name local_process_name(uint64_t number);
 
+/* Any thread, while the service is held: local_find_peer, as far as sock_diag can tell at once. */
+bool local_ask_kernel(const struct tuple *tuple, uint32_t *uid, uint64_t *inode);
+
 /* The rest is for the service thread. 0 or a negative errno. */
 int local_open(void);
 void local_close(void);

@@ -144,12 +144,47 @@ uint64_t peer_take_slot(struct peer *peer, void *owner)
 		handle = (uint64_t)slot->generation << 32 | number;
 	}
 	unlock(&peer->lock);
-	if (handle && first != peer) {
+	if (handle && loop_is_this_thread() && first != peer) {
 		unlink_peer(peer);
 		peer->next = first;
 		first = peer;
 	}
 	return handle;
+}
+
+bool peer_hold(struct peer *peer)
+{
+	check_held(&peer->lock);
+	peer->streams += peer->channel.fd >= 0;
+	return peer->channel.fd >= 0;
+}
+
+void peer_keep_time(struct peer *peer)
+{
+	check_held(&peer->lock);
+	if (peer->keeps_time || peer->channel.fd < 0)
+		return;
+	peer->keeps_time = true;
+	loop_post(&peer->job);
+}
+
+/* Streams that follow one another do not wake the service thread each time. */
+static void count_off(struct peer *peer)
+{
+	if (--peer->streams)
+		return;
+	peer->unused_since = clock_now();
+	if (retiring || peer->channel.fd < 0)
+		loop_post(&peer->job);
+	else
+		peer_keep_time(peer);
+}
+
+void peer_release(struct peer *peer)
+{
+	lock(&peer->lock);
+	count_off(peer);
+	unlock(&peer->lock);
 }
 
 void peer_free_slot(struct peer *peer, uint64_t handle)
@@ -160,8 +195,7 @@ void peer_free_slot(struct peer *peer, uint64_t handle)
 	peer->slots[number].owner = NULL;
 	peer->slots[number].next_free = peer->first_free;
 	peer->first_free = number + 1;
-	if (--peer->streams == 0)
-		loop_post(&peer->job);
+	count_off(peer);
 	unlock(&peer->lock);
 }
 
@@ -199,6 +233,7 @@ static void end(struct peer *peer)
 	trunk_set_close(&peer->trunks);
 	lock(&peer->lock);
 	loop_drop(&peer->channel.fd, &peer->source);
+	wishes_close(peer);
 	unlock(&peer->lock);
 	peer_handlers->lose(peer);
 	loop_post(&peer->job);
@@ -210,6 +245,7 @@ static void destroy(struct peer *peer)
 	lock(&peer->lock);
 	peer->generation++;
 	mailbox_close(peer);
+	spares_close(peer);
 	pages_put(peer->slots, peer->slots_size);
 	peer->slots_used = 0;
 	unlock(&peer->lock);
@@ -224,14 +260,16 @@ static void on_job(struct job *job)
 
 	lock(&peer->lock);
 	bool broken = peer->broken, unused = !peer->streams, done = !peer->writing && retiring;
+	bool keeps_time = peer->keeps_time |= unused;
 
 	unlock(&peer->lock);
 	if (peer->channel.fd >= 0 && (broken || (unused && done))) {
 		/* The peer's last words may still settle some streams. */
 		receive(peer, READ_BATCH);
 		end(peer);
-	} else if (peer->channel.fd >= 0 && unused) {
-		loop_schedule(&peer->timer, clock_now() + UNUSED_LIFE);
+	} else if (peer->channel.fd >= 0) {
+		if (keeps_time && (unused || !peer->timer.slot))
+			loop_schedule(&peer->timer, clock_now() + UNUSED_LIFE);
 	} else if (unused && !job->posted) {
 		destroy(peer);
 	}
@@ -240,12 +278,20 @@ static void on_job(struct job *job)
 static void on_timer(struct timer *timer)
 {
 	struct peer *peer = container_of(timer, struct peer, timer);
+	uint64_t now = clock_now(), due = NEVER;
 
+	spares_trim(peer, now - UNUSED_LIFE);
 	lock(&peer->lock);
+	if (!peer->streams && now < peer->unused_since + UNUSED_LIFE)
+		due = peer->unused_since + UNUSED_LIFE;
 	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
-	if (!peer->streams && (!peer->writing || retiring))
+	else if (!peer->streams && (!peer->writing || retiring))
 		peer_break(peer);
+	else if (peer->spares.idle && peer->channel.fd >= 0)
+		due = now + UNUSED_LIFE;
+	peer->keeps_time = due != NEVER;
 	unlock(&peer->lock);
+	loop_schedule(timer, due);
 }
 
 static void on_ready(struct source *source, uint32_t events)
@@ -357,5 +403,7 @@ void peer_forget_all(void)
 	pool = (struct pool)POOL_OF(struct peer);
 	first = NULL;
 	count = 0;
+	spares_forget();
+	wishes_forget();
 	retiring = false;
 }

@@ -13,6 +13,8 @@
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
 #include "rstream/peer/meet/cpace.h"
+#include "rstream/peer/spares.h"
+#include "rstream/peer/wishes.h"
 #include "rstream/peer/witness.h"
 #include "rstream/protocol/governor.h"
 
@@ -56,12 +58,19 @@ struct peer {
 
 	struct slot *slots;
 	size_t slots_size;
-	uint32_t slots_used, first_free, streams;
+	uint32_t slots_used, first_free;
+	uint32_t streams; /* slots in use, and holds */
+	uint64_t unused_since;
+	bool keeps_time; /* its timer is set, or its job is about to see to that */
 
 	int side; /* of the mailbox: 0 at the end that knocked */
 	struct mailbox *mailbox;
 	struct doorbell doorbells[PEER_DOORBELLS];
 	bool deaf; /* we could not keep one of the peer's doorbells */
+
+	struct wish_table *wishes;
+	unsigned wish_index;
+	struct spares spares;
 };
 
 /* What the layer above does for a peer. Called on the service thread, with no lock held. */
@@ -85,10 +94,9 @@ void peer_retire_all(bool at_once);
 /* Any thread: from now on a peer without streams is kept for a while again. */
 void peer_keep_all(void);
 void peer_forget_all(void);
-/* Gives a stream its handle, or 0. */
-uint64_t peer_take_slot(struct peer *peer, void *owner);
 
-/* The rest is for any thread. */
+/* The rest is for any thread. Gives a stream its handle, or 0. Any but the service thread needs a hold. */
+uint64_t peer_take_slot(struct peer *peer, void *owner);
 void peer_free_slot(struct peer *peer, uint64_t handle);
 /* The slot's owner, which the caller locks, and then checks that it still has this handle. */
 void *peer_find(struct peer *peer, uint64_t handle);
@@ -104,7 +112,11 @@ bool peer_has_news(struct peer *peer);
 bool peer_will_hear(struct peer *peer);
 /* Whether the network has stopped delivering to it. Service thread only. */
 bool peer_is_unreachable(const struct peer *peer);
-/* These two with the peer's lock. */
+void peer_release(struct peer *peer);
+/* The rest with the peer's lock. Keeps it from being freed until peer_release; false if it has ended. */
+bool peer_hold(struct peer *peer);
+/* Something has become idle, and is to be let go of in a while. */
+void peer_keep_time(struct peer *peer);
 void peer_flush(struct peer *peer);
 void peer_break(struct peer *peer);
 

@@ -11,8 +11,9 @@ enum {
 	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
 	FEATURE_TRUNK = 1 << 1,
 	SEEK_INSISTS = 1 << 2, /* of this stream alone: its user has asked for a link */
+	FEATURE_WISHES = 1 << 4, /* takes a table of wishes, and spare links */
 	FEATURE_MEETS = 1 << 8, /* between hosts: it has a folder to meet in, so it is set only then */
-	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK,
+	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK | FEATURE_WISHES,
 };
 
 enum { FABRIC_ADDRESS_SIZE = 64 };
@@ -38,6 +39,9 @@ enum message_type {
 			*/
 	MESSAGE_CHALLENGE, /* same host: asks for a proof in the address family `number` */
 	MESSAGE_PROOF, /* same host: carries the sender's list of TCP sockets, with its witness in it */
+	MESSAGE_WISHES, /* same host: carries the table of wishes */
+	MESSAGE_SPARE, /* same host: carries the memory of spare link `number`, whose window is `from` */
+	MESSAGE_SPARE_GONE, /* spare link `number` will not be lent again */
 	MESSAGE_TYPES,
 };
 

@@ -407,6 +407,9 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 
 	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && meeting_is_wanted())
 		return cover_get_syn_option(fd, name, value, length);
+	/* A test that waits for an upgrade makes no other call. */
+	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)
+		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		with_stream(fd, pin, REASON_FEATURE, 0);
 	if (sock && (is_borrowed(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {

@@ -73,7 +73,7 @@ void stream_tell(struct stream *stream)
 	message.notice = stream->epoch.mine;
 	if (stream->link->ops->post_notice)
 		stream->link->ops->post_notice(stream->link, &message.notice);
-	if (attachment->peer && attachment->peer_handle)
+	if (!shortcut_tell(stream) && attachment->peer && attachment->peer_handle)
 		peer_send(attachment->peer, &message);
 }
 
@@ -83,8 +83,10 @@ static void fetch_notice(struct stream *stream)
 	struct notice notice;
 
 	if (link->ops->fetch_notice && link->state == LINK_UP &&
-	    link->ops->fetch_notice(link, stream->epoch.theirs.flags, &notice))
+	    link->ops->fetch_notice(link, stream->epoch.theirs.flags, &notice)) {
+		shortcut_find_handle(stream);
 		stream_record(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice });
+	}
 }
 
 /* The descriptor may have been closed past our sight, and be another file by now. */
@@ -325,7 +327,7 @@ static void leave_peer(struct stream *stream)
 		return;
 	peer_free_slot(attachment->peer, attachment->handle);
 	attachment->peer = NULL;
-	stream_post(stream);
+	stream_post_lazily(stream);
 }
 
 static bool detach(struct stream *stream, const struct link_view *view, struct epoch_event *result)
@@ -376,6 +378,7 @@ static void leave_link(struct stream *stream)
 	stream->bytes.link[TX] += epoch->mine.from;
 	stream->bytes.link[RX] += epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->consumed;
 	stream_notify(stream); /* while the futex in the link's memory is still there */
+	shortcut_leave_link(stream);
 	stream->link = NULL;
 	status_table_leave(stream->row, settings.transports[stream->attachment.transport].path,
 			   epoch_final_reason(epoch));
@@ -387,7 +390,7 @@ static void end(struct stream *stream)
 	enum reason reason = epoch_final_reason(&stream->epoch);
 	bool next_transport = epoch_blames_transport(reason);
 
-	if (stream->enrolled)
+	if (stream->enrolled && !stream->unwatched)
 		loop_unwatch(stream->anchor.fd);
 	timers_end_probe(stream);
 	governing_review(stream);
@@ -402,6 +405,8 @@ static void end(struct stream *stream)
 		stream->policy.failed_transports |= 1U << stream->attachment.transport;
 		stream->policy.transport_reason = reason;
 	}
+	if (reason == REASON_IDLE || reason == REASON_UPGRADING || (CHECKED_BUILD && settings.test_churn))
+		shortcut_renew(stream);
 	if ((next_transport || reason == REASON_UPGRADING) && !stream->policy.pin && stream->enrolled) {
 		stream->phase = PHASE_SEEKING;
 		stream->kernel_calls &= ~CALLS_ENGAGED;
@@ -523,7 +528,8 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	if (!share_set_ownership(&stream->share, stream->epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;
 	*attachment = (struct attachment){ .handle = peer_take_slot(peer, stream), .transport = transport };
-	if (!attachment->handle || loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source))
+	if (!attachment->handle ||
+	    (!stream->unwatched && loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source)))
 		why = REASON_DESCRIPTORS;
 	else
 		why = stream_owner.engage(stream);
@@ -573,7 +579,10 @@ void stream_accepted(struct stream *stream, uint64_t peer_handle)
 
 void stream_declined(struct stream *stream, unsigned reason)
 {
-	if (stream->epoch.contact != CONTACT_OFFERED)
+	shortcut_find_handle(stream);
+	if (stream->attachment.label && !stream->attachment.peer_handle)
+		stream_hand_back(stream, epoch_peers_reason(reason), URGENCY_GENTLE);
+	if (!stream_is_engaged(stream) || stream->epoch.contact != CONTACT_OFFERED)
 		return;
 	stream->attachment.peer_handle = 0;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = reason });
@@ -581,6 +590,9 @@ void stream_declined(struct stream *stream, unsigned reason)
 
 void stream_hear(struct stream *stream, const struct notice *notice)
 {
+	shortcut_find_handle(stream);
+	if (stream->unwatched)
+		stream_post(stream);
 	if (!stream->attachment.peer_handle)
 		return;
 	if (stream->epoch.contact == CONTACT_OFFERED)

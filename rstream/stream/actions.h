@@ -6,8 +6,9 @@
 
 #include "rstream/stream/stream.h"
 
-/* Service thread only. */
+/* The service thread, or one that holds it and the peer. */
 enum reason stream_engage(struct stream *stream, struct peer *peer, struct link *link, unsigned transport);
+/* Service thread only. */
 void stream_accepted(struct stream *stream, uint64_t peer_handle);
 void stream_declined(struct stream *stream, unsigned reason);
 void stream_hear(struct stream *stream, const struct notice *notice);

@@ -93,6 +93,12 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_PROOF:
 		witness_hear(peer, message, *fd);
 		return true;
+	case MESSAGE_WISHES:
+		wishes_take(peer, *fd);
+		return true;
+	case MESSAGE_SPARE:
+	case MESSAGE_SPARE_GONE:
+		return peer->mailbox && spares_hear(peer, message, *fd);
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:

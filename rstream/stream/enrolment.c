@@ -16,8 +16,12 @@
 #include "rstream/wait/service.h"
 
 static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
+/* How long a stream goes unwatched: the longest that a missed wake-up can last. One that is steady misses few. */
+static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_UNWATCHED = 10 * MILLISECOND;
 
 static struct stream *streams;
+static struct stream *_Atomic queue;
+static _Atomic bool sweeping, queued_lately;
 static int relatives_fd = -1;
 static uint64_t on_until; /* the switch needs no further look before */
 static _Atomic uint32_t settled; /* a futex */
@@ -69,6 +73,16 @@ static bool is_switched_off(uint64_t now)
 	return false;
 }
 
+static void begin_watching(struct stream *stream)
+{
+	stream->unwatched = false;
+	if (!stream_is_engaged(stream))
+		return;
+	shortcut_note_watched(stream);
+	if (loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source))
+		stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_FORCED);
+}
+
 static void attend(struct stream *stream)
 {
 	lock(&stream->lock);
@@ -80,18 +94,26 @@ static void attend(struct stream *stream)
 	}
 	if (!stream->back)
 		list(stream);
+	if (stream->unwatched)
+		begin_watching(stream);
 	if (service_is_stopping())
 		stop_stream(stream);
 	if (is_switched_off(now))
 		stream_hand_back(stream, REASON_SWITCHED_OFF, URGENCY_GENTLE);
 	if (stream_is_engaged(stream))
 		due = timers_attend(stream, now);
+	if (stream_is_engaged(stream)) {
+		uint64_t answer_due = shortcut_attend(stream, now);
+
+		stream->timers.calm_until = least(stream->timers.calm_until, answer_due);
+		due = least(due, answer_due);
+	}
 	if (stream->phase == PHASE_SEEKING)
 		due = upgrade_attend(stream, now);
 	if (stream->phase != PHASE_SEEKING)
 		upgrade_end_search(stream);
 	/* A posted job still points here, and will come by again. */
-	if (!needs_service(stream) && !stream->job.posted) {
+	if (!needs_service(stream) && !stream->job.posted && !stream->queued) {
 		withdraw(stream);
 		due = NEVER;
 	}
@@ -143,7 +165,7 @@ static void on_link_change(struct link_owner *owner)
 	stream_unlock(stream);
 }
 
-void enrolment_add(struct stream *stream)
+static void enrol(struct stream *stream)
 {
 	if (!stream->enrolled) {
 		stream->job.run = on_stream_job;
@@ -154,11 +176,79 @@ void enrolment_add(struct stream *stream)
 		stream->enrolled = true;
 		service_hold();
 	}
+}
+
+void enrolment_add(struct stream *stream)
+{
+	enrol(stream);
 	stream_post(stream);
+}
+
+static void enqueue(struct stream *stream)
+{
+	stream->next_queued = load_relaxed(&queue);
+	while (!atomic_compare_exchange_weak(&queue, &stream->next_queued, stream))
+		continue;
+}
+
+static bool may_stay_unwatched(const struct stream *stream)
+{
+	bool steady = stream_is_steady(stream, RX) && stream_is_steady(stream, TX);
+
+	return stream->unwatched && stream_is_engaged(stream) &&
+	       clock_now() - stream->timers.began < (steady ? STEADY_UNWATCHED : SWEEP_EVERY / 2);
+}
+
+static void sweep(bool all)
+{
+	for (struct stream *stream = atomic_exchange(&queue, NULL), *next; stream; stream = next) {
+		lock(&stream->lock);
+		bool stays = stream->queued = !all && may_stay_unwatched(stream);
+
+		next = stream->next_queued;
+		if (stays)
+			enqueue(stream);
+		unlock(&stream->lock);
+		if (!stays)
+			attend(stream);
+	}
+}
+
+/* It clears `sweeping` and then loads the queue; a thread that adds to the queue does the reverse. */
+static void on_sweep_timer(struct timer *timer)
+{
+	sweep(false);
+	if (!atomic_exchange(&queued_lately, false) && !queue) {
+		sweeping = false;
+		if (!queue || atomic_exchange(&sweeping, true))
+			return;
+	}
+	loop_schedule(timer, clock_now() + SWEEP_EVERY);
+}
+
+static struct timer sweep_timer = { .fire = on_sweep_timer };
+
+static void start_sweeping(struct job *job)
+{
+	(void)job;
+	loop_schedule(&sweep_timer, clock_now() + SWEEP_EVERY);
+}
+
+static struct job sweep_job = { .run = start_sweeping };
+
+void enrolment_add_unwatched(struct stream *stream)
+{
+	enrol(stream);
+	stream->queued = true;
+	enqueue(stream);
+	store_relaxed(&queued_lately, true);
+	if (!sweeping && !atomic_exchange(&sweeping, true))
+		loop_post(&sweep_job);
 }
 
 static void attend_all(void)
 {
+	sweep(true);
 	for (struct stream *stream = streams, *next; stream; stream = next) {
 		next = stream->next;
 		attend(stream);
@@ -204,6 +294,7 @@ static void on_relative(struct source *source, uint32_t events)
 	(void)source, (void)events;
 	for (int i = 0; i < 64 && sys(read, relatives_fd, &byte, 1) >= 0; i++)
 		called |= byte == OPERATOR_CALL;
+	sweep(true);
 	if (called)
 		answer_operator();
 	for (struct stream *stream = streams; stream; stream = stream->next) {
@@ -217,6 +308,7 @@ static void on_relative(struct source *source, uint32_t events)
 static void settle_closed(struct job *job)
 {
 	(void)job;
+	sweep(true);
 	for (struct stream *stream = streams; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (stream->closed && stream_is_engaged(stream))
@@ -250,6 +342,7 @@ static bool listen_to_relatives(void)
 static void on_close(void)
 {
 	hidden_close(&relatives_fd);
+	sweeping = false;
 	counters_forget();
 }
 
@@ -266,7 +359,10 @@ void enrolment_start(const struct stream_owner *owner)
 
 void enrolment_forget(void)
 {
-	streams = NULL;
+	streams = queue = NULL;
+	sweeping = sweep_job.posted = false;
+	sweep_timer.slot = NULL;
+	shortcut_forget();
 	relatives_fd = -1;
 	settling.posted = false;
 	counters_forget();

@@ -88,6 +88,19 @@ static void take_snapshot(const struct stream *stream, unsigned events, unsigned
 		.sequence = &stream->sequence,
 		.sequence_seen = load_relaxed(&stream->sequence),
 	};
+	/* No message comes with the notices of an unwatched stream. */
+	if (unlikely(stream->unwatched) && has_words && !starving && stream->route[RX] != ROUTE_LINK) {
+		snapshot->tail = stream->attachment.their_flags;
+		snapshot->tail_seen = stream->epoch.theirs.flags;
+	}
+}
+
+/* Whether only the anchor can say when what is missing has come. */
+static bool depends_on_anchor(const struct stream *stream, unsigned missing)
+{
+	if (missing & POLLOUT && !stream_is_steady(stream, TX))
+		return true;
+	return missing & POLLIN && !stream_is_steady(stream, RX) && stream->epoch.rx != RX_READY;
 }
 
 unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *snapshot)
@@ -109,6 +122,8 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
 		timers_starved(stream);
+	if (unlikely(stream->unwatched) && stream->link && depends_on_anchor(stream, events & ~ready))
+		stream_post(stream);
 	take_snapshot(stream, events, ready, snapshot);
 	return ready & (events | POLLERR | POLLHUP);
 }

@@ -39,6 +39,7 @@ void stream_init(struct stream *stream, int fd, bool connector)
 	stream->policy.limits = QUEUE_LIMITS_DEFAULT;
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, settings.upgrade_after);
+	shortcut_init(stream);
 }
 
 static void renew_generation(struct stream *stream)
@@ -87,6 +88,12 @@ void stream_post(struct stream *stream)
 {
 	if (stream->enrolled)
 		loop_post(&stream->job);
+}
+
+void stream_post_lazily(struct stream *stream)
+{
+	if (!stream->queued)
+		stream_post(stream);
 }
 
 static bool is_in_kernel_tally(const struct stream *stream)
@@ -172,22 +179,11 @@ void stream_rest(struct stream *stream, enum reason reason)
 	stream_explain(stream, reason);
 	enforce_require(stream, stream->policy.pin ?: reason);
 	stream_notify(stream);
-	stream_post(stream);
+	stream_post_lazily(stream);
 }
 
-static bool is_same_socket(const struct stream *stream, uint64_t kernel_calls)
+bool stream_may_upgrade(struct stream *stream)
 {
-	return (load_relaxed(&stream->kernel_calls) ^ kernel_calls) < CALLS_GENERATION;
-}
-
-/* Gives the stream its row, and says whether it is worth a search now. */
-static bool may_seek(struct stream *stream)
-{
-	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
-		return false;
-	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
-	if (stream->policy.retry_at && clock_now() < stream->policy.retry_at)
-		return false;
 	if (stream->row == &status_table_nowhere) {
 		uint64_t inode = anchor_inode(stream->anchor.fd);
 
@@ -200,7 +196,8 @@ static bool may_seek(struct stream *stream)
 	}
 	if (!stream->policy.pin)
 		stream->policy.pin = share_pin_of(&stream->share) ?: service_ban();
-	if (!stream->policy.pin && anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
+	if (!stream->policy.pin && !stream->shortcut.identified &&
+	    anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
 	enum reason obstacle = stream->policy.pin;
@@ -212,6 +209,14 @@ static bool may_seek(struct stream *stream)
 	if (obstacle)
 		stream_rest(stream, obstacle);
 	return !obstacle;
+}
+
+static bool may_seek(struct stream *stream)
+{
+	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
+		return false;
+	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
+	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && stream_may_upgrade(stream);
 }
 
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
@@ -242,16 +247,18 @@ void stream_become_busy(struct stream *stream, uint64_t kernel_calls)
 {
 	int saved = errno;
 
+	if (CHECKED_BUILD && settings.test_shortcut && shortcut_force(stream, kernel_calls))
+		return;
 	guard_enter();
 	lock(&stream->lock);
-	bool wanted = is_same_socket(stream, kernel_calls) && may_seek(stream);
+	bool wanted = stream_is_same_socket(stream, kernel_calls) && may_seek(stream);
 
 	unlock(&stream->lock);
 	if (wanted) {
 		enum reason obstacle = service_acquire();
 
 		lock(&stream->lock);
-		if (is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
+		if (stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
 			if (obstacle)
 				stream_rest(stream, obstacle);
 			else
@@ -302,13 +309,20 @@ void stream_leave_kernel(struct stream *stream, enum direction direction, uint64
 
 		guard_enter();
 		lock(&stream->lock);
-		if (is_same_socket(stream, kernel_calls))
+		if (stream_is_same_socket(stream, kernel_calls))
 			stream_step(stream);
 		stream_unlock(stream);
 		guard_leave();
 		errno = saved;
 	}
-	if (bytes > 0 && stream_warm(stream, bytes))
+	if (bytes <= 0)
+		return;
+
+	bool busy = stream_warm(stream, bytes);
+
+	if (load_relaxed(&stream->heat) >= load_relaxed(&stream->shortcut.look_at))
+		shortcut_look(stream, kernel_calls);
+	if (busy)
 		stream_become_busy(stream, kernel_calls);
 }
 
@@ -326,6 +340,7 @@ void stream_claim(struct stream *stream)
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
 {
 	check_held(&stream->lock);
+	shortcut_withdraw(stream, reason);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, reason);
 	if (!stream_is_engaged(stream))
@@ -425,7 +440,7 @@ int stream_shutdown(struct stream *stream, int how)
 
 void stream_move(struct stream *stream, int fd)
 {
-	bool watched = stream_is_engaged(stream) && stream->enrolled;
+	bool watched = stream_is_engaged(stream) && stream->enrolled && !stream->unwatched;
 
 	check_held(&stream->lock);
 	if (watched)
@@ -504,6 +519,7 @@ void stream_close(struct stream *stream)
 		stream->policy.pin = stream->policy.reason == REASON_NONE || stream->policy.reason == REASON_UPGRADING
 					     ? REASON_CLOSED
 					     : stream->policy.reason;
+	shortcut_close(stream);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, REASON_CLOSED);
 	/* As in the kernel, a call that waits keeps the connection open. */

@@ -14,6 +14,7 @@
 #include "rstream/protocol/epoch.h"
 #include "rstream/stream/fork_share.h"
 #include "rstream/stream/probe.h"
+#include "rstream/stream/shortcut.h"
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
@@ -36,6 +37,8 @@ enum { BYTES_AS_ONE_CALL = 16 << 10 };
 struct attachment {
 	struct peer *peer; /* NULL once nothing more is needed from the peer */
 	uint64_t handle, peer_handle;
+	struct spare_label *label; /* these two only on a spare link */
+	const _Atomic uint64_t *their_flags;
 	unsigned transport; /* in the settings */
 	uint64_t fingerprint; /* of the state that waiters were last told about */
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
@@ -148,6 +151,10 @@ struct stream {
 	bool closed; /* the program has no descriptor left */
 	bool enrolled; /* with the service thread, which may hold pointers to it */
 	struct stream *next, **back; /* in that thread's list */
+	/* That thread has yet to attend to it, or to watch its anchor; it comes by within milliseconds. */
+	bool unwatched;
+	bool queued; /* for that */
+	struct stream *next_queued;
 	struct waiting waiting;
 	struct policy policy;
 	struct fork_share share;
@@ -155,6 +162,7 @@ struct stream {
 	struct probe probe;
 	struct metering metering;
 	struct search search;
+	struct shortcut shortcut;
 
 	/* Valid while it is engaged. */
 	struct epoch epoch;
@@ -189,6 +197,10 @@ void stream_explain(struct stream *stream, enum reason reason);
 void stream_rest(struct stream *stream, enum reason reason);
 /* Has the service thread look at it. */
 void stream_post(struct stream *stream);
+/* The same where a few milliseconds do not matter. */
+void stream_post_lazily(struct stream *stream);
+/* Gives it a row in the status table, and says whether it may leave the kernel now. If not, it has been told why. */
+bool stream_may_upgrade(struct stream *stream);
 
 /* No lock: starts the search for an upgrade if the stream, of this generation, may have one. */
 void stream_become_busy(struct stream *stream, uint64_t kernel_calls);
@@ -225,6 +237,12 @@ void stream_forget(struct stream *stream, int fd);
 static inline bool stream_is_engaged(const struct stream *stream)
 {
 	return stream->phase == PHASE_ENGAGED;
+}
+
+/* No lock: whether it is still the socket that this value of `kernel_calls` was taken from. */
+static inline bool stream_is_same_socket(const struct stream *stream, uint64_t kernel_calls)
+{
+	return (load_relaxed(&stream->kernel_calls) ^ kernel_calls) < CALLS_GENERATION;
 }
 
 static inline bool stream_is_steady(const struct stream *stream, enum direction direction)

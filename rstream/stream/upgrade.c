@@ -190,6 +190,8 @@ static enum reason prepare(struct stream *stream, unsigned index, uint32_t windo
 
 static enum reason engage(struct stream *stream, struct peer *peer, struct link *link, unsigned index)
 {
+	shortcut_withdraw(stream, REASON_UPGRADING);
+
 	enum reason why = stream_engage(stream, peer, link, index);
 
 	if (link_needs_progress(link))
@@ -199,11 +201,6 @@ static enum reason engage(struct stream *stream, struct peer *peer, struct link 
 	else
 		upgrade_end_search(stream);
 	return why;
-}
-
-static bool is_window(uint32_t window)
-{
-	return window >= LINK_SMALLEST_WINDOW && window <= LINK_WINDOW && !(window & (window - 1));
 }
 
 /* A program that has chosen the depths of its queues means an endpoint of its own. */
@@ -218,8 +215,8 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 	uint32_t wish = seek->number;
 	struct message offer = message_about(stream, peer, MESSAGE_OFFER);
 	struct link_request request;
-	enum reason why =
-		prepare(stream, index, least(largest_window(stream), is_window(wish) ? wish : LINK_WINDOW), &request);
+	enum reason why = prepare(stream, index,
+				  least(largest_window(stream), link_is_window(wish) ? wish : LINK_WINDOW), &request);
 	int fd = -1;
 
 	request.trunks = may_share_trunk(stream, peer) ? &peer->trunks : NULL;
@@ -292,7 +289,8 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 {
 	struct link_request request;
 
-	if (!(is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from || lacks_mailbox(peer))
+	if (!(link_is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from ||
+	    lacks_mailbox(peer))
 		return REASON_PEER_BROKEN;
 	if (peer->deaf)
 		return REASON_DESCRIPTORS;
@@ -357,9 +355,14 @@ static struct stream *lock_seeking_stream(struct peer *peer, const struct messag
 
 void upgrade_hear(struct peer *peer, const struct message *message, int fd)
 {
-	struct stream *stream = lock_seeking_stream(peer, message);
+	bool is_first = !peer->features;
 
 	peer->features = message->features;
+	if (is_first)
+		wishes_create(peer);
+
+	struct stream *stream = lock_seeking_stream(peer, message);
+
 	if (!stream) {
 		if (message->type == MESSAGE_OFFER)
 			upgrade_decline(peer, message, REASON_UPGRADING);

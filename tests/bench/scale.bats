@@ -22,6 +22,7 @@ unless_sanitized() {
 	FABSOCK_IDLE=1 measure many --count 500 --seconds 60 --idle 4
 	assert_below 475 "${figures[fast]}"
 	assert_below "${figures[hidden_descriptors]}" 65
+	unless_sanitized assert_below "${figures[small_bytes_each]}" 16385
 	unless_sanitized assert_below "${figures[idle_bytes_each]}" 16385
 }
 

@@ -146,10 +146,10 @@ static double cpu_percent_over(uint64_t time)
 
 static void make_all_busy(const int *fds)
 {
-	uint64_t deadline = clock_now() + seconds * SECOND, fast, capped = 0;
+	uint64_t began = clock_now(), deadline = began + seconds * SECOND, fast, capped = 0, mostly_fast_at = NEVER;
 
 	do {
-		for (int round = 0; round < 16; round++) {
+		for (int round = 0; round < 2; round++) {
 			for (uint64_t i = 0; i < count; i++)
 				ask(fds[i], MESSAGE);
 			for (uint64_t i = 0; i < count; i++)
@@ -160,8 +160,23 @@ static void make_all_busy(const int *fds)
 			fast += trip_is_fast(fds[i]);
 			capped += reason_of(fds[i]) == REASON_MEMORY;
 		}
+		if (fast * 100 >= count * 95)
+			mostly_fast_at = least(mostly_fast_at, clock_now());
 	} while (is_preloaded() && fast + capped < count && clock_left(deadline));
 	printf("fast %" PRIu64 "\ncapped %" PRIu64 "\n", fast, capped);
+	printf("mostly_fast_ms %" PRIu64 "\n", (mostly_fast_at - began) / MILLISECOND);
+}
+
+/* Far more bytes than a page holds pass through each ring. */
+static void weigh_small_messages(const int *fds, struct holdings cold)
+{
+	for (uint64_t i = 0; i < count; i++) {
+		for (int round = 0; round < 64; round++) {
+			ask(fds[i], 8 * MESSAGE);
+			expect(fds[i], 8 * MESSAGE);
+		}
+	}
+	printf("small_bytes_each %ld\n", (holdings().kibibytes - cold.kibibytes) * 1024 / (long)count);
 }
 
 /* One stream talks while the others stay in both ends' sets. The best batch is the least disturbed one. */
@@ -207,6 +222,7 @@ static void measure_many(void)
 
 	CHECK(fds);
 	start_server();
+	pattern_at(0); /* its table is no stream's memory */
 	struct holdings cold = holdings();
 	long ours = count_descriptors(getpid());
 
@@ -216,6 +232,7 @@ static void measure_many(void)
 	/* The server has a listener and a set besides. */
 	printf("hidden_descriptors %ld\n",
 	       (long)most(count_descriptors(getpid()), count_descriptors(server) - 1) - ours - (long)count);
+	weigh_small_messages(fds, cold);
 	time_epoll(fds);
 	if (idle)
 		rest(fds, cold);

@@ -1,7 +1,7 @@
 #include "rstream/link/shm/shm.h"
 
-/* A ring that keeps running empty stays within its first pages, so a stream of small messages touches few. */
-enum { REWIND_AFTER = 8 << 10, REWIND_RETRY = 32 << 10 };
+/* A ring that keeps running empty stays within its first page. One that does not is looked at ever more seldom. */
+enum { REWIND_AFTER = 2 << 10, FIRST_REWIND_RETRY = 64, LAST_REWIND_RETRY = 32 << 10 };
 /* Small enough that the peer copies one piece while we copy the next. */
 enum { PIECE = 32 << 10, PREFETCH_AHEAD = 1024 };
 
@@ -20,16 +20,20 @@ static void take_tail(struct link *link, uint64_t word)
 
 static void refresh_tx(struct link *link)
 {
-	struct shm_direction *tx = shm_of(link)->tx;
+	struct shm_link *shm = shm_of(link);
 
-	take_tail(link, atomic_load(&tx->tail));
+	take_tail(link, atomic_load(&shm->tx->tail));
 	if (link->written < link->refresh_at || link->tx_frozen)
 		return;
-	link->refresh_at = link->written + (link->acked == link->written ? REWIND_AFTER : REWIND_RETRY);
-	if (link->acked == link->written) {
-		link->tx_origin = link->written;
-		store_relaxed(&tx->origin, link->written);
+	if (link->acked != link->written) {
+		shm->rewind_retry = least(most(2 * shm->rewind_retry, FIRST_REWIND_RETRY), LAST_REWIND_RETRY);
+		link->refresh_at = link->written + shm->rewind_retry;
+		return;
 	}
+	shm->rewind_retry /= 4;
+	link->refresh_at = link->written + shm->rewind_after;
+	link->tx_origin = link->written;
+	store_relaxed(&shm->tx->origin, link->written);
 }
 
 static void refresh_rx(struct link *link)
@@ -53,6 +57,7 @@ static inline bool commit(struct link *link, _Atomic uint64_t *word, uint64_t *o
 
 	if (likely(!*frozen && atomic_compare_exchange_strong(word, &seen, seen + length))) {
 		*offset += length;
+		shm_of(link)->commits++;
 		return true;
 	}
 	if (!*frozen && !(seen & SHM_FROZEN))
@@ -61,14 +66,21 @@ static inline bool commit(struct link *link, _Atomic uint64_t *word, uint64_t *o
 	return false;
 }
 
+void shm_call_readers(struct link *link)
+{
+	struct shm_direction *tx = shm_of(link)->tx;
+
+	if (unlikely(atomic_load(&tx->reader_doorbells)))
+		link->doorbells_due |= atomic_exchange(&tx->reader_doorbells, 0);
+}
+
 static bool publish(struct link *link, size_t length)
 {
 	struct shm_direction *tx = shm_of(link)->tx;
 
 	if (unlikely(!commit(link, &tx->head, &link->written, length, &link->tx_frozen)))
 		return false;
-	if (unlikely(atomic_load(&tx->reader_doorbells)))
-		link->doorbells_due |= atomic_exchange(&tx->reader_doorbells, 0);
+	shm_call_readers(link);
 	/* The next commit waits for its bytes' cache line, which the reader has; so that is asked for early. */
 	if (link_room(link) > PREFETCH_AHEAD)
 		prefetch_for_write(link->tx_ring +
@@ -160,8 +172,8 @@ static void close_link(struct link *link)
 
 	link->state = LINK_DOWN;
 	if (shm->dispose)
-		shm->dispose(shm,
-			     (uint8_t *)least((uintptr_t)link->tx_ring, (uintptr_t)link->rx_ring) - SHM_HEADER_SIZE);
+		shm->dispose(shm, (char *)least((uintptr_t)shm->tx, (uintptr_t)shm->rx) -
+					  offsetof(struct shm_header, directions));
 }
 
 static const struct link_ops operations = {
@@ -180,6 +192,35 @@ static const struct link_ops operations = {
 	.fetch_notice = fetch_notice,
 	.arm = arm,
 };
+
+void shm_tuck_first_ring(struct shm_link *shm, void *memory, size_t offset, int side)
+{
+	if (side == 1) {
+		shm->link.rx_ring = (uint8_t *)memory + offset;
+		return;
+	}
+	shm->link.tx_ring = (uint8_t *)memory + offset;
+	shm->link.refresh_at = shm->rewind_after = (SHM_HEADER_SIZE - offset) / 2;
+}
+
+/* Word by word, since a waiter may still load one through its snapshot. */
+void shm_wipe(void *memory)
+{
+	struct shm_header *header = memory;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(header->directions); i++) {
+		struct shm_direction *direction = &header->directions[i];
+
+		store_relaxed(&direction->head, 0);
+		store_relaxed(&direction->origin, 0);
+		store_relaxed(&direction->tail, 0);
+		store_relaxed(&direction->reader_doorbells, 0);
+		store_relaxed(&direction->writer_doorbells, 0);
+		store_relaxed(&direction->ticket, 0);
+		for (size_t word = 0; word < SHM_NOTICE_WORDS; word++)
+			store_relaxed(&direction->notice[word], 0);
+	}
+}
 
 bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side)
 {
@@ -206,6 +247,7 @@ bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side
 			  .peer_futex = &rx->ticket },
 		.tx = tx,
 		.rx = rx,
+		.rewind_after = REWIND_AFTER,
 	};
 	return header->version == SHM_VERSION && header->window == window;
 }

@@ -39,6 +39,8 @@ enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, S
 struct shm_link {
 	struct link link;
 	struct shm_direction *tx, *rx;
+	uint64_t commits; /* in both directions */
+	uint32_t rewind_after, rewind_retry;
 	/* Called by `close`, with the memory. */
 	void (*dispose)(struct shm_link *shm, void *memory);
 };
@@ -50,6 +52,13 @@ static inline size_t shm_size(uint32_t window)
 
 /* Side 0 brings zeroed memory of shm_size(window) and formats it. False when side 1 finds another format. */
 bool shm_open_link(struct shm_link *shm, void *memory, uint32_t window, int side);
+
+/* Both sides, before any byte: has the first ring begin at this offset of the header page, which saves a page. */
+void shm_tuck_first_ring(struct shm_link *shm, void *memory, size_t offset, int side);
+/* Makes memory that both sides have let go of fit for shm_open_link again. */
+void shm_wipe(void *memory);
+/* Adds the doorbells of the peer's readers to those that are due, as a write would. */
+void shm_call_readers(struct link *link);
 
 static inline struct shm_link *shm_of(struct link *link)
 {

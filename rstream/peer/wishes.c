@@ -1,0 +1,197 @@
+#include "rstream/peer/wishes.h"
+
+#include "rstream/base/hidden.h"
+#include "rstream/base/shared.h"
+#include "rstream/peer/peer.h"
+
+_Static_assert(sizeof(struct wish_table) <= MAILBOX_LARGEST, "it is mapped as a mailbox is");
+
+_Atomic uint64_t wish_peers;
+
+/* Filled before its bit is set. The lists are for loads alone: a store needs the peer's lock and its own pointer. */
+static struct {
+	struct peer *_Atomic peer;
+	const struct wish_list *_Atomic ours, *_Atomic theirs;
+} places[WISH_PEERS];
+
+bool wishes_are_allowed(void)
+{
+	return !settings.upgrade_after_named && !settings.upgrade_wait && !settings.require &&
+	       settings.transport_count && settings.transports[0].path == PATH_SHM;
+}
+
+/* Who holds a socket in another network namespace takes a proof, which only the service thread can give. */
+static bool may_have_table(const struct peer *peer)
+{
+	return wishes_are_allowed() && peer->mailbox && !peer->met && !peer->wishes && wish_peers != UINT64_MAX;
+}
+
+void wishes_take(struct peer *peer, int fd)
+{
+	struct wish_table *table = fd >= 0 && may_have_table(peer) ? shared_map(fd, sizeof *table) : NULL;
+
+	if (!table)
+		return;
+
+	unsigned index = __builtin_ctzll(~wish_peers);
+
+	lock(&peer->lock);
+	peer->wishes = table;
+	peer->wish_index = index;
+	unlock(&peer->lock);
+	places[index].peer = peer;
+	places[index].ours = &table->lists[peer->side];
+	places[index].theirs = &table->lists[!peer->side];
+	wish_peers |= UINT64_C(1) << index;
+}
+
+void wishes_create(struct peer *peer)
+{
+	if (peer->side != 1 || !(peer->features & FEATURE_WISHES) || !may_have_table(peer))
+		return;
+
+	int fd = shared_create("fabsock-wishes", sizeof(struct wish_table));
+
+	if (fd >= 0 && peer_send_with(peer, &(struct message){ .type = MESSAGE_WISHES }, fd))
+		wishes_take(peer, fd);
+	hidden_close(&fd);
+}
+
+void wishes_close(struct peer *peer)
+{
+	check_held(&peer->lock);
+	if (!peer->wishes)
+		return;
+	wish_peers &= ~(UINT64_C(1) << peer->wish_index);
+	shared_unmap(peer->wishes);
+	peer->wishes = NULL;
+}
+
+void wishes_forget(void)
+{
+	wish_peers = 0;
+}
+
+/* Linux gives connections even ports first. */
+static unsigned entry_index(uint32_t ports)
+{
+	return ((ports & UINT16_MAX) / 2 + ports % 2 * (WISH_ENTRIES / 2) + (ports >> 16)) % WISH_ENTRIES;
+}
+
+static uint64_t entry_of(uint32_t ports, uint32_t state)
+{
+	return (uint64_t)state << 32 | ports;
+}
+
+static bool replace(struct wish_list *list, uint32_t ports, uint64_t expected, uint64_t entry)
+{
+	return atomic_compare_exchange_strong(&list->entries[entry_index(ports)], &expected, entry);
+}
+
+/* The peer that has this place now, locked, or NULL. */
+static struct peer *lock_place(unsigned index)
+{
+	struct peer *peer = places[index].peer;
+
+	lock(&peer->lock);
+	if (peer->wishes && peer->wish_index == index)
+		return peer;
+	unlock(&peer->lock);
+	return NULL;
+}
+
+static bool post(unsigned index, uint32_t ports)
+{
+	struct peer *peer = places[index].ours->entries[entry_index(ports)] ? NULL : lock_place(index);
+
+	if (!peer)
+		return false;
+
+	struct wish_list *list = &peer->wishes->lists[peer->side];
+	bool posted = replace(list, ports, 0, entry_of(ports, WISH_OPEN));
+
+	list->count += posted;
+	unlock(&peer->lock);
+	return posted;
+}
+
+uint64_t wishes_post(uint64_t peers, uint32_t ports)
+{
+	uint64_t posted = 0;
+
+	for (; peers; peers &= peers - 1)
+		if (post(__builtin_ctzll(peers), ports))
+			posted |= peers & -peers;
+	return posted;
+}
+
+uint64_t wishes_settled(uint64_t peers, uint32_t ports)
+{
+	uint64_t settled = 0;
+
+	for (; peers; peers &= peers - 1)
+		if (places[__builtin_ctzll(peers)].ours->entries[entry_index(ports)] != entry_of(ports, WISH_OPEN))
+			settled |= peers & -peers;
+	return settled;
+}
+
+struct peer *wishes_clear(unsigned index, uint32_t ports, uint32_t *spare)
+{
+	struct peer *peer = lock_place(index);
+
+	if (!peer)
+		return NULL;
+
+	struct wish_list *list = &peer->wishes->lists[peer->side];
+	_Atomic uint64_t *entry = &list->entries[entry_index(ports)];
+	uint32_t state = (uint32_t)*entry == ports ? atomic_exchange(entry, 0) >> 32 : 0;
+	bool answered = state >= WISH_ANSWERED && peer_hold(peer);
+
+	list->count -= state != 0;
+	unlock(&peer->lock);
+	*spare = state - WISH_ANSWERED;
+	return answered ? peer : NULL;
+}
+
+bool wishes_are_waiting(void)
+{
+	for (uint64_t peers = wish_peers; peers; peers &= peers - 1)
+		if (places[__builtin_ctzll(peers)].theirs->count)
+			return true;
+	return false;
+}
+
+int wishes_find(uint32_t ports)
+{
+	for (uint64_t peers = wish_peers; peers; peers &= peers - 1)
+		if (places[__builtin_ctzll(peers)].theirs->entries[entry_index(ports)] == entry_of(ports, WISH_OPEN))
+			return __builtin_ctzll(peers);
+	return -1;
+}
+
+struct peer *wishes_hold_peer(unsigned index)
+{
+	struct peer *peer = lock_place(index);
+
+	if (!peer)
+		return NULL;
+
+	bool held = peer_hold(peer);
+
+	unlock(&peer->lock);
+	return held ? peer : NULL;
+}
+
+bool wishes_answer(struct peer *peer, uint32_t ports, uint32_t spare)
+{
+	check_held(&peer->lock);
+	return peer->wishes && replace(&peer->wishes->lists[!peer->side], ports, entry_of(ports, WISH_OPEN),
+				       entry_of(ports, WISH_ANSWERED + spare));
+}
+
+bool wishes_revoke(struct peer *peer, uint32_t ports, uint32_t spare)
+{
+	check_held(&peer->lock);
+	return peer->wishes && replace(&peer->wishes->lists[!peer->side], ports, entry_of(ports, WISH_ANSWERED + spare),
+				       entry_of(ports, WISH_REVOKED));
+}

@@ -1,0 +1,60 @@
+/*
+ * A table that two processes on one host share, in which the end that connected wishes for a link and the end that
+ * accepted answers with a spare one (spares.h). No message is sent, and no thread woken. docs/formats/shm.md has the
+ * layout. An entry proves nothing: each end checks for itself who holds the other socket.
+ */
+#pragma once
+
+#include "rstream/base/common.h"
+
+struct peer;
+
+enum { WISH_ENTRIES = 2048, WISH_PEERS = 64 };
+
+/* The top half of an entry, above the ports. From WISH_ANSWERED on it counts the number of a spare. */
+enum { WISH_OPEN = 1, WISH_REVOKED, WISH_ANSWERED };
+
+/* The wishes of one side. Only that side fills or clears an entry. */
+struct wish_list {
+	_Alignas(128) _Atomic uint32_t count;
+	_Atomic uint32_t is_full; /* that side can map no more spares */
+	_Alignas(128) _Atomic uint64_t entries[WISH_ENTRIES];
+};
+
+struct wish_table {
+	struct wish_list lists[2];
+};
+
+/* The peers that have a table, as bits. A table that has gone can still be loaded from, and shows zeros. */
+extern _Atomic uint64_t wish_peers;
+
+static inline uint32_t wish_ports(uint16_t connecting, uint16_t accepting)
+{
+	return (uint32_t)accepting << 16 | connecting;
+}
+
+/* Whether the settings leave it to us when a stream moves, and prefer shared memory. */
+bool wishes_are_allowed(void);
+
+/* Service thread only. A table that cannot be had is done without. */
+void wishes_create(struct peer *peer);
+void wishes_take(struct peer *peer, int fd);
+/* With the peer's lock. */
+void wishes_close(struct peer *peer);
+void wishes_forget(void);
+
+/* The end that connected. Posts the wish with those of `peers` that have room, and returns them. */
+uint64_t wishes_post(uint64_t peers, uint32_t ports);
+/* No lock: those of `peers` where the wish is no longer open. */
+uint64_t wishes_settled(uint64_t peers, uint32_t ports);
+/* Clears the wish at one peer. If it had an answer, returns the peer with a hold; the spare is then ours to return. */
+struct peer *wishes_clear(unsigned index, uint32_t ports, uint32_t *spare);
+
+/* The end that accepted. No lock: whether any peer wishes for anything, and the first that wishes for this, or -1. */
+bool wishes_are_waiting(void);
+int wishes_find(uint32_t ports);
+/* The peer with a hold, or NULL. */
+struct peer *wishes_hold_peer(unsigned index);
+/* These two with the peer's lock. They are false when the peer was first to clear the entry. */
+bool wishes_answer(struct peer *peer, uint32_t ports, uint32_t spare);
+bool wishes_revoke(struct peer *peer, uint32_t ports, uint32_t spare);

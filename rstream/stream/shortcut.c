@@ -1,0 +1,463 @@
+#include "rstream/stream/shortcut.h"
+
+#include <errno.h>
+
+#include "rstream/base/clock.h"
+#include "rstream/base/guard.h"
+#include "rstream/base/log.h"
+#include "rstream/link/transport.h"
+#include "rstream/peer/local.h"
+#include "rstream/stream/actions.h"
+#include "rstream/stream/enrolment.h"
+#include "rstream/stream/histories.h"
+#include "rstream/wait/service.h"
+
+/* A stream that has found no shortcut in so many calls is left to the search. */
+enum { LOOKING_CALLS = 256, MOST_FORCED_LOOKS = 16 };
+
+static const uint64_t ANSWER_PATIENCE = 5 * SECOND;
+
+/* Some service of this process is busy, so a new stream may have something to do at once. */
+static _Atomic bool any_eager;
+
+enum next_step { STEP_NONE, STEP_SEARCH, STEP_ENGAGE };
+
+void shortcut_init(struct stream *stream)
+{
+	store_relaxed(&stream->shortcut.look_at, wishes_are_allowed() ? 1 : NEVER);
+	store_relaxed(&stream->shortcut.last_look, LOOKING_CALLS);
+}
+
+static uint32_t ports_of(const struct stream *stream)
+{
+	const struct tuple *tuple = &stream->anchor.tuple;
+
+	return stream->anchor.connector ? wish_ports(tuple->local_port, tuple->peer_port)
+					: wish_ports(tuple->peer_port, tuple->local_port);
+}
+
+static struct history *lock_history(const struct stream *stream)
+{
+	return histories_lock(&stream->anchor.tuple, stream->anchor.connector);
+}
+
+static void decline(struct peer *peer, uint64_t lender, enum reason reason)
+{
+	if (lender)
+		peer_send(peer,
+			  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = lender, .bytes = { 0 } });
+}
+
+/* Returns the spare that it was answered with, and a hold on its peer; or NULL. */
+static struct spare_link *clear_wish(struct stream *stream, unsigned index, uint64_t *lender)
+{
+	uint32_t number;
+	struct peer *peer = wishes_clear(index, ports_of(stream), &number);
+	struct spare_link *spare = peer ? spares_borrow(peer, number, lender) : NULL;
+
+	stream->shortcut.wished &= ~(UINT64_C(1) << index);
+	if (peer && !spare) {
+		decline(peer, *lender, REASON_MEMORY);
+		peer_release(peer);
+	}
+	return spare;
+}
+
+static void refuse(struct spare_link *spare, uint64_t lender, enum reason reason)
+{
+	struct peer *peer = spare->peer;
+
+	transport_close(&spare->shm.link);
+	decline(peer, lender, reason);
+	peer_release(peer);
+}
+
+void shortcut_withdraw(struct stream *stream, enum reason reason)
+{
+	while (stream->shortcut.wished) {
+		uint64_t lender;
+		struct spare_link *spare = clear_wish(stream, __builtin_ctzll(stream->shortcut.wished), &lender);
+
+		if (spare)
+			refuse(spare, lender, reason);
+	}
+}
+
+static void stop_looking(struct stream *stream)
+{
+	store_relaxed(&stream->shortcut.look_at, NEVER);
+	shortcut_withdraw(stream, stream->closed ? REASON_CLOSED : REASON_PEER_LEFT);
+}
+
+/* The inode of the connection's other socket if this peer may speak for it, or 0. */
+static uint64_t vouch_for(const struct stream *stream, const struct peer *peer)
+{
+	uint32_t uid;
+	uint64_t inode;
+
+	if (!local_ask_kernel(&stream->anchor.tuple, &uid, &inode))
+		return 0;
+	return local_may_speak(peer->who.uid, uid) ? inode : 0;
+}
+
+static bool fits(const struct stream *stream, uint32_t window)
+{
+	return window <= local_window() && window <= (stream->policy.largest_window ?: LINK_WINDOW) &&
+	       window <= anchor_fitting_window(stream->anchor.fd);
+}
+
+static enum reason engage(struct stream *stream, struct spare_link *spare)
+{
+	struct attachment *attachment = &stream->attachment;
+	bool is_new = !stream->enrolled;
+
+	stream->unwatched = is_new;
+
+	enum reason why = stream_engage(stream, spare->peer, &spare->shm.link, 0);
+
+	if (why) {
+		stream->unwatched = false;
+		return why;
+	}
+	if (is_new)
+		enrolment_add_unwatched(stream);
+	if (!stream->search.discovery.listed)
+		stream->search.discovery.local = true;
+	attachment->label = spare->label;
+	attachment->their_flags = &spare->shm.rx->notice[SHM_NOTICE_FLAGS];
+	spare->label->unwatched[stream->anchor.connector] = is_new;
+	spare->label->handles[stream->anchor.connector] = attachment->handle;
+	stream->shortcut.taken = true;
+	stream->shortcut.forced_looks = 0;
+	store_relaxed(&stream->busy_at, NEVER);
+	stream_explain(stream, REASON_UPGRADING);
+	log_trace(&stream->anchor.tuple, "takes spare link %u", spare->number);
+	stop_looking(stream);
+	history_add_shortcut(lock_history(stream));
+	histories_unlock();
+	return REASON_NONE;
+}
+
+static void greet(struct stream *stream)
+{
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
+}
+
+static enum reason obstacle_to_answer(struct stream *stream, const struct spare_link *spare)
+{
+	if (!stream_may_upgrade(stream))
+		return REASON_PEER_LEFT;
+
+	uint64_t inode = vouch_for(stream, spare->peer);
+
+	if (!inode || spare->label->inodes[0] != inode || spare->label->inodes[1] != stream->anchor.inode)
+		return REASON_STRANGER;
+	return peer_is_clear(spare->peer) && fits(stream, spare->window) ? REASON_NONE : REASON_PEER_LEFT;
+}
+
+static void take_answer(struct stream *stream, unsigned index)
+{
+	uint64_t lender;
+	struct spare_link *spare = clear_wish(stream, index, &lender);
+
+	if (!spare)
+		return;
+
+	struct peer *peer = spare->peer;
+	enum reason why = obstacle_to_answer(stream, spare) ?: engage(stream, spare);
+
+	if (why) {
+		refuse(spare, lender, why);
+		stop_looking(stream);
+		return;
+	}
+	stream->attachment.peer_handle = lender;
+	greet(stream);
+	peer_release(peer);
+}
+
+/* False when the stream should not try again. */
+static bool answer(struct stream *stream, struct peer *peer)
+{
+	if (!peer_is_clear(peer))
+		return true;
+	if (!stream_may_upgrade(stream) || !fits(stream, local_window()))
+		return false;
+
+	uint64_t inode = vouch_for(stream, peer);
+	struct spare_link *spare = inode ? spares_lend(peer, local_window()) : NULL;
+
+	if (!spare)
+		return inode;
+	spare->label->inodes[0] = stream->anchor.inode;
+	spare->label->inodes[1] = inode;
+	if (engage(stream, spare)) {
+		transport_close(&spare->shm.link);
+		return false;
+	}
+	/* Our notice is there first, so the peer can start as it engages. */
+	greet(stream);
+	if (stream_is_engaged(stream) && !spares_answer(spare, ports_of(stream)))
+		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
+	return true;
+}
+
+static void engage_with_peer(struct stream *stream)
+{
+	if (stream->anchor.connector) {
+		uint64_t settled = wishes_settled(stream->shortcut.wished, ports_of(stream));
+
+		for (; settled && stream->shortcut.wished; settled &= settled - 1)
+			take_answer(stream, __builtin_ctzll(settled));
+		return;
+	}
+
+	int index = wishes_find(ports_of(stream));
+	struct peer *peer = index < 0 ? NULL : wishes_hold_peer(index);
+
+	if (!peer)
+		return;
+	if (!answer(stream, peer))
+		stop_looking(stream);
+	peer_release(peer);
+}
+
+static bool is_on_this_host(const struct tuple *tuple)
+{
+	return IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local) || tuple_is_loopback(tuple);
+}
+
+static uint64_t next_count(const struct shortcut *shortcut)
+{
+	return most(2 * shortcut->counted, EAGERNESS_FIRST_COUNT);
+}
+
+static void consult_history(struct stream *stream, uint64_t heat)
+{
+	struct shortcut *shortcut = &stream->shortcut;
+	uint64_t now = clock_now();
+	struct history *history = lock_history(stream);
+
+	if (heat >= next_count(shortcut)) {
+		history_add_calls(history, heat - shortcut->counted, now);
+		shortcut->counted = heat;
+	}
+	shortcut->when = eagerness_of(history, ports_of(stream), now);
+	histories_unlock();
+	if (shortcut->when.wish != EAGERNESS_NEVER && !load_relaxed(&any_eager))
+		any_eager = true;
+}
+
+static bool identify(struct stream *stream)
+{
+	struct tuple *tuple = &stream->anchor.tuple;
+
+	if (!stream->shortcut.identified)
+		stream->shortcut.identified =
+			anchor_identify(stream->anchor.fd, tuple) && is_on_this_host(tuple) && !settings_exclude(tuple);
+	return stream->shortcut.identified;
+}
+
+static bool is_backing_off(const struct stream *stream)
+{
+	return stream->policy.retry_at && clock_now() < stream->policy.retry_at;
+}
+
+static bool has_partner(struct stream *stream, uint64_t heat)
+{
+	struct shortcut *shortcut = &stream->shortcut;
+
+	if (!stream->anchor.connector)
+		return (heat >= shortcut->when.answer || shortcut->forced_looks) && wishes_find(ports_of(stream)) >= 0;
+	if (heat >= shortcut->when.wish || shortcut->taken || shortcut->forced_looks)
+		shortcut->wished |= wishes_post(wish_peers & ~shortcut->wished, ports_of(stream));
+	return wishes_settled(shortcut->wished, ports_of(stream));
+}
+
+static enum next_step decide(struct stream *stream)
+{
+	struct shortcut *shortcut = &stream->shortcut;
+	uint64_t heat = load_relaxed(&stream->heat);
+
+	if (stream_is_engaged(stream) || stream->policy.pin || heat > shortcut->last_look || !identify(stream)) {
+		stop_looking(stream);
+		return STEP_NONE;
+	}
+	consult_history(stream, heat);
+	if (is_backing_off(stream))
+		return STEP_NONE;
+	if (has_partner(stream, heat))
+		return STEP_ENGAGE;
+	if (heat < shortcut->when.search || shortcut->searched || stream->phase != PHASE_COLD)
+		return STEP_NONE;
+	shortcut->searched = true;
+	history_add_search(lock_history(stream));
+	histories_unlock();
+	return STEP_SEARCH;
+}
+
+static enum next_step lock_and_decide(struct stream *stream, uint64_t kernel_calls)
+{
+	lock(&stream->lock);
+	enum next_step step = stream_is_same_socket(stream, kernel_calls) ? decide(stream) : STEP_NONE;
+
+	unlock(&stream->lock);
+	return step;
+}
+
+static void acquire_and_engage(struct stream *stream, uint64_t kernel_calls)
+{
+	bool acquired = !service_acquire();
+
+	lock(&stream->lock);
+	if (stream_is_same_socket(stream, kernel_calls) && !stream_is_engaged(stream)) {
+		if (acquired && !stream->policy.pin)
+			engage_with_peer(stream);
+		else
+			stop_looking(stream);
+	}
+	stream_unlock(stream);
+	if (acquired)
+		service_release();
+}
+
+/* With no lock. A stream of few calls costs nothing while no service is busy and no peer wishes. */
+static bool has_nothing_to_do(const struct stream *stream)
+{
+	return load_relaxed(&stream->heat) < EAGERNESS_FIRST_COUNT && !load_relaxed(&any_eager) &&
+	       (stream->anchor.connector || !wishes_are_waiting());
+}
+
+void shortcut_look(struct stream *stream, uint64_t kernel_calls)
+{
+	if (has_nothing_to_do(stream))
+		return;
+
+	int saved = errno;
+
+	guard_enter();
+	enum next_step step = lock_and_decide(stream, kernel_calls);
+
+	if (step == STEP_ENGAGE)
+		acquire_and_engage(stream, kernel_calls);
+	guard_leave();
+	errno = saved;
+	if (step == STEP_SEARCH && !stream->shortcut.forced_looks)
+		stream_become_busy(stream, kernel_calls);
+}
+
+bool shortcut_force(struct stream *stream, uint64_t kernel_calls)
+{
+	struct shortcut *shortcut = &stream->shortcut;
+
+	guard_enter();
+	lock(&stream->lock);
+	bool forced = stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && wish_peers &&
+		      !stream->policy.pin && identify(stream) && shortcut->forced_looks < MOST_FORCED_LOOKS;
+
+	shortcut->forced_looks = forced ? shortcut->forced_looks + 1 : 0;
+	if (forced) {
+		any_eager = true;
+		shortcut->look_at = 0;
+		shortcut->last_look = stream->heat + LOOKING_CALLS;
+		stream_explain(stream, REASON_UPGRADING);
+	}
+	unlock(&stream->lock);
+	guard_leave();
+	if (forced)
+		shortcut_look(stream, kernel_calls);
+	return forced;
+}
+
+void shortcut_renew(struct stream *stream)
+{
+	if (!stream->shortcut.identified)
+		return;
+	store_relaxed(&stream->shortcut.look_at, stream->heat + EAGERNESS_FIRST_COUNT);
+	store_relaxed(&stream->shortcut.last_look, stream->heat + LOOKING_CALLS);
+}
+
+static uint64_t calls_on_link(const struct stream *stream)
+{
+	return stream->link && stream->link->ops->shared_offsets ? shm_of(stream->link)->commits : 0;
+}
+
+void shortcut_leave_link(struct stream *stream)
+{
+	stream->shortcut.link_calls += calls_on_link(stream);
+	stream->attachment.label = NULL;
+}
+
+void shortcut_close(struct stream *stream)
+{
+	struct shortcut *shortcut = &stream->shortcut;
+
+	if (!shortcut->identified)
+		return;
+	stop_looking(stream);
+
+	uint64_t on_link = shortcut->link_calls + calls_on_link(stream), calls = stream->heat + on_link;
+	struct history *history = lock_history(stream);
+
+	if (calls >= EAGERNESS_FIRST_COUNT)
+		history_add_calls(history, calls - shortcut->counted, clock_now());
+	history_add_life(history, calls, on_link, shortcut->taken);
+	histories_unlock();
+}
+
+void shortcut_find_handle(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	if (attachment->label && !attachment->peer_handle)
+		attachment->peer_handle = attachment->label->handles[1];
+}
+
+/* Whether this end can do without an answer, and has left nothing in the anchor for the peer to sort out. */
+static bool is_routine(const struct epoch *epoch)
+{
+	if (!(epoch->mine.flags & ~(NOTICE_READY | NOTICE_STARTED)))
+		return true;
+	return epoch->closing == CLOSING_ORDERLY && epoch->tx == TX_REPLAYED && epoch->rx == RX_DONE &&
+	       epoch->mine.from == epoch->mine.to && !epoch_is_broken(epoch);
+}
+
+/* The notice is stored before `unwatched` is loaded; the peer clears that before it looks at the notice. */
+bool shortcut_tell(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	shortcut_find_handle(stream);
+	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->epoch) ||
+	    !attachment->label->unwatched[!stream->anchor.connector])
+		return false;
+	shm_call_readers(stream->link);
+	stream_ring_peer(stream);
+	return true;
+}
+
+void shortcut_note_watched(struct stream *stream)
+{
+	if (stream->attachment.label)
+		stream->attachment.label->unwatched[stream->anchor.connector] = false;
+}
+
+uint64_t shortcut_attend(struct stream *stream, uint64_t now)
+{
+	uint64_t deadline = stream->timers.began + ANSWER_PATIENCE;
+
+	shortcut_find_handle(stream);
+	if (!stream->attachment.label || stream->attachment.peer_handle)
+		return NEVER;
+	/* Whoever has ended the connection knew nothing of the wish, and the end must not wait for it. */
+	if (now < deadline && !stream->timers.suspect_since)
+		return deadline;
+	stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
+	return NEVER;
+}
+
+void shortcut_forget(void)
+{
+	any_eager = false;
+	histories_forget();
+}

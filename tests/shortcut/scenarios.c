@@ -1,0 +1,373 @@
+/* Short connections and pools between two processes with default settings. Runs the scenario that it is given. */
+#include <inttypes.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "rstream/peer/wishes.h"
+#include "tests/rig/rig.h"
+
+enum { MESSAGE = 64, LIFE = 20, IN_A_ROW = 20, POOL = 100, NOBODY = 12345 };
+/* The first byte of a request. The server echoes each, but leaves that to an heir where it makes one. */
+enum { ECHO, FORK, EXEC, DIE };
+
+static const uint64_t PATIENCE = 30 * SECOND;
+
+static uint16_t port;
+static pid_t server;
+
+static bool read_message(int fd, uint8_t *bytes)
+{
+	return MUST(recv(fd, bytes, MESSAGE, MSG_WAITALL)) == MESSAGE;
+}
+
+static _Noreturn void be_heir(int fd, uint8_t *bytes)
+{
+	CHECK(write(fd, bytes, MESSAGE) == MESSAGE);
+	if (bytes[0] == EXEC) {
+		MUST(dup2(fd, STDIN_FILENO));
+		MUST(dup2(fd, STDOUT_FILENO));
+		unsetenv("LD_PRELOAD");
+		MUST(execlp("cat", "cat", NULL));
+	}
+	while (read_message(fd, bytes))
+		CHECK(write(fd, bytes, MESSAGE) == MESSAGE);
+	_exit(0);
+}
+
+static bool serve_request(int fd)
+{
+	uint8_t bytes[MESSAGE];
+
+	if (!read_message(fd, bytes))
+		return false;
+	if (bytes[0] == FORK || bytes[0] == EXEC) {
+		if (!fork_tied())
+			be_heir(fd, bytes);
+		return false;
+	}
+	CHECK(write(fd, bytes, MESSAGE) == MESSAGE);
+	if (bytes[0] == DIE)
+		raise(SIGKILL);
+	return true;
+}
+
+static _Noreturn void serve(int listener)
+{
+	struct epoll_event event = { EPOLLIN, { .fd = listener } };
+	int set = MUST(epoll_create1(EPOLL_CLOEXEC));
+
+	signal(SIGCHLD, SIG_IGN);
+	MUST(epoll_ctl(set, EPOLL_CTL_ADD, listener, &event));
+	while (MUST(epoll_wait(set, &event, 1, -1))) {
+		if (event.data.fd == listener) {
+			event.data.fd = answer(listener);
+			MUST(epoll_ctl(set, EPOLL_CTL_ADD, event.data.fd, &event));
+		} else if (!serve_request(event.data.fd)) {
+			MUST(epoll_ctl(set, EPOLL_CTL_DEL, event.data.fd, NULL));
+			close(event.data.fd);
+		}
+	}
+	_exit(1);
+}
+
+static void start_server(void)
+{
+	int listener = listen_on(FAMILY_IPV4, &port);
+
+	if (!(server = fork_tied()))
+		serve(listener);
+	close(listener);
+}
+
+/* Whether both ways bypassed the kernel. */
+static bool trip(int fd, uint8_t order)
+{
+	static uint64_t serial;
+	uint64_t before = kernel_sent(fd) + kernel_received(fd);
+	uint8_t request[MESSAGE], reply[MESSAGE];
+
+	memcpy(request, pattern_at(serial++), MESSAGE);
+	request[0] = order;
+	CHECK(write(fd, request, MESSAGE) == MESSAGE);
+	CHECK(read_message(fd, reply) && !memcmp(request, reply, MESSAGE));
+	return kernel_sent(fd) + kernel_received(fd) == before;
+}
+
+static unsigned trips(int fd, unsigned count)
+{
+	unsigned fast = 0;
+
+	while (count--)
+		fast += trip(fd, ECHO);
+	return fast;
+}
+
+static unsigned live(unsigned life)
+{
+	int fd = dial(FAMILY_IPV4, port);
+	unsigned fast = trips(fd, life);
+
+	close(fd);
+	return fast;
+}
+
+static void get_acquainted(void)
+{
+	uint64_t deadline = clock_now() + PATIENCE;
+
+	for (unsigned streak = 0; streak < IN_A_ROW; streak = live(LIFE) >= LIFE - 3 ? streak + 1 : 0)
+		CHECK(clock_left(deadline));
+}
+
+/* How many mappings this process has of that name, and the highest of their inodes. */
+struct mappings {
+	unsigned count;
+	uint64_t newest;
+	void *start; /* of one of the newest */
+};
+
+static struct mappings mappings_of(const char *name)
+{
+	struct mappings found = { 0 };
+	FILE *file = fopen("/proc/self/maps", "r");
+	uint64_t offset, inode;
+	char line[512];
+	void *start;
+
+	CHECK(file);
+	while (fgets(line, sizeof line, file)) {
+		if (!strstr(line, name) ||
+		    sscanf(line, "%p-%*x %*s %" SCNx64 " %*s %" SCNu64, &start, &offset, &inode) != 3 || offset)
+			continue;
+		found.count++;
+		if (inode > found.newest)
+			found = (struct mappings){ found.count, inode, start };
+	}
+	fclose(file);
+	return found;
+}
+
+static void links_are_reused_and_then_dropped(void)
+{
+	unsigned fast = 0, made = 0;
+
+	get_acquainted();
+	for (uint64_t i = 0, newest = 0; i < 200; i++) {
+		uint64_t before = newest;
+
+		fast += live(LIFE);
+		newest = mappings_of("fabsock-rings").newest;
+		made += newest > before;
+	}
+	CHECK(fast > 200 * LIFE / 2 && made < 50);
+
+	int burst[POOL];
+
+	for (int i = 0; i < POOL; i++)
+		trips(burst[i] = dial(FAMILY_IPV4, port), LIFE);
+	CHECK(mappings_of("fabsock-rings").count > POOL / 2);
+	for (int i = 1; i < POOL; i++)
+		close(burst[i]);
+	for (uint64_t deadline = clock_now() + PATIENCE; mappings_of("fabsock-rings").count > 1; trips(burst[0], 1)) {
+		CHECK(clock_left(deadline));
+		pause_for(50 * MILLISECOND);
+	}
+	close(burst[0]);
+}
+
+static void stay_cold(unsigned life)
+{
+	char path[32];
+
+	snprintf(path, sizeof path, "/proc/%d/task", server);
+	for (int i = 0; i < 500; i++)
+		CHECK(!live(life) && count_entries("/proc/self/task") == 1 && count_entries(path) == 1);
+}
+
+static void single_requests_stay_cold(void)
+{
+	stay_cold(1);
+}
+
+static void short_lives_stay_cold(void)
+{
+	stay_cold(LIFE);
+}
+
+/* No stream makes the 128 calls that would make it busy by itself. */
+static void quiet_pool_moves(void)
+{
+	unsigned fast = 0;
+	int fds[POOL];
+
+	for (int i = 0; i < POOL; i++)
+		fds[i] = dial(FAMILY_IPV4, port);
+	for (int round = 0; round < 60 && fast < POOL; round++) {
+		pause_for(50 * MILLISECOND);
+		fast = 0;
+		for (int i = 0; i < POOL; i++)
+			fast += trip(fds[i], ECHO);
+	}
+	CHECK(fast == POOL);
+}
+
+static void server_hands_streams_on(void)
+{
+	for (int i = 0; i < 12; i++) {
+		get_acquainted();
+
+		int fd = dial(FAMILY_IPV4, port);
+
+		trips(fd, i / 2);
+		trip(fd, i % 2 ? FORK : EXEC);
+		trips(fd, LIFE);
+		MUST(shutdown(fd, SHUT_WR));
+		CHECK(read(fd, &(char){ 0 }, 1) == 0);
+		close(fd);
+	}
+}
+
+/* The wish is the parent's, which never looks at the answer. */
+static void client_hands_streams_on(void)
+{
+	for (int i = 0; i < 8; i++) {
+		get_acquainted();
+
+		uint8_t bytes[MESSAGE] = { ECHO };
+		int fd = dial(FAMILY_IPV4, port);
+
+		CHECK(write(fd, bytes, MESSAGE) == MESSAGE);
+
+		pid_t heir = fork_tied();
+
+		if (!heir) {
+			CHECK(read_message(fd, bytes));
+			trips(fd, i);
+			MUST(shutdown(fd, SHUT_WR));
+			_exit(read(fd, bytes, 1) != 0);
+		}
+		CHECK(reap(heir) == 0);
+		close(fd);
+	}
+}
+
+static void server_dies(void)
+{
+	for (int i = 0; i < 4; i++) {
+		get_acquainted();
+
+		int fd = dial(FAMILY_IPV4, port);
+
+		trips(fd, i);
+		trip(fd, DIE);
+		CHECK(read(fd, &(char){ 0 }, 1) == 0);
+		close(fd);
+		reap(server);
+		start_server();
+	}
+}
+
+/* A peer of another user forges a wish for a connection that is not its own. */
+struct forgery {
+	_Atomic uint32_t asked, done, ports;
+};
+
+static uint16_t local_port_of(int fd)
+{
+	struct sockaddr_in address = { 0 };
+
+	MUST(getsockname(fd, (struct sockaddr *)&address, &(socklen_t){ sizeof address }));
+	return ntohs(address.sin_port);
+}
+
+/* Both lists and every entry, so that it needs to know neither its side nor the hash. */
+static void fill_table(struct wish_table *table, uint64_t entry)
+{
+	for (int side = 0; side < 2; side++) {
+		table->lists[side].count = entry != 0;
+		for (int i = 0; i < WISH_ENTRIES; i++)
+			table->lists[side].entries[i] = entry;
+	}
+}
+
+static bool has_answer(const struct wish_table *table)
+{
+	for (int i = 0; i < 2 * WISH_ENTRIES; i++)
+		if (table->lists[i % 2].entries[i / 2] >> 32 != WISH_OPEN)
+			return true;
+	return false;
+}
+
+static _Noreturn void forge_wish(struct forgery *forgery)
+{
+	MUST(setresuid(NOBODY, NOBODY, NOBODY));
+	get_acquainted();
+
+	int kept = dial(FAMILY_IPV4, port);
+
+	while (!trip(kept, ECHO))
+		continue;
+	word_set(&forgery->done, 1);
+	CHECK(word_await(&forgery->asked, 1, clock_now() + PATIENCE));
+
+	struct wish_table *table = mappings_of("fabsock-wishes").start;
+
+	CHECK(table);
+	fill_table(table, (uint64_t)WISH_OPEN << 32 | forgery->ports);
+	word_set(&forgery->done, 2);
+	CHECK(word_await(&forgery->asked, 2, clock_now() + PATIENCE));
+	_exit(has_answer(table));
+}
+
+static void stranger_gets_no_answer(void)
+{
+	struct forgery *forgery = shared_new(sizeof *forgery, NULL);
+	pid_t stranger = fork_tied();
+
+	if (!stranger)
+		forge_wish(forgery);
+	CHECK(word_await(&forgery->done, 1, clock_now() + PATIENCE));
+
+	int fd = dial(FAMILY_IPV4, port);
+
+	forgery->ports = wish_ports(local_port_of(fd), port);
+	word_set(&forgery->asked, 1);
+	CHECK(word_await(&forgery->done, 2, clock_now() + PATIENCE));
+	CHECK(!trips(fd, 6));
+	word_set(&forgery->asked, 2);
+	CHECK(reap(stranger) == 0);
+}
+
+int main(int count, char **arguments)
+{
+	static const struct {
+		const char *name;
+		void (*run)(void);
+	} scenarios[] = {
+		{ "reuse", links_are_reused_and_then_dropped },
+		{ "single", single_requests_stay_cold },
+		{ "cold", short_lives_stay_cold },
+		{ "pool", quiet_pool_moves },
+		{ "server-heirs", server_hands_streams_on },
+		{ "client-heirs", client_hands_streams_on },
+		{ "death", server_dies },
+		{ "forged-wish", stranger_gets_no_answer },
+	};
+
+	isolate_network();
+	for (size_t i = 0; count == 2 && i < ARRAY_LENGTH(scenarios); i++) {
+		if (strcmp(arguments[1], scenarios[i].name) != 0)
+			continue;
+		start_server();
+		scenarios[i].run();
+		kill(server, SIGKILL);
+		return 0;
+	}
+	fail("usage: scenarios NAME");
+}
