@@ -11,6 +11,8 @@ enum { EXIT_USAGE = 2 };
 /* argv[0] is the part's name. Each returns the exit status. */
 int run_main(int argc, char **argv);
 int status_main(int argc, char **argv);
+int metrics_main(int argc, char **argv);
+int switch_main(int argc, char **argv);
 int doctor_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
 

@@ -24,19 +24,22 @@
 #include "rstream/peer/remote/key.h"
 #include "rstream/peer/remote/route.h"
 #include "tools/command.h"
+#include "tools/doctor.h"
 #include "tools/doctor_meet.h"
+#include "tools/process.h"
 #include "tools/tcp_table.h"
+#include "tools/text.h"
 
 enum { USUAL_WMEM_MAX = 212992, USUAL_DESCRIPTORS = 1024, AMPLE_MEMLOCK = 64 << 20 };
-/* A NOTE is worth knowing, but stands in the way of nothing that was asked about. */
-enum verdict { OK, NOTE, PROBLEM };
 
-static const char usage[] = "Usage: fabsock doctor [HOST]\n"
+static const char usage[] = "Usage: fabsock doctor [HOST | --pid PID]\n"
 			    "\n"
 			    "Checks the library, the settings, libfabric and its providers, RDMA devices,\n"
 			    "limits and the key. Says which transport a busy stream would take, on this host\n"
 			    "and to HOST, and how to mend each problem. It sends nothing to HOST; to try the\n"
 			    "real path, use fabsock bench.\n"
+			    "\n"
+			    "  -p, --pid PID  say instead why that running process is not accelerated\n"
 			    "\n"
 			    "The exit status is 1 if there is a problem.\n";
 
@@ -50,8 +53,15 @@ struct patient {
 
 static unsigned problems;
 
-__attribute__((format(printf, 3, 4))) static void say(enum verdict verdict, const char *subject, const char *format,
-						      ...)
+__attribute__((format(printf, 1, 0))) static void finish_line(const char *format, va_list values)
+{
+	char text[3 * PATH_MAX];
+
+	vsnprintf(text, sizeof(text), format, values);
+	puts(make_printable(text));
+}
+
+void say(enum verdict verdict, const char *subject, const char *format, ...)
 {
 	static const char *const labels[] = { "ok", "note", "PROBLEM" };
 	va_list values;
@@ -59,20 +69,18 @@ __attribute__((format(printf, 3, 4))) static void say(enum verdict verdict, cons
 	problems += verdict == PROBLEM;
 	printf("%-8s %-12s ", labels[verdict], subject);
 	va_start(values, format);
-	vprintf(format, values);
+	finish_line(format, values);
 	va_end(values);
-	putchar('\n');
 }
 
-__attribute__((format(printf, 1, 2))) static void mend(const char *format, ...)
+void mend(const char *format, ...)
 {
 	va_list values;
 
 	printf("%22smend: ", "");
 	va_start(values, format);
-	vprintf(format, values);
+	finish_line(format, values);
 	va_end(values);
-	putchar('\n');
 }
 
 static const char *first_line(const char *folder, const char *name, char *text, size_t size)
@@ -126,17 +134,21 @@ static enum reason check_kernel(void)
 		say(PROBLEM, "kernel", "/proc is not mounted");
 		mend("sudo mount -t proc proc /proc");
 	} else if (error) {
-		say(PROBLEM, "kernel", "sock_diag, which tells whose a socket is, fails: %s", strerror(-error));
+		say(PROBLEM, "kernel", "neither sock_diag nor /proc/net tells whose a socket is: %s", strerror(-error));
 		mend("sudo modprobe tcp_diag");
 	} else if (memfd < 0) {
 		say(PROBLEM, "kernel", "memfd_create fails");
 		mend("allow memfd_create in the seccomp profile");
+	} else if (table.diag_error) {
+		say(NOTE, "kernel", "sock_diag fails, so peers are found more slowly, in /proc: %s",
+		    strerror(-table.diag_error));
+		mend("sudo modprobe tcp_diag, and allow AF_NETLINK");
 	} else {
 		say(OK, "kernel", "/proc, sock_diag and memfd_create work");
 	}
 	if (error)
-		return REASON_STRANGER;
-	return memfd < 0 ? REASON_MEMORY : REASON_NONE;
+		return REASON_NO_DIAG;
+	return memfd < 0 ? REASON_SANDBOX : REASON_NONE;
 }
 
 static void check_device(const char *port)
@@ -437,9 +449,23 @@ static void check_meet(void)
 
 int doctor_main(int argc, char **argv)
 {
-	static const struct option options[] = { { "help", no_argument, NULL, 'h' }, { 0 } };
+	static const struct option options[] = {
+		{ "pid", required_argument, NULL, 'p' },
+		{ "help", no_argument, NULL, 'h' },
+		{ 0 },
+	};
+	struct pid_list named = { 0 };
+	bool of_process = false;
 
-	next_option(argc, argv, ":h", options, usage);
+	for (; next_option(argc, argv, ":hp:", options, usage) != -1; of_process = true)
+		pid_list_parse(&named, optarg);
+	if (of_process && (named.count != 1 || optind < argc))
+		fail(EXIT_USAGE, "--pid takes one process, and no host; see fabsock doctor --help");
+	if (of_process) {
+		check_process(named.pids[0]);
+		free(named.pids);
+		return problems != 0;
+	}
 	if (argc - optind > 1)
 		fail(EXIT_USAGE, "name one host at most; see fabsock doctor --help");
 	struct patient patient = { .host = argv[optind] };

@@ -15,7 +15,10 @@ static const struct {
 } parts[] = {
 	{ "run", "run a program with its busy TCP streams accelerated", run_main },
 	{ "status", "list the streams of running programs, with their paths", status_main },
-	{ "doctor", "check this host, and say how to mend what is wrong", doctor_main },
+	{ "metrics", "print their counters for Prometheus", metrics_main },
+	{ "off", "hand the streams of running programs back to kernel TCP", switch_main },
+	{ "on", "undo that", switch_main },
+	{ "doctor", "check this host or a process, and say how to mend what is wrong", doctor_main },
 	{ "bench", "measure kernel TCP and each transport", bench_main },
 	{ "keygen", "make the key that hosts share", keygen_main },
 };
@@ -109,7 +112,7 @@ static void print_usage(FILE *out)
 	      "\n",
 	      out);
 	for (size_t index = 0; index < ARRAY_LENGTH(parts); index++)
-		fprintf(out, "  %-8s%s\n", parts[index].name, parts[index].purpose);
+		fprintf(out, "  %-9s%s\n", parts[index].name, parts[index].purpose);
 	fputs("\n"
 	      "Run both ends of a connection under fabsock, for example:\n"
 	      "  fabsock run -- redis-server\n"
@@ -141,7 +144,8 @@ static int dispatch(int argc, char **argv)
 		snprintf(title, sizeof(title), "fabsock %s", parts[index].name);
 		return parts[index].main(argc, argv);
 	}
-	fail(EXIT_USAGE, "%s is not a command; the commands are run, status, doctor, bench and keygen", argv[0]);
+	fail(EXIT_USAGE,
+	     "%s is not a command; the commands are run, status, metrics, off, on, doctor, bench and keygen", argv[0]);
 }
 
 int main(int argc, char **argv)

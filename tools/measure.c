@@ -71,10 +71,8 @@ static uint64_t kernel_bytes(int fd)
 
 static enum reason own_reason(void)
 {
-	struct survey survey = { 0 };
-
-	survey_add(&survey, getpid());
-	enum reason reason = survey.count ? survey.streams[0].reason : REASON_NOT_BUSY;
+	struct survey survey = survey_take(&(struct pid_list){ &(pid_t){ getpid() }, 1 }, false);
+	enum reason reason = survey.count ? survey.streams[0].row.reason : REASON_NOT_BUSY;
 
 	survey_free(&survey);
 	return reason;

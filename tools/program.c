@@ -96,3 +96,14 @@ const char *program_obstacle(const char *name)
 	close(fd);
 	return obstacle;
 }
+
+bool program_is_go(const char *path)
+{
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	Elf64_Ehdr header;
+	bool go = read_at(fd, &header, sizeof(header), 0) && is_go(fd, &header);
+
+	if (fd >= 0)
+		close(fd);
+	return go;
+}

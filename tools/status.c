@@ -1,109 +1,81 @@
 /* fabsock status */
-#include <dirent.h>
-#include <errno.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/base/log.h"
 #include "rstream/base/parse.h"
+#include "tools/call.h"
 #include "tools/command.h"
-#include "tools/survey.h"
+#include "tools/status_views.h"
 
-static const char usage[] = "Usage: fabsock status [--watch] [--json] [PID...]\n"
+static const char usage[] = "Usage: fabsock status [OPTION...] [PID...]\n"
 			    "\n"
 			    "Lists the TCP streams of your programs that run under fabsock, or of the given\n"
-			    "processes: the path of each, its bytes and rates, and why it is not on a\n"
-			    "faster path. Root sees every user's programs.\n"
+			    "processes: the path of each, its bytes, rates, queue, memory and age, and why it\n"
+			    "is not on a faster path. Root sees every user's programs.\n"
 			    "\n"
-			    "  -w, --watch  repeat every second\n"
-			    "  -j, --json   print a list of objects, on one line\n";
+			    "  -s, --summary       add the streams up by path and reason\n"
+			    "  -p, --processes     list the processes, with their version and settings\n"
+			    "      --program NAME  only the processes of this name\n"
+			    "      --port LIST     only streams with one of these ports, at either end\n"
+			    "      --path LIST     only streams on these paths, such as shm or kernel\n"
+			    "      --reason LIST   only streams with these reasons, such as no-peer\n"
+			    "  -w, --watch         repeat every second\n"
+			    "  -j, --json          print a list of objects, on one line\n";
+
+enum { OPTION_PROGRAM = 256, OPTION_PORT, OPTION_PATH, OPTION_REASON };
+/* The kernel keeps no more of a program's name. */
+enum { KEPT_NAME_LENGTH = 15 };
 
 static const struct option options[] = {
+	{ "summary", no_argument, NULL, 's' },
+	{ "processes", no_argument, NULL, 'p' },
+	{ "program", required_argument, NULL, OPTION_PROGRAM },
+	{ "port", required_argument, NULL, OPTION_PORT },
+	{ "path", required_argument, NULL, OPTION_PATH },
+	{ "reason", required_argument, NULL, OPTION_REASON },
 	{ "watch", no_argument, NULL, 'w' },
 	{ "json", no_argument, NULL, 'j' },
 	{ "help", no_argument, NULL, 'h' },
 	{ 0 },
 };
 
+/* Lets everything through until something is chosen. */
+struct filter {
+	bool active, chosen[UINT16_MAX + 1];
+};
+
 struct request {
 	bool watch, json;
-	pid_t *pids; /* none means all */
-	size_t pid_count;
+	void (*show)(const struct view *view);
+	struct pid_list pids; /* none means all */
+	const char *program;
+	struct filter ports, paths, reasons;
 };
 
-struct sample {
-	struct survey survey;
-	uint64_t time;
-	bool incomplete;
-};
-
-/* A stream as it is printed. */
-struct row {
-	const struct surveyed_stream *stream;
-	char local[ENDPOINT_NAME_SIZE], peer[ENDPOINT_NAME_SIZE], path[TRANSPORT_NAME_SIZE];
-	uint64_t fast_bytes, kernel_bytes;
-	double send_rate, receive_rate;
-};
-
-static const char *explain(int error)
+static bool passes(const struct filter *filter, unsigned value)
 {
-	switch (error) {
-	case -ESRCH:
-		return "does not exist";
-	case -EACCES:
-		return "belongs to another user, or has changed its privileges";
-	case -ENOEXEC:
-		return "does not run under fabsock";
-	case -EPROTO:
-		return "runs another version of fabsock; use that version's command";
-	default:
-		return "is in a network namespace whose connections cannot be listed from here";
-	}
+	return !filter->active || (value <= UINT16_MAX && filter->chosen[value]);
 }
 
-static void survey_all(struct survey *survey, bool loud)
+static bool filters_streams(const struct request *request)
 {
-	DIR *folder = opendir("/proc");
-	uint64_t pid;
-
-	if (!folder || access("/proc/self/fd", F_OK))
-		fail(EXIT_FAILURE, "/proc is not mounted");
-	for (struct dirent *entry; (entry = readdir(folder));) {
-		int error = parse_number(entry->d_name, INT_MAX, &pid) ? survey_add(survey, pid) : 0;
-
-		if (loud && error == -ENETUNREACH)
-			complain("process %s %s", entry->d_name, explain(error));
-	}
-	closedir(folder);
+	return request->ports.active || request->paths.active || request->reasons.active;
 }
 
-static int compare_streams(const void *first, const void *second)
+static bool wants_stream(const struct request *request, const struct surveyed_stream *stream)
 {
-	const struct surveyed_stream *a = first, *b = second;
+	const struct tuple *tuple = &stream->kernel.tuple;
 
-	return a->pid != b->pid ? a->pid - b->pid : compare_inodes(a, b);
+	return (passes(&request->ports, tuple->local_port) || passes(&request->ports, tuple->peer_port)) &&
+	       passes(&request->paths, stream->row.transport.path) && passes(&request->reasons, stream->row.reason);
 }
 
-static struct sample take_sample(const struct request *request, bool loud)
+static bool wants_process(const struct request *request, const struct process *process)
 {
-	struct sample sample = { .time = clock_now() };
-
-	if (!request->pid_count)
-		survey_all(&sample.survey, loud);
-	for (size_t index = 0; index < request->pid_count; index++) {
-		int error = survey_add(&sample.survey, request->pids[index]);
-
-		if (error && loud)
-			complain("process %d %s", request->pids[index], explain(error));
-		sample.incomplete |= error != 0;
-	}
-	if (sample.survey.count)
-		qsort(sample.survey.streams, sample.survey.count, sizeof(*sample.survey.streams), compare_streams);
-	return sample;
+	return !process->context &&
+	       (!request->program || !strncmp(request->program, process->program, KEPT_NAME_LENGTH));
 }
 
 static double rate(uint64_t now, uint64_t before, uint64_t elapsed)
@@ -111,125 +83,170 @@ static double rate(uint64_t now, uint64_t before, uint64_t elapsed)
 	return now > before ? (double)(now - before) * SECOND / elapsed : 0;
 }
 
-static struct row describe(const struct surveyed_stream *stream, const struct sample *now, const struct sample *before)
+static struct shown_stream describe(const struct surveyed_stream *stream, const struct survey *now,
+				    const struct survey *before)
 {
-	const struct surveyed_stream unborn = { 0 }, *old = NULL;
-	const struct tuple *tuple = &stream->kernel.tuple;
+	const struct surveyed_stream unborn = { 0 };
+	const struct surveyed_stream *old =
+		bsearch(stream, before->streams, before->count, sizeof(*old), survey_compare_streams) ?: &unborn;
+	const struct status_row *row = &stream->row;
+	const struct tcp_connection *kernel = &stream->kernel;
 	uint64_t elapsed = now->time - before->time;
-
-	if (before->survey.count)
-		old = bsearch(stream, before->survey.streams, before->survey.count, sizeof(*old), compare_streams);
-	old = old ?: &unborn;
-	struct row row = {
-		.stream = stream,
-		.fast_bytes = stream->fast_sent + stream->fast_received,
-		.kernel_bytes = stream->kernel.sent + stream->kernel.received,
-		.send_rate = rate(stream->fast_sent + stream->kernel.sent, old->fast_sent + old->kernel.sent, elapsed),
-		.receive_rate = rate(stream->fast_received + stream->kernel.received,
-				     old->fast_received + old->kernel.received, elapsed),
+	struct shown_stream shown = {
+		.process = stream->process,
+		.reason = row->reason,
+		.traffic.fast_bytes = row->fast_sent + row->fast_received,
+		.traffic.kernel_bytes = kernel->sent + kernel->received,
+		.traffic.queue = kernel->queued + row->queued,
+		.traffic.memory = row->memory,
+		.traffic.send_rate =
+			rate(row->fast_sent + kernel->sent, old->row.fast_sent + old->kernel.sent, elapsed),
+		.traffic.receive_rate = rate(row->fast_received + kernel->received,
+					     old->row.fast_received + old->kernel.received, elapsed),
+		.age = row->busy_since ? rate(now->time, row->busy_since, SECOND) / SECOND : -1,
 	};
 
-	endpoint_name(&tuple->local, tuple->local_port, row.local);
-	endpoint_name(&tuple->peer, tuple->peer_port, row.peer);
-	transport_name(&stream->transport, row.path);
-	return row;
+	endpoint_name(&kernel->tuple.local, kernel->tuple.local_port, shown.local);
+	endpoint_name(&kernel->tuple.peer, kernel->tuple.peer_port, shown.peer);
+	transport_name(&row->transport, shown.path);
+	return shown;
 }
 
-static void print_json(const struct row *rows, size_t count)
+static struct view select_view(const struct request *request, const struct survey *now, const struct survey *before)
 {
-	putchar('[');
-	for (const struct row *row = rows; row < rows + count; row++)
-		printf("%s{\"pid\": %d, \"program\": \"%s\", \"local\": \"%s\", \"peer\": \"%s\", \"path\": \"%s\", "
-		       "\"reason\": \"%s\", \"explanation\": \"%s\", \"fast_bytes\": %" PRIu64
-		       ", \"kernel_bytes\": %" PRIu64 ", \"send_rate\": %.0f, \"receive_rate\": %.0f}",
-		       row == rows ? "" : ", ", row->stream->pid, row->stream->program, row->local, row->peer,
-		       row->path, reason_name(row->stream->reason), reason_words(row->stream->reason), row->fast_bytes,
-		       row->kernel_bytes, row->send_rate, row->receive_rate);
-	puts("]");
+	struct view view = { .streams = resize(NULL, now->count, sizeof(*view.streams)),
+			     .processes = resize(NULL, now->process_count, sizeof(struct process *)),
+			     .json = request->json };
+	const struct surveyed_stream *stream = now->streams;
+
+	for (const struct process *each = now->processes; each < now->processes + now->process_count; each++) {
+		bool wanted = wants_process(request, each);
+		size_t earlier = view.count;
+
+		for (; stream < now->streams + now->count && stream->process == each; stream++)
+			if (wanted && wants_stream(request, stream))
+				view.streams[view.count++] = describe(stream, now, before);
+		if (wanted && (view.count > earlier || !filters_streams(request)))
+			view.processes[view.process_count++] = each;
+	}
+	return view;
 }
 
-static void print_table(const struct row *rows, size_t count)
+static void explain_emptiness(const struct request *request)
 {
-	int program = strlen("PROGRAM"), address = 0, path = strlen("PATH");
-	char fast[AMOUNT_SIZE], kernel[AMOUNT_SIZE], sent[AMOUNT_SIZE], received[AMOUNT_SIZE];
-
-	if (!count) {
+	if (request->program || filters_streams(request))
+		puts("Nothing matches.");
+	else if (request->show == view_processes)
+		puts("No process runs under fabsock. Start one with: fabsock run -- COMMAND");
+	else
 		puts("No TCP stream is open under fabsock. Start both ends with: fabsock run -- COMMAND");
-		return;
-	}
-	for (const struct row *row = rows; row < rows + count; row++) {
-		program = most(program, strlen(row->stream->program));
-		address = most(address, most(strlen(row->local), strlen(row->peer)));
-		path = most(path, strlen(row->path));
-	}
-	printf("%7s %-*s %-*s %-*s %-*s %8s %8s %8s %8s  %s\n", "PID", program, "PROGRAM", address, "LOCAL", address,
-	       "PEER", path, "PATH", "FAST", "KERNEL", "SEND/s", "RECV/s", "WHY NOT FASTER");
-	for (const struct row *row = rows; row < rows + count; row++)
-		printf("%7d %-*s %-*s %-*s %-*s %8s %8s %8s %8s  %s\n", row->stream->pid, program, row->stream->program,
-		       address, row->local, address, row->peer, path, row->path, amount(row->fast_bytes, fast),
-		       amount(row->kernel_bytes, kernel), amount(row->send_rate, sent),
-		       amount(row->receive_rate, received),
-		       row->stream->reason == REASON_NONE ? "-" : reason_words(row->stream->reason));
 }
 
-static void print_sample(const struct request *request, const struct sample *now, const struct sample *before)
+/* False when it found nothing, and may only have lacked the permission. */
+static bool print_sample(const struct request *request, const struct survey *now, const struct survey *before)
 {
-	struct row *rows = resize(NULL, now->survey.count, sizeof(*rows));
+	struct view view = select_view(request, now, before);
+	bool found = request->show == view_processes ? view.process_count : view.count;
 
-	for (size_t index = 0; index < now->survey.count; index++)
-		rows[index] = describe(&now->survey.streams[index], now, before);
 	if (request->watch && !request->json)
 		fputs(isatty(STDOUT_FILENO) ? "\033[H\033[J" : "\n", stdout);
-	if (request->json)
-		print_json(rows, now->survey.count);
-	else if (now->survey.count || !now->incomplete)
-		print_table(rows, now->survey.count);
-	free(rows);
+	if (found || request->json)
+		request->show(&view);
+	else if (!now->incomplete && !now->denied)
+		explain_emptiness(request);
+	fflush(stdout);
+	if (now->denied && !(found && request->json))
+		complain("%sthere is no permission to read other users' processes; run this as root to see all",
+			 found ? "" : "nothing was found, but ");
+	free(view.streams);
+	free(view.processes);
+	return found || !now->denied;
 }
 
-static void add_pids(struct request *request, const char *list)
+static void choose_ports(struct filter *filter, const char *list)
 {
 	char item[ITEM_SIZE];
-	uint64_t pid;
+	uint16_t first, last;
 
+	filter->active = true;
 	while (parse_item(&list, item)) {
-		size_t index = 0;
+		if (!parse_ports(item, &first, &last))
+			fail(EXIT_USAGE, "\"%s\" is not a port, or a range such as 8000-8999", item);
+		memset(&filter->chosen[first], true, last - first + 1);
+	}
+}
 
-		if (!parse_number(item, INT_MAX, &pid))
-			fail(EXIT_USAGE, "\"%s\" is not a process id; try: fabsock status $(pidof %s)", item, item);
-		request->pids = resize(request->pids, request->pid_count + 1, sizeof(pid_t));
-		request->pids[request->pid_count] = pid;
-		while (request->pids[index] != (pid_t)pid)
-			index++;
-		request->pid_count += index == request->pid_count;
+static void choose_names(struct filter *filter, const char *list, const char *(*name_of)(unsigned), unsigned count)
+{
+	char item[ITEM_SIZE], names[2048] = "";
+
+	filter->active = true;
+	while (parse_item(&list, item)) {
+		unsigned value = 0;
+
+		while (value < count && strcmp(item, name_of(value)) != 0)
+			value++;
+		filter->chosen[value] = true;
+		if (value < count)
+			continue;
+		for (value = 0; value < count; value++)
+			snprintf(names + strlen(names), sizeof(names) - strlen(names), " %s", name_of(value));
+		fail(EXIT_USAGE, "\"%s\" is none of:%s", item, names);
+	}
+}
+
+static void take_option(struct request *request, int option)
+{
+	switch (option) {
+	case 's':
+	case 'p':
+		if (request->show != view_streams)
+			fail(EXIT_USAGE, "choose one of --summary and --processes");
+		request->show = option == 's' ? view_summary : view_processes;
+		break;
+	case OPTION_PROGRAM:
+		request->program = optarg;
+		break;
+	case OPTION_PORT:
+		choose_ports(&request->ports, optarg);
+		break;
+	case OPTION_PATH:
+		choose_names(&request->paths, optarg, path_name, PATH_COUNT);
+		break;
+	case OPTION_REASON:
+		choose_names(&request->reasons, optarg, reason_name, REASON_COUNT);
+		break;
+	default:
+		*(option == 'w' ? &request->watch : &request->json) = true;
 	}
 }
 
 int status_main(int argc, char **argv)
 {
-	struct request request = { 0 };
+	static struct request request = { .show = view_streams };
 
-	for (int option; (option = next_option(argc, argv, ":hjw", options, usage)) != -1;)
-		*(option == 'w' ? &request.watch : &request.json) = true;
+	for (int option; (option = next_option(argc, argv, ":hjpsw", options, usage)) != -1;)
+		take_option(&request, option);
 	for (int index = optind; index < argc; index++)
-		add_pids(&request, argv[index]);
-	struct sample before = take_sample(&request, true);
-	bool incomplete = before.incomplete;
-	/* Rates need two samples. */
-	uint64_t pause = before.survey.count ? SECOND / 4 : 0;
+		pid_list_parse(&request.pids, argv[index]);
+	struct survey before = survey_take(&request.pids, true);
+	bool failed = before.incomplete;
+	/* Rates need two samples, and the processes have the time between them to measure their queues. */
+	uint64_t pause = before.count && request.show != view_processes ? SECOND / 4 : 0;
 
 	do {
 		struct timespec duration = clock_timespec(pause);
 
+		call_processes(before.processes, before.process_count);
 		nanosleep(&duration, NULL);
-		struct sample now = take_sample(&request, false);
+		struct survey now = survey_take(&request.pids, false);
 
-		print_sample(&request, &now, &before);
-		survey_free(&before.survey);
+		failed |= !print_sample(&request, &now, &before);
+		survey_free(&before);
 		before = now;
 		pause = SECOND;
-	} while (request.watch && !fflush(stdout) && (before.survey.count || !before.incomplete));
-	survey_free(&before.survey);
-	free(request.pids);
-	return incomplete;
+	} while (request.watch && !ferror(stdout) && (before.count || !before.incomplete));
+	survey_free(&before);
+	free(request.pids.pids);
+	return failed;
 }

@@ -1,150 +1,50 @@
 #include "tools/survey.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
-#include "rstream/base/hidden.h"
-#include "rstream/base/status.h"
+#include "rstream/base/clock.h"
 #include "tools/command.h"
 
-struct socket_entry {
-	uint64_t inode;
-	bool hidden;
-};
-
-struct process {
-	pid_t pid;
-	char program[16];
-	enum reason usual_reason; /* of a stream without a row */
-	struct socket_entry *sockets;
-	size_t socket_count;
-	int table; /* its status table, or -1 */
-	struct status_row *rows;
-	size_t row_count;
-};
-
-static FILE *open_file(pid_t pid, const char *name)
+static int add_process(struct survey *self, pid_t pid, bool context)
 {
-	char path[64];
+	self->processes = resize(self->processes, self->process_count + 1, sizeof(*self->processes));
+	struct process *process = &self->processes[self->process_count];
+	int error = process_read(process, pid, false);
 
-	snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
-	return fopen(path, "re");
+	process->context = context;
+	if (error)
+		process_free(process);
+	else
+		self->process_count++;
+	return error;
 }
 
-static int open_error(void)
+static const struct process *find_process(const struct survey *self, pid_t pid)
 {
-	return errno == ENOENT || errno == ESRCH ? -ESRCH : -EACCES;
+	for (size_t index = 0; index < self->process_count; index++)
+		if (self->processes[index].pid == pid)
+			return &self->processes[index];
+	return NULL;
 }
 
-static int read_maps(pid_t pid, enum reason *usual_reason)
+static const struct tcp_table *find_table(const struct survey *self, ino_t namespace)
 {
-	FILE *maps = open_file(pid, "maps");
-	char line[PATH_MAX + 128];
-	bool found = false;
-
-	if (!maps)
-		return open_error();
-	while (fgets(line, sizeof(line), maps)) {
-		found |= strstr(line, "/libfabsock-preload.so") || strstr(line, "/libfabsock.so");
-		if (strstr(line, "/memfd:" STATUS_SILENT_NAME " "))
-			*usual_reason = REASON_SECCOMP;
-	}
-	fclose(maps);
-	return found ? 0 : -ENOEXEC;
-}
-
-/* A process chooses its own name, which must not steer the terminal or break the JSON. */
-static void read_name(struct process *process)
-{
-	FILE *file = open_file(process->pid, "comm");
-
-	if (!file)
-		return;
-	if (fgets(process->program, sizeof(process->program), file))
-		process->program[strcspn(process->program, "\n")] = '\0';
-	fclose(file);
-	for (char *letter = process->program; *letter; letter++)
-		if (*letter < ' ' || *letter > '~' || *letter == '"' || *letter == '\\')
-			*letter = '?';
-}
-
-static uint64_t descriptor_limit(pid_t pid)
-{
-	FILE *limits = open_file(pid, "limits");
-	uint64_t limit = UINT64_MAX;
-	char line[256];
-
-	if (!limits)
-		return limit;
-	while (fgets(line, sizeof(line), limits))
-		sscanf(line, "Max open files %" SCNu64, &limit);
-	fclose(limits);
-	return limit;
-}
-
-static int read_descriptors(struct process *process)
-{
-	char path[64], target[64];
-	uint64_t inode;
-	int top = hidden_top(descriptor_limit(process->pid));
-
-	snprintf(path, sizeof(path), "/proc/%d/fd", process->pid);
-	DIR *folder = opendir(path);
-
-	if (!folder)
-		return open_error();
-	for (struct dirent *entry; (entry = readdir(folder));) {
-		ssize_t length = readlinkat(dirfd(folder), entry->d_name, target, sizeof(target) - 1);
-		int fd = atoi(entry->d_name);
-
-		target[length < 0 ? 0 : length] = '\0';
-		if (process->table < 0 && strcmp(target, "/memfd:" STATUS_NAME " (deleted)") == 0)
-			process->table = openat(dirfd(folder), entry->d_name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-		if (sscanf(target, "socket:[%" SCNu64 "]", &inode) != 1)
-			continue;
-		process->sockets = resize(process->sockets, process->socket_count + 1, sizeof(*process->sockets));
-		process->sockets[process->socket_count++] =
-			(struct socket_entry){ inode, fd >= hidden_floor(top) && fd < top };
-	}
-	closedir(folder);
-	qsort(process->sockets, process->socket_count, sizeof(*process->sockets), compare_inodes);
-	return 0;
-}
-
-static int read_rows(struct process *process)
-{
-	struct status_header first;
-
-	if (process->table < 0 || pread(process->table, &first, sizeof(first), 0) != sizeof(first) || !first.version)
-		return 0;
-	if (first.version != STATUS_VERSION)
-		return -EPROTO;
-	size_t count = least(most(first.rows_used, STATUS_HEADER_ROWS), STATUS_ROWS) - STATUS_HEADER_ROWS,
-	       size = sizeof(struct status_row);
-
-	process->rows = resize(process->rows, count, size);
-	ssize_t length = pread(process->table, process->rows, count * size, STATUS_HEADER_ROWS * size);
-
-	process->row_count = length < 0 ? 0 : length / size;
-	qsort(process->rows, process->row_count, size, compare_inodes);
-	return 0;
+	for (size_t index = 0; index < self->table_count; index++)
+		if (self->tables[index].namespace == namespace)
+			return &self->tables[index];
+	return NULL;
 }
 
 static const struct tcp_table *table_for(struct survey *self, pid_t pid)
 {
-	ino_t namespace = tcp_namespace_of(pid);
+	const struct tcp_table *known = find_table(self, tcp_namespace_of(pid));
 	struct tcp_table table;
 
-	for (size_t index = 0; index < self->table_count; index++)
-		if (self->tables[index].namespace == namespace)
-			return &self->tables[index];
+	if (known)
+		return known;
 	if (tcp_table_read(&table, pid)) {
 		free(table.connections);
 		return NULL;
@@ -154,78 +54,179 @@ static const struct tcp_table *table_for(struct survey *self, pid_t pid)
 	return &self->tables[self->table_count++];
 }
 
+static bool is_used_by_another(const struct survey *self, uint64_t inode)
+{
+	for (size_t index = 0; index < self->process_count; index++)
+		if (process_row(&self->processes[index], inode))
+			return true;
+	return false;
+}
+
+static enum reason reason_without_row(const struct process *process)
+{
+	if (process->silent)
+		return REASON_SECCOMP;
+	return process->facts.obstacle ?: REASON_NOT_BUSY;
+}
+
+/* A row learns of the switch only when its stream is next busy. */
+static unsigned present_reason(const struct process *process, const struct status_row *row)
+{
+	bool would_try = row->reason == REASON_NOT_BUSY || row->reason == REASON_IDLE;
+
+	if (process->off)
+		return would_try ? REASON_SWITCHED_OFF : row->reason;
+	return row->reason == REASON_SWITCHED_OFF ? REASON_NOT_BUSY : row->reason;
+}
+
 static void add_stream(struct survey *self, const struct process *process, const struct tcp_connection *connection,
 		       const struct status_row *row)
 {
-	struct surveyed_stream stream = { .kernel = *connection, .pid = process->pid, .reason = process->usual_reason };
+	self->streams = resize(self->streams, self->count + 1, sizeof(*self->streams));
+	struct surveyed_stream *stream = &self->streams[self->count++];
 
-	memcpy(stream.program, process->program, sizeof(stream.program));
-	if (row) {
-		stream.transport = row->transport;
-		stream.reason = row->reason;
-		stream.fast_sent = row->fast_sent;
-		stream.fast_received = row->fast_received;
-		for (char *letter = stream.transport.provider; letter < stream.transport.provider + PROVIDER_NAME_SIZE;
-		     letter++)
-			if (*letter < '0' || *letter > 'z' || *letter == '\\')
-				*letter = '\0';
-	}
-	self->streams = resize(self->streams, self->count + 1, sizeof(stream));
-	self->streams[self->count++] = stream;
+	*stream = (struct surveyed_stream){ *connection, process, { .reason = reason_without_row(process) } };
+	if (row)
+		memcpy(&stream->row, row, sizeof(*row));
+	stream->row.reason = present_reason(process, &stream->row);
 }
 
-static int join(struct survey *self, const struct process *process)
+static void join(struct survey *self, const struct process *process, const struct tcp_table *table)
 {
-	const struct tcp_table *table = table_for(self, process->pid);
+	const struct process *parent = find_process(self, process->parent);
 	uint64_t listed = 0;
 
-	if (!table)
-		return tcp_namespace_of(process->pid) ? -ENETUNREACH : -ESRCH;
 	for (size_t index = 0; index < process->socket_count; index++) {
-		const struct socket_entry *entry = &process->sockets[index];
-		const struct tcp_connection *connection = tcp_table_find(table, entry->inode);
-		const struct status_row *row =
-			bsearch(entry, process->rows, process->row_count, sizeof(*row), compare_inodes);
-		/* Control channels and the providers' connections are TCP too, and lie in the library's range. */
-		bool ours = !row && entry->hidden && process->table >= 0;
+		uint64_t inode = process->sockets[index].inode;
+		const struct tcp_connection *connection = tcp_table_find(table, inode);
+		const struct status_row *row = process_row(process, inode);
 
-		if (!connection || ours || entry->inode == listed)
+		if (!connection || inode == listed)
+			continue;
+		/* Control channels and the providers' connections are TCP too, and lie in the library's range. */
+		if (!row && process->sockets[index].hidden && process->has_service)
+			continue;
+		/* A child that saves a snapshot holds all of its parent's sockets, and uses none. */
+		if (!row && ((parent && process_holds(parent, inode)) || is_used_by_another(self, inode)))
 			continue;
 		add_stream(self, process, connection, row);
-		listed = entry->inode;
+		listed = inode;
 	}
-	return 0;
 }
 
-int survey_add(struct survey *self, pid_t pid)
+static size_t count_rows_of_unlisted(const struct process *process, const struct tcp_table *table)
 {
-	enum reason usual_reason = REASON_NOT_BUSY;
-	int error = read_maps(pid, &usual_reason);
+	size_t count = 0;
 
-	if (error)
-		return error;
-	struct process process = { .pid = pid,
-				   .usual_reason = usual_reason,
-				   .table = -1,
-				   .sockets = resize(NULL, 0, sizeof(*process.sockets)),
-				   .rows = resize(NULL, 0, sizeof(*process.rows)) };
+	for (size_t index = 0; index < process->row_count; index++)
+		count += !tcp_table_find(table, process->rows[index].inode);
+	return count;
+}
 
-	read_name(&process);
-	error = read_descriptors(&process) ?: read_rows(&process);
-	if (!error && process.socket_count)
-		error = join(self, &process);
-	if (process.table >= 0)
-		close(process.table);
-	free(process.sockets);
-	free(process.rows);
-	return error;
+/* True if the streams of some process were all replaced between the look at its descriptors and that at the kernel. */
+static bool join_all(struct survey *self, bool loud)
+{
+	bool overtaken = false;
+
+	for (const struct process *each = self->processes; each < self->processes + self->process_count; each++) {
+		if (each->context || !each->socket_count)
+			continue;
+		const struct tcp_table *table = table_for(self, each->pid);
+
+		if (table) {
+			join(self, each, table);
+			overtaken |= count_rows_of_unlisted(each, table) > each->row_count / 2;
+		} else if (tcp_namespace_of(each->pid)) {
+			self->incomplete = true;
+			if (loud)
+				complain("process %d %s", each->pid, process_explain(-ENETUNREACH));
+		}
+	}
+	return overtaken;
+}
+
+static void add_all(struct survey *self, bool loud)
+{
+	struct pid_list all = pid_list_of_all();
+
+	/* /proc may be mounted so that it hides the processes of others. */
+	self->denied = getpid() != 1 && !pid_list_has(&all, 1);
+	for (size_t index = 0; index < all.count; index++) {
+		int error = add_process(self, all.pids[index], false);
+
+		self->denied += error == -EACCES;
+		if (loud && error == -EPROTO)
+			complain("process %d %s", all.pids[index], process_explain(error));
+	}
+	free(all.pids);
+}
+
+static void add_named(struct survey *self, const struct pid_list *named, bool loud)
+{
+	for (size_t index = 0; index < named->count; index++) {
+		int error = add_process(self, named->pids[index], false);
+
+		if (error && loud)
+			complain("process %d %s", named->pids[index], process_explain(error));
+		self->incomplete |= error != 0;
+	}
+	for (size_t index = 0, count = self->process_count; index < count; index++)
+		if (!find_process(self, self->processes[index].parent))
+			add_process(self, self->processes[index].parent, true);
+}
+
+static int compare_processes(const void *first, const void *second)
+{
+	return ((const struct process *)first)->pid - ((const struct process *)second)->pid;
+}
+
+struct survey survey_take(const struct pid_list *named, bool loud)
+{
+	enum { MOST_TRIES = 3 };
+
+	for (int tries = 1;; tries++, loud = false) {
+		struct survey self = { .time = clock_now(),
+				       .processes = resize(NULL, 0, sizeof(*self.processes)),
+				       .streams = resize(NULL, 0, sizeof(*self.streams)) };
+
+		/* The kernel's table comes after every process's descriptors, or it would lack their newest sockets. */
+		if (named->count)
+			add_named(&self, named, loud);
+		else
+			add_all(&self, loud);
+		qsort(self.processes, self.process_count, sizeof(*self.processes), compare_processes);
+		if (!join_all(&self, loud) || tries == MOST_TRIES)
+			return self;
+		survey_free(&self);
+	}
 }
 
 void survey_free(struct survey *self)
 {
 	for (size_t index = 0; index < self->table_count; index++)
 		free(self->tables[index].connections);
+	for (size_t index = 0; index < self->process_count; index++)
+		process_free(&self->processes[index]);
 	free(self->tables);
+	free(self->processes);
 	free(self->streams);
 	*self = (struct survey){ 0 };
+}
+
+int survey_compare_streams(const void *first, const void *second)
+{
+	const struct surveyed_stream *a = first, *b = second;
+
+	return compare_processes(a->process, b->process) ?: compare_inodes(a, b);
+}
+
+const struct tcp_connection *survey_other_end(const struct survey *self, const struct surveyed_stream *stream)
+{
+	const struct tcp_table *table = find_table(self, tcp_namespace_of(stream->process->pid));
+	struct tuple wanted = tuple_reversed(&stream->kernel.tuple);
+
+	for (size_t index = 0; table && index < table->count; index++)
+		if (memcmp(&table->connections[index].tuple, &wanted, sizeof(wanted)) == 0)
+			return &table->connections[index];
+	return NULL;
 }

@@ -20,6 +20,7 @@
 
 #include "rstream/base/sys.h"
 #include "tools/command.h"
+#include "tools/process.h"
 
 /* <netinet/tcp.h> has these, but cannot be included beside the kernel's full tcp_info. */
 enum { ESTABLISHED = 1, FIN_WAIT1 = 4, FIN_WAIT2, CLOSE_WAIT = 8, LAST_ACK, CLOSING = 11 };
@@ -46,13 +47,8 @@ ino_t tcp_namespace_of(pid_t pid)
 	return file.st_ino;
 }
 
-static long open_diag(void)
-{
-	return sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-}
-
 /* Enters the namespace, through its user namespace if need be, and replaces the descriptor by a socket of it. */
-static int replace_by_diag(int namespace)
+static int replace_by_socket(int namespace, int domain, int type, int protocol)
 {
 	if (sys(setns, namespace, CLONE_NEWNET)) {
 		long user = sys(ioctl, namespace, NS_GET_USERNS);
@@ -62,18 +58,20 @@ static int replace_by_diag(int namespace)
 		if (sys(setns, namespace, CLONE_NEWNET))
 			return EPERM;
 	}
-	long diag = open_diag();
+	long fd = sys(socket, domain, type, protocol);
 
-	if (diag < 0)
-		return -diag;
-	sys(dup3, diag, namespace, O_CLOEXEC);
-	sys(close, diag);
+	if (fd < 0)
+		return -fd;
+	sys(dup3, fd, namespace, O_CLOEXEC);
+	sys(close, fd);
 	return 0;
 }
 
 /* There is no way back from a user namespace, so a child that shares our descriptors goes there. */
-static int open_diag_beside(pid_t pid)
+int open_socket_beside(pid_t pid, int domain, int type, int protocol)
 {
+	if (tcp_namespace_of(pid) == tcp_namespace_of(getpid()))
+		return sys(socket, domain, type | SOCK_CLOEXEC, protocol);
 	int fd = open_namespace(pid), status = 0;
 
 	if (fd < 0)
@@ -81,7 +79,7 @@ static int open_diag_beside(pid_t pid)
 	long child = sys(clone, CLONE_FILES | SIGCHLD);
 
 	if (child == 0)
-		sys(exit_group, replace_by_diag(fd));
+		sys(exit_group, replace_by_socket(fd, domain, type, protocol));
 	if (child > 0 && waitpid(child, &status, 0) == child && !status)
 		return fd;
 	close(fd);
@@ -113,6 +111,7 @@ static void add_connection(struct tcp_table *table, const struct nlmsghdr *heade
 			   .peer = mapped(found->idiag_family, found->id.idiag_dst),
 			   .local_port = ntohs(found->id.idiag_sport),
 			   .peer_port = ntohs(found->id.idiag_dport) },
+		.queued = (uint64_t)found->idiag_rqueue + found->idiag_wqueue,
 		.sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans,
 		.received = info.tcpi_bytes_received - (info.tcpi_bytes_received && GOT_FIN >> found->idiag_state & 1),
 	};
@@ -154,11 +153,9 @@ int compare_inodes(const void *first, const void *second)
 	return (a > b) - (a < b);
 }
 
-int tcp_table_read(struct tcp_table *table, pid_t pid)
+static int ask_diag(struct tcp_table *table, pid_t pid)
 {
-	*table = (struct tcp_table){ .namespace = tcp_namespace_of(pid),
-				     .connections = resize(NULL, 0, sizeof(*table->connections)) };
-	int diag = table->namespace == tcp_namespace_of(getpid()) ? open_diag() : open_diag_beside(pid);
+	int diag = open_socket_beside(pid, AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
 
 	if (diag < 0)
 		return diag;
@@ -167,6 +164,42 @@ int tcp_table_read(struct tcp_table *table, pid_t pid)
 	/* This fails on a kernel without IPv6. */
 	dump_family(table, diag, AF_INET6);
 	close(diag);
+	return error;
+}
+
+static int read_listing(struct tcp_table *table, pid_t pid, const char *name)
+{
+	FILE *file = process_open(pid, name);
+	struct listing listing = { 0 };
+
+	if (!file)
+		return -errno;
+	listing_read(&listing, fileno(file));
+	fclose(file);
+	table->connections = resize(table->connections, table->count + listing.count, sizeof(*table->connections));
+	for (size_t index = 0; index < listing.count; index++) {
+		const struct listed_socket *each = &listing.sockets[index];
+
+		if (each->state <= CLOSING && CONNECTED >> each->state & 1)
+			table->connections[table->count++] =
+				(struct tcp_connection){ .inode = each->inode, .tuple = each->tuple };
+	}
+	listing_free(&listing);
+	return 0;
+}
+
+int tcp_table_read(struct tcp_table *table, pid_t pid)
+{
+	int error = 0;
+
+	*table = (struct tcp_table){ .namespace = tcp_namespace_of(pid),
+				     .connections = resize(NULL, 0, sizeof(*table->connections)) };
+	table->diag_error = ask_diag(table, pid);
+	if (table->diag_error) {
+		table->count = 0;
+		error = read_listing(table, pid, "net/tcp");
+		read_listing(table, pid, "net/tcp6");
+	}
 	qsort(table->connections, table->count, sizeof(*table->connections), compare_inodes);
 	return error;
 }

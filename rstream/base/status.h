@@ -29,6 +29,7 @@ struct status_totals {
 
 struct status_facts {
 	char release[24];
+	int32_t pid; /* a child that has yet to run still shows its parent's */
 	uint32_t refused; /* the settings were bad, and the text below says how */
 	_Atomic uint32_t obstacle; /* enum reason: why a busy stream may lack a row */
 	char settings[SETTINGS_GIVEN_SIZE];

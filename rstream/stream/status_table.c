@@ -30,6 +30,7 @@ void status_table_start(const char *error)
 	struct status_facts *facts = &status_record.facts;
 
 	strcpy(facts->release, PACKAGE_VERSION);
+	facts->pid = sys(getpid);
 	facts->refused = error != NULL;
 	strncpy(facts->settings, error ?: settings.given, sizeof facts->settings);
 	status_record.version = STATUS_VERSION;
@@ -204,5 +205,6 @@ void status_table_forget(void)
 {
 	status_record.facts.totals = (struct status_totals){ 0 };
 	memset(status_record.kernel, 0, sizeof status_record.kernel);
+	status_record.facts.pid = sys(getpid);
 	table = (typeof(table)){ .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
 }

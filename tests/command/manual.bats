@@ -23,8 +23,28 @@ assert_documented() {
 }
 
 @test "every option is in fabsock(1)" {
-	mapfile -t options < <(for part in run status bench; do fabsock "$part" --help; done | grep -oE -e '--[a-z-]+')
+	mapfile -t options < <(for part in run status metrics off doctor bench; do fabsock "$part" --help; done | grep -oE -e '--[a-z-]+')
 	assert_documented fabsock.1 "${options[@]}"
+}
+
+# completions WORD...: what bash offers for the last.
+completions() {
+	# shellcheck source=tools/completion/fabsock
+	. "$SOURCE/tools/completion/fabsock"
+	COMP_WORDS=(fabsock "$@") COMP_CWORD=$#
+	_fabsock
+	echo " ${COMPREPLY[*]} "
+}
+
+@test "every command is in fabsock(1), and is completed with its options" {
+	local part option
+	for part in $(fabsock --help | grep -oP '^  \K[a-z]+(?=  )'); do
+		assert_documented fabsock.1 fabsock "fabsock $part"
+		assert_contains "$(completions '')" " $part "
+		for option in $(fabsock "$part" --help | grep -oP '^ +(-\w, )?\K--[a-z-]+'); do
+			assert_contains "$(completions "$part" --)" " $option "
+		done
+	done
 }
 
 @test "every call and socket option is in fabsock(3)" {

@@ -122,6 +122,99 @@ broken_library() {
 	shows no-libsodium 'chatter(sock)' "$(broken_library libsodium.so{,.23,.26})"
 }
 
+@test "switched-off and peer-off" {
+	serve
+	hold 'heat(sock); chatter(sock)'
+	fabsock off "$SERVER"
+	wait_until reason_is peer-off
+	STARTED=$SERVER
+	wait_until reason_is switched-off
+}
+
+@test "a stream on sockets has nothing to explain for want of an RDMA device" {
+	export FABSOCK_TRANSPORT=hardware,sockets
+	serve
+	hold 'heat(sock)'
+	fabsock status --json "$SERVER" "$STARTED" | jq -e 'map(.reason) == ["none", "none"]'
+}
+
+# confined_client RESTRICTIONS [WRAPPER...]
+confined_client() {
+	start client "${@:2}" "${CONFINE[@]}" "$1" env LD_PRELOAD="$PRELOAD" "${CLIENT[@]}" 'chatter(sock)'
+}
+
+@test "sandbox" {
+	serve
+	for restriction in unix eventfd memfd; do
+		confined_client "$restriction"
+		wait_until reason_is sandbox
+	done
+}
+
+@test "no-diag" {
+	unshare -m true || skip "no mount namespace can be made"
+	serve
+	# shellcheck disable=SC2016 # for the inner shell
+	confined_client netlink unshare -m sh -c 'mount -t tmpfs none /proc && exec "$@"' sh
+	wait_until reason_is no-diag
+}
+
+@test "no-netlink, key-owner and unreadable-key" {
+	export FABSOCK_TRANSPORT=sockets
+	serve_on_another_host
+	confined_client netlink
+	wait_until reason_is no-netlink
+	install -m 600 -o nobody key foreign
+	shows key-owner 'chatter(sock)' FABSOCK_KEY_FILE=foreign
+	shows unreadable-key 'chatter(sock)' FABSOCK_KEY_FILE=foreign setpriv --bounding-set -all --inh-caps -all
+}
+
+# translate RULE: for what leaves the client.
+translate() {
+	limited nft "add table ip t; add chain ip t c { type nat hook output priority -100; }; add rule ip t c $1" ||
+		skip "this kernel has no NAT"
+}
+
+both_ends_blame_nat() {
+	start_preloaded client python3 "$PEER" client 1 'chatter(sock)'
+	wait_until reason_is nat
+	wait_until says "$SERVER" nat
+}
+
+@test "nat on this host" {
+	need nft
+	isolate
+	((${#INSIDE[@]})) || skip "no network namespace can be made"
+	serve
+	translate "tcp dport 1 redirect to :$PORT"
+	both_ends_blame_nat
+}
+
+@test "nat on the way to another host" {
+	need nft
+	export FABSOCK_TRANSPORT=sockets
+	serve_on_another_host
+	translate "tcp dport 1 dnat to 192.0.2.1:$PORT"
+	both_ends_blame_nat
+}
+
+@test "nat at a router that lends the client its address" {
+	need nft
+	export FABSOCK_TRANSPORT=sockets
+	serve_on_another_host
+	local router=("${INSIDE[@]}")
+	INSIDE=()
+	rm namespace.log
+	isolate
+	"${router[@]}" sh -ec "ip link add inner type veth peer name inner netns $STARTED
+		ip address add 198.51.100.1/24 dev inner; ip link set inner up; echo 1 >/proc/sys/net/ipv4/ip_forward"
+	"${router[@]}" nft 'add table ip t; add chain ip t c { type nat hook postrouting priority 100; };
+		add rule ip t c oif wire masquerade' || skip "this kernel has no NAT"
+	limited sh -ec 'ip address add 198.51.100.2/24 dev inner; ip link set inner up; ip route add default via 198.51.100.1'
+	hold 'chatter(sock)'
+	wait_until says "$SERVER" nat
+}
+
 @test "no reason lacks a test" {
 	# memlock needs an RDMA device, so the guest's tests provoke it; sandbox.bats has unproven.
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |

@@ -68,7 +68,8 @@ has_shown_rates() {
 	as_nobody
 	serve
 	hold 'heat(sock)'
-	run -0 "${NOBODY[@]}" "$PUBLIC/bin/fabsock" status
+	run -1 "${NOBODY[@]}" "$PUBLIC/bin/fabsock" status
+	assert_contains "$output" "there is no permission"
 	[[ $output != *":$PORT "* ]]
 	run -1 "${NOBODY[@]}" "$PUBLIC/bin/fabsock" status "$STARTED"
 	assert_contains "$output" "belongs to another user"
@@ -96,7 +97,7 @@ has_shown_rates() {
 }
 
 @test "doctor's commands mend the problems that it finds" {
-	export FABSOCK_KEY_FILE=$PWD/key FABSOCK_TRANSPORT=shm FABSOCK_SPINN=1
+	export FABSOCK_KEY_FILE=$PWD/key FABSOCK_TRANSPORT=shm FABSOCK_SPIN=soon
 	run -1 fabsock doctor
 	eval "${output##*mend: }"
 	fabsock keygen
