@@ -62,15 +62,20 @@ static bool is_worth_probing(const struct stream *stream)
  * How much of the write would leave at once and as one packet, or 0. A longer write is cut after a full segment, which
  * does not make Nagle's rule hold back the rest.
  */
-static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, const struct sender *sender)
+static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, struct sender *sender)
 {
-	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
 	int fd = stream->anchor.fd;
 
-	if (sender->state != TCP_ESTABLISHED || sender->round_trip > LONGEST_ROUND_TRIP || transfer->flags & MSG_MORE ||
-	    length > sender->peer_window || CALLS_IN_KERNEL(stream->kernel_calls, TX))
+	if (transfer->flags & MSG_MORE || CALLS_IN_KERNEL(stream->kernel_calls, TX) || anchor_unsent(fd) ||
+	    is_corked(fd))
 		return 0;
-	return anchor_unsent(fd) || is_corked(fd) ? 0 : length;
+	/* Only now, with nothing left to acknowledge, does its count of bytes stand still. */
+	*sender = sender_of(fd);
+
+	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
+	bool near = sender->state == TCP_ESTABLISHED && sender->round_trip <= LONGEST_ROUND_TRIP;
+
+	return near && length <= sender->peer_window ? length : 0;
 }
 
 /* Returns the count, or a negative errno. */
@@ -105,8 +110,7 @@ static void drain(struct stream *stream)
 		continue;
 }
 
-/* An acknowledgement that left between the count and the write would have taken an IP id too; then it is tried again.
- */
+/* An acknowledgement that left between the count and the write would have taken an IP id too. */
 static void read_back(struct stream *stream, const struct sender *before, size_t sent)
 {
 	struct probe *probe = &stream->probe;
@@ -122,8 +126,8 @@ static void read_back(struct stream *stream, const struct sender *before, size_t
 	uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
 
 	probe->known = true;
-	if (sender_of(stream->anchor.fd).segments_out == before->segments_out + segments)
-		probe->tries = 0;
+	probe->certain = sender_of(stream->anchor.fd).segments_out == before->segments_out + segments;
+	probe->tries = 0;
 	if (stream->phase == PHASE_SEEKING) {
 		stream->search.due = 0;
 		stream_post(stream);
@@ -151,11 +155,9 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	if (stream->probe.unsettled)
 		drain(stream);
 
-	struct sender sender = sender_of(stream->anchor.fd);
-	size_t length = fitting_length(stream, transfer, &sender);
-	/* An acknowledgement may have come since the first look. None is outstanding now. */
-	struct sender before = length ? sender_of(stream->anchor.fd) : sender;
-	long sent = length && before.state == TCP_ESTABLISHED ? send_stamped(stream->anchor.fd, transfer, length) : 0;
+	struct sender before;
+	size_t length = fitting_length(stream, transfer, &before);
+	long sent = length ? send_stamped(stream->anchor.fd, transfer, length) : 0;
 
 	/* The kernel gives these out once. The program's own call will find any other error for itself. */
 	if (sent <= 0)
@@ -198,8 +200,9 @@ static void take_syn(struct stream *stream)
 const struct syn_marks *probe_marks(struct stream *stream)
 {
 	struct probe *probe = &stream->probe;
+	bool doubtful = !probe->certain && stream->search.discovery.meeting.guesses;
 
-	if (!probe->known && stream->anchor.connector)
+	if ((!probe->known || doubtful) && stream->anchor.connector)
 		probe->tries = probe->owns_errors ? TRIES : 0;
 	else if (!probe->known)
 		take_syn(stream);

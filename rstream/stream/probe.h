@@ -23,6 +23,7 @@ struct probe {
 	_Atomic bool sending; /* so that no other thread's bytes come between the two parts of a write */
 	_Atomic bool owns_errors; /* whatever is in the anchor's error queue is ours */
 	bool known; /* `marks` */
+	bool certain; /* no other segment left during the probe; else a failed proof leads to another */
 	uint8_t saver; /* enum syn_saver */
 	struct syn_marks marks;
 	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */

@@ -112,18 +112,22 @@ def wrong_and_silent_visitors_do_not_stop_the_true_peer():
 
 
 @case
-def false_server_gets_nothing():
+def guesses_at_the_client_are_limited():
     def pose(ready, name):
-        listeners = displace(name, take_name)
+        listeners, answered = displace(name, take_name), 0
         ready()
-        visitor = select.select(listeners, [], [])[0][0].accept()[0]
-        same(last_word(visitor)[5], HELLO)
-        visitor.send(message(ANSWER, name))
-        same(last_word(visitor), b"")
+        while called := select.select(listeners, [], [], 0.7 if answered >= 8 else None)[0]:
+            visitor = called[0].accept()[0]
+            same(last_word(visitor)[5], HELLO)
+            visitor.send(message(ANSWER, name))
+            same(last_word(visitor), b"")
+            answered += 1
+        same(answered, 8)
 
     sock, name = lonely_server()
     pid = beside(sock, pose, name)
-    stays_slow(sock, "wrong-proof")
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        stays_slow(sock, "wrong-proof")
     reap(pid)
 
 
