@@ -388,6 +388,11 @@ void shortcut_leave_link(struct stream *stream)
 	stream->attachment.label = NULL;
 }
 
+uint64_t shortcut_link_calls(const struct stream *stream)
+{
+	return stream->shortcut.link_calls + calls_on_link(stream);
+}
+
 void shortcut_close(struct stream *stream)
 {
 	struct shortcut *shortcut = &stream->shortcut;
@@ -396,7 +401,7 @@ void shortcut_close(struct stream *stream)
 		return;
 	stop_looking(stream);
 
-	uint64_t on_link = shortcut->link_calls + calls_on_link(stream), calls = stream->heat + on_link;
+	uint64_t on_link = shortcut_link_calls(stream), calls = stream->heat + on_link;
 	struct history *history = lock_history(stream);
 
 	if (calls >= EAGERNESS_FIRST_COUNT)

@@ -38,6 +38,8 @@ void shortcut_renew(struct stream *stream);
 /* Before its link is closed, and at the program's close. */
 void shortcut_leave_link(struct stream *stream);
 void shortcut_close(struct stream *stream);
+/* How many of its calls links have carried. */
+uint64_t shortcut_link_calls(const struct stream *stream);
 
 /* The rest is for an engaged stream. Learns the handle of a peer that has taken our answer. */
 void shortcut_find_handle(struct stream *stream);

@@ -17,6 +17,7 @@
 #include "rstream/stream/actions.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/status_table.h"
+#include "rstream/stream/thrift.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
@@ -216,7 +217,8 @@ static bool may_seek(struct stream *stream)
 	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
 		return false;
 	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
-	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && stream_may_upgrade(stream);
+	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && stream_may_upgrade(stream) &&
+	       !thrift_postpones(stream);
 }
 
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
@@ -520,6 +522,7 @@ void stream_close(struct stream *stream)
 					     ? REASON_CLOSED
 					     : stream->policy.reason;
 	shortcut_close(stream);
+	thrift_note_life(stream);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, REASON_CLOSED);
 	/* As in the kernel, a call that waits keeps the connection open. */

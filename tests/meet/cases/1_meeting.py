@@ -20,6 +20,7 @@ from scenes import (
     listen,
     names,
     serve,
+    servers_reason,
     set_kernel,
     stays_slow,
     stop,
@@ -61,6 +62,17 @@ def proven_stream_comes_back_after_a_hand_back():
         becomes_fast(sock)
         sock.setsockopt(0xFAB5, 3, 1)
         until(lambda: not chat(sock, rounds=1), "back on the kernel")
+
+
+@case
+def only_a_stream_that_outlives_its_short_kin_meets():
+    port = serve()[0]
+    with dial(port) as sock:
+        chat(sock)
+    with dial(port) as sock:
+        chat(sock)
+        same((pods.reason(sock), servers_reason(sock)), ("not-busy", "not-busy"))
+        becomes_fast(sock)
 
 
 @case

@@ -1,0 +1,43 @@
+#include "rstream/stream/thrift.h"
+
+/* In calls. */
+enum { SERVICES = 61, PAYING_LIFE = 640, LONGEST_LIFE = 4 * PAYING_LIFE };
+
+/* A moving average for each port, or 0. An update that is lost to another thread does no harm. */
+static _Atomic uint32_t lives[SERVICES];
+
+static bool would_meet(const struct stream *stream)
+{
+	const struct tuple *tuple = &stream->anchor.tuple;
+
+	return meeting_is_wanted() && tuple->peer_port && !tuple_is_loopback(tuple) &&
+	       !IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local);
+}
+
+static _Atomic uint32_t *life_of_service(const struct stream *stream)
+{
+	const struct tuple *tuple = &stream->anchor.tuple;
+
+	return &lives[(stream->anchor.connector ? tuple->peer_port : tuple->local_port) % SERVICES];
+}
+
+bool thrift_postpones(const struct stream *stream)
+{
+	if (!would_meet(stream) || settings.upgrade_after_named || settings.require || stream->policy.eager)
+		return false;
+
+	uint64_t life = load_relaxed(life_of_service(stream));
+
+	return life < PAYING_LIFE && stream->heat < 2 * life;
+}
+
+void thrift_note_life(const struct stream *stream)
+{
+	if (!would_meet(stream) || stream->heat < settings.upgrade_after)
+		return;
+
+	uint32_t life = least(stream->heat + shortcut_link_calls(stream), LONGEST_LIFE);
+	uint32_t average = load_relaxed(life_of_service(stream)) ?: life;
+
+	store_relaxed(life_of_service(stream), (3 * average + life) / 4);
+}

@@ -1,0 +1,13 @@
+/*
+ * A meeting across namespaces costs as much as a few hundred calls gain, and every connection needs its own. So where a
+ * service's connections end soon after they grow busy, one moves only once it has outlived them. With the stream's
+ * lock.
+ */
+#pragma once
+
+#include "rstream/stream/stream.h"
+
+/* For a busy stream whose tuple is known. */
+bool thrift_postpones(const struct stream *stream);
+/* At the program's close. */
+void thrift_note_life(const struct stream *stream);
