@@ -7,7 +7,7 @@
 #include "rstream/base/common.h"
 
 enum {
-	EAGERNESS_FIRST_COUNT = 16, /* a stream with fewer calls never makes its service busy */
+	EAGERNESS_FIRST_COUNT = 8, /* a stream with fewer calls never makes its service busy */
 	EAGERNESS_NEVER = UINT16_MAX,
 };
 

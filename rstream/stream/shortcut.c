@@ -385,6 +385,9 @@ static uint64_t calls_on_link(const struct stream *stream)
 void shortcut_leave_link(struct stream *stream)
 {
 	stream->shortcut.link_calls += calls_on_link(stream);
+	/* No message is of use any more. */
+	if (stream->attachment.label)
+		stream->attachment.label->unwatched[stream->anchor.connector] = true;
 	stream->attachment.label = NULL;
 }
 
@@ -423,8 +426,11 @@ static bool is_routine(const struct epoch *epoch)
 {
 	if (!(epoch->mine.flags & ~(NOTICE_READY | NOTICE_STARTED)))
 		return true;
-	return epoch->closing == CLOSING_ORDERLY && epoch->tx == TX_REPLAYED && epoch->rx == RX_DONE &&
-	       epoch->mine.from == epoch->mine.to && !epoch_is_broken(epoch);
+	if (epoch->tx != TX_REPLAYED || epoch->rx != RX_DONE || epoch->mine.from != epoch->mine.to ||
+	    epoch_is_broken(epoch))
+		return false;
+	/* A peer that has asked to stop, and waits for our answer, has had itself watched. */
+	return epoch->closing == CLOSING_ORDERLY || epoch->theirs.flags & NOTICE_STOP;
 }
 
 /* The notice is stored before `unwatched` is loaded; the peer clears that before it looks at the notice. */

@@ -50,7 +50,7 @@ static void the_calls_of_a_pool_add_up(void **state)
 	(void)state;
 	history_add_calls(&history, 100000, NOW);
 	assert_int_equal(when(&history).wish, EAGERNESS_NEVER);
-	for (int i = 0; i < 16; i++)
+	for (int i = 0; i < 32; i++)
 		history_add_calls(&history, EAGERNESS_FIRST_COUNT, NOW);
 	assert_int_equal(when(&history).wish, EAGERNESS_FIRST_COUNT);
 	assert_int_equal(when(&history).search, EAGERNESS_FIRST_COUNT);
