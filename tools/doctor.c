@@ -241,6 +241,9 @@ static enum reason check_key(const struct patient *patient)
 		say(PROBLEM, "key", "%s:%u: expected \"" KEY_LABEL "\" and 64 hexadecimal digits, %d times at most",
 		    path, line, MOST_KEYS);
 		mend_key(path, reason);
+	} else if (reason == REASON_BAD_KEY) {
+		say(PROBLEM, "key", "%s holds no key, or is no regular file of %d bytes at most", path, KEY_FILE_LIMIT);
+		mend_key(path, reason);
 	} else {
 		say(PROBLEM, "key", "%s: %s", path, reason_words(reason));
 		mend_key(path, reason);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/capability.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -48,6 +49,15 @@ pid_t process_parent(pid_t pid)
 	char text[FIELD_SIZE];
 
 	return atoi(process_field(pid, "status", "PPid:", text));
+}
+
+/* A security module may keep some of the system's processes even from root. */
+bool process_needs_privilege(pid_t pid)
+{
+	char text[FIELD_SIZE];
+	bool may_trace = strtoull(process_field(getpid(), "status", "CapEff:", text), NULL, 16) >> CAP_SYS_PTRACE & 1;
+
+	return !may_trace || strtoul(process_field(pid, "status", "Uid:", text), NULL, 10) != 0;
 }
 
 /* As the process itself knows it, in its PID namespace. */

@@ -56,6 +56,8 @@ FILE *process_open(pid_t pid, const char *name);
 /* What follows the label in the line of /proc/PID/`name` that begins with it, or "". */
 const char *process_field(pid_t pid, const char *name, const char *label, char text[FIELD_SIZE]);
 pid_t process_parent(pid_t pid);
+/* For a process that could not be read: whether more privileges would have helped. */
+bool process_needs_privilege(pid_t pid);
 
 struct pid_list {
 	pid_t *pids;

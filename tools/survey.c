@@ -91,6 +91,17 @@ static void add_stream(struct survey *self, const struct process *process, const
 	stream->row.reason = present_reason(process, &stream->row);
 }
 
+/* A child that saves a snapshot holds its parent's sockets, even those that the parent has since closed, and uses none.
+ */
+static bool is_only_inherited(const struct process *process, const struct process *parent,
+			      const struct tcp_connection *connection)
+{
+	bool has_used_none = process->knows_kernel_bytes && !process->facts.totals.bytes[PATH_KERNEL];
+
+	return parent && (process_holds(parent, connection->inode) ||
+			  (has_used_none && connection->sent + connection->received > connection->queued));
+}
+
 static void join(struct survey *self, const struct process *process, const struct tcp_table *table)
 {
 	const struct process *parent = find_process(self, process->parent);
@@ -106,8 +117,7 @@ static void join(struct survey *self, const struct process *process, const struc
 		/* Control channels and the providers' connections are TCP too, and lie in the library's range. */
 		if (!row && process->sockets[index].hidden && process->has_service)
 			continue;
-		/* A child that saves a snapshot holds all of its parent's sockets, and uses none. */
-		if (!row && ((parent && process_holds(parent, inode)) || is_used_by_another(self, inode)))
+		if (!row && (is_only_inherited(process, parent, connection) || is_used_by_another(self, inode)))
 			continue;
 		add_stream(self, process, connection, row);
 		listed = inode;
@@ -154,7 +164,7 @@ static void add_all(struct survey *self, bool loud)
 	for (size_t index = 0; index < all.count; index++) {
 		int error = add_process(self, all.pids[index], false);
 
-		self->denied += error == -EACCES;
+		self->denied += error == -EACCES && process_needs_privilege(all.pids[index]);
 		if (loud && error == -EPROTO)
 			complain("process %d %s", all.pids[index], process_explain(error));
 	}

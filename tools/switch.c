@@ -116,7 +116,7 @@ static void switch_all(struct order *order)
 		int error = process_read(&process, *pid, false);
 
 		process_free(&process);
-		denied |= error == -EACCES;
+		denied |= error == -EACCES && process_needs_privilege(*pid);
 		if (!error || error == -EPROTO)
 			switch_process(order, *pid, false);
 	}

@@ -216,9 +216,10 @@ both_ends_blame_nat() {
 }
 
 @test "no reason lacks a test" {
-	# memlock needs an RDMA device, so the guest's tests provoke it; sandbox.bats has unproven.
-	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
-		cat - <(printf '%s\n' none memlock unproven) | sort -u)" \
+	# The suites that have an RDMA device, user namespaces, two hosts, containers and the governor provoke these.
+	local elsewhere=(none memlock unproven bulk sparse far meet-folder not-met no-proof wrong-proof)
+	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(need_hooks && )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
+		cat - <(printf '%s\n' "${elsewhere[@]}") | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"
 }
 

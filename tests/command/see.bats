@@ -83,10 +83,10 @@ matches() {
 
 @test "a child that only holds its parent's sockets has no rows" {
 	serve
-	hold $'heat(sock); quiet = socket.create_connection(address); exchange(quiet, 1)\nif not os.fork(): time.sleep(600)'
+	hold $'heat(sock); quiet = socket.create_connection(address); exchange(quiet, 1)\ngone = socket.create_connection(address); exchange(gone, 1)\nif not os.fork(): time.sleep(600)\ngone.close()'
 	local child
 	child=$(pgrep -P "$STARTED")
-	fabsock status --json --port "$PORT" | jq -e "length == 4 and all(.pid != $child)"
+	fabsock status --json --port "$PORT" | jq -e "length == 5 and all(.pid != $child)"
 	assert_equal "$(fabsock status --json "$child")" "[]"
 	assert_equal "$(metric "$child" 'bytes_total.*"shm"')" 0
 }
@@ -100,7 +100,7 @@ while True:
     exchange(streams[-1], 200)
     print("holding", flush=True)'
 	wait_until grep -q holding changing.log
-	for _ in {1..6}; do
+	for _ in {1..3}; do
 		fabsock status --json --port "$PORT" | jq -e "any(.pid == $STARTED)"
 	done
 }

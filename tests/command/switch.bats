@@ -49,6 +49,23 @@ kernel_rests() {
 	wait_until says "$SERVER" peer-off
 }
 
+@test "short connections to a known peer stay on the kernel too" {
+	serve
+	hold $'print("holding", flush=True)\nwhile True:\n with socket.create_connection(address) as each: exchange(each, 300)'
+	upgrades() { fabsock metrics "$1" | awk '/^fabsock_upgrades_total.*"shm"/ { print $2 }'; }
+	has_upgraded() { (($(upgrades "$1") > $2)); }
+	local pid before
+	for pid in "$SERVER" "$STARTED"; do
+		wait_until has_upgraded "$pid" $(($(upgrades "$pid") + 5))
+		fabsock off "$pid"
+		sleep 0.2
+		before=$(upgrades "$pid")
+		sleep 0.4
+		assert_equal "$(upgrades "$pid")" "$before"
+		fabsock on "$pid"
+	done
+}
+
 streams_of_workers_are() {
 	fabsock status --json --port "$PORT" | jq -e --arg server "127.0.0.1:$PORT" --argjson wanted "$1" \
 		'map(select(.local == $server) | .reason) == $wanted'
