@@ -50,7 +50,8 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 		metering->judged_heat = heat;
 		metering->judged_bytes = measures.bytes;
 	}
-	stream->link_calls = metering->link_bytes = 0;
+	metering->link_calls = stream->link_calls;
+	metering->link_bytes = 0;
 	return verdict;
 }
 
@@ -62,9 +63,10 @@ void governing_review(struct stream *stream)
 		return;
 
 	uint64_t bytes = stream->link->written + stream->link->consumed;
-	struct traffic traffic = { stream->link_calls, bytes - stream->metering.link_bytes };
+	struct traffic traffic = { stream->link_calls - stream->metering.link_calls,
+				   bytes - stream->metering.link_bytes };
 
-	stream->link_calls = 0;
+	stream->metering.link_calls = stream->link_calls;
 	stream->metering.link_bytes = bytes;
 	lock(&peer->lock);
 	governor_count(&peer->governor, traffic.calls, true, clock_now());

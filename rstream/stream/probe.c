@@ -11,18 +11,19 @@ enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
 enum { LONGEST_ROUND_TRIP = 5000 };
 
 /* The kernel's tcp_info, of which glibc knows only the beginning. */
-struct sender {
+struct probe_sender {
 	uint8_t state, unused_bytes[15];
 	uint32_t segment_size, unused_words[25];
 	uint64_t acked, received;
 	uint32_t segments_out, segments_in, unsent, round_trip, unused_counts[19], peer_window;
 };
 
-_Static_assert(offsetof(struct sender, acked) == 120 && offsetof(struct sender, peer_window) == 228, "as in tcp_info");
+_Static_assert(offsetof(struct probe_sender, acked) == 120 && offsetof(struct probe_sender, peer_window) == 228,
+	       "as in tcp_info");
 
-static struct sender sender_of(int fd)
+static struct probe_sender sender_of(int fd)
 {
-	struct sender sender = { .state = TCP_CLOSE, .peer_window = UINT32_MAX };
+	struct probe_sender sender = { .state = TCP_CLOSE, .peer_window = UINT32_MAX };
 
 	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &sender, &(socklen_t){ sizeof sender });
 	return sender;
@@ -62,7 +63,7 @@ static bool is_worth_probing(const struct stream *stream)
  * How much of the write would leave at once and as one packet, or 0. A longer write is cut after a full segment, which
  * does not make Nagle's rule hold back the rest.
  */
-static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, struct sender *sender)
+static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, struct probe_sender *sender)
 {
 	int fd = stream->anchor.fd;
 
@@ -111,7 +112,7 @@ static void drain(struct stream *stream)
 }
 
 /* An acknowledgement that left between the count and the write would have taken an IP id too. */
-static void read_back(struct stream *stream, const struct sender *before, size_t sent)
+static void read_back(struct stream *stream, const struct probe_sender *before, size_t sent)
 {
 	struct probe *probe = &stream->probe;
 	struct packet_place place = { before->acked - 1, before->segments_out, sent };
@@ -155,7 +156,7 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	if (stream->probe.unsettled)
 		drain(stream);
 
-	struct sender before;
+	struct probe_sender before;
 	size_t length = fitting_length(stream, transfer, &before);
 	long sent = length ? send_stamped(stream->anchor.fd, transfer, length) : 0;
 

@@ -10,6 +10,7 @@
 #include "rstream/stream/actions.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/histories.h"
+#include "rstream/stream/thrift.h"
 #include "rstream/wait/service.h"
 
 /* A stream that has found no shortcut in so many calls is left to the search. */
@@ -279,9 +280,14 @@ static enum next_step decide(struct stream *stream)
 	struct shortcut *shortcut = &stream->shortcut;
 	uint64_t heat = load_relaxed(&stream->heat);
 
-	if (stream_is_engaged(stream) || stream->policy.pin || heat > shortcut->last_look || !identify(stream)) {
+	if (stream_is_engaged(stream) || stream->policy.pin || heat > shortcut->last_look) {
 		stop_looking(stream);
 		return STEP_NONE;
+	}
+	if (!identify(stream)) {
+		stop_looking(stream);
+		shortcut->searched = thrift_hastens(stream);
+		return shortcut->searched ? STEP_SEARCH : STEP_NONE;
 	}
 	consult_history(stream, heat);
 	if (is_backing_off(stream))

@@ -112,7 +112,7 @@ struct byte_counts {
 struct metering {
 	uint64_t watched_since, counted_heat; /* of the search */
 	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
-	uint64_t link_bytes; /* at the last review */
+	uint64_t link_calls, link_bytes; /* at the last review */
 	bool governed; /* this end decides how long its epoch lasts */
 };
 
@@ -131,7 +131,7 @@ struct stream {
 	struct link *link; /* NULL unless it is engaged */
 	struct status_row *row;
 	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
-	uint32_t link_calls; /* since the governor last looked */
+	uint64_t link_calls;
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
 

@@ -1,7 +1,7 @@
 /*
- * A meeting across namespaces costs as much as a few hundred calls gain, and every connection needs its own. So where a
- * service's connections end soon after they grow busy, one moves only once it has outlived them. With the stream's
- * lock.
+ * An upgrade toward another namespace or host costs as much as a few hundred calls gain. So where a service's
+ * connections end soon after they grow busy, one moves only once it has outlived them; and where they live long, it
+ * moves early. With the stream's lock.
  */
 #pragma once
 
@@ -9,5 +9,7 @@
 
 /* For a busy stream whose tuple is known. */
 bool thrift_postpones(const struct stream *stream);
+/* For a young one. */
+bool thrift_hastens(const struct stream *stream);
 /* At the program's close. */
 void thrift_note_life(const struct stream *stream);

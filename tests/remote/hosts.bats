@@ -242,23 +242,31 @@ has_side_connections() {
 	stays_on_kernel "" bulk
 }
 
-# converse MODEL CONNECTIONS REPLY_BYTES GAP_MICROSECONDS: requests and replies, with default settings.
+# converse MODEL CONNECTIONS REPLY_BYTES GAP_MICROSECONDS LIFETIME: requests and replies, with default settings.
 converse() {
 	NAMED=()
 	start_on server "$BUILD/tests/bench/rpcbench" serve "$ADDRESS:$PORT" epoll
 	wait_until server_listens
-	start_on client "$BUILD/tests/bench/rpcbench" load "$ADDRESS:$PORT" "$@" 0 1000 1
+	start_on client "$BUILD/tests/bench/rpcbench" load "$ADDRESS:$PORT" "$@" 1000 1
 }
 
 @test "a request every millisecond stays on the kernel" {
-	converse pool 1 64 1000
+	converse pool 1 64 1000 0
 	says client reason sparse
 	flows_on anchor 200000
 	assert_below "$(counted server tcp_side)" $(($(counted server anchor) / 4))
 }
 
+@test "connections that end soon after they grow busy stop paying for upgrades" {
+	converse epoll 16 64 0 100
+	flows_on anchor $((2 * MB))
+	before=$(counted server tcp_side)
+	flows_on anchor $((2 * MB))
+	assert_below $(($(counted server tcp_side) - before)) 16384
+}
+
 @test "many small requests take the trunk with default settings" {
-	converse epoll 32 64 0
+	converse epoll 32 64 0 0
 	says client path sockets
 	flows_on tcp_side $MB
 }

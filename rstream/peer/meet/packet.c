@@ -5,7 +5,7 @@
 
 enum { LONGEST_LINK_HEADER = 64, IPV4_HEADER = 20, IPV6_HEADER = 40, TCP_HEADER = 20, FLOW_LABEL = 0xfffff };
 
-struct segment {
+struct tcp_packet {
 	struct syn_marks marks;
 	bool counts; /* the label grows by one with each segment */
 	uint8_t flags;
@@ -21,7 +21,7 @@ static uint32_t big_endian(const uint8_t *bytes, size_t size)
 	return value;
 }
 
-static bool read_segment(const uint8_t *ip, size_t length, struct segment *segment)
+static bool read_segment(const uint8_t *ip, size_t length, struct tcp_packet *segment)
 {
 	size_t header, total;
 
@@ -52,7 +52,7 @@ static bool read_segment(const uint8_t *ip, size_t length, struct segment *segme
 }
 
 /* The kernel does not say how long the link's header is, so the segment is known by its flags and its length. */
-static bool find_segment(const uint8_t *bytes, size_t length, uint8_t flags, size_t payload, struct segment *segment)
+static bool find_segment(const uint8_t *bytes, size_t length, uint8_t flags, size_t payload, struct tcp_packet *segment)
 {
 	for (size_t at = 0; at <= LONGEST_LINK_HEADER && at < length; at += 2)
 		if (read_segment(bytes + at, length - at, segment) && (segment->flags & (TH_SYN | TH_ACK)) == flags &&
@@ -63,7 +63,7 @@ static bool find_segment(const uint8_t *bytes, size_t length, uint8_t flags, siz
 
 bool packet_read_syn(const uint8_t *bytes, size_t length, struct syn_marks *marks)
 {
-	struct segment segment;
+	struct tcp_packet segment;
 
 	if (!find_segment(bytes, length, TH_SYN, 0, &segment))
 		return false;
@@ -73,7 +73,7 @@ bool packet_read_syn(const uint8_t *bytes, size_t length, struct syn_marks *mark
 
 bool packet_read_write(const uint8_t *bytes, size_t length, const struct packet_place *place, struct syn_marks *marks)
 {
-	struct segment segment;
+	struct tcp_packet segment;
 
 	if (!find_segment(bytes, length, TH_ACK, place->length, &segment))
 		return false;
