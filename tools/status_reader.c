@@ -10,6 +10,7 @@
 
 #include "tools/command.h"
 #include "tools/tcp_table.h"
+#include "tools/text.h"
 
 /* Version 1's rows end with the transport. Its row 0 has the version, and for a sequence how many rows were used. */
 enum { FIRST_ROW_SIZE = offsetof(struct status_row, busy_since) };
@@ -58,6 +59,7 @@ static void take_facts(struct process *process, const struct status_facts *facts
 	process->vintage = VINTAGE_CURRENT;
 	memcpy(&process->facts, facts, sizeof(*facts));
 	process->facts.release[sizeof(facts->release) - 1] = '\0';
+	make_printable(process->facts.release);
 	process->facts.settings[sizeof(facts->settings) - 1] = '\0';
 }
 

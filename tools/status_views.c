@@ -16,7 +16,7 @@ static int name_width(const struct process *process)
 {
 	char name[PROGRAM_NAME_SIZE];
 
-	return text_width(make_printable(strcpy(name, process->program)));
+	return text_width(make_printable(memcpy(name, process->program, sizeof(name))));
 }
 
 static int widest_name(const struct view *view)
@@ -32,8 +32,8 @@ static void print_process(const struct process *process, int width)
 {
 	char name[PROGRAM_NAME_SIZE];
 
-	printf("%7d %s%*s ", process->pid, make_printable(strcpy(name, process->program)), width - name_width(process),
-	       "");
+	printf("%7d %s%*s ", process->pid, make_printable(memcpy(name, process->program, sizeof(name))),
+	       width - name_width(process), "");
 }
 
 static void print_process_json(const struct process *process)
@@ -210,7 +210,7 @@ static const char *state_of(const struct process *process)
 
 static void print_settings_json(const struct process *process)
 {
-	char text[SETTINGS_GIVEN_SIZE], *rest = strcpy(text, process->facts.settings);
+	char text[SETTINGS_GIVEN_SIZE], *rest = memcpy(text, process->facts.settings, sizeof(text));
 
 	if (process->vintage != VINTAGE_CURRENT || process->facts.refused) {
 		printf("null");
@@ -263,8 +263,8 @@ void view_processes(const struct view *view)
 		const struct process *process = view->processes[index];
 
 		print_process(process, program);
-		printf("%-8s %-7s %7zu %7zu  ", make_printable(strcpy(text, process_release(process))),
-		       state_of(process), count_streams(view, process, false), count_streams(view, process, true));
+		printf("%-8s %-7s %7zu %7zu  ", process_release(process), state_of(process),
+		       count_streams(view, process, false), count_streams(view, process, true));
 		puts(process_settings(process, text));
 	}
 }

@@ -107,8 +107,8 @@ static bool has_sought_in_vain(const struct stream *stream)
 	return stream->search.retries >= 2 && stream->policy.best_path == PATH_KERNEL;
 }
 
-/* Neither a peer that has been switched off nor one behind address translation answers a search. */
-static enum reason explain_silence(const struct stream *stream, enum reason reason)
+/* A peer that is switched off or behind address translation looks silent, and a denied memfd looks like a shortage. */
+static enum reason true_reason(const struct stream *stream, enum reason reason)
 {
 	bool silence = reason == REASON_NO_PEER || reason == REASON_UPGRADING;
 
@@ -117,6 +117,8 @@ static enum reason explain_silence(const struct stream *stream, enum reason reas
 	if (reason == REASON_NO_PEER && !stream->anchor.connector &&
 	    route_is_translated(stream->anchor.fd, &stream->anchor.tuple))
 		return REASON_NAT;
+	if ((reason == REASON_DESCRIPTORS || reason == REASON_MEMORY) && status_record.facts.obstacle == REASON_SANDBOX)
+		return REASON_SANDBOX;
 	return reason;
 }
 
@@ -128,7 +130,7 @@ static bool is_operators_will(enum reason reason)
 void stream_explain(struct stream *stream, enum reason reason)
 {
 	check_held(&stream->lock);
-	reason = explain_silence(stream, reason);
+	reason = true_reason(stream, reason);
 	if (stream->policy.pin)
 		reason = stream->policy.pin;
 	/* The stream's end is not why it stayed on the kernel, if the peer had time to answer. */
@@ -171,7 +173,7 @@ void stream_rest(struct stream *stream, enum reason reason)
 	stream->phase = PHASE_COLD;
 	stream->policy.retry_at =
 		(CHECKED_BUILD && settings.test_churn) || reason == REASON_IDLE ? 0 : clock_now() + back_off;
-	reason = explain_silence(stream, reason);
+	reason = true_reason(stream, reason);
 	if (is_operators_will(reason))
 		stream->policy.retry_at = stream->policy.failures = 0;
 	stream->policy.wait_until = 0;

@@ -25,6 +25,7 @@ fabsock() {
 }
 
 # serve [NAME=VALUE...]: an echo server under the preload, or without it for LD_PRELOAD=. It runs $ON_ACCEPT.
+# shellcheck disable=SC2120 # the suites pass settings
 serve() {
 	start_preloaded server "$@" python3 "$PEER" server "$PORT" "${ON_ACCEPT:-}"
 	# shellcheck disable=SC2034 # for the suites

@@ -149,6 +149,10 @@ confined_client() {
 		confined_client "$restriction"
 		wait_until reason_is sandbox
 	done
+	FABSOCK_LOG=1 confined_client memfd
+	wait_until reason_is sandbox
+	sleep 0.5
+	run -1 grep -E 'RLIMIT_NOFILE|FABSOCK_MEMORY' client.log
 }
 
 @test "no-diag" {

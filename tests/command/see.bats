@@ -161,6 +161,7 @@ finds() {
 	serve_confined memfd
 	local confined=$STARTED
 	hold 'chatter(sock)'
+	# shellcheck disable=SC2034 # for the helpers
 	INSIDE=()
 	wait_until finds "$confined" "a sandbox denies"
 	[[ ! -e namespace.log ]] || finds "$confined" "another network namespace"
