@@ -265,6 +265,30 @@ converse() {
 	assert_below $(($(counted server tcp_side) - before)) 16384
 }
 
+# Gives the server a second address, a round trip of 1 ms away.
+lengthen_path() {
+	[[ -w /dev/net/tun ]] || skip "no TUN device can be made"
+	ADDRESS=198.51.100.1
+	start wire nsenter --preserve-credentials -U -n -t "${HOSTS[server]}" "$BUILD/tests/bench/wire" near far 500
+	wait_until test -s wire.log
+	on server ip link set far netns "${HOSTS[client]}"
+	on server sh -c "ip address add $ADDRESS/24 dev near && ip link set near txqueuelen 9000 up"
+	on client sh -c "ip address add 198.51.100.2/24 dev far && ip link set far txqueuelen 9000 up"
+}
+
+@test "a long path stays on the kernel" {
+	lengthen_path
+	converse epoll 32 64 0 0
+	says client reason far
+}
+
+@test "a named transport carries bulk over a long path" {
+	lengthen_path
+	begin $((64 * MB))
+	runs_on sockets tcp_side
+	finish
+}
+
 @test "many small requests take the trunk with default settings" {
 	converse epoll 32 64 0 0
 	says client path sockets
