@@ -12,7 +12,7 @@ static inline void budget_give(uint64_t bytes)
 
 static inline bool budget_take(uint64_t bytes)
 {
-	if ((budget_used += bytes) <= settings.memory)
+	if (atomic_fetch_add(&budget_used, bytes) + bytes <= settings.memory)
 		return true;
 	budget_give(bytes);
 	return false;

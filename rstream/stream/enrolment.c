@@ -359,7 +359,8 @@ void enrolment_start(const struct stream_owner *owner)
 
 void enrolment_forget(void)
 {
-	streams = queue = NULL;
+	streams = NULL;
+	queue = NULL;
 	sweeping = sweep_job.posted = false;
 	sweep_timer.slot = NULL;
 	shortcut_forget();

@@ -6,9 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
 #include "tests/rig/rig.h"
 
@@ -20,6 +23,14 @@ static const uint64_t PATIENCE = 30 * SECOND;
 
 static uint16_t port;
 static pid_t server;
+static uid_t server_user; /* 0 for ours */
+
+/* A change of user unties a child from its parent. */
+static void become(uid_t user)
+{
+	MUST(setresuid(user, user, user));
+	MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
+}
 
 static bool read_message(int fd, uint8_t *bytes)
 {
@@ -63,6 +74,8 @@ static _Noreturn void serve(int listener)
 	int set = MUST(epoll_create1(EPOLL_CLOEXEC));
 
 	signal(SIGCHLD, SIG_IGN);
+	if (server_user)
+		become(server_user);
 	MUST(epoll_ctl(set, EPOLL_CTL_ADD, listener, &event));
 	while (MUST(epoll_wait(set, &event, 1, -1))) {
 		if (event.data.fd == listener) {
@@ -306,7 +319,7 @@ static bool has_answer(const struct wish_table *table)
 
 static _Noreturn void forge_wish(struct forgery *forgery)
 {
-	MUST(setresuid(NOBODY, NOBODY, NOBODY));
+	become(NOBODY);
 	get_acquainted();
 
 	int kept = dial(FAMILY_IPV4, port);
@@ -344,6 +357,59 @@ static void stranger_gets_no_answer(void)
 	CHECK(reap(stranger) == 0);
 }
 
+static uint64_t inode_of(int fd)
+{
+	struct stat status;
+
+	MUST(fstat(fd, &status));
+	return status.st_ino;
+}
+
+/* Writes what a peer would to answer this connection's wish with this spare link, with a label that is right for it. */
+static void forge_answer(struct spare_label *label, uint32_t number, int near, int far, uint16_t far_port)
+{
+	struct wish_table *table = mappings_of("fabsock-wishes").start;
+
+	CHECK(table);
+	*label = (struct spare_label){ .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
+	fill_table(table, (uint64_t)(WISH_ANSWERED + number) << 32 | wish_ports(local_port_of(near), far_port));
+}
+
+/* Our one peer runs as another user. The words are written here, in the memory that it could write them to. */
+static void answer_of_stranger_is_refused(void)
+{
+	uint16_t own_port;
+	uint8_t bytes[MESSAGE];
+	int listener = listen_on(FAMILY_IPV4, &own_port), kept;
+
+	kill(server, SIGKILL);
+	server_user = NOBODY;
+	start_server();
+	for (kept = dial(FAMILY_IPV4, port); !trip(kept, ECHO);)
+		continue;
+	for (uint64_t deadline = clock_now() + PATIENCE; mappings_of("fabsock-rings").count < 2; live(LIFE))
+		CHECK(clock_left(deadline));
+
+	pause_for(200 * MILLISECOND);
+
+	/* All but the first are spare links, numbered in order. */
+	struct mappings links = mappings_of("fabsock-rings");
+	struct spare_label *label = (void *)((char *)links.start + SPARE_LABEL_AT);
+
+	/* Nothing reads the other ends, so they stay cold. These make the service busy, and the last has a wish. */
+	int near = -1, far = -1;
+
+	for (int i = 0; i < POOL; i++) {
+		near = dial(FAMILY_IPV4, own_port);
+		far = answer(listener);
+		for (int call = 0; call < 8; call++)
+			CHECK(write(near, pattern_at(0), MESSAGE) == MESSAGE);
+	}
+	forge_answer(label, links.count - 2, near, far, own_port);
+	CHECK(write(near, pattern_at(0), MESSAGE) == MESSAGE);
+	CHECK(label->is_free && !label->handles[1] && read_message(far, bytes));
+}
+
 int main(int count, char **arguments)
 {
 	static const struct {
@@ -357,6 +423,7 @@ int main(int count, char **arguments)
 		{ "server-heirs", server_hands_streams_on },
 		{ "client-heirs", client_hands_streams_on },
 		{ "death", server_dies },
+		{ "forged-answer", answer_of_stranger_is_refused },
 		{ "forged-wish", stranger_gets_no_answer },
 	};
 

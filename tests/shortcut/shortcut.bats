@@ -22,9 +22,10 @@ tester() {
 @test "a client may leave a stream to its child before the answer" { scenario client-heirs; }
 @test "a server may die at any point of a shortcut" { scenario death; }
 
-@test "a peer of another user gets no link for a connection that is not its own" {
+@test "a peer of another user can neither wish nor answer for a connection that is not its own" {
 	setpriv --reuid 12345 true || skip "it needs a second user"
 	scenario forged-wish
+	scenario forged-answer
 }
 
 @test "threaded scripts on spare links" {
