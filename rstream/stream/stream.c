@@ -238,7 +238,8 @@ static void begin_search(struct stream *stream)
 
 	stream->phase = PHASE_SEEKING;
 	store_relaxed(&stream->busy_at, NEVER);
-	if (stream->policy.reason != REASON_NO_PEER)
+	/* What has failed is likely to fail again, and takes seconds to. */
+	if (stream->policy.reason != REASON_NO_PEER && stream->policy.reason != REASON_LINK_FAILED)
 		stream_explain(stream, REASON_UPGRADING);
 	if (awaited) {
 		stream->policy.wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;

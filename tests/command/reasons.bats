@@ -23,7 +23,7 @@ traces() {
 	words=$(grep -oP "\"$1\", \"\\K[^\"]+" "$SOURCE/rstream/base/reason.h")
 	[[ ${SERVER:-} ]] || serve
 	start_preloaded client FABSOCK_LOG=1 "${@:3}" "${CLIENT[@]}" "from provoke import *; $2"
-	wait_until grep -qF "$words" client.log
+	wait_until grep -qF "$words" "${TRACE:-client.log}"
 }
 
 # reports REASON CODE: the client runs the code and ends, and the report gives the reason.
@@ -61,7 +61,13 @@ broken_library() {
 @test "feature" { shows feature 'heat(sock); sock.send(b"!", socket.MSG_OOB); chatter(sock)'; }
 @test "closed" { shows closed 'heat(sock); sock.shutdown(socket.SHUT_RD); hold()'; }
 @test "slow-reader" { traces slow-reader 'heat(sock); fill(sock)'; }
-@test "peer-broken" { traces peer-broken 'heat(sock); scribble_on_rings(); chatter(sock)'; }
+
+@test "peer-broken" {
+	# Either end may be the first to see the damage, so both write to one trace.
+	serve FABSOCK_LOG_FILE="$PWD/trace"
+	TRACE=trace
+	traces peer-broken 'heat(sock); scribble_on_rings(); chatter(sock)' FABSOCK_LOG_FILE="$PWD/trace"
+}
 
 @test "no-peer" {
 	serve LD_PRELOAD=
