@@ -1,6 +1,7 @@
 /* Starting, replacing and ending programs. */
 #include "preload/preload.h"
 
+#include <paths.h>
 #include <sched.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -12,6 +13,14 @@
 
 EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
 
+extern struct hook hooked_execve;
+
+/* A second copy of the library, or one that was loaded after libc, has its constructor run but gets no calls. */
+static bool serves_process(void)
+{
+	return !redirect_is_wanted || hooked_execve.original;
+}
+
 __attribute__((constructor)) static void start(void)
 {
 	guard_sees_handlers = true;
@@ -20,6 +29,8 @@ __attribute__((constructor)) static void start(void)
 	engine_start();
 	if (!sees_every_call)
 		process_abandon(REASON_DIRECT);
+	else if (serves_process())
+		lending_adopt_inherited(environ);
 }
 
 HOOK(__attribute__((noreturn)) void, _exit, int status)
@@ -41,32 +52,33 @@ HOOK(__attribute__((noreturn)) void, quick_exit, int status)
 	__builtin_unreachable();
 }
 
-#define EXEC(call)                                                                                                     \
+#define EXEC(call, ...)                                                                                                \
 	({                                                                                                             \
-		process_exec();                                                                                        \
+		struct borrower successor = { __VA_ARGS__, .environment = environment };                               \
+		process_exec(&successor);                                                                              \
 		int failed = (call);                                                                                   \
-		process_resume();                                                                                      \
+		process_exec_failed(&successor);                                                                       \
 		failed;                                                                                                \
 	})
 
 HOOK(int, execve, const char *path, char *const arguments[], char *const environment[])
 {
-	return EXEC(NEXT(execve)(path, arguments, environment));
+	return EXEC(NEXT(execve)(path, arguments, environment), path);
 }
 
 HOOK(int, execveat, int folder, const char *path, char *const arguments[], char *const environment[], int flags)
 {
-	return EXEC(NEXT(execveat)(folder, path, arguments, environment, flags));
+	return EXEC(NEXT(execveat)(folder, path, arguments, environment, flags), NULL);
 }
 
 HOOK(int, fexecve, int fd, char *const arguments[], char *const environment[])
 {
-	return EXEC(NEXT(fexecve)(fd, arguments, environment));
+	return EXEC(NEXT(fexecve)(fd, arguments, environment), NULL);
 }
 
 HOOK(int, execvpe, const char *name, char *const arguments[], char *const environment[])
 {
-	return EXEC(NEXT(execvpe)(name, arguments, environment));
+	return EXEC(NEXT(execvpe)(name, arguments, environment), name, .searched = true);
 }
 
 HOOK(int, execv, const char *path, char *const arguments[])
@@ -138,44 +150,35 @@ HOOK(int, posix_spawn_file_actions_destroy, posix_spawn_file_actions_t *actions)
 	return NEXT(posix_spawn_file_actions_destroy)(actions);
 }
 
-static void before_spawn(const posix_spawn_file_actions_t *actions)
+static void before_spawn(const posix_spawn_file_actions_t *actions, struct borrower *borrower)
 {
 	for (size_t i = 0; actions && i < ARRAY_LENGTH(copied); i++)
 		if (copied[i].actions == actions)
 			process_escape(copied[i].fd, REASON_EXEC);
-	process_escape_inheritable();
+	lending_before_spawn(borrower);
 }
 
-HOOK(int, posix_spawn, pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,
-     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])
-{
-	before_spawn(actions);
-	return NEXT(posix_spawn)(child, path, actions, attributes, arguments, environment);
-}
-
-HOOK(int, posix_spawnp, pid_t *child, const char *name, const posix_spawn_file_actions_t *actions,
-     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])
-{
-	before_spawn(actions);
-	return NEXT(posix_spawnp)(child, name, actions, attributes, arguments, environment);
-}
-
-/* These return an error number, also where glibc is older than 2.39 and lacks them. */
-#define PIDFD_SPAWN_HOOK(name)                                                                                         \
-	HOOK(int, name, int *pidfd, const char *path, const posix_spawn_file_actions_t *actions,                       \
+/* These return an error number, also where glibc is older than 2.39 and lacks the last two. */
+#define SPAWN_HOOK(name, in_path)                                                                                      \
+	HOOK(int, name, int *child, const char *path, const posix_spawn_file_actions_t *actions,                       \
 	     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])                  \
 	{                                                                                                              \
-		before_spawn(actions);                                                                                 \
-		int error = NEXT(name)(pidfd, path, actions, attributes, arguments, environment);                      \
+		struct borrower borrower = { path, in_path, .environment = environment };                              \
+		before_spawn(actions, &borrower);                                                                      \
+		int error = NEXT(name)(child, path, actions, attributes, arguments, environment);                      \
+		if (error)                                                                                             \
+			lending_cancel(&borrower);                                                                     \
 		return error < 0 ? ENOSYS : error;                                                                     \
 	}
 
-PIDFD_SPAWN_HOOK(pidfd_spawn)
-PIDFD_SPAWN_HOOK(pidfd_spawnp)
+SPAWN_HOOK(posix_spawn, false)
+SPAWN_HOOK(posix_spawnp, true)
+SPAWN_HOOK(pidfd_spawn, false)
+SPAWN_HOOK(pidfd_spawnp, true)
 
 HOOK(int, system, const char *command)
 {
-	process_escape_inheritable();
+	lending_before_spawn(&(struct borrower){ _PATH_BSHELL, .environment = environ });
 	return NEXT(system)(command);
 }
 

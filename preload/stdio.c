@@ -1,7 +1,9 @@
 /* A FILE reads, writes and closes its number inside libc, so any socket that comes to have it stays on the kernel. */
 #include "preload/preload.h"
 
+#include <paths.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "rstream/socket/numbers.h"
 
@@ -64,7 +66,7 @@ HOOK(int, fclose, FILE *file)
 
 HOOK(FILE *, popen, const char *command, const char *mode)
 {
-	process_escape_inheritable();
+	lending_before_spawn(&(struct borrower){ _PATH_BSHELL, .environment = environ });
 	return note(NEXT(popen)(command, mode));
 }
 

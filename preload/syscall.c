@@ -177,10 +177,12 @@ static long process(long number, const long a[6])
 		return NOT_OURS;
 	case SYS_execve:
 	case SYS_execveat: {
-		process_exec();
+		struct borrower unknown = { 0 };
+
+		process_exec(&unknown);
 		long failed = raw(number, a);
 
-		process_resume();
+		process_exec_failed(&unknown);
 		return failed;
 	}
 	case SYS_io_submit:

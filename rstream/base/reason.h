@@ -31,8 +31,8 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(PRIVILEGES, "privileges", "the process made a call that an extra thread would disturb")                      \
 	X(SECCOMP, "seccomp", "the process installed a seccomp filter")                                                \
 	X(SHARED, "shared", "more than one process uses it")                                                           \
-	X(EXEC, "exec", "another program inherited it")                                                                \
-	X(PASSED, "passed", "its descriptor was sent to another process")                                              \
+	X(EXEC, "exec", "it was inherited through exec, and another program may hold it")                              \
+	X(PASSED, "passed", "it was passed by SCM_RIGHTS, and another process may hold it")                            \
 	X(STDIO, "stdio", "it is used through stdio, or as descriptor 0, 1 or 2")                                      \
 	X(ASYNC_IO, "async-io", "the process uses AIO or io_uring")                                                    \
 	X(EPOLL, "epoll", "it is in an epoll set that is nested, shared or inherited")                                 \

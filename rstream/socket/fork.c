@@ -9,6 +9,7 @@
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/enrolment.h"
+#include "rstream/stream/ledger.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 
@@ -124,6 +125,9 @@ static bool exclude_loading(void)
 
 void process_expect_fork(void)
 {
+	/* The handlers may not be registered yet. */
+	if (!load_relaxed(&table_open))
+		ledger_default();
 	if (load_relaxed(&progress_loading.word) && !guard.depth)
 		PROCESS_GUARDED(exclude_loading() ? unlock(&progress_loading) : (void)0);
 }
@@ -154,8 +158,10 @@ void process_before_fork(void)
 	int saved = errno;
 
 	forking = load_relaxed(&table_open) && !guard.depth;
-	if (!forking)
+	if (!forking) {
+		ledger_default();
 		return;
+	}
 	guard_enter();
 	if (transport_unsent())
 		transport_send_all();
@@ -167,6 +173,7 @@ void process_before_fork(void)
 		process_abandon_guarded(REASON_MEMORY);
 		lock_for_fork();
 	}
+	ledger_before_fork();
 	lock(&hidden_lock);
 	lock(&pool_lock);
 	errno = saved;
@@ -202,6 +209,7 @@ void process_after_fork_in_child(void)
 	hidden_drop_all();
 	enrolment_forget();
 	share_note_birth();
+	ledger_after_fork_in_child();
 	/* Half of libfabric is here, and no thread to finish it. */
 	if (amid_loading) {
 		progress_loading = (struct lock)LOCK_OF(RANK_LOADING);

@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/passing.h"
 #include "rstream/socket/process.h"
 #include "rstream/wait/service.h"
 
@@ -301,6 +302,8 @@ ssize_t engine_recvmsg(int fd, struct msghdr *message, int flags)
 	ssize_t result = IO_VECTOR(fd, RX, message->msg_iov, message->msg_iovlen, flags,
 				   (by_kernel = true, REAL(recvmsg)(fd, message, flags)));
 
+	if (by_kernel && result >= 0)
+		passing_note_receipt(fd, message, flags);
 	if (!by_kernel && result >= 0) {
 		if (message->msg_name)
 			message->msg_namelen = 0;
@@ -356,31 +359,11 @@ ssize_t engine_sendto(int fd, const void *buffer, size_t size, int flags, const 
 	return IO_VECTOR(fd, TX, &part, 1, flags, REAL(sendto)(fd, buffer, size, flags, address, length));
 }
 
-void io_note_rights(const struct msghdr *message)
-{
-	if (likely(!message->msg_controllen) || !message->msg_control || !table_open || guard.depth)
-		return;
-
-	const char *end = (const char *)message->msg_control + message->msg_controllen;
-
-	for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR((struct msghdr *)message, part)) {
-		if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS ||
-		    part->cmsg_len > (size_t)(end - (char *)part))
-			continue;
-		for (size_t at = CMSG_LEN(0); at + sizeof(int) <= part->cmsg_len; at += sizeof(int)) {
-			int fd;
-
-			memcpy(&fd, (char *)part + at, sizeof fd);
-			process_escape(fd, REASON_PASSED);
-		}
-	}
-}
-
 ssize_t engine_sendmsg(int fd, const struct msghdr *message, int flags)
 {
 	if (!message)
 		return REAL(sendmsg)(fd, message, flags);
-	io_note_rights(message);
+	passing_note_send(fd, message);
 
 	int rare = message->msg_controllen ? MSG_OOB : 0;
 
@@ -395,7 +378,7 @@ int engine_sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
 	count = least(count, IOV_MAX);
 	if (is_foreign(fd) || !messages || !count) {
 		for (unsigned i = 0; messages && i < count; i++)
-			io_note_rights(&messages[i].msg_hdr);
+			passing_note_send(fd, &messages[i].msg_hdr);
 		return REAL(sendmmsg)(fd, messages, count, flags);
 	}
 	for (int saved = errno; sent < count; errno = saved) {
@@ -422,12 +405,21 @@ static bool has_error(int fd)
 	       (engine_ioctl(fd, FIONREAD, &unread) || !unread);
 }
 
+static int receive_many_by_kernel(int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout)
+{
+	int received = REAL(recvmmsg)(fd, messages, count, flags, timeout);
+
+	for (int i = 0; messages && i < received; i++)
+		passing_note_receipt(fd, &messages[i].msg_hdr, flags);
+	return received;
+}
+
 int engine_recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout)
 {
 	unsigned received = 0;
 
 	if (is_foreign(fd) || !messages || !count || !clock_is_valid(timeout))
-		return REAL(recvmmsg)(fd, messages, count, flags, timeout);
+		return receive_many_by_kernel(fd, messages, count, flags, timeout);
 
 	uint64_t deadline = clock_deadline(timeout);
 	int error = 0;

@@ -36,6 +36,3 @@ static inline ssize_t io_leave(const struct passage *passage, ssize_t result)
 		ssize_t served;                                                                                        \
 		io_serve(fd, transfer, &passage, &served) ? served : io_leave(&passage, kernel_call);                  \
 	})
-
-/* Pins every socket that a message passes to another process. */
-void io_note_rights(const struct msghdr *message);

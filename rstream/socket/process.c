@@ -16,6 +16,7 @@
 #include "rstream/socket/poll.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/enrolment.h"
+#include "rstream/stream/ledger.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
@@ -52,36 +53,6 @@ void process_escape(int fd, enum reason reason)
 		return;
 	table_in_vfork_child();
 	PROCESS_GUARDED(table_pin(fd, reason));
-}
-
-static bool is_inheritable(int fd)
-{
-	return sys(fcntl, fd, F_GETFD) == 0;
-}
-
-/* All hand-backs begin before the first is awaited, so that silent peers cost one wait between them. */
-static void escape_inheritable(void)
-{
-	table_for_each(fd, file) {
-		struct sock *sock =
-			as_sock(file) && service_is_running() && is_inheritable(fd) ? table_lock_sock(fd) : NULL;
-
-		if (sock) {
-			stream_begin_pin(&sock->stream, REASON_EXEC);
-			stream_unlock(&sock->stream);
-		}
-	}
-	table_for_each(fd, file)
-		if (is_inheritable(fd))
-			table_pin(fd, REASON_EXEC);
-}
-
-void process_escape_inheritable(void)
-{
-	if (!is_active() || !table_end)
-		return;
-	table_in_vfork_child();
-	PROCESS_GUARDED(escape_inheritable());
 }
 
 static void suspend(enum reason reason, bool vacate)
@@ -260,6 +231,7 @@ static bool settle(void)
 
 static void leave_for_good(void)
 {
+	ledger_end_with_process();
 	if (!settle())
 		progress_halt();
 }
@@ -276,17 +248,23 @@ static void mark_for_exec(struct stream *stream, uint64_t unused)
 	stream->policy.forced_before_exec = stream_is_engaged(stream) && stream->epoch.urgency == URGENCY_FORCED;
 }
 
-void process_exec(void)
+void process_exec(struct borrower *successor)
 {
 	bool own = is_active() && !table_in_vfork_child();
 
 	if (own && service_has_run())
 		PROCESS_GUARDED(for_each_stream(mark_for_exec, 0));
-	process_escape_inheritable();
+	lending_before_exec(successor);
 	if (!own)
 		return;
 	in_exec = true;
 	PROCESS_GUARDED(settle());
+}
+
+void process_exec_failed(struct borrower *successor)
+{
+	lending_cancel(successor);
+	process_resume();
 }
 
 void process_keep_thread(void)

@@ -5,6 +5,7 @@
 #include <poll.h>
 
 #include "rstream/socket/fork.h"
+#include "rstream/socket/lending.h"
 #include "rstream/socket/table.h"
 
 #define PROCESS_GUARDED(action)                                                                                        \
@@ -18,8 +19,6 @@
 
 /* The descriptor is about to be used past our sight. */
 void process_escape(int fd, enum reason reason);
-/* Every descriptor that an exec would keep is. */
-void process_escape_inheritable(void);
 
 /* Hands all streams back and joins the service thread, until the resume. With `vacate`, no hidden descriptor is left.
  */
@@ -34,9 +33,10 @@ void process_abandon(enum reason reason);
 /* The same, and the library makes no system call of its own from then on. */
 void process_fall_silent(enum reason reason);
 
-/* The process is about to end, or to replace its program; process_resume if that fails. */
+/* The process is about to end, or to replace its program. */
 void process_exit(void);
-void process_exec(void);
+void process_exec(struct borrower *successor);
+void process_exec_failed(struct borrower *successor);
 /* The parent of the coming fork ends at once, past our sight. */
 void process_daemonize(bool leaving);
 /* It is about to lose the right to start threads. */

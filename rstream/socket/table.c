@@ -7,7 +7,9 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/epoll/set.h"
+#include "rstream/socket/lending.h"
 #include "rstream/socket/numbers.h"
+#include "rstream/socket/passing.h"
 
 enum { FIRST_CAPACITY = 1024, LOW_PROCESS_IDS = 1024 };
 
@@ -202,11 +204,32 @@ void table_end_change(int fd, struct sock *placeholder)
 	pool_put(&placeholders, placeholder);
 }
 
+/* Whether another process waits to hear that this one has closed the socket. */
+static bool is_close_awaited(const struct stream *stream)
+{
+	return stream->share.borrowed || stream->share.went_to;
+}
+
+/* Behind a placeholder no new call reaches the anchor, but one that is under way keeps it open. */
+static void announce_close(struct stream *stream, bool behind_placeholder)
+{
+	atomic_thread_fence(memory_order_seq_cst);
+
+	bool cleanly = behind_placeholder && stream->anchor.fd >= 0 && !stream_is_engaged(stream) &&
+		       !stream->waiting.holds && !stream_has_kernel_calls(stream);
+
+	if (stream->share.borrowed)
+		lending_note_close(cleanly);
+	else if (cleanly)
+		passing_release(stream);
+}
+
 static struct sock *remove_socket(struct sock *sock, int fd)
 {
 	struct stream *stream = &sock->stream;
 	/* A cold socket that loses its last descriptor stays on the kernel, where any call is in order. */
-	struct sock *placeholder = stream_is_engaged(stream) || has_other_descriptors(sock) ? make_placeholder() : NULL;
+	bool guarded = stream_is_engaged(stream) || is_close_awaited(stream) || has_other_descriptors(sock);
+	struct sock *placeholder = guarded ? make_placeholder() : NULL;
 
 	lock(&table_lock);
 	bool last = --sock->file.descriptors == 0;
@@ -218,6 +241,8 @@ static struct sock *remove_socket(struct sock *sock, int fd)
 	watches_drop(sock, fd);
 	if (other >= 0)
 		stream_move(stream, other);
+	if (last && is_close_awaited(stream))
+		announce_close(stream, placeholder);
 	if (last)
 		stream_close(stream);
 	return placeholder;

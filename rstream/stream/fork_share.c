@@ -10,6 +10,8 @@
 #include "rstream/base/random.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/local.h"
+#include "rstream/stream/ledger.h"
+#include "rstream/stream/stamp.h"
 
 /* The cells of one fork. Each process unmaps them when it has closed the last of their files. */
 struct share_arena {
@@ -53,8 +55,20 @@ static void publish_ownership(const struct fork_share *share)
 		sys(futex, &cell->ownership, FUTEX_WAKE, INT32_MAX);
 }
 
+static bool is_on_loan(struct fork_share *share)
+{
+	uint64_t loan = share->loan;
+
+	if (loan && ledger_is_repaid(loan))
+		atomic_compare_exchange_strong(&share->loan, &loan, 0);
+	return share->loan;
+}
+
 static void set_user(struct fork_share *share, bool user)
 {
+	/* Relatives know nothing of a loan, and only the lender's use keeps them on the kernel. */
+	if (share->cell && !user && is_on_loan(share) && !share->cell->pin)
+		share->cell->pin = REASON_EXEC;
 	if (share->cell && user != share->user)
 		share->cell->users += user ? 1 : -1;
 	share->user = user;
@@ -70,6 +84,13 @@ void share_share(struct fork_share *share, bool used)
 		publish_ownership(share);
 	}
 	set_user(share, used);
+}
+
+struct fork_share share_inherited(const struct fork_share *share)
+{
+	return (struct fork_share){
+		.cell = share->cell, .arena = share->arena, .borrowed = share->borrowed, .came_by = share->came_by
+	};
 }
 
 void share_note_birth(void)
@@ -160,7 +181,7 @@ bool share_set_ownership(struct fork_share *share, enum ownership ownership, int
 	if (ownership == share->ownership)
 		return true;
 	lock(&share_lock);
-	if (first && share->cell && (!share->user || share_is_contested(share))) {
+	if (first && ((share->cell && !share->user) || share_is_contested(share))) {
 		unlock(&share_lock);
 		return false;
 	}
@@ -181,6 +202,22 @@ void share_pin(struct fork_share *share, enum reason reason)
 {
 	if (share->cell && !share->cell->pin)
 		share->cell->pin = reason;
+	if (share->borrowed)
+		ledger_default();
+	share->went_to = 0;
+}
+
+enum reason share_obstacle(struct fork_share *share, int fd)
+{
+	uint64_t released;
+
+	if (share->came_by && stamp_read(fd, STAMP_RELEASED, &released) && released == share->came_by)
+		share->came_by = 0;
+	if (share->came_by)
+		return REASON_PASSED;
+	if (is_on_loan(share))
+		return REASON_EXEC;
+	return share_is_contested(share) ? REASON_SHARED : REASON_NONE;
 }
 
 int share_listen(void)

@@ -3,6 +3,9 @@
  *
  * Ordering. An owner stores `ownership` and then loads `users`; a newcomer adds to `users` and then loads `ownership`.
  * So either the owner stays off its link, or the newcomer waits for it to leave.
+ *
+ * Processes that hold a socket by exec or SCM_RIGHTS have no cell in common. There a socket stays on the kernel until
+ * the others are known to have let go of it, from the ledger or from its stamps.
  */
 #pragma once
 
@@ -25,6 +28,12 @@ struct fork_share {
 	enum ownership ownership;
 	int peer;
 	bool user;
+	bool borrowed; /* it came by exec, and the ledger waits for its close */
+	_Atomic uint64_t loan; /* the first in the ledger that is not known to be repaid */
+	/* The inode of the Unix socket by which it came, until its sender releases it; and of the one that it went to.
+	 */
+	_Atomic uint32_t came_by;
+	uint32_t went_to;
 };
 
 /* Held across fork. */
@@ -40,9 +49,13 @@ void share_leave(struct fork_share *share);
 void share_drop(struct fork_share *share);
 /* False, with no ownership taken, when a first ownership finds another user. */
 bool share_set_ownership(struct fork_share *share, enum ownership ownership, int peer);
+/* It may now be anywhere: no other process is to take itself for the only user. */
 void share_pin(struct fork_share *share, enum reason reason);
+/* Why this process is not the socket's only user, after a fresh look at those that had it by exec or SCM_RIGHTS. */
+enum reason share_obstacle(struct fork_share *share, int fd);
 
 /* In a fork child. */
+struct fork_share share_inherited(const struct fork_share *share);
 void share_note_birth(void);
 
 /* The socket on which the service thread hears from newcomers, or a negative errno. */
@@ -52,7 +65,7 @@ static inline bool share_is_contested(const struct fork_share *share)
 {
 	const struct share_cell *cell = share->cell;
 
-	return cell && (cell->users > 1 || cell->pin);
+	return share->loan || share->came_by || (cell && (cell->users > 1 || cell->pin));
 }
 
 static inline bool share_lost_owner(const struct fork_share *share)

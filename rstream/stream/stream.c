@@ -203,10 +203,8 @@ bool stream_may_upgrade(struct stream *stream)
 	    anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
-	enum reason obstacle = stream->policy.pin;
+	enum reason obstacle = stream->policy.pin ?: share_obstacle(&stream->share, stream->anchor.fd);
 
-	if (!obstacle && share_is_contested(&stream->share))
-		obstacle = REASON_SHARED;
 	if (!obstacle && off_switch_is_off())
 		obstacle = REASON_SWITCHED_OFF;
 	if (obstacle)
@@ -551,7 +549,7 @@ void stream_let_go(struct stream *stream)
 
 void stream_forget(struct stream *stream, int fd)
 {
-	struct fork_share share = { .cell = stream->share.cell, .arena = stream->share.arena };
+	struct fork_share share = share_inherited(&stream->share);
 	enum reason pin = stream->policy.pin;
 	bool eager = stream->policy.eager, counted = stream->policy.counted, exclusive = stream->policy.exclusive;
 	uint32_t window = stream->policy.largest_window;

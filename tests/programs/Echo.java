@@ -41,7 +41,7 @@ public class Echo {
 		buffer.compact();
 	}
 
-	static int converse(InetSocketAddress address) throws IOException {
+	static int converse(InetSocketAddress address) throws IOException, InterruptedException {
 		SocketChannel channel = SocketChannel.open(address);
 		Random random = new Random();
 		byte[] message = new byte[4096];
@@ -54,9 +54,18 @@ public class Echo {
 				continue;
 			if (!reply.flip().equals(ByteBuffer.wrap(message)))
 				throw new IOException("the echo differs");
+			if (count == 100 && Boolean.getBoolean("subprocess"))
+				runSubprocess();
 		}
 		awaitInterrupt(channel);
 		return total;
+	}
+
+	/** The pause outlasts a stream's back-off, so that the share of bytes on the kernel does not depend on speed. */
+	static void runSubprocess() throws IOException, InterruptedException {
+		if (new ProcessBuilder("true").start().waitFor() != 0)
+			throw new IOException("the subprocess failed");
+		Thread.sleep(1000);
 	}
 
 	/** Java ends a blocked read with dup2 over its descriptor, and then a signal. */

@@ -1,5 +1,7 @@
 // echo.js server|client PORT. Four clients each send 2,500 messages of 4 KiB and check the echo.
+// With WORKERS in the environment, the server is a cluster of so many.
 const assert = require("assert");
+const cluster = require("cluster");
 const crypto = require("crypto");
 const net = require("net");
 
@@ -29,7 +31,9 @@ async function converse() {
 	return total;
 }
 
-if (process.argv[2] === "server")
+if (process.argv[2] === "server" && process.env.WORKERS && cluster.isPrimary)
+	Array.from({ length: Number(process.env.WORKERS) }, () => cluster.fork());
+else if (process.argv[2] === "server")
 	net.createServer({ noDelay: true }, socket => socket.pipe(socket)).listen(port, "127.0.0.1");
 else
 	Promise.all([1, 2, 3, 4].map(converse)).then(totals => console.log(`${totals.reduce((a, b) => a + b)} bytes came back`));

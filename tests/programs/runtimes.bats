@@ -24,10 +24,32 @@ serve_eagerly() {
 	assert_echoes node "$HERE/echo.js"
 }
 
+@test "a Node cluster's workers echo, on connections that the primary passed to them" {
+	need node
+	WORKERS=2 assert_echoes node "$HERE/echo.js"
+}
+
+@test "gRPC answers calls" {
+	/usr/bin/python3 -c 'import grpc' || skip "python3-grpcio is not installed"
+	assert_echoes /usr/bin/python3 "$HERE/echo_grpc.py"
+}
+
 @test "Java NIO echoes, and a blocked read can be interrupted" {
 	need java javac
 	javac -d . "$HERE/Echo.java"
 	assert_echoes java -XX:-UsePerfData -cp . Echo
+}
+
+@test "a JVM's streams leave the kernel again after its threads have run subprocesses" {
+	need java javac
+	javac -d . "$HERE/Echo.java"
+	serve server python3 "$HERE/echo.py" server "$PORT"
+	for mechanism in POSIX_SPAWN VFORK; do
+		before=$(interface_bytes)
+		assert_equal "$(preloaded java -XX:-UsePerfData -Dsubprocess=true \
+			-Djdk.lang.Process.launchMechanism=$mechanism -cp . Echo client "$PORT")" "40960000 bytes came back"
+		assert_off_kernel 81920000 "$before"
+	done
 }
 
 @test "PHP shares a stream between its core and a deep-bound extension" {
@@ -81,6 +103,22 @@ serve_eagerly() {
 	limited "$FABSOCK" run --report -- socat -t 60 - "TCP:127.0.0.1:$PORT" <file >copy 2>report
 	cmp file copy
 	assert_contains "$(<report)" "kernel         1 stream"
+}
+
+# shows_reason PID REASON
+shows_reason() {
+	"$FABSOCK" status --json | jq -e --argjson pid "$1" --arg reason "$2" \
+		'any(.. | objects; .pid == $pid and .reason == $reason)'
+}
+
+@test "status says that a busy socket came by exec, or from a sender that keeps it" {
+	need jq
+	serve server python3 "$HERE/echo.py" server "$PORT"
+	for way in exec passed; do
+		start_preloaded "$way" python3 "$HERE/heir.py" "$way" "$PORT"
+		wait_until test -s "$way.pid"
+		wait_until shows_reason "$(<"$way.pid")" "$way"
+	done
 }
 
 @test "bash talks through /dev/tcp, and then lets a program read on" {
