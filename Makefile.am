@@ -29,15 +29,17 @@ AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZE
 include rstream/base/Makemodule.am
 include rstream/protocol/Makemodule.am
 include rstream/link/Makemodule.am
-include rstream/provider/Makemodule.am
 include rstream/peer/Makemodule.am
 include rstream/wait/Makemodule.am
 include rstream/stream/Makemodule.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am
+if WITH_FABRIC
+include rstream/provider/Makemodule.am
 include util/Makemodule.am
 include sockets_prov/Makemodule.am
 include rxd/Makemodule.am
+endif
 include tools/Makemodule.am
 include man/Makemodule.am
 include tests/Makemodule.am

@@ -14,23 +14,35 @@ AM_PROG_AR
 LT_INIT([disable-static pic-only])
 
 dnl Before glibc 2.34 these are in libraries of their own.
-AC_SEARCH_LIBS([dlvsym], [dl])
+AC_SEARCH_LIBS([dlsym], [dl])
 AC_SEARCH_LIBS([pthread_create], [pthread])
 AC_SEARCH_LIBS([shm_open], [rt])
 
 m4_ifndef([PKG_CHECK_MODULES], [m4_fatal([pkg.m4 is missing: install the package pkg-config])])
 PKG_PROG_PKG_CONFIG
 AS_IF([test -z "$PKG_CONFIG"], [AC_MSG_ERROR([pkg-config is missing: install the package pkg-config])])
-PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
-	[AC_MSG_ERROR([libfabric 1.17 or later is missing: install the package libfabric-dev])])
+
+dnl libfabric and libsodium are loaded at run time. Only the modules that lead to libfabric link it, and they need glibc.
+AC_ARG_ENABLE([fabric],
+	[AS_HELP_STRING([--disable-fabric], [build for shared memory only, with just the headers of libfabric and libsodium])],
+	[], [AC_CHECK_DECL([__GLIBC__], [enable_fabric=yes], [enable_fabric=no], [#include <unistd.h>])])
+AS_IF([test "$enable_fabric" = no], [
+	AC_CHECK_HEADER([rdma/fabric.h], [], [AC_MSG_ERROR([rdma/fabric.h is missing: install the package libfabric-dev])])
+	AC_CHECK_HEADER([sodium.h], [], [AC_MSG_ERROR([sodium.h is missing: install the package libsodium-dev])])
+], [
+	PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
+		[AC_MSG_ERROR([libfabric 1.17 or later is missing: install the package libfabric-dev])])
+	PKG_CHECK_MODULES([VERBS], [libibverbs librdmacm], [have_verbs=yes],
+		[AC_MSG_WARN([RDMA will use a few low descriptors: install the packages libibverbs-dev and librdmacm-dev])])
+	AS_IF([test "$have_verbs" = yes], [PKG_CHECK_MODULES([IBVERBS], [libibverbs])])
+	PKG_CHECK_MODULES([SODIUM], [libsodium], [],
+		[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])
+])
+AM_CONDITIONAL([WITH_FABRIC], [test "$enable_fabric" != no])
+AM_CONDITIONAL([HAVE_VERBS], [test "$have_verbs" = yes])
 dnl libfabric 2 dropped FI_EP_SOCK_STREAM.
 AM_CONDITIONAL([HAVE_SOCK_STREAM], [$PKG_CONFIG --exists 'libfabric < 2'])
-PKG_CHECK_MODULES([VERBS], [libibverbs librdmacm], [have_verbs=yes],
-	[AC_MSG_WARN([RDMA will use a few low descriptors: install the packages libibverbs-dev and librdmacm-dev])])
-AS_IF([test "$have_verbs" = yes], [PKG_CHECK_MODULES([IBVERBS], [libibverbs])])
-AM_CONDITIONAL([HAVE_VERBS], [test "$have_verbs" = yes])
-PKG_CHECK_MODULES([SODIUM], [libsodium], [],
-	[AC_MSG_ERROR([libsodium is missing: install the package libsodium-dev])])
+AC_CHECK_HEADER([sys/queue.h], [], [AC_MSG_ERROR([sys/queue.h is missing: on Alpine, install bsd-compat-headers])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [],
 	[AC_MSG_WARN([make check needs cmocka: install the package libcmocka-dev])])
 AC_PATH_PROG([BATS], [bats], [bats])

@@ -2,10 +2,16 @@
 #include "preload/preload.h"
 
 /*
- * pthread_atfork is linked into its caller, and comes here. ThreadSanitizer calls it before it can run instrumented
- * code, so its build goes without.
+ * glibc's pthread_atfork is linked into its caller, and goes on to __register_atfork. ThreadSanitizer calls it before
+ * it can run instrumented code, so its build goes without.
  */
-#ifndef __SANITIZE_THREAD__
+#ifndef __GLIBC__
+HOOK(int, pthread_atfork, void (*prepare)(void), void (*parent)(void), void (*child)(void))
+{
+	process_watch_forks();
+	return NEXT(pthread_atfork)(prepare, parent, child);
+}
+#elif !defined(__SANITIZE_THREAD__)
 HOOK(int, __register_atfork, void (*prepare)(void), void (*parent)(void), void (*child)(void), void *module)
 {
 	process_watch_forks();

@@ -24,14 +24,15 @@ struct hook {
 	__asm__(".pushsection .text\n.balign 16\n.globl " name "\n.type " name ", %function\n" name ":\n"              \
 		".cfi_startproc\n" LANDING_PAD body ".cfi_endproc\n.size " name ", . - " name "\n.popsection")
 
-#define EXPORT_HOOK(name, function)                                                                                    \
-	struct hook hooked_##name                                                                                      \
-		__attribute__((used, section("hooks"), aligned(32))) = { function, #name, function, 0 };               \
-	ASSEMBLY_FUNCTION(#name, JUMP_THROUGH("hooked_" #name))
+/* musl's headers define fopen64 and its kin as macros, so a name is pasted and quoted before it can expand. */
+#define EXPORT_AS(variable, name, function)                                                                            \
+	struct hook variable __attribute__((used, section("hooks"), aligned(32))) = { function, name, function, 0 };   \
+	ASSEMBLY_FUNCTION(name, JUMP_THROUGH("hooked_" name))
+#define EXPORT_HOOK(name, function) EXPORT_AS(hooked_##name, #name, function)
 
 /* Defines the function hook_NAME, whose type need not match libc's declaration, and exports it as NAME. */
 #define HOOK(type, name, ...)                                                                                          \
 	type hook_##name(__VA_ARGS__);                                                                                 \
 	EXPORT_HOOK(name, hook_##name);                                                                                \
 	type hook_##name(__VA_ARGS__)
-#define ALIAS(name, of) EXPORT_HOOK(name, hook_##of)
+#define ALIAS(name, of) EXPORT_AS(hooked_##name, #name, hook_##of)

@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#ifdef __GLIBC__
+
 /* Returns the function to go on with. */
 void *before_dlmopen(Lmid_t namespace);
 
@@ -33,3 +35,5 @@ __attribute__((used)) void *before_dlmopen(Lmid_t namespace)
 extern typeof(dlmopen) hook_dlmopen __attribute__((visibility("hidden")));
 ASSEMBLY_FUNCTION("hook_dlmopen", ".hidden hook_dlmopen\n" CALL_AND_JUMP("before_dlmopen"));
 EXPORT_HOOK(dlmopen, hook_dlmopen);
+
+#endif

@@ -11,7 +11,11 @@
 #define NEXT(name) REAL_AS(typeof(hook_##name), #name)
 
 /* libc's report of an overflow that _FORTIFY_SOURCE has caught. */
+#ifdef __GLIBC__
 extern void __chk_fail(void) __attribute__((noreturn));
+#else
+#define __chk_fail __builtin_trap
+#endif
 
 static inline void preload_check_size(size_t wanted, size_t size)
 {

@@ -11,11 +11,24 @@ extern struct hook __stop_hooks[] __attribute__((visibility("hidden")));
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name to declare. */
 #define for_each_hook(hook) for (struct hook *hook = __start_hooks; hook < __stop_hooks; hook++)
 
-/* Before glibc 2.34, the others define some of our names as well. */
-static bool is_glibc(const struct symbols *symbols)
+#ifdef __GLIBC__
+#define LOADED_OBJECTS (_r_debug.r_map)
+#else
+extern struct r_debug *_dl_debug_addr;
+extern Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
+#define LOADED_OBJECTS (_dl_debug_addr->r_map)
+#endif
+
+/* musl has another soname in each distribution, and is its own loader. */
+static bool is_main_libc(const struct symbols *symbols)
 {
-	return symbols_same_name(symbols->soname, "libc.so.6") ||
-	       symbols_same_name(symbols->soname, "libpthread.so.0") ||
+	return symbols_same_name(symbols->soname, "libc.so.6") || symbols_find(symbols, "_dl_debug_addr");
+}
+
+/* Before glibc 2.34, the others define some of our names as well. */
+static bool is_libc(const struct symbols *symbols)
+{
+	return is_main_libc(symbols) || symbols_same_name(symbols->soname, "libpthread.so.0") ||
 	       symbols_same_name(symbols->soname, "librt.so.1") || symbols_same_name(symbols->soname, "libdl.so.2");
 }
 
@@ -63,7 +76,7 @@ static bool redirect_library(const struct symbols *symbols)
 	return complete;
 }
 
-static bool redirect_glibc(const struct link_map *self)
+static bool redirect_libc(const struct link_map *self)
 {
 	struct symbols symbols;
 	bool complete = true;
@@ -71,39 +84,15 @@ static bool redirect_glibc(const struct link_map *self)
 	libc_find_original = find_original;
 	for (const struct link_map *object = self->l_next; object; object = object->l_next) {
 		symbols_read(&symbols, object);
-		if (is_glibc(&symbols))
+		if (is_libc(&symbols))
 			complete &= redirect_library(&symbols);
 	}
 	return complete;
 }
 
-/* Lets an object's definitions go first, where they lead back to us. One that needs a resolver is passed over. */
-static void yield_to(const struct symbols *symbols)
-{
-	for_each_hook(hook)
-	{
-		const Elf64_Sym *symbol = hook->original ? symbols_find(symbols, hook->name) : NULL;
-
-		if (symbol && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
-			hook->entry = is_glibc(symbols) ? hook->function : address_of(symbols, symbol);
-	}
-}
-
-/* Backwards, so that the first definition after ours has the last word. */
-static void yield_to_interposers(const struct link_map *self, const struct link_map *libc)
-{
-	struct symbols symbols;
-
-	for (const struct link_map *object = libc->l_prev; object != self; object = object->l_prev) {
-		symbols_read(&symbols, object);
-		if (!is_fabsock(&symbols))
-			yield_to(&symbols);
-	}
-}
-
 static const struct link_map *find_self(void)
 {
-	const struct link_map *object = _r_debug.r_map;
+	const struct link_map *object = LOADED_OBJECTS;
 
 	while (object && object->l_ld != _DYNAMIC)
 		object = object->l_next;
@@ -116,7 +105,7 @@ static const struct link_map *find_libc_after(const struct link_map *self)
 
 	for (const struct link_map *object = self->l_next; object; object = object->l_next) {
 		symbols_read(&symbols, object);
-		if (symbols_same_name(symbols.soname, "libc.so.6"))
+		if (is_main_libc(&symbols))
 			return object;
 	}
 	return NULL;
@@ -135,16 +124,6 @@ static bool is_second_copy(const struct link_map *self)
 	return false;
 }
 
-static bool succeeded(void)
-{
-	return true;
-}
-
-static bool failed(void)
-{
-	return false;
-}
-
 /*
  * A program with its own copy of _r_debug gets it filled in only after we are relocated. By now an interposer may hold
  * libc's own functions, so it must not go first, and cannot be called in their stead.
@@ -158,9 +137,45 @@ static bool redirect_late(void)
 		return self;
 	for (const struct link_map *object = self->l_next; object != libc; object = object->l_next) {
 		symbols_read(&symbols, object);
-		for_each_hook(hook) if (!is_glibc(&symbols) && symbols_find(&symbols, hook->name)) return false;
+		for_each_hook(hook) if (!is_libc(&symbols) && symbols_find(&symbols, hook->name)) return false;
 	}
-	return redirect_glibc(self);
+	return redirect_libc(self);
+}
+
+#ifdef __GLIBC__
+
+/* Lets an object's definitions go first, where they lead back to us. One that needs a resolver is passed over. */
+static void yield_to(const struct symbols *symbols)
+{
+	for_each_hook(hook)
+	{
+		const Elf64_Sym *symbol = hook->original ? symbols_find(symbols, hook->name) : NULL;
+
+		if (symbol && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
+			hook->entry = is_libc(symbols) ? hook->function : address_of(symbols, symbol);
+	}
+}
+
+/* Backwards, so that the first definition after ours has the last word. */
+static void yield_to_interposers(const struct link_map *self, const struct link_map *libc)
+{
+	struct symbols symbols;
+
+	for (const struct link_map *object = libc->l_prev; object != self; object = object->l_prev) {
+		symbols_read(&symbols, object);
+		if (!is_fabsock(&symbols))
+			yield_to(&symbols);
+	}
+}
+
+static bool succeeded(void)
+{
+	return true;
+}
+
+static bool failed(void)
+{
+	return false;
 }
 
 /* The resolver of an indirect function is the only code of a library that the loader runs this early. */
@@ -175,10 +190,20 @@ __attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
 	/* Loaded after libc, we interpose on nothing. */
 	if (!libc || is_second_copy(self))
 		return succeeded;
-	bool complete = redirect_glibc(self);
+	bool complete = redirect_libc(self);
 
 	yield_to_interposers(self, libc);
 	return complete ? succeeded : failed;
 }
 
 bool redirect_finish(void) __attribute__((ifunc("redirect_early")));
+
+#else
+
+/* musl has no indirect functions. */
+bool redirect_finish(void)
+{
+	return redirect_late();
+}
+
+#endif

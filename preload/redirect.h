@@ -7,7 +7,8 @@
  * An interposer between us and libc thus has us behind it, and our exported name jumps straight to it. It sees every
  * call, as it would without us, and never runs inside one of ours.
  *
- * This happens while the loader relocates the library, before any constructor can have looked a function up.
+ * This happens while the loader relocates the library, before any constructor can have looked a function up. On
+ * musl it happens in our constructor, and an interposer between us and libc keeps the process on kernel TCP.
  */
 #pragma once
 

@@ -189,7 +189,7 @@ static void check_limits(const struct patient *patient)
 
 	getrlimit(RLIMIT_NOFILE, &files);
 	say(files.rlim_cur < USUAL_DESCRIPTORS ? NOTE : OK, "descriptors",
-	    "the limit is %lu; fabsock takes an eighth at most", files.rlim_cur);
+	    "the limit is %lu; fabsock takes an eighth at most", (unsigned long)files.rlim_cur);
 	if (files.rlim_cur < USUAL_DESCRIPTORS)
 		mend("ulimit -n %d", USUAL_DESCRIPTORS);
 

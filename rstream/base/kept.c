@@ -67,6 +67,8 @@ static void call_handler(void)
 	mask_exchange(UINT64_MAX);
 }
 
+#ifdef __GLIBC__
+
 static __attribute__((noinline)) void call_on_stack(const stack_t *stack)
 {
 	ucontext_t there, back;
@@ -77,6 +79,28 @@ static __attribute__((noinline)) void call_on_stack(const stack_t *stack)
 	makecontext(&there, call_handler, 0);
 	swapcontext(&back, &there);
 }
+
+#else
+
+/* musl has no calls for contexts, so a handler cannot resume this one, and it needs no registers. */
+#define getcontext(context) (void)(context)
+
+#if defined(__x86_64__)
+#define SWITCH_STACK "push %rbp\nmov %rsp, %rbp\nmov %rsi, %rsp\ncall *%rdi\nleave\nret\n"
+#else
+#define SWITCH_STACK                                                                                                   \
+	"stp x29, x30, [sp, -16]!\nmov x29, sp\nmov sp, x1\nblr x0\nmov sp, x29\nldp x29, x30, [sp], 16\nret\n"
+#endif
+
+void kept_call_below(void (*function)(void), uintptr_t top) __attribute__((visibility("hidden")));
+__asm__(".pushsection .text\n.balign 16\nkept_call_below:\n" SWITCH_STACK ".popsection");
+
+static void call_on_stack(const stack_t *stack)
+{
+	kept_call_below(call_handler, ((uintptr_t)stack->ss_sp + stack->ss_size) & -16);
+}
+
+#endif
 
 static uint64_t deliver(struct delivery *delivery, uint64_t mask)
 {

@@ -8,6 +8,8 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include "rstream/base/musl.h"
+
 #ifndef SYS_io_uring_setup
 #define SYS_io_uring_setup 425
 #endif

@@ -50,7 +50,9 @@ static size_t wire_size(const struct channel *channel)
 
 static long transmit(const struct channel *channel, const void *bytes, size_t length, int fd)
 {
-	union control control = { .header = { CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS } };
+	union control control = {
+		.header = { .cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS }
+	};
 	struct iovec part = { (void *)bytes, length };
 	struct msghdr header = { .msg_iov = &part, .msg_iovlen = 1 };
 

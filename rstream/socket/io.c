@@ -286,7 +286,8 @@ static void add_control_messages(int fd, struct msghdr *message)
 	engine_ioctl(fd, FIONREAD, &unread);
 	if (!unread && !stream_is_steady(&sock->stream, RX) && engine_poll(&entry, 1, 0) > 0)
 		unread = 1;
-	memcpy(message->msg_control, &(struct cmsghdr){ CMSG_LEN(sizeof unread), SOL_TCP, TCP_CM_INQ },
+	memcpy(message->msg_control,
+	       &(struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof unread), .cmsg_level = SOL_TCP, .cmsg_type = TCP_CM_INQ },
 	       sizeof(struct cmsghdr));
 	memcpy(CMSG_DATA((struct cmsghdr *)message->msg_control), &unread, sizeof unread);
 	message->msg_controllen = least(room, CMSG_SPACE(sizeof unread));

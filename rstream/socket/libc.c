@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <string.h>
+
+#include "rstream/base/sys.h"
 
 extern struct libc_slot __start_libc_slots[] __attribute__((visibility("hidden")));
 extern struct libc_slot __stop_libc_slots[] __attribute__((visibility("hidden")));
@@ -11,6 +14,33 @@ void *(*libc_find_original)(const char *name);
 static long missing(void)
 {
 	return libc_result(-ENOSYS);
+}
+
+static long bare_preadv2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
+{
+	return libc_result(sys(preadv2, fd, parts, count, offset, 0, flags));
+}
+
+static long bare_pwritev2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
+{
+	return libc_result(sys(pwritev2, fd, parts, count, offset, 0, flags));
+}
+
+static long bare_epoll_pwait2(int fd, void *events, int capacity, const void *timeout, const sigset_t *mask)
+{
+	return libc_result(sys(epoll_pwait2, fd, events, capacity, timeout, mask, _NSIG / 8));
+}
+
+/* Where musl or an older glibc lacks one of these, a program still reaches it, and so us, through syscall(). */
+static void *stand_in(const char *name)
+{
+	if (strcmp(name, "preadv2") == 0)
+		return bare_preadv2;
+	if (strcmp(name, "pwritev2") == 0)
+		return bare_pwritev2;
+	if (strcmp(name, "epoll_pwait2") == 0)
+		return bare_epoll_pwait2;
+	return missing;
 }
 
 void *libc_resolve_in(const char *library, const char *name)
@@ -23,7 +53,7 @@ void *libc_resolve_in(const char *library, const char *name)
 		dlclose(handle);
 	}
 	errno = saved;
-	return function ?: (void *)missing;
+	return function ?: stand_in(name);
 }
 
 void *libc_resolve(struct libc_slot *slot)

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "rstream/base/common.h"
+#include "rstream/base/newer_linux.h"
 
 /* Each use leaves a slot in one section, so that libc_resolve_all finds them with no list to keep. */
 struct libc_slot {

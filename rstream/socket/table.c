@@ -37,6 +37,8 @@ static bool has_robust_list(void)
 void table_adopt_process(void)
 {
 	process = sys(getpid);
+	if (process < LOW_PROCESS_IDS)
+		register_robust_list();
 	leader_has_robust_list = process < LOW_PROCESS_IDS && has_robust_list();
 	guard.vforked = false;
 }

@@ -10,8 +10,6 @@
 
 enum { BELL = MAX_WATCHES, MOST_SPARE_EDGES = 50 };
 
-int __poll_chk(struct pollfd *entries, nfds_t count, int timeout, size_t size);
-
 static uint32_t random_events(uint64_t *dice)
 {
 	static const uint32_t usual[] = { POLLIN, POLLIN, POLLIN | POLLOUT, POLLIN | POLLOUT | POLLRDHUP, POLLRDHUP };

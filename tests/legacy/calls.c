@@ -13,8 +13,6 @@
 
 ssize_t __recvfrom_chk(int fd, void *buffer, size_t length, size_t size, int flags, void *name, socklen_t *name_size);
 int __ppoll_chk(struct pollfd *entries, nfds_t count, const struct timespec *limit, const sigset_t *mask, size_t size);
-int __poll_chk(struct pollfd *entries, nfds_t count, int timeout, size_t size);
-ssize_t __read_chk(int fd, void *buffer, size_t length, size_t size);
 
 static uint8_t bytes[1 << 16];
 
@@ -42,6 +40,8 @@ SCENARIO(every_read_and_write_takes_the_fast_path_and_keeps_errno)
 	}
 	finish(fd);
 }
+
+#ifdef __GLIBC__
 
 SCENARIO(names_with_64_and_chk)
 {
@@ -78,6 +78,8 @@ SCENARIO(fortified_read_still_catches_an_overflow)
 	carry_on(fd);
 	finish(fd);
 }
+
+#endif
 
 SCENARIO(recvmmsg_fills_messages_in_turn)
 {
@@ -359,7 +361,10 @@ SCENARIO(peek_offset_moves_on)
 static int control_type(int fd, size_t length, int flags)
 {
 	_Alignas(struct cmsghdr) char control[256];
-	struct msghdr message = { NULL, 0, &(struct iovec){ bytes, length }, 1, control, sizeof(control), 0 };
+	struct msghdr message = { .msg_iov = &(struct iovec){ bytes, length },
+				  .msg_iovlen = 1,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control) };
 
 	CHECK(recvmsg(fd, &message, flags) == (ssize_t)length);
 	return CMSG_FIRSTHDR(&message) ? CMSG_FIRSTHDR(&message)->cmsg_type : -1;

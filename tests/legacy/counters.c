@@ -7,8 +7,13 @@ enum { SMALL = 4096 };
 
 /* The kernel's tcp_info, of which glibc's is only the beginning. */
 struct info {
-	struct tcp_info head;
-	uint64_t pacing_rate, max_pacing_rate, bytes_acked, bytes_received;
+	union {
+		struct tcp_info head;
+		struct {
+			uint8_t before_the_rates[104];
+			uint64_t pacing_rate, max_pacing_rate, bytes_acked, bytes_received;
+		};
+	};
 };
 
 static struct info info_of(int fd)
@@ -196,7 +201,10 @@ static int left_after(int fd, size_t length, int flags)
 		struct cmsghdr header;
 		char space[2 * CMSG_SPACE(sizeof(int))];
 	} control;
-	struct msghdr message = { NULL, 0, &(struct iovec){ bytes, length }, 1, &control, sizeof(control), 0 };
+	struct msghdr message = { .msg_iov = &(struct iovec){ bytes, length },
+				  .msg_iovlen = 1,
+				  .msg_control = &control,
+				  .msg_controllen = sizeof(control) };
 	int left;
 
 	CHECK(recvmsg(fd, &message, flags) == (ssize_t)length && message.msg_controllen == CMSG_SPACE(sizeof(left)));
@@ -209,7 +217,10 @@ static void ask_what_is_left(int number)
 {
 	int fd = open_cold(NULL);
 	char byte, cramped[4];
-	struct msghdr message = { NULL, 0, &(struct iovec){ &byte, 1 }, 1, cramped, sizeof(cramped), 0 };
+	struct msghdr message = { .msg_iov = &(struct iovec){ &byte, 1 },
+				  .msg_iovlen = 1,
+				  .msg_control = cramped,
+				  .msg_controllen = sizeof(cramped) };
 
 	if (number & 1)
 		expect_fast(fd);

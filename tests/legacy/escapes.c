@@ -10,8 +10,6 @@
 
 #include "tests/legacy/scenario.h"
 
-int __dprintf_chk(int fd, int flag, const char *format, ...);
-
 static uint8_t bytes[LOAD];
 
 static void expect_load_in_file(FILE *file)

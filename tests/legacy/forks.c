@@ -35,8 +35,8 @@ static void register_handlers(void)
 		pthread_atfork(prepare, parent, child);
 }
 
-/* Ahead of every library's constructor, the preload's included. */
-__attribute__((section(".preinit_array"), used)) static void (*const early)(void) = register_handlers;
+/* Ahead of every library's constructor, the preload's included, where libc allows that. */
+__attribute__((section(EARLIEST_SECTION), used)) static void (*early)(void) = register_handlers;
 
 static void nothing(int fd)
 {

@@ -1,6 +1,12 @@
 /* What plugin.c exports under the name "plugin". */
 #pragma once
 
+#ifndef __GLIBC__
+/* musl has one namespace and one order of look-ups. */
+#define RTLD_DEEPBIND 0
+#define dlmopen(namespace, name, flags) dlopen(name, flags)
+#endif
+
 #include <stdbool.h>
 #include <sys/types.h>
 

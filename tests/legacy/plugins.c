@@ -68,6 +68,8 @@ SCENARIO(deep_plugin_binds_lazily_on_a_busy_stream)
 	share_at_speed(fd, load_deep("plugin_lazy"));
 }
 
+#ifdef __GLIBC__
+
 SCENARIO(deep_plugin_loads_another_from_its_own_folder)
 {
 	skip_if_sanitized();
@@ -77,6 +79,8 @@ SCENARIO(deep_plugin_loads_another_from_its_own_folder)
 	load_deep("plugin_lazy")->load("$ORIGIN/plugin_now.so", false, &handle);
 	share_at_speed(fd, plugin_of(handle));
 }
+
+#endif
 
 SCENARIO(deep_plugin_writes_in_its_constructor)
 {
@@ -122,6 +126,8 @@ SCENARIO(functions_from_the_handle_of_a_library_that_needs_libc)
 		       &(struct plugin){ .read = dlsym(library, "read"), .write = dlsym(library, "write") });
 }
 
+#ifdef __GLIBC__
+
 SCENARIO(plugin_in_a_new_namespace_gets_kernel_tcp)
 {
 	skip_if_sanitized();
@@ -135,6 +141,8 @@ SCENARIO(plugin_in_a_new_namespace_gets_kernel_tcp)
 	CHECK(!is_preloaded() || reason_of(fd) == REASON_DIRECT);
 	finish(fd);
 }
+
+#endif
 
 SCENARIO(dlmopen_in_the_first_namespace_costs_nothing)
 {
@@ -161,6 +169,8 @@ static read_callback **with_interposer(const char *scenario, bool ahead)
 	MUST(asprintf(&list, "%s:%s", ahead ? other : ours, ahead ? ours : other));
 	exec_self(list, (char *[]){ "legacy", "--one", (char *)scenario, NULL });
 }
+
+#ifdef __GLIBC__
 
 static ucontext_t coroutines[2];
 static int running, far_end;
@@ -208,3 +218,17 @@ SCENARIO(coroutine_library_behind_the_preload)
 {
 	play_in_coroutines(with_interposer(__func__, false));
 }
+
+#else
+
+SCENARIO(interposer_behind_the_preload_gets_kernel_tcp)
+{
+	with_interposer(__func__, false);
+	int fd = open_cold(NULL);
+
+	for (int i = 0; i < 10; i++)
+		CHECK(take_turns(fd, &(struct plugin){ .read = read, .write = write }) > 0);
+	finish(fd);
+}
+
+#endif

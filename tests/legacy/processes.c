@@ -356,6 +356,8 @@ SCENARIO(bytes_outlive_every_way_to_leave)
 	}
 }
 
+#ifdef __GLIBC__
+
 static int early_stream = -1;
 
 static void say_last_words(int status, void *argument)
@@ -387,6 +389,8 @@ SCENARIO(calls_before_constructors_and_after_destructors)
 	finish(early_stream);
 	early_stream = open_loaded();
 }
+
+#endif
 
 SCENARIO(settings_outlive_the_environment)
 {

@@ -96,9 +96,13 @@ static int pass_descriptor(int channel, int fd)
 		struct cmsghdr header;
 		char space[CMSG_SPACE(sizeof(fd))];
 	} control = { .space = { 0 } };
-	struct msghdr message = { NULL, 0, &(struct iovec){ &(char){ 0 }, 1 }, 1, &control, sizeof(control), 0 };
+	struct msghdr message = { .msg_iov = &(struct iovec){ &(char){ 0 }, 1 },
+				  .msg_iovlen = 1,
+				  .msg_control = &control,
+				  .msg_controllen = sizeof(control) };
 
-	control.header = (struct cmsghdr){ CMSG_LEN(sizeof(fd)), SOL_SOCKET, SCM_RIGHTS };
+	control.header =
+		(struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof(fd)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS };
 	memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
 	CHECK((fd < 0 ? recvmsg(channel, &message, 0) : sendmsg(channel, &message, 0)) == 1);
 	memcpy(&fd, CMSG_DATA(&control.header), sizeof(fd));

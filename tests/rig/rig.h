@@ -8,6 +8,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
+#include "tests/rig/musl.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 enum { SANITIZED = true };

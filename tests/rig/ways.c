@@ -10,10 +10,6 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* What _FORTIFY_SOURCE turns read and recv into. */
-ssize_t __read_chk(int fd, void *buffer, size_t length, size_t size);
-ssize_t __recv_chk(int fd, void *buffer, size_t length, size_t size, int flags);
-
 const char *const write_ways[] = { "write",   "send",	  "sendto",   "sendmsg", "writev", "pwritev2",
 				   "syscall", "sendmmsg", "sendfile", "splice",	 "cork" };
 const char *const read_ways[] = { "read",	"recv",	    "recvfrom",	  "recvmsg",	"readv",
@@ -123,7 +119,13 @@ static ssize_t receive_message(int fd, struct iovec pieces[3])
 {
 	struct sockaddr_storage name;
 	char control[64];
-	struct msghdr message = { &name, sizeof(name), pieces, 3, control, sizeof(control), -1 };
+	struct msghdr message = { .msg_name = &name,
+				  .msg_namelen = sizeof(name),
+				  .msg_iov = pieces,
+				  .msg_iovlen = 3,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control),
+				  .msg_flags = -1 };
 	ssize_t result = recvmsg(fd, &message, 0);
 
 	CHECK(result < 0 || (message.msg_namelen == 0 && message.msg_controllen == 0 && message.msg_flags == 0));
