@@ -42,7 +42,10 @@ include rxd/Makemodule.am
 endif
 include tools/Makemodule.am
 include man/Makemodule.am
+include systemd/Makemodule.am
 include tests/Makemodule.am
 include tests/broken/Makemodule.am
 include tests/fuzz/Makemodule.am
+include tests/package/Makemodule.am
+include tests/platforms/Makemodule.am
 include tests/remote/Makemodule.am
