@@ -27,6 +27,7 @@ struct stream_link {
 	struct link_owner *owner;
 	uint32_t tag;
 	bool addressed;
+	bool to_sweep; /* its bit is set, and it has not rested since */
 	uint64_t swept; /* its traffic at the last sweep */
 
 	/* Out. `to_send` and `to_credit` are the link's `written` and `consumed` as last queued; framed <= to_send. */
@@ -39,7 +40,7 @@ struct stream_link {
 /* By slot. A receiver loads an owner with no lock, locks it, and then checks its link. */
 struct trunk_streams {
 	struct link_owner *_Atomic owners[PEER_STREAMS];
-	_Atomic uint64_t buffered[PEER_STREAMS / 64]; /* those that a sweep must look at */
+	_Atomic uint64_t to_sweep[PEER_STREAMS / 64];
 };
 
 struct trunk {
@@ -51,8 +52,8 @@ struct trunk {
 	_Atomic bool listed; /* among the unsent */
 	_Atomic bool awake; /* its timer runs, or its job is posted */
 
-	/* Zeroed for each new trunk from here on. The next two change only under both duties. */
-	struct link *carrier;
+	/* Zeroed for each new trunk from here on. `carrier` is set last, and cleared under both duties. */
+	struct link *_Atomic carrier;
 	struct trunk_streams *streams;
 	_Atomic uint32_t slots_used, links;
 	_Atomic enum link_state state;
@@ -115,4 +116,12 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 bool stream_link_make_room(struct stream_link *self, size_t length);
 /* With the owner's lock: gives back the buffers and the credit of one that has rested since the last sweep. */
 void stream_link_sweep(struct stream_link *self);
+void stream_link_mark(struct stream_link *self);
 void stream_link_forget(void);
+
+/* With the owner's lock, when there may soon be a buffer or a credit to give back. */
+static inline void stream_link_stir(struct stream_link *self)
+{
+	if (unlikely(!self->to_sweep))
+		stream_link_mark(self);
+}

@@ -29,7 +29,7 @@ static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t
 	struct link *link = &self->link;
 
 	/* After a gap, nothing more may be taken. The hand-back brings the rest. */
-	if (!length || link->state == LINK_DOWN)
+	if (!length || link->state > LINK_UP)
 		return;
 	if (unlikely(link_unread(link) + length > link->rx_size) && !stream_link_make_room(self, length)) {
 		link->state = LINK_DOWN;
@@ -56,6 +56,7 @@ static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct
 		return late;
 	}
 	take_bytes(self, ring, offset, frame->length);
+	stream_link_stir(self);
 	self->owner->changed(self->owner);
 	return true;
 }

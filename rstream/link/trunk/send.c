@@ -70,10 +70,11 @@ static void send_now(struct trunk *trunk)
 	serve_backlog(trunk);
 
 	size_t length = trunk->appended - carrier->written;
+	bool waiting = !TAILQ_EMPTY(&trunk->backlog) && !trunk->failure;
 
 	trunk->sent = trunk->appended;
 	unlock(&trunk->lock);
-	if (length && carrier->ops->publish(carrier, length))
+	if ((length && carrier->ops->publish(carrier, length)) || waiting)
 		trunk_wake(trunk);
 }
 

@@ -1,69 +1,57 @@
 /* One stream's link on a trunk, and its buffers. */
 #include "rstream/base/pool.h"
-#include "rstream/link/budget.h"
+#include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
-enum { SMALLEST_BUFFER = 1024, GROWTH = 4, PIECE = 64 << 10 };
+enum { PIECE = 64 << 10 };
 
-struct small_buffer {
-	uint8_t bytes[SMALLEST_BUFFER];
-};
+static struct pool links = POOL_OF(struct stream_link);
 
-static struct pool links = POOL_OF(struct stream_link), small_buffers = POOL_OF(struct small_buffer);
-
-static struct byte_ring get_buffer(size_t needed, uint32_t window)
+static struct byte_ring rx_buffer(const struct link *link)
 {
-	size_t size = SMALLEST_BUFFER;
-
-	while (size < needed)
-		size = least(size * GROWTH, window);
-	if (!budget_take(size))
-		return (struct byte_ring){ 0 };
-
-	void *bytes = size == SMALLEST_BUFFER ? pool_get(&small_buffers) : pages_get(size);
-
-	if (!bytes)
-		budget_give(size);
-	return (struct byte_ring){ bytes, size };
+	return (struct byte_ring){ link->rx_ring, link->rx_size };
 }
 
-static void put_buffer(uint8_t *bytes, size_t size)
+static struct byte_ring tx_buffer(const struct link *link)
 {
-	if (size == SMALLEST_BUFFER)
-		pool_put(&small_buffers, bytes);
-	else
-		pages_put(bytes, size);
-	budget_give(size);
+	return (struct byte_ring){ link->tx_ring, link->tx_size };
 }
 
-static _Atomic uint64_t *buffered_word(const struct stream_link *self, uint64_t *bit)
+static void set_to_sweep(struct stream_link *self, bool wanted)
 {
 	uint32_t slot = self->tag % PEER_STREAMS;
+	_Atomic uint64_t *word = &self->trunk->streams->to_sweep[slot / 64];
+	uint64_t bit = UINT64_C(1) << slot % 64;
 
-	*bit = UINT64_C(1) << slot % 64;
-	return &self->trunk->streams->buffered[slot / 64];
+	self->to_sweep = wanted;
+	if (wanted)
+		*word |= bit;
+	else
+		*word &= ~bit;
+}
+
+void stream_link_mark(struct stream_link *self)
+{
+	set_to_sweep(self, true);
+	trunk_wake(self->trunk);
 }
 
 /* A larger buffer that holds the same bytes, from `first` up to `end`, and room for `more`. */
 static struct byte_ring enlarge(struct stream_link *self, struct byte_ring old, uint64_t first, uint64_t end,
 				size_t more)
 {
-	struct byte_ring larger = get_buffer(end - first + more, self->link.window);
-	uint64_t bit;
+	struct byte_ring larger = buffer_get(end - first + more, self->link.window);
 
 	if (larger.bytes) {
-		_Atomic uint64_t *word = buffered_word(self, &bit);
-
 		ring_copy(larger, first, old, first, end - first);
-		*word |= bit;
-		trunk_wake(self->trunk);
+		stream_link_stir(self);
 	}
 	return larger;
 }
 
 static void replace_rx_buffer(struct link *link, struct byte_ring buffer)
 {
-	put_buffer(link->rx_ring, link->rx_size);
+	buffer_put(rx_buffer(link));
 	link->rx_ring = buffer.bytes;
 	link->rx_size = buffer.size;
 }
@@ -71,23 +59,21 @@ static void replace_rx_buffer(struct link *link, struct byte_ring buffer)
 static void replace_tx_buffer(struct stream_link *self, struct byte_ring buffer)
 {
 	struct link *link = &self->link;
-	struct byte_ring old = { link->tx_ring, link->tx_size };
+	struct byte_ring old = tx_buffer(link);
 
 	lock(&self->trunk->lock);
 	link->tx_ring = buffer.bytes;
 	link->tx_size = buffer.size;
-	/* Only a peer that lies acknowledges what was never framed, and it must not be sent what lies in a new buffer.
-	 */
+	/* A peer that acknowledges what was never framed must not be sent a new buffer's old contents. */
 	self->framed = most(self->framed, link->acked);
 	unlock(&self->trunk->lock);
-	put_buffer(old.bytes, old.size);
+	buffer_put(old);
 }
 
 bool stream_link_make_room(struct stream_link *self, size_t length)
 {
 	struct link *link = &self->link;
-	struct byte_ring larger = enlarge(self, (struct byte_ring){ link->rx_ring, link->rx_size }, link->consumed,
-					  link->received, length);
+	struct byte_ring larger = enlarge(self, rx_buffer(link), link->consumed, link->received, length);
 
 	if (larger.bytes)
 		replace_rx_buffer(link, larger);
@@ -97,8 +83,7 @@ bool stream_link_make_room(struct stream_link *self, size_t length)
 static bool grow(struct link *link, size_t length)
 {
 	struct stream_link *self = stream_link_of(link);
-	struct byte_ring larger =
-		enlarge(self, (struct byte_ring){ link->tx_ring, link->tx_size }, link->acked, link->written, length);
+	struct byte_ring larger = enlarge(self, tx_buffer(link), link->acked, link->written, length);
 
 	if (larger.bytes)
 		replace_tx_buffer(self, larger);
@@ -108,8 +93,7 @@ static bool grow(struct link *link, size_t length)
 void stream_link_sweep(struct stream_link *self)
 {
 	struct link *link = &self->link;
-	uint64_t traffic = link->written + link->received + link->consumed, bit;
-	_Atomic uint64_t *word = buffered_word(self, &bit);
+	uint64_t traffic = link->written + link->received + link->consumed;
 	bool rested = traffic == self->swept;
 
 	self->swept = traffic;
@@ -122,8 +106,8 @@ void stream_link_sweep(struct stream_link *self)
 	/* A frozen residue is still to be replayed. */
 	if (link->tx_size && link->acked == link->written && !link->tx_frozen)
 		replace_tx_buffer(self, (struct byte_ring){ 0 });
-	if (!link->rx_size && !link->tx_size)
-		*word &= ~bit;
+	/* What is left waits for a read or a frame, and either stirs it again. */
+	set_to_sweep(self, false);
 }
 
 static void refresh(struct link *link)
@@ -153,6 +137,7 @@ static bool release(struct link *link, size_t length)
 	struct stream_link *self = stream_link_of(link);
 
 	link->consumed += length;
+	stream_link_stir(self);
 	if (unlikely(trunk_frame_credit_is_due(link->window, link->consumed - self->to_credit)))
 		trunk_queue(self);
 	return true;
@@ -190,8 +175,8 @@ static void close_link(struct link *link)
 		atomic_compare_exchange_strong(&trunk->streams->owners[self->tag % PEER_STREAMS],
 					       &(struct link_owner *){ self->owner }, NULL);
 	}
-	put_buffer(link->rx_ring, link->rx_size);
-	put_buffer(link->tx_ring, link->tx_size);
+	buffer_put(rx_buffer(link));
+	buffer_put(tx_buffer(link));
 	pool_put(&links, self);
 	/* Under the lock, which the trunk's end takes first, so that no job is posted for one that has ended. */
 	lock(&trunk->lock);
@@ -234,5 +219,5 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 void stream_link_forget(void)
 {
 	links = (struct pool)POOL_OF(struct stream_link);
-	small_buffers = (struct pool)POOL_OF(struct small_buffer);
+	buffer_forget();
 }

@@ -51,22 +51,27 @@ static void destroy(struct trunk *trunk)
 	trunk_count--;
 }
 
+static void tell_of(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE], enum reason end, uint64_t written)
+{
+	struct message message = { .type = MESSAGE_TRUNK, .reason = end, .from = written, .bytes = { 0 } };
+
+	memcpy(message.token, token, sizeof message.token);
+	set->tell(set, &message);
+}
+
 static void tell(struct trunk *trunk)
 {
-	struct message message = {
-		.type = MESSAGE_TRUNK, .reason = trunk->failure, .from = trunk->told, .bytes = { 0 }
-	};
-
-	memcpy(message.token, trunk->invitation.token, sizeof message.token);
 	if (trunk->set)
-		trunk->set->tell(trunk->set, &message);
+		tell_of(trunk->set, trunk->invitation.token, trunk->failure, trunk->told);
 }
 
 /* Each end says over the control channel how far it has come, and checks that the carrier keeps up with the other. */
 static bool watch_for_stall(struct trunk *trunk)
 {
 	lock(&trunk->lock);
-	uint64_t appended = trunk->appended, received = trunk->carrier->received;
+	/* A backlog counts as one more byte, or the loss of the credit that it waits for would go unnoticed. */
+	bool waiting = !TAILQ_EMPTY(&trunk->backlog);
+	uint64_t appended = trunk->appended + waiting, received = trunk->carrier->received;
 
 	unlock(&trunk->lock);
 
@@ -79,7 +84,7 @@ static bool watch_for_stall(struct trunk *trunk)
 	trunk->arrived = received;
 	if (trunk->stalled_ticks > STALLED_TICKS)
 		trunk_fail(trunk, REASON_LINK_FAILED);
-	return wrote || behind;
+	return !trunk->failure && (wrote || behind || waiting);
 }
 
 static bool sweep(struct trunk *trunk)
@@ -87,17 +92,17 @@ static bool sweep(struct trunk *trunk)
 	bool more = false;
 
 	for (uint32_t word = 0; word * 64 < trunk->slots_used; word++) {
-		for (uint64_t marks = trunk->streams->buffered[word]; marks; marks &= marks - 1) {
+		for (uint64_t marks = trunk->streams->to_sweep[word]; marks; marks &= marks - 1) {
 			struct stream_link *self = trunk_lock_slot(trunk, word * 64 + __builtin_ctzll(marks));
 
 			if (self) {
 				stream_link_sweep(self);
 				unlock(self->owner->lock);
 			} else {
-				trunk->streams->buffered[word] &= ~(marks & -marks);
+				trunk->streams->to_sweep[word] &= ~(marks & -marks);
 			}
 		}
-		more |= trunk->streams->buffered[word];
+		more |= trunk->streams->to_sweep[word];
 	}
 	trunk_send(trunk);
 	return more;
@@ -112,7 +117,8 @@ static bool settle(struct trunk *trunk)
 		trunk->failure_told = true;
 		tell(trunk);
 	}
-	if (trunk->links || (trunk->set && trunk->state == LINK_UP))
+	/* The end that follows sees its connection through: the peer may have offered it for more streams by now. */
+	if (trunk->links || (trunk->set && (trunk->state == LINK_UP || (!trunk->ours && !trunk->failure))))
 		return true;
 	destroy(trunk);
 	return false;
@@ -267,8 +273,10 @@ struct link *trunk_accept(const struct link_request *request, const struct messa
 		*why = REASON_PEER_BROKEN;
 		return NULL;
 	}
-	/* The peer is about to hear that this trunk has ended, and can then offer another. */
+	/* Once the peer has heard that this trunk has ended, it can offer another. */
 	if (trunk ? !serves(trunk, request->transport) : offer->trunk_is_up) {
+		if (!trunk)
+			tell_of(request->trunks, invitation.token, REASON_LINK_FAILED, 0);
 		*why = REASON_UPGRADING;
 		return NULL;
 	}
