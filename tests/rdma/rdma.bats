@@ -70,13 +70,21 @@ has_left_the_kernel() {
 	((kernel == $(kernel_bytes "$PORT") && $(interface_bytes) > interface + MB / 4))
 }
 
+queue_pairs() {
+	rdma resource show qp | grep -c 'type RC'
+}
+
 is_on_rdma() {
-	(($(rdma resource show qp | grep -c 'type RC') == 2)) || return
+	(($(queue_pairs) == 2)) || return
 	if [[ $RDMA_DEVICE == rxe ]]; then device_has_sent 2000; else has_left_the_kernel; fi
 }
 
 kernel_has_carried() {
 	(($(kernel_bytes "$PORT") >= $1))
+}
+
+has_said_or_ended() {
+	grep -qx "$2" "$1.log" || has_ended "$STARTED"
 }
 
 # bats test_tags=short, siw
@@ -113,6 +121,28 @@ kernel_has_carried() {
 	local names
 	mapfile -t names < <(cases_in 3_waiting.py 4_processes.py)
 	conformance "${names[@]}"
+}
+
+# bats test_tags=siw
+@test "500 streams of an ordinary user are fast at once on one trunk, within 8 MiB of locked memory" {
+	chmod 755 .
+	start streams prlimit --memlock=$((8 * MB)) setpriv --reuid 65534 --regid 65534 --clear-groups \
+		env -u FABSOCK_UPGRADE_WAIT -u XDG_CONFIG_HOME HOME=/nonexistent LD_PRELOAD="$PRELOAD" \
+		CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=120 CONFORMANCE_REQUIRE_FAST=1 \
+		"$SOURCE/tests/rdma/many_streams.py" 500 gate
+	DEADLINE=240 wait_until has_said_or_ended streams fast
+	assert_equal "$(<streams.log)" fast
+	grep -Eqx 'CapEff:\s+0+' "/proc/$STARTED/status"
+	assert_equal "$(queue_pairs)" 2
+	local pinned
+	pinned=$(awk '$1 == "VmPin:" { print $2 }' "/proc/$STARTED/status")
+	echo "# $pinned KiB are locked" >&3
+	assert_below 511 "$pinned"
+	assert_below "$pinned" 1024
+	touch gate
+	wait_until has_ended "$STARTED"
+	assert_equal "$(<streams.log)" $'fast\ndone'
+	device_has_sent $((2 * 500 * 9001 / 4096))
 }
 
 # bats test_tags=short
