@@ -12,13 +12,13 @@
 
 static const char usage[] =
 	"usage: streams many|turnover|crowd [OPTION...]\n"
-	"  many       --count streams are made busy for at most --seconds, then left --idle seconds\n"
+	"  many       --count streams are made busy for at most --seconds, make --exchanges, and rest --idle seconds\n"
 	"  turnover   --count connections are made busy and closed, one after another\n"
 	"  crowd      --count pairs of processes play ping-pong for --seconds";
 
 enum { MESSAGE = 64, BULK = 64 << 10, BATCH = 64, BUCKETS = 64 * 16 };
 
-static uint64_t count = 500, seconds = 10, idle;
+static uint64_t count = 500, seconds = 10, exchanges = 64, idle;
 static uint16_t port;
 static pid_t server;
 
@@ -171,7 +171,7 @@ static void make_all_busy(const int *fds)
 static void weigh_small_messages(const int *fds, struct holdings cold)
 {
 	for (uint64_t i = 0; i < count; i++) {
-		for (int round = 0; round < 64; round++) {
+		for (uint64_t round = 0; round < exchanges; round++) {
 			ask(fds[i], 8 * MESSAGE);
 			expect(fds[i], 8 * MESSAGE);
 		}
@@ -334,9 +334,11 @@ static void measure_crowd(void)
 
 int main(int argument_count, char **arguments)
 {
-	const struct number_option numbers[] = {
-		{ "count", &count }, { "seconds", &seconds }, { "idle", &idle }, { NULL, NULL }
-	};
+	const struct number_option numbers[] = { { "count", &count },
+						 { "seconds", &seconds },
+						 { "exchanges", &exchanges },
+						 { "idle", &idle },
+						 { NULL, NULL } };
 	const char *mode = argument_count > 1 ? arguments[1] : "";
 	struct rlimit limit;
 
