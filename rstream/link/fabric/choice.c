@@ -1,5 +1,6 @@
 #include "rstream/link/fabric/choice.h"
 
+#include <ifaddrs.h>
 #include <string.h>
 
 #include "rstream/protocol/window.h"
@@ -41,24 +42,18 @@ static bool owns(const struct fi_info *info, const union address *local)
 {
 	union address source;
 
-	if (!address_parse(&source, info->src_addr, info->src_addrlen))
-		return false;
-	if (local)
-		return address_same_host(&source, local);
-	return !address_is_loopback(&source) &&
-	       (source.any.sa_family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&source.v6.sin6_addr));
+	return address_parse(&source, info->src_addr, info->src_addrlen) && address_same_host(&source, local);
 }
 
-struct fi_info *choice_make(const struct library *library, const char *provider, bool hardware,
-			    const union address *local)
+static struct fi_info *choose_at(const struct library *library, const char *provider, bool hardware,
+				 const union address *local)
 {
 	struct fi_info *hints = choice_hints(library, provider), *offers = NULL, *chosen = NULL;
 
 	if (!hints)
 		return NULL;
-	if (local)
-		hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
-	if ((!local || address_store(local, &hints->src_addr, &hints->src_addrlen)) &&
+	hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+	if (address_store(local, &hints->src_addr, &hints->src_addrlen) &&
 	    !library->getinfo(LIBRARY_API_VERSION, NULL, NULL, 0, hints, &offers)) {
 		for (const struct fi_info *offer = offers; offer && !chosen; offer = offer->next)
 			if (choice_is_usable(offer) && owns(offer, local) &&
@@ -70,5 +65,33 @@ struct fi_info *choice_make(const struct library *library, const char *provider,
 	/* libfabric fills this in, but not for a provider that was asked directly. */
 	if (chosen)
 		chosen->fabric_attr->api_version = LIBRARY_API_VERSION;
+	return chosen;
+}
+
+static bool take_routable(union address *address, const struct sockaddr *from)
+{
+	if (!from || (from->sa_family != AF_INET && from->sa_family != AF_INET6))
+		return false;
+	address_parse(address, from, from->sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6);
+	return !address_is_loopback(address) &&
+	       (from->sa_family == AF_INET || !IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr));
+}
+
+struct fi_info *choice_make(const struct library *library, const char *provider, bool hardware,
+			    const union address *local)
+{
+	struct fi_info *chosen = NULL;
+	struct ifaddrs *interfaces;
+	union address address;
+
+	if (local)
+		return choose_at(library, provider, hardware, local);
+	/* Given no address, verbs looks up "localhost", and libc's resolver reads the program's own environment. */
+	if (getifaddrs(&interfaces))
+		return NULL;
+	for (const struct ifaddrs *at = interfaces; at && !chosen; at = at->ifa_next)
+		if (take_routable(&address, at->ifa_addr))
+			chosen = choose_at(library, provider, hardware, &address);
+	freeifaddrs(interfaces);
 	return chosen;
 }
