@@ -176,13 +176,17 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	return true;
 }
 
-/* A reader that has stopped waiting for us counts on our replaying no more than its notice asks for. */
+/*
+ * A reader that has stopped waiting for us counts on our replaying no more than its notice asks for. An anchor that was
+ * reset takes no replay, and a blocked writer would spin on its POLLHUP with the lock that the news needs.
+ */
 static bool must_hear_first(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 
 	return !epoch->shared_offsets && stream->link->acked != stream->link->written && !epoch_is_hurried(epoch) &&
-	       stream->attachment.peer && peer_has_news(stream->attachment.peer);
+	       stream->attachment.peer && peer_has_news(stream->attachment.peer) &&
+	       !(anchor_poll(stream->anchor.fd) & POLLHUP);
 }
 
 static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)

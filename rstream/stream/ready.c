@@ -103,6 +103,11 @@ static bool depends_on_anchor(const struct stream *stream, unsigned missing)
 	return missing & POLLIN && !stream_is_steady(stream, RX) && stream->epoch.rx != RX_READY;
 }
 
+static bool is_holding(const struct stream *stream)
+{
+	return stream->route[TX] == ROUTE_CAREFUL && stream->epoch.tx == TX_HOLDING;
+}
+
 unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *snapshot)
 {
 	unsigned ready = 0;
@@ -117,8 +122,8 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 		ready |= WRITABLE;
 	if (unlikely(!stream_is_steady(stream, RX) || (events & WRITABLE && !stream_is_steady(stream, TX))))
 		ready |= anchor_events(stream);
-	/* A program that has been shown a reset must not find its next write taken. */
-	if (unlikely(ready & POLLHUP) && stream_is_steady(stream, TX))
+	/* A program that has been shown a reset must not find its next write taken, or held. */
+	if (unlikely(ready & POLLHUP) && (stream_is_steady(stream, TX) || is_holding(stream)))
 		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
 		timers_starved(stream);
