@@ -152,7 +152,8 @@ has_said_or_ended() {
 	wait_for_port "$PORT"
 	preloaded redis-benchmark -h "$ADDRESS" -p "$PORT" --csv -c 4 -n 2000 incr counter
 	assert_equal "$(preloaded redis-cli -h "$ADDRESS" -p "$PORT" get counter)" 2000
-	device_has_sent 3000
+	# The four clients' requests may share a packet on the trunk, and so may their replies.
+	device_has_sent $((3000 / 4))
 }
 
 @test "nginx sends a file to curl" {
