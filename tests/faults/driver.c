@@ -15,6 +15,7 @@ static const char usage[] = "usage: faults [OPTION...]\n"
 			    "  --preload LIBRARY   the interposer; without one, kernel TCP is tested\n"
 			    "  --seed N            of the first round (1)\n"
 			    "  --count N           faults to do (100)\n"
+			    "  --streams N         between the two ends in each round, at most 64 (1)\n"
 			    "  --seconds N         stop early after so long\n"
 			    "  --findings N        stop after so many bad rounds (1)\n"
 			    "  --fast PERCENT      fail unless so many rounds used a fast path (0)\n"
@@ -22,6 +23,7 @@ static const char usage[] = "usage: faults [OPTION...]\n"
 			    "  --hold SECONDS      keep the processes of a bad round, for a debugger";
 
 static uint64_t first_seed = 1, wanted = 100, seconds, most_findings = 1, least_fast, patience = 30000, hold;
+static uint64_t streams = 1;
 static const char *preload;
 
 enum fault { KILL, STOP, EXEC, CUT_LINK, SILENCE_LINK, CUT_CHANNEL, NO_MEMORY, NO_DESCRIPTORS, FAILED_CALLS, FAULTS };
@@ -99,17 +101,39 @@ static struct round plan_round(uint64_t seed)
 	round.moment = random_below(&round.dice, MOMENTS);
 	round.victim = random_below(&round.dice, 2);
 	board->plan.dice = random_next(&round.dice);
+	board->plan.streams = streams;
 	board->plan.writes[0] = directions & 1;
 	board->plan.writes[1] = directions & 2;
 	board->plan.threaded = random_below(&round.dice, 2) && round.fault != EXEC;
 	board->plan.largest = PATTERN_SPAN >> random_below(&round.dice, 8);
+	memset(board->requests, 0, sizeof(board->requests));
 	memset(board->reports, 0, sizeof(board->reports));
 	return round;
 }
 
+/* Whether half of the streams have. */
 static bool went_fast(void)
 {
-	return board->reports[0].went_fast || board->reports[1].went_fast;
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < streams; i++)
+		count += board->reports[0][i].went_fast || board->reports[1][i].went_fast;
+	return 2 * count >= streams;
+}
+
+static bool saw_error(void)
+{
+	for (unsigned i = 0; i < streams; i++)
+		if (board->reports[0][i].error || board->reports[1][i].error)
+			return true;
+	return false;
+}
+
+static void ask_for_hand_back(struct round *round)
+{
+	unsigned choice = random_below(&round->dice, 2 * streams);
+
+	board->reports[choice % 2][choice / 2].hand_back = true;
 }
 
 static void dawdle(struct round *round, uint64_t longest)
@@ -127,7 +151,7 @@ static void await_moment(struct round *round)
 	}
 	dawdle(round, 2 * MILLISECOND);
 	if (round->moment == IN_HAND_BACK) {
-		board->reports[random_below(&round->dice, 2)].hand_back = true;
+		ask_for_hand_back(round);
 		pause_for(random_below(&round->dice, 150) * MICROSECOND);
 	}
 }
@@ -137,7 +161,7 @@ static void stir(struct round *round)
 {
 	for (unsigned turns = 1 + random_below(&round->dice, 4); turns--;) {
 		dawdle(round, 4 * MILLISECOND);
-		board->reports[random_below(&round->dice, 2)].hand_back = true;
+		ask_for_hand_back(round);
 	}
 	dawdle(round, 4 * MILLISECOND);
 }
@@ -176,7 +200,7 @@ static void stop_a_while(struct round *round)
 
 static bool cut(struct round *round, enum cut how)
 {
-	bool done = cut_sockets(ends[round->victim], how, board->reports[round->victim].fd);
+	bool done = cut_sockets(ends[round->victim], how, board->reports[round->victim], streams);
 
 	round->spoiled |= done && how != CUT_CONTROL;
 	return done;
@@ -185,7 +209,7 @@ static bool cut(struct round *round, enum cut how)
 /* False when there was nothing to harm. */
 static bool do_harm(struct round *round)
 {
-	struct report *victim = &board->reports[round->victim];
+	struct requests *victim = &board->requests[round->victim];
 
 	switch (round->fault) {
 	case KILL:
@@ -228,9 +252,9 @@ static const char *await_ends(_Atomic uint32_t words[2])
 	return NULL;
 }
 
-static const char *judge(const struct round *round, unsigned end)
+static const char *judge_reader(const struct round *round, unsigned end, unsigned stream)
 {
-	const struct report *reader = &board->reports[end], *writer = &board->reports[!end];
+	const struct report *reader = &board->reports[end][stream], *writer = &board->reports[!end][stream];
 
 	if (reader->wrong_bytes || reader->received > writer->offered)
 		return "an end read bytes that were not written";
@@ -241,6 +265,15 @@ static const char *judge(const struct round *round, unsigned end)
 	if (board->plan.writes[!end] && writer->error && ends[!end] && !board->plan.writes[end])
 		return "the writer got an error, and the reader a clean end";
 	return reader->received < writer->written ? "an end lost bytes silently" : NULL;
+}
+
+static const char *judge(const struct round *round)
+{
+	const char *failure = NULL;
+
+	for (unsigned i = 0; i < streams && !failure; i++)
+		failure = judge_reader(round, 0, i) ?: judge_reader(round, 1, i);
+	return failure;
 }
 
 static const char *play(struct round *round, bool *harmed)
@@ -257,19 +290,20 @@ static const char *play(struct round *round, bool *harmed)
 	await_moment(round);
 	*harmed = do_harm(round);
 	dawdle(round, 3 * MILLISECOND);
-	board->reports[0].stop_writing = board->reports[1].stop_writing = true;
-	return await_ends(board->finished) ?: judge(round, 0) ?: judge(round, 1);
+	board->requests[0].stop_writing = board->requests[1].stop_writing = true;
+	return await_ends(board->finished) ?: judge(round);
 }
 
 static void describe(const struct round *round, const char *failure)
 {
 	printf("round %" PRIu64 ": %s after '%s' at end %u %s (%s)\n", round->seed, failure, faults[round->fault].name,
 	       round->victim, moments[round->moment], board->plan.threaded ? "threads" : "poll");
-	for (unsigned end = 0; end < 2; end++) {
-		const struct report *report = &board->reports[end];
+	for (unsigned i = 0; i < 2 * streams; i++) {
+		unsigned stream = i / 2, end = i % 2;
+		const struct report *report = &board->reports[end][stream];
 
-		printf("  end %u, process %d: wrote %" PRIu64 "%s, read %" PRIu64 "%s; %s\n", end, ends[end],
-		       report->written, report->write_over ? "" : " so far", report->received,
+		printf("  stream %u at end %u, process %d: wrote %" PRIu64 "%s, read %" PRIu64 "%s; %s\n", stream, end,
+		       ends[end], report->written, report->write_over ? "" : " so far", report->received,
 		       report->read_over ? "" : " so far", strerror(report->error));
 	}
 	fflush(stdout);
@@ -282,13 +316,16 @@ int main(int count, char **arguments)
 		{ "seed", &first_seed }, { "seconds", &seconds },
 		{ "count", &wanted },	 { "findings", &most_findings },
 		{ "fast", &least_fast }, { "patience", &patience },
-		{ "hold", &hold },	 { NULL, NULL },
+		{ "hold", &hold },	 { "streams", &streams },
+		{ NULL, NULL },
 	};
 	uint64_t seed, done = 0, fast = 0, findings = 0;
 
 	if (count == 4 && (!strcmp(arguments[1], "act") || !strcmp(arguments[1], "resume")))
 		end_main(atoi(arguments[2]), atoi(arguments[3]), arguments[1][0] == 'r');
 	preload = parse_options(count, arguments, numbers, usage);
+	if (!streams || streams > MOST_STREAMS)
+		fail("%s", usage);
 	isolate_network();
 	board = shared_new(sizeof(*board), &board_fd);
 	board->listener = listen_on(FAMILY_IPV4, &board->port);
@@ -303,12 +340,12 @@ int main(int count, char **arguments)
 		done += harmed;
 		fast += harmed && went_fast();
 		faults[round.fault].done += harmed;
-		faults[round.fault].resets += board->reports[0].error || board->reports[1].error;
+		faults[round.fault].resets += saw_error();
 		findings += failure != NULL;
 		if (failure)
 			describe(&round, failure);
 		for (unsigned end = 0; end < 2; end++)
-			if (failure || round.spoiled || board->reports[end].exec_plain)
+			if (failure || round.spoiled || board->requests[end].exec_plain)
 				stop_end(end);
 		while (poll(&(struct pollfd){ board->listener, POLLIN, 0 }, 1, 0) > 0)
 			close(answer(board->listener));

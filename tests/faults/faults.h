@@ -1,22 +1,29 @@
-/* In each round, two ends stream the pattern over a new connection, and the driver does one of them harm. */
+/* In each round, two ends stream the pattern over new connections, and the driver does one of them harm. */
 #pragma once
 
 #include "tests/rig/ways.h"
 
+enum { MOST_STREAMS = 64 };
+
 struct plan {
 	uint64_t dice;
+	unsigned streams;
 	bool writes[2];
 	bool threaded; /* a blocking thread for each direction, instead of one loop around poll */
 	uint32_t largest; /* read or write */
 };
 
-/* All of an end's state is here, so that it survives exec and can be judged after a kill. */
+/* All of a stream's state at one end is here, so that it survives exec and can be judged after a kill. */
 struct report {
 	int fd;
 	_Atomic uint64_t offered, written, received; /* `offered` includes a write that has not returned */
 	_Atomic int error; /* the first that a read or a write gave */
 	_Atomic bool wrong_bytes, write_over, read_over, went_fast;
-	_Atomic bool stop_writing, hand_back, exec, exec_plain; /* the driver's requests */
+	_Atomic bool hand_back; /* the driver's request */
+};
+
+struct requests {
+	_Atomic bool stop_writing, exec, exec_plain;
 };
 
 struct board {
@@ -25,7 +32,8 @@ struct board {
 	int listener;
 	uint16_t port;
 	struct plan plan;
-	struct report reports[2];
+	struct requests requests[2];
+	struct report reports[2][MOST_STREAMS];
 };
 
 _Noreturn void end_main(int board_fd, unsigned end, bool resume);
@@ -44,5 +52,5 @@ void supervisor_stop(struct supervisor *supervisor);
 
 enum cut { CUT_CONTROL, CUT_RESET, CUT_SILENCE };
 
-/* Cuts the sockets that the child has besides its stream and listeners, and returns how many. */
-unsigned cut_sockets(pid_t child, enum cut cut, int stream);
+/* Cuts the sockets that the child has besides its streams and listeners, and returns how many. */
+unsigned cut_sockets(pid_t child, enum cut cut, const struct report *streams, unsigned stream_count);

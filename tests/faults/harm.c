@@ -159,25 +159,37 @@ static ino_t inode_of(int fd)
 	return fstat(fd, &status) ? 0 : status.st_ino;
 }
 
-unsigned cut_sockets(pid_t child, enum cut cut, int stream)
+static bool is_anchor(int copy, const int *anchors, unsigned anchor_count)
 {
-	int anchor = copy_descriptor(child, stream);
+	for (unsigned i = 0; i < anchor_count; i++)
+		if (inode_of(copy) == inode_of(anchors[i]))
+			return true;
+	return false;
+}
+
+unsigned cut_sockets(pid_t child, enum cut cut, const struct report *streams, unsigned stream_count)
+{
+	int anchors[MOST_STREAMS];
+	bool all_open = true;
 	unsigned count = 0;
 	char path[32];
 
+	for (unsigned i = 0; i < stream_count; i++)
+		all_open &= (anchors[i] = copy_descriptor(child, streams[i].fd)) >= 0;
 	snprintf(path, sizeof(path), "/proc/%d/fd", child);
 	DIR *listing = opendir(path);
 
 	CHECK(listing);
-	for (struct dirent *entry; anchor >= 0 && (entry = readdir(listing));) {
+	for (struct dirent *entry; all_open && (entry = readdir(listing));) {
 		int number = atoi(entry->d_name), copy = number > STDERR_FILENO ? copy_descriptor(child, number) : -1;
 
 		if (copy < 0)
 			continue;
-		count += inode_of(copy) != inode_of(anchor) && cut_socket(copy, cut);
+		count += !is_anchor(copy, anchors, stream_count) && cut_socket(copy, cut);
 		close(copy);
 	}
 	closedir(listing);
-	close(anchor);
+	for (unsigned i = 0; i < stream_count; i++)
+		close(anchors[i]);
 	return count;
 }
