@@ -212,12 +212,12 @@ static bool is_close_awaited(const struct stream *stream)
 	return stream->share.borrowed || stream->share.went_to;
 }
 
-/* Behind a placeholder no new call reaches the anchor, but one that is under way keeps it open. */
-static void announce_close(struct stream *stream, bool behind_placeholder)
+/* A call that is under way keeps the anchor open, even when no new one can reach it. */
+static void announce_close(struct stream *stream, bool out_of_reach)
 {
 	atomic_thread_fence(memory_order_seq_cst);
 
-	bool cleanly = behind_placeholder && stream->anchor.fd >= 0 && !stream_is_engaged(stream) &&
+	bool cleanly = out_of_reach && stream->anchor.fd >= 0 && !stream_is_engaged(stream) &&
 		       !stream->waiting.holds && !stream_has_kernel_calls(stream);
 
 	if (stream->share.borrowed)
@@ -240,11 +240,15 @@ static struct sock *remove_socket(struct sock *sock, int fd)
 	store_release(&table[fd], placeholder ? &placeholder->file : NULL);
 	table_placeholders += placeholder != NULL;
 	unlock(&table_lock);
+
+	/* A registration in an epoll set lasts for as long as anybody has the socket. */
+	bool out_of_reach = placeholder && !sock->watches;
+
 	watches_drop(sock, fd);
 	if (other >= 0)
 		stream_move(stream, other);
 	if (last && is_close_awaited(stream))
-		announce_close(stream, placeholder);
+		announce_close(stream, out_of_reach);
 	if (last)
 		stream_close(stream);
 	return placeholder;

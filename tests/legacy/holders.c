@@ -1,5 +1,6 @@
 /* A stream that has been in other hands leaves the kernel again once they have let go, and never before. */
 #include <spawn.h>
+#include <sys/epoll.h>
 #include <sys/wait.h>
 
 #include "rstream/base/sys.h"
@@ -227,6 +228,20 @@ static void pass_and_close(stream_function *function)
 SCENARIO(stream_is_fast_once_its_sender_has_closed_it)
 {
 	pass_and_close(receive_and_go_fast);
+}
+
+SCENARIO(stream_comes_back_to_a_number_that_epoll_watches)
+{
+	int ends[2], set = MUST(epoll_create1(0)), fd = open_stream(NULL);
+
+	MUST(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){ .events = EPOLLIN }));
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	send_descriptor(ends[0], fd);
+	move_to(receive_descriptor(ends[1]), fd);
+	expect_slow(fd, REASON_PASSED);
+	CHECK(write(fd, "x", 1) == 1 && epoll_wait(set, &(struct epoll_event){ 0 }, 1, 10000) == 1);
+	CHECK(read(fd, &(char){ 0 }, 1) == 1);
+	finish(fd);
 }
 
 static void peek_and_stay_slow(int channel)
