@@ -47,7 +47,7 @@ static void print_traffic_heading(void)
 	printf("%8s %8s %8s %8s %8s %8s", "FAST", "KERNEL", "SEND/s", "RECV/s", "QUEUE", "MEMORY");
 }
 
-static void print_traffic(const struct traffic *traffic)
+static void print_traffic(const struct stream_figures *traffic)
 {
 	const double amounts[] = { traffic->fast_bytes,	  traffic->kernel_bytes, traffic->send_rate,
 				   traffic->receive_rate, traffic->queue,	 traffic->memory };
@@ -65,7 +65,7 @@ static void print_reason(unsigned reason)
 		printf("  %s: %s\n", reason_name(reason), reason_words(reason));
 }
 
-static void print_state_json(const struct shown_stream *stream, const struct traffic *traffic)
+static void print_state_json(const struct shown_stream *stream, const struct stream_figures *traffic)
 {
 	printf("\"path\": \"%s\", \"reason\": \"%s\", \"explanation\": \"%s\", \"fast_bytes\": %" PRIu64
 	       ", \"kernel_bytes\": %" PRIu64 ", \"send_rate\": %.0f, \"receive_rate\": %.0f, \"queue\": %" PRIu64
@@ -144,12 +144,12 @@ static int compare_states(const void *first, const void *second)
 }
 
 /* Adds up the streams that are like the first, and returns how many there are. */
-static size_t add_up(const struct shown_stream *streams, size_t limit, struct traffic *sum)
+static size_t add_up(const struct shown_stream *streams, size_t limit, struct stream_figures *sum)
 {
 	size_t count = 0;
 
 	for (; count < limit && !compare_states(streams, &streams[count]); count++) {
-		const struct traffic *part = &streams[count].traffic;
+		const struct stream_figures *part = &streams[count].traffic;
 
 		sum->fast_bytes += part->fast_bytes;
 		sum->kernel_bytes += part->kernel_bytes;
@@ -175,7 +175,7 @@ void view_summary(const struct view *view)
 	}
 	for (size_t index = 0, count; index < view->count; index += count) {
 		const struct shown_stream *first = &view->streams[index];
-		struct traffic sum = { 0 };
+		struct stream_figures sum = { 0 };
 
 		count = add_up(first, view->count - index, &sum);
 		if (view->json) {

@@ -4,7 +4,7 @@
 #include "rstream/base/log.h"
 #include "tools/survey.h"
 
-struct traffic {
+struct stream_figures {
 	uint64_t fast_bytes, kernel_bytes, queue, memory;
 	double send_rate, receive_rate;
 };
@@ -13,7 +13,7 @@ struct shown_stream {
 	const struct process *process;
 	char local[ENDPOINT_NAME_SIZE], peer[ENDPOINT_NAME_SIZE], path[TRANSPORT_NAME_SIZE];
 	unsigned reason;
-	struct traffic traffic;
+	struct stream_figures traffic;
 	double age; /* seconds since it was first busy; negative if that is unknown */
 };
 
