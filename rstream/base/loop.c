@@ -121,7 +121,8 @@ void loop_post(struct job *job)
 	do
 		job->next = first;
 	while (!atomic_compare_exchange_weak(&jobs, &first, job));
-	if (!first)
+	/* The loop's own thread looks at the jobs before it sleeps. */
+	if (!first && !turning)
 		sys(write, doorbell, &(uint64_t){ 1 }, sizeof(uint64_t));
 }
 
@@ -154,12 +155,17 @@ static void run_timers(void)
 	}
 }
 
+static int milliseconds_to_sleep(void)
+{
+	if (jobs)
+		return 0;
+	return earliest ? (int)least((clock_left(earliest->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX) : -1;
+}
+
 void loop_turn(void)
 {
-	int timeout = earliest ? (int)least((clock_left(earliest->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX) : -1;
-
 	turning = true;
-	batch_length = sys(epoll_pwait, epoll_fd, batch, BATCH, timeout, NULL, 0);
+	batch_length = sys(epoll_pwait, epoll_fd, batch, BATCH, milliseconds_to_sleep(), NULL, 0);
 	for (int i = 0; i < batch_length; i++) {
 		struct source *source = batch[i].data.ptr;
 

@@ -84,13 +84,14 @@ long channel_flush(struct channel *channel)
 {
 	while (channel->queue_first < channel->queue_end) {
 		char *bytes = (char *)&channel->queue[channel->queue_first];
-		long sent =
-			transmit(channel, bytes + channel->first_sent, wire_size(channel) - channel->first_sent, -1);
+		size_t size = wire_size(channel),
+		       count = channel->session ? channel->queue_end - channel->queue_first : 1;
+		long sent = transmit(channel, bytes + channel->first_sent, count * size - channel->first_sent, -1);
 
 		if (sent < 0)
 			return sent;
-		channel->first_sent = (channel->first_sent + sent) % wire_size(channel);
-		channel->queue_first += !channel->first_sent;
+		channel->queue_first += (channel->first_sent + sent) / size;
+		channel->first_sent = (channel->first_sent + sent) % size;
 	}
 	channel->queue_first = channel->queue_end = 0;
 	return 0;
@@ -126,19 +127,41 @@ static long receive_local(struct channel *channel, int *fd)
 	return length;
 }
 
+bool channel_has_read_ahead(const struct channel *channel)
+{
+	return channel->ahead_end - channel->ahead_first >= sizeof channel->inbox;
+}
+
+static long read_ahead(struct channel *channel)
+{
+	size_t kept = channel->ahead_end - channel->ahead_first, room = sizeof channel->ahead - kept;
+
+	if (channel->drained) {
+		channel->drained = false;
+		return -EAGAIN;
+	}
+	memmove(channel->ahead, channel->ahead + channel->ahead_first, kept);
+
+	long length = sys(read, channel->fd, channel->ahead + kept, room);
+
+	channel->ahead_first = 0;
+	channel->ahead_end = kept + (length > 0 ? length : 0);
+	channel->drained = length > 0 && (size_t)length < room;
+	return length;
+}
+
 static long receive_remote(struct channel *channel)
 {
 	struct sealed_message *inbox = &channel->inbox;
 
-	while (channel->inbox_filled < sizeof *inbox) {
-		long length = sys(read, channel->fd, (char *)inbox + channel->inbox_filled,
-				  sizeof *inbox - channel->inbox_filled);
+	while (!channel_has_read_ahead(channel)) {
+		long length = read_ahead(channel);
 
 		if (length <= 0)
 			return length;
-		channel->inbox_filled += length;
 	}
-	channel->inbox_filled = 0;
+	memcpy(inbox, channel->ahead + channel->ahead_first, sizeof *inbox);
+	channel->ahead_first += sizeof *inbox;
 	return remote_verify(channel->session, &inbox->message, sizeof inbox->message, inbox->mac) ? MESSAGE_SIZE
 												   : -EPROTO;
 }

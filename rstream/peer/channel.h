@@ -9,11 +9,18 @@ struct sealed_message {
 	uint8_t mac[REMOTE_MAC_SIZE]; /* sent only between hosts */
 };
 
+enum { CHANNEL_READ_AHEAD = 32 };
+
 struct channel {
 	int fd; /* -1 once it has ended */
 	struct remote_session *session; /* NULL on the same host */
 	struct sealed_message inbox, *queue;
-	size_t inbox_filled, queue_size, queue_first, queue_end, first_sent;
+	size_t queue_size, queue_first, queue_end, first_sent;
+
+	/* Between hosts, one read takes many messages. */
+	char ahead[CHANNEL_READ_AHEAD * sizeof(struct sealed_message)];
+	size_t ahead_first, ahead_end;
+	bool drained; /* the last read left nothing in the socket */
 };
 
 /* Takes over the descriptor and the session. */
@@ -28,3 +35,5 @@ long channel_flush(struct channel *channel);
 long channel_send_with(struct channel *channel, const struct message *message, int fd);
 /* Fills `inbox`, and *fd if a descriptor came. Returns the message's size, 0 at the end, or a negative errno. */
 long channel_receive(struct channel *channel, int *fd);
+/* Whether a message has left the socket and is still to be received. */
+bool channel_has_read_ahead(const struct channel *channel);

@@ -7,6 +7,7 @@
 #include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/log.h"
 #include "rstream/base/pool.h"
 #include "rstream/peer/mailbox.h"
 
@@ -61,14 +62,32 @@ void peer_flush(struct peer *peer)
 		peer_break(peer);
 }
 
-void peer_send(struct peer *peer, const struct message *message)
+static void send_queued(struct peer *peer)
+{
+	if (!peer->writing)
+		peer_flush(peer);
+}
+
+static void send_message(struct peer *peer, const struct message *message, bool may_wait)
 {
 	lock(&peer->lock);
 	if (!channel_queue(&peer->channel, message))
 		peer_break(peer);
-	else if (!peer->writing)
-		peer_flush(peer);
+	else if (may_wait && peer->channel.fd >= 0)
+		loop_post(&peer->job);
+	else
+		send_queued(peer);
 	unlock(&peer->lock);
+}
+
+void peer_send(struct peer *peer, const struct message *message)
+{
+	send_message(peer, message, false);
+}
+
+void peer_send_soon(struct peer *peer, const struct message *message)
+{
+	send_message(peer, message, peer_is_remote(peer) && loop_is_this_thread());
 }
 
 bool peer_send_with(struct peer *peer, const struct message *message, int fd)
@@ -89,12 +108,16 @@ bool peer_is_clear(struct peer *peer)
 	return clear;
 }
 
+static bool has_unheard_message(const struct peer *peer)
+{
+	return loop_is_this_thread() ? channel_has_read_ahead(&peer->channel) : peer->receiving;
+}
+
 bool peer_has_news(struct peer *peer)
 {
 	lock(&peer->lock);
 	/* In this order, since the flag is set before a message leaves the socket. */
-	bool news = peer->channel.fd >= 0 &&
-		    (anchor_unread(peer->channel.fd) || (peer->receiving && !loop_is_this_thread()));
+	bool news = peer->channel.fd >= 0 && (anchor_unread(peer->channel.fd) || has_unheard_message(peer));
 
 	unlock(&peer->lock);
 	return news;
@@ -103,6 +126,8 @@ bool peer_has_news(struct peer *peer)
 bool peer_will_hear(struct peer *peer)
 {
 	lock(&peer->lock);
+	send_queued(peer);
+
 	bool delivered =
 		peer->channel.fd >= 0 && !peer->writing && (!peer->channel.session || !anchor_unsent(peer->channel.fd));
 
@@ -213,15 +238,18 @@ void *peer_find(struct peer *peer, uint64_t handle)
 /* False when the channel has ended. */
 static bool receive(struct peer *peer, unsigned limit)
 {
-	for (unsigned i = 0; i < limit; i++) {
+	for (unsigned i = 0; i < limit || channel_has_read_ahead(&peer->channel); i++) {
 		int fd = -1;
 		long length = channel_receive(&peer->channel, &fd);
 		bool understood = length > 0 && peer_handlers->hear(peer, &peer->channel.inbox.message, length, &fd);
 
 		hidden_close(&fd);
 		/* A peer that left messages unread shows as a reset first; its own are still queued. */
-		if (!understood && (length != -ECONNRESET || peer->channel.session))
-			return length == -EAGAIN;
+		if (understood || (length == -ECONNRESET && !peer->channel.session))
+			continue;
+		if (length != -EAGAIN)
+			log_trace(NULL, "a control channel has ended: its last read gave %ld", length);
+		return length == -EAGAIN;
 	}
 	return true;
 }
@@ -259,6 +287,8 @@ static void on_job(struct job *job)
 	struct peer *peer = container_of(job, struct peer, job);
 
 	lock(&peer->lock);
+	send_queued(peer);
+
 	bool broken = peer->broken, unused = !peer->streams, done = !peer->writing && retiring;
 	bool keeps_time = peer->keeps_time |= unused;
 

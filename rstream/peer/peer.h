@@ -102,6 +102,8 @@ void peer_free_slot(struct peer *peer, uint64_t handle);
 void *peer_find(struct peer *peer, uint64_t handle);
 /* Sends, or queues. */
 void peer_send(struct peer *peer, const struct message *message);
+/* For what an exit may lose. The service thread sends such messages to another host together, as its turn ends. */
+void peer_send_soon(struct peer *peer, const struct message *message);
 /* Sends a message with a descriptor now, or not at all. */
 bool peer_send_with(struct peer *peer, const struct message *message, int fd);
 /* Whether it can take another stream now. */

@@ -73,8 +73,12 @@ void stream_tell(struct stream *stream)
 	message.notice = stream->epoch.mine;
 	if (stream->link->ops->post_notice)
 		stream->link->ops->post_notice(stream->link, &message.notice);
-	if (!shortcut_tell(stream) && attachment->peer && attachment->peer_handle)
+	if (shortcut_tell(stream) || !attachment->peer || !attachment->peer_handle)
+		return;
+	if (stream->epoch.urgency || epoch_is_shut(&stream->epoch, TX))
 		peer_send(attachment->peer, &message);
+	else
+		peer_send_soon(attachment->peer, &message);
 }
 
 static void fetch_notice(struct stream *stream)
@@ -221,7 +225,7 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 	bool retrying = stream->attachment.replay_refused;
 
 	(void)view;
-	/* The anchor lives on after these, so giving up would leave a entry ahead of the next write. */
+	/* The anchor lives on after these, so giving up would leave a gap ahead of the next write. */
 	stream->attachment.replay_refused = sent == -ENOBUFS || sent == -ENOMEM;
 	if (stream->attachment.replay_refused && !retrying)
 		stream_post(stream);

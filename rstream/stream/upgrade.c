@@ -59,7 +59,7 @@ static void ask(struct stream *stream, struct peer *peer)
 		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);
 	if (peer_is_clear(peer))
-		peer_send(peer, &seek);
+		peer_send_soon(peer, &seek);
 }
 
 static struct stream *stream_of(struct discovery *search)
@@ -229,7 +229,7 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 		why = engage(stream, peer, link, index);
 	offer.from = stream->attachment.handle;
 	if (!why && fd < 0)
-		peer_send(peer, &offer);
+		peer_send_soon(peer, &offer);
 	else if (!why && !peer_send_with(peer, &offer, fd))
 		stream_declined(stream, REASON_UPGRADING);
 	hidden_close(&fd);
@@ -317,10 +317,10 @@ static void take_offer(struct stream *stream, struct peer *peer, const struct me
 
 	if (!why) {
 		stream->attachment.peer_handle = offer->from;
-		peer_send(peer, &(struct message){ .type = MESSAGE_ACCEPT,
-						   .to = offer->from,
-						   .from = stream->attachment.handle,
-						   .bytes = { 0 } });
+		peer_send_soon(peer, &(struct message){ .type = MESSAGE_ACCEPT,
+							.to = offer->from,
+							.from = stream->attachment.handle,
+							.bytes = { 0 } });
 		return;
 	}
 	upgrade_decline(peer, offer, why);

@@ -5,12 +5,15 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 
 /* A tunnel's default route has no gateway either, and neither have the halves that a VPN splits it into. */
 enum { SHORTEST_PREFIX = 8 };
 enum { MOST_ROUTERS = 3 };
+
+static const uint64_t REMEMBERED_FOR = 100 * MILLISECOND;
 
 struct route_message {
 	struct nlmsghdr header;
@@ -60,7 +63,7 @@ static bool is_direct(struct route_message *answer, long length)
 	       (route->rtm_type == RTN_UNICAST && route->rtm_dst_len >= SHORTEST_PREFIX);
 }
 
-enum reason route_check_direct(const struct tuple *anchor)
+static enum reason ask_kernel(const struct tuple *anchor)
 {
 	struct route_message message;
 	int fd = HIDDEN(sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE));
@@ -76,6 +79,24 @@ enum reason route_check_direct(const struct tuple *anchor)
 		length = sys(read, fd, &message, sizeof message);
 	hidden_close(&fd);
 	return is_direct(&message, length) ? REASON_NONE : REASON_NETWORK;
+}
+
+/* A service's connections mostly go the same way as the one before. */
+enum reason route_check_direct(const struct tuple *anchor)
+{
+	static THREAD_LOCAL struct tuple direct;
+	static THREAD_LOCAL uint64_t valid_until;
+	uint64_t now = clock_now();
+
+	if (now < valid_until && IN6_ARE_ADDR_EQUAL(&anchor->peer, &direct.peer) &&
+	    IN6_ARE_ADDR_EQUAL(&anchor->local, &direct.local) && anchor->scope == direct.scope)
+		return REASON_NONE;
+
+	enum reason reason = ask_kernel(anchor);
+
+	direct = *anchor;
+	valid_until = reason ? 0 : now + REMEMBERED_FOR;
+	return reason;
 }
 
 static bool is_just_below(int hops, int usual_limit)

@@ -1,0 +1,96 @@
+/* A channel between hosts delivers each message once, however the bytes are cut and bunched. */
+#include <errno.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "rstream/base/pool.h"
+#include "rstream/peer/channel.h"
+#include "rstream/peer/remote/handshake.h"
+
+#include <cmocka.h>
+
+enum { MOST_BYTES = 3 * CHANNEL_READ_AHEAD * sizeof(struct sealed_message) };
+
+static struct remote_session sessions[2];
+static struct channel writer, reader;
+static int from_writer, to_reader;
+static uint32_t sent, heard;
+
+static int open_end(struct channel *channel, bool connector)
+{
+	int ends[2];
+
+	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+	session_start(&sessions[connector], &(struct handshake){ 0 }, &(struct key){ 0 }, connector);
+	channel_open(channel, ends[0], &sessions[connector]);
+	return ends[1];
+}
+
+static int open_ends(void **state)
+{
+	(void)state;
+	from_writer = open_end(&writer, true);
+	to_reader = open_end(&reader, false);
+	sent = heard = 0;
+	return 0;
+}
+
+static int close_ends(void **state)
+{
+	(void)state;
+	pages_put(writer.queue, writer.queue_size);
+	return close(from_writer) || close(to_reader) || close(writer.fd) || close(reader.fd);
+}
+
+static void send_together(unsigned count)
+{
+	for (unsigned i = 0; i < count; i++)
+		assert_true(channel_queue(&writer, &(struct message){ .number = sent++, .bytes = { 0 } }));
+	assert_int_equal(channel_flush(&writer), 0);
+}
+
+static void carry(size_t length)
+{
+	static char bytes[MOST_BYTES];
+	long result;
+
+	assert_int_equal(read(from_writer, bytes, length), length);
+	assert_int_equal(write(to_reader, bytes, length), length);
+	while ((result = channel_receive(&reader, &(int){ -1 })) == MESSAGE_SIZE)
+		assert_int_equal(reader.inbox.message.number, heard++);
+	assert_int_equal(result, -EAGAIN);
+	assert_false(channel_has_read_ahead(&reader));
+}
+
+static void bursts_of_every_size_arrive(void **state)
+{
+	(void)state;
+	for (unsigned count = 1; count <= 3 * CHANNEL_READ_AHEAD; count++) {
+		send_together(count);
+		carry(count * sizeof(struct sealed_message));
+		assert_int_equal(heard, sent);
+	}
+}
+
+static void a_burst_may_be_cut_anywhere(void **state)
+{
+	(void)state;
+	for (size_t cut = 1; cut < MOST_BYTES; cut += 13) {
+		send_together(3 * CHANNEL_READ_AHEAD);
+		carry(cut);
+		carry(MOST_BYTES - cut);
+		assert_int_equal(heard, sent);
+	}
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test_setup_teardown(bursts_of_every_size_arrive, open_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_burst_may_be_cut_anywhere, open_ends, close_ends),
+	};
+
+	return crypto_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;
+}
