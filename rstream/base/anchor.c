@@ -91,10 +91,10 @@ int anchor_state(int fd)
 
 bool anchor_has_rare_option(int fd)
 {
-	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_ZEROCOPY, 0) ||
-	       option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) ||
-	       option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) || option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 ||
-	       option(fd, IPPROTO_TCP, TCP_ULP, 0) || sys(fcntl, fd, F_GETFL) & O_ASYNC;
+	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) ||
+	       option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) ||
+	       option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 || option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
+	       sys(fcntl, fd, F_GETFL) & O_ASYNC;
 }
 
 uint64_t anchor_timeout(int fd, int which)

@@ -168,6 +168,7 @@ static bool is_harmless_socket_option(int name)
 	case SO_MARK:
 	case SO_BINDTODEVICE:
 	case SO_BUSY_POLL:
+	case SO_ZEROCOPY: /* it only permits a flag, which hands back */
 	case SO_INCOMING_CPU:
 	case SO_ATTACH_REUSEPORT_CBPF:
 	case SO_ATTACH_REUSEPORT_EBPF:
