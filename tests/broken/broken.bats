@@ -52,8 +52,8 @@ commit() {
 	commit end_of_channel threads epoll
 }
 
-@test "closing a sleeper's bell ends the channel" {
-	commit bells epoll poll
+@test "closing a sleeper's doorbell ends the channel" {
+	commit doorbells epoll poll
 }
 
 @test "an offer of unsafe memory is declined" {

@@ -50,7 +50,8 @@ def in_child(function):
 
 def spawn_heir(sock):
     sock.set_inheritable(True)
-    os.waitpid(os.posix_spawn("/bin/true", ["true"], os.environ), 0)
+    # Without the library, it cannot say that it has let go.
+    os.waitpid(os.posix_spawn("/bin/true", ["true"], {}), 0)
 
 
 def pass_on(sock):

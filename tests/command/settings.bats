@@ -55,7 +55,8 @@ fetch() {
 	END
 	limited unshare -m sh -c 'mount --bind etc /etc && exec "$@"' - \
 		env -u FABSOCK_CONFIG LD_PRELOAD="$PRELOAD" "$(command -v nginx)" -e stderr -c "$PWD/nginx.conf" >nginx.log 2>&1 3>&-
-	wait_until test -s nginx.pid
+	# Until then, nginx would lose the signal.
+	wait_until grep -q 'start worker process [0-9]' nginx.log
 	old=$(<nginx.pid)
 	echo "$old nginx" >>started
 	kill -USR2 "$old"

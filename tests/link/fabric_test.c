@@ -81,8 +81,7 @@ static enum reason follow(struct end *end, uint32_t window, const struct fabric_
 {
 	enum reason why;
 
-	end->changed = false;
-	end->owner.changed = note_change;
+	*end = (struct end){ .owner.changed = note_change };
 	end->link = fabric_connect(&(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL },
 				   invitation, &why);
 	return why;

@@ -134,7 +134,8 @@ shows_reason() {
 		seq 1000 >&7
 		head -n 1000 <&7 | cksum'
 	assert_equal "${lines[0]}" "$(seq 1000 | cksum)"
-	assert_contains "$output" "kernel         1 stream"
+	assert_contains "$output" "1 stdio: "
+	assert_contains "$output" "1 exec: "
 }
 
 @test "a static program gets a warning, and talks to a preloaded server on kernel TCP" {
