@@ -1,11 +1,17 @@
 #!/usr/bin/env bats
-# Installs a release build from the tarball and from a clone, deletes the build, and uses what is left: make check-install
+# Installs from the tarball, deletes the build, and uses what is left: make check-install
+# package/package.bats does the like from a clone, with the optimized build.
 
 load helpers
-load conformance
+
+setup_file() {
+	unset MAKEFLAGS MFLAGS MAKELEVEL
+	export TARBALL=$BATS_FILE_TMPDIR/fabsock-test.tar.gz
+	make -s -C "$BUILD" dist distdir=fabsock-test >/dev/null
+	mv "$BUILD/fabsock-test.tar.gz" "$TARBALL"
+}
 
 setup() {
-	unset MAKEFLAGS MFLAGS MAKELEVEL
 	WORK=$(mktemp -d /tmp/fabsock-test.XXXXXX)
 	chmod 755 "$WORK"
 	cd "$WORK" || return
@@ -22,7 +28,7 @@ teardown() {
 # Builds ./source out of its tree, checks uninstall, and leaves only the prefix.
 install_and_delete() {
 	mkdir build
-	(cd build && ../source/configure --quiet --prefix "$PREFIX")
+	(cd build && ../source/configure --quiet --prefix "$PREFIX" --disable-dependency-tracking CFLAGS=-O0)
 	make -s -C build -j "$(nproc)" install >/dev/null
 	make -s -C build uninstall >/dev/null
 	assert_equal "$(find "$PREFIX" ! -type d)" ""
@@ -44,7 +50,8 @@ assert_redis_is_fast() {
 assert_installation_works() {
 	local file name
 	for file in lib/libfabsock-preload.so lib/libfabsock.so include/fabsock/rsocket.h share/man/man1/fabsock.1 \
-		share/man/man3/fabsock.3 share/man/man7/fabsock.7 share/bash-completion/completions/fabsock; do
+		share/man/man3/fabsock.3 share/man/man7/fabsock.7 share/bash-completion/completions/fabsock \
+		share/fabsock/systemd/redis-server.conf libexec/fabsock/postgres; do
 		[[ -e $PREFIX/$file ]] || fail "$file was not installed"
 	done
 
@@ -68,20 +75,17 @@ assert_installation_works() {
 	assert_redis_is_fast shm
 }
 
-@test "the tarball installs a working fabsock, and uninstall leaves nothing" {
-	make -s -C "$BUILD" dist distdir=fabsock-test >/dev/null
-	mkdir source
-	tar -xf "$BUILD/fabsock-test.tar.gz" -C source --strip-components 1
-	rm "$BUILD/fabsock-test.tar.gz"
-	install_and_delete
-	(PRELOAD_LIBRARY=$PREFIX/lib/libfabsock-preload.so conforms_on shm)
-	assert_installation_works
+@test "the tarball holds every file of the project" {
+	[[ -e $SOURCE/.git ]] || skip "this is not a git checkout"
+	git -C "$SOURCE" ls-files >tracked
+	tar -tf "$TARBALL" | cut -d / -f 2- >distributed
+	grep -qx configure.ac tracked
+	assert_equal "$(grep -vxFf distributed tracked | grep -Ev '(^|/)\.')" ""
 }
 
-@test "a git clone installs a working fabsock, and uninstall leaves nothing" {
-	[[ -e $SOURCE/.git ]] || skip "this is not a git checkout"
-	git clone -q "$SOURCE" source
-	autoreconf --install source 2>/dev/null
+@test "the tarball installs a working fabsock, and uninstall leaves nothing" {
+	mkdir source
+	tar -xf "$TARBALL" -C source --strip-components 1
 	install_and_delete
 	assert_installation_works
 }

@@ -1,20 +1,23 @@
 #!/usr/bin/env bats
-# Builds the Debian packages from the tarball, and uses them on a throwaway copy of this machine: make check-package
+# Builds the Debian packages from a clone, and uses them on a throwaway copy of this machine: make check-package
 # DEBS names a folder with packages that are built already.
 
 load ../helpers
+load ../conformance
 
 DROP_INS=/usr/share/fabsock/systemd
 
 setup_file() {
-	need dpkg-buildpackage dh
-	[[ -z ${DEBS:-} ]] || return 0
+	[[ -z ${DEBS:-} && -e $SOURCE/.git ]] && command -v dh >/dev/null || return 0
 	unset MAKEFLAGS MFLAGS MAKELEVEL
 	export DEBS=$BATS_FILE_TMPDIR
-	make -s -C "$BUILD" dist distdir=fabsock-package >/dev/null
-	tar -xf "$BUILD/fabsock-package.tar.gz" -C "$DEBS"
-	rm "$BUILD/fabsock-package.tar.gz"
-	(cd "$DEBS/fabsock-package" && dpkg-buildpackage --no-sign >/dev/null)
+	git clone -q "$SOURCE" "$DEBS/source"
+	(cd "$DEBS/source" && dpkg-buildpackage --no-sign >/dev/null)
+	rm -rf "$DEBS/source"
+}
+
+setup() {
+	[[ ${DEBS:-} ]] || skip "building the packages needs a git checkout and debhelper"
 }
 
 teardown() {
@@ -85,14 +88,19 @@ count_as() {
 	DEADLINE=300 limited lintian --allow-root --fail-on error,warning "$DEBS"/*.changes
 }
 
+@test "the packaged library conforms on shm" {
+	dpkg-deb --extract "$DEBS"/fabsock_*.deb "$BATS_TEST_TMPDIR/root"
+	PRELOAD_LIBRARY=$(find "$BATS_TEST_TMPDIR/root/usr/lib" -name libfabsock-preload.so) conforms_on shm
+}
+
 @test "the packages install, serve a program that links the library, and leave nothing when purged" {
 	copy_machine
 	limited dpkg --install "$DEBS"/{fabsock,libfabsock0,libfabsock-dev}_*.deb
 	limited test -s /usr/share/bash-completion/completions/fabsock
 	run -0 limited /usr/bin/fabsock run -- printenv LD_PRELOAD
 	[[ $output == /usr/lib/*/libfabsock-preload.so ]]
-	run -0 limited /usr/bin/fabsock bench --seconds 0.01 --transport sockets
-	grep -E '^sockets( +[0-9.]+){5}' <<<"$output"
+	run -0 limited /usr/bin/fabsock bench --seconds 0.01 --transport sockets,rxd
+	assert_equal "$(grep -cE '^(sockets|rxd)( +[0-9.]+){5}' <<<"$output")" 2
 	# shellcheck disable=SC2016 # for the inner shell
 	limited sh -c 'cc -o /var/tmp/echo "$0" $(pkg-config --cflags --libs fabsock)' "$SOURCE/examples/echo.c"
 	assert_equal "$(limited /var/tmp/echo)" "100000 round trips over shm"
