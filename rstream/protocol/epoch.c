@@ -644,6 +644,9 @@ static unsigned due_to_freeze_rx(const struct epoch *epoch, const struct link_vi
 {
 	if (!epoch->shared_offsets || link->state != LINK_UP || epoch->incoming.known || epoch->rx >= RX_SALVAGING)
 		return 0;
+	/* A frozen tail that was refused would be refused again, without end. */
+	if (link->rx_frozen && epoch->fate >= FATE_RESETTING)
+		return 0;
 	if (!link->rx_sealed)
 		return epoch->urgency ? BIT(ACTION_SEAL_RX) : 0;
 	return !unread(link) || link->rx_frozen || no_replay_will_come(epoch) ? BIT(ACTION_FREEZE_RX) : 0;

@@ -107,9 +107,15 @@ static void a_frozen_tail_may_not_pass_what_was_consumed(void **state)
 {
 	struct epoch epoch = upgraded_epoch(true);
 	struct epoch_event frozen = { .kind = EVENT_RX_FROZEN, .count = CONSUMED + 1 };
+	struct link_view view = busy;
 
 	(void)state;
-	assert_distrusted(&epoch, give(&epoch, frozen, &busy));
+	view.rx_sealed = view.rx_frozen = true;
+
+	unsigned due = give(&epoch, frozen, &view);
+
+	assert_distrusted(&epoch, due);
+	assert_false(due & 1U << ACTION_FREEZE_RX);
 }
 
 static void a_corrupt_link_owes_the_program_a_reset(void **state)
