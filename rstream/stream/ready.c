@@ -58,6 +58,11 @@ static unsigned careful_rx_events(struct stream *stream, unsigned anchor)
 	return ready;
 }
 
+static bool write_would_not_wait(const struct stream *stream)
+{
+	return stream->epoch.error || epoch_is_shut(&stream->epoch, TX) || stream_is_about_to_freeze(stream);
+}
+
 static unsigned anchor_events(struct stream *stream)
 {
 	unsigned anchor = anchor_poll(stream->anchor.fd), ready = 0;
@@ -68,7 +73,7 @@ static unsigned anchor_events(struct stream *stream)
 		ready |= careful_rx_events(stream, anchor);
 	if (stream->route[TX] == ROUTE_KERNEL)
 		ready |= anchor & WRITABLE;
-	else if (stream->route[TX] == ROUTE_CAREFUL && (stream->epoch.error || epoch_is_shut(&stream->epoch, TX)))
+	else if (stream->route[TX] == ROUTE_CAREFUL && write_would_not_wait(stream))
 		ready |= WRITABLE;
 	return ready;
 }

@@ -25,7 +25,8 @@
 enum { MOST_DOUBLINGS = 8 };
 
 static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
-static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND;
+static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND,
+		      FREEZE_PATIENCE = 100 * MILLISECOND;
 
 struct stream_owner stream_owner;
 
@@ -419,6 +420,27 @@ void stream_await_upgrade(struct stream *stream, enum direction direction)
 			stream->policy.wait_until = 0;
 	if (!stream->policy.wait_until)
 		stream->kernel_calls &= ~CALLS_AWAITED;
+}
+
+bool stream_is_about_to_freeze(const struct stream *stream)
+{
+	const struct link *link = stream->link;
+
+	return stream->route[TX] == ROUTE_CAREFUL && stream->epoch.tx == TX_ON_LINK && link &&
+	       link_is_roomy(link, link->written - link->acked);
+}
+
+bool stream_await_freeze(struct stream *stream)
+{
+	if (!stream_is_about_to_freeze(stream))
+		return false;
+
+	uint64_t deadline = clock_now() + FREEZE_PATIENCE;
+
+	while (stream_is_about_to_freeze(stream))
+		if (!await_event(stream, deadline))
+			return false;
+	return true;
 }
 
 void stream_read_options(struct stream *stream)

@@ -221,6 +221,12 @@ void stream_begin_pin(struct stream *stream, enum reason reason);
 /* Puts the stream on the kernel for good, and waits until it is there. */
 void stream_pin(struct stream *stream, enum reason reason);
 void stream_await_upgrade(struct stream *stream, enum direction direction);
+/*
+ * A hand-back may need the service thread to read the channel before the writer freezes. TCP would take bytes
+ * meanwhile, so the stream stays writable, and a write waits that moment out. The wait returns whether it has passed.
+ */
+bool stream_is_about_to_freeze(const struct stream *stream);
+bool stream_await_freeze(struct stream *stream);
 /* Reads again what the kernel knows and a link must honour: O_NONBLOCK and the timeouts. */
 void stream_read_options(struct stream *stream);
 /* shutdown() for an engaged stream. */

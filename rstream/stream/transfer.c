@@ -315,7 +315,7 @@ static int send_carefully(struct stream *stream, struct transfer *transfer)
 	if (stream->epoch.error)
 		return transfer->done ? FINISHED : take_error(stream);
 	if (!epoch_is_shut(&stream->epoch, TX))
-		return starve(stream);
+		return stream_await_freeze(stream) ? AGAIN : starve(stream);
 	if (!(transfer->flags & MSG_NOSIGNAL) && !transfer->done) {
 		long process = sys(getpid), thread = sys(gettid);
 

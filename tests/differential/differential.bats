@@ -34,6 +34,10 @@ compare_on() {
 	compare_on sockets --seed 2000000 --count "$(amount 300 10000)" --mortal 1 --fast 10
 }
 
+@test "a stream stays writable while its hand-back waits for the channel" {
+	compare_on sockets --seed 2000231 --count 1 --mortal 1 --repeat 150
+}
+
 @test "scripts on rxd" {
 	compare_on rxd --seed 3000000 --count "$(amount 300 10000)" --mortal 1 --fast 10
 }
