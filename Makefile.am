@@ -15,7 +15,7 @@ check_LTLIBRARIES =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE docs .ci/packages scripts/check scripts/demo scripts/install-packages scripts/setup.bash
+EXTRA_DIST = LICENSE docs .ci/packages scripts/check scripts/demo scripts/install-packages scripts/lint scripts/setup.bash
 
 # Every test speaks TAP: the C ones through cmocka, the rest through bats. None inherits an ignored signal, as from nohup.
 TAP_DRIVER = env --default-signal AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/build-aux/tap-driver.sh

@@ -372,18 +372,19 @@ static bool collect_lines(struct settings_file *file, const char *program, struc
 {
 	struct origin origins[ARRAY_LENGTH(table)] = { 0 };
 	char cause[SETTINGS_ERROR_SIZE] = "";
+	int index = 0;
 
-	while (!file->problem && settings_file_next(file)) {
-		int index = check_line(file, origins, (struct wording){ cause, sizeof(cause) });
-
-		if (index < 0)
-			file->problem = cause;
-		else if (settings_file_applies(file, program))
+	while (index >= 0 && !file->problem && settings_file_next(file)) {
+		index = check_line(file, origins, (struct wording){ cause, sizeof(cause) });
+		if (index >= 0 && settings_file_applies(file, program))
 			values->file[index] = file->value;
 	}
-	if (file->problem)
-		say(error, "%s:%u: %s", settings.config, file->line, file->problem);
-	return !file->problem;
+
+	const char *problem = index < 0 ? cause : file->problem;
+
+	if (problem)
+		say(error, "%s:%u: %s", settings.config, file->line, problem);
+	return !problem;
 }
 
 /* A folder that we may not search, as one that holds a key may be, does not show that there is a file. */

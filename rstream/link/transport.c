@@ -128,7 +128,8 @@ void transport_close(struct link *link)
 
 void transport_forget(void)
 {
-	budget_used = transport_driven_links = 0;
+	budget_used = 0;
+	transport_driven_links = 0;
 	shm_links = (struct pool)POOL_OF(struct shm_link);
 	trunk_forget();
 	fabric_forget();

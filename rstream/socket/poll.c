@@ -45,7 +45,7 @@ struct round {
 	struct poll_request *request;
 	struct place *places;
 	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
-	size_t engaged, others, doorbell_room;
+	size_t placed, engaged, others, doorbell_room;
 	struct spare *spare;
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
@@ -178,8 +178,8 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 /* Sorts the entries into ours and the kernel's, and answers ours. */
 static void take_places(struct round *round)
 {
-	round->engaged = round->others = 0;
-	for (nfds_t i = 0; i < round->request->count; i++) {
+	round->placed = round->engaged = round->others = 0;
+	for (nfds_t i = 0; i < round->request->count; i++, round->placed++) {
 		struct pollfd *entry = &round->request->entries[i];
 		struct place *place = &round->places[i];
 		struct file *file = table_peek(entry->fd);
@@ -219,7 +219,7 @@ static void leave_places(void *pointer)
 {
 	struct round *round = pointer;
 
-	for (nfds_t i = 0; i < round->request->count; i++) {
+	for (nfds_t i = 0; i < round->placed; i++) {
 		struct place *place = &round->places[i];
 
 		if (place->engaged)

@@ -217,8 +217,8 @@ static void announce_close(struct stream *stream, bool out_of_reach)
 {
 	atomic_thread_fence(memory_order_seq_cst);
 
-	bool cleanly = out_of_reach && stream->anchor.fd >= 0 && !stream_is_engaged(stream) &&
-		       !stream->waiting.holds && !stream_has_kernel_calls(stream);
+	bool cleanly = out_of_reach && stream->anchor.fd >= 0 && !stream_is_engaged(stream) && !stream->waiting.holds &&
+		       !stream_has_kernel_calls(stream);
 
 	if (stream->share.borrowed)
 		lending_note_close(cleanly);

@@ -217,10 +217,11 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 
 static uint64_t watch_churn(struct stream *stream, uint64_t now)
 {
-	struct stream_timers *timers = &stream->timers;
-
 	if (!CHECKED_BUILD || !settings.test_churn || !is_greeted(stream) || stream->link->state == LINK_CONNECTING)
 		return NEVER;
+
+	struct stream_timers *timers = &stream->timers;
+
 	if (!timers->churn_at)
 		timers->churn_at = now + random_number() % (settings.test_churn * MICROSECOND);
 	return now < timers->churn_at ? timers->churn_at : leave(stream, REASON_REQUESTED);

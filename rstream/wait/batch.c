@@ -106,5 +106,6 @@ void batch_close(void)
 void batch_forget(void)
 {
 	timer_fd = -1;
-	backstop_at = threads_due = 0;
+	backstop_at = 0;
+	threads_due = 0;
 }

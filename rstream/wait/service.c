@@ -138,7 +138,8 @@ static void *run(void *unused)
 	sys(prctl, PR_SET_NAME, "fabsock");
 	if (serve())
 		finish();
-	service.running = service.parking = false;
+	service.parking = false;
+	service.running = false;
 	unlock(&service.lock);
 	sys(futex, &service.running, FUTEX_WAKE_PRIVATE, INT32_MAX);
 	return unused;
@@ -274,7 +275,8 @@ static void set_and_nudge(_Atomic bool *flag)
 /* With the service's lock, and no thread to be had: this one gives up what the parked one has left. */
 static void abandon_here(void)
 {
-	service.abandoning = service.running = true;
+	service.running = true;
+	service.abandoning = true;
 	service.suspensions++;
 	loop_post(&nudge);
 	unlock(&service.lock);

@@ -11,12 +11,12 @@
 
 static struct status_row *rows[STATUS_ROWS];
 
-static struct status_row read_row(uint32_t index)
+static uint64_t inode_of_row(uint32_t index)
 {
 	struct status_row row;
 
 	assert_int_equal(pread(hidden_next(0), &row, sizeof row, index * sizeof row), sizeof row);
-	return row;
+	return load_relaxed(&row.inode);
 }
 
 static void every_row_shows_in_the_file(void **state)
@@ -26,14 +26,14 @@ static void every_row_shows_in_the_file(void **state)
 	(void)state;
 	for (uint32_t i = STATUS_HEADER_ROWS; i < STATUS_ROWS; i++) {
 		rows[i] = status_table_get(i);
-		assert_true(read_row(i).inode == i);
+		assert_int_equal(inode_of_row(i), i);
 	}
 	assert_int_equal(pread(hidden_next(0), &header, sizeof header, 0), sizeof header);
-	assert_true(header.rows_used == STATUS_ROWS);
+	assert_int_equal(load_relaxed(&header.rows_used), STATUS_ROWS);
 	assert_ptr_equal(status_table_get(1), &status_table_nowhere);
 	status_table_put(&rows[5000]);
 	rows[5000] = status_table_get(7);
-	assert_true(read_row(5000).inode == 7);
+	assert_int_equal(inode_of_row(5000), 7);
 	for (uint32_t i = STATUS_HEADER_ROWS; i < STATUS_ROWS; i++)
 		status_table_put(&rows[i]);
 	assert_int_equal(hidden_next(0), -1);

@@ -250,9 +250,7 @@ static void the_file_is_read_as_people_save_it(void **state)
 		"[nginx]\rupgrade_after=7\rports=80 443\r",
 		"# caf\xe9\n\n  ; note\n\t[ NGINX ] # web\n\tUpgrade-After\t=\t7 # calls\nPORTS = 80, 443,  \n\n",
 		"[nginx]\nFABSOCK_UPGRADE_AFTER=\"7\"\nfabsock_ports = '80,443' ; both\n",
-		"\xef\xbb\xbf#\n\xef\xbb\xbf[nginx]\nupgrade_after\xc2\xa0=\xc2\xa0"
-		"7\nports = 80,\xc2\xa0"
-		"443\n",
+		"\ufeff#\n\ufeff[nginx]\nupgrade_after\u00a0=\u00a07\nports = 80,\u00a0443\n",
 	};
 
 	(void)state;
@@ -308,7 +306,7 @@ static void a_file_that_cannot_serve_is_refused_at_once(void **state)
 
 	(void)state;
 	memset(text, '\n', sizeof(text));
-	memcpy(text + SETTINGS_FILE_LIMIT - 6, "spin=3", 6);
+	memcpy(text + SETTINGS_FILE_LIMIT - 6, "spin=3\n", 7); // NOLINT(bugprone-not-null-terminated-result)
 	assert_true(load_bytes("nginx", text, SETTINGS_FILE_LIMIT));
 	assert_int_equal(settings.spin, 3);
 	assert_false(load_bytes("nginx", text, sizeof(text)));

@@ -66,7 +66,8 @@ objects() {
 }
 
 @test "a forced wait has no escape" {
-	objects shm 'a forced wait never ends|a relative waits for ever' advance_escape 's/= ESCAPE_EXACT;/= ESCAPE_NONE;/'
+	objects shm 'a forced wait never ends|a relative waits for ever|the stream is reset without need' advance_escape \
+		's/= ESCAPE_EXACT;/= ESCAPE_NONE;/'
 }
 
 @test "an action stays due once it is done" {
