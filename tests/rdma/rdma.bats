@@ -117,9 +117,17 @@ has_said_or_ended() {
 	conformance data_outlives_the_writer descriptor_numbers_stay_lowest_first
 }
 
+# bats test_tags=siw
 @test "the waiting and process cases pass" {
 	local names
 	mapfile -t names < <(cases_in 3_waiting.py 4_processes.py)
+	conformance "${names[@]}"
+}
+
+# bats test_tags=siw
+@test "the transition and habit cases pass" {
+	local names
+	mapfile -t names < <(cases_in 5_transitions.py 6_habits.py)
 	conformance "${names[@]}"
 }
 
