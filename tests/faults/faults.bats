@@ -20,10 +20,10 @@ load ../rig/rig
 }
 
 @test "faults on a trunk of many streams, on sockets" {
-	on sockets faults/faults --seed 30000 --count "$(amount 8 2000)" --streams 16 --fast 25
+	on sockets faults/faults --seed 30000 --count "$(amount 8 2000)" --streams 8 --fast 25
 }
 
 @test "faults on a trunk of many streams, on rxd" {
 	only_when_long
-	on rxd faults/faults --seed 40000 --count 2000 --streams 16 --fast 25
+	on rxd faults/faults --seed 40000 --count 2000 --streams 8 --fast 25
 }

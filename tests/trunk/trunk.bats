@@ -3,9 +3,10 @@
 
 load ../helpers
 
+# cases_pass_on TRANSPORT [PART_OF_A_NAME...]
 cases_pass_on() {
 	FABSOCK_TRANSPORT=$1 CONFORMANCE_HEAT_SECONDS=30 DEADLINE=600 limited python3 "$SOURCE/tests/conformance/run" \
-		--cases "$SOURCE/tests/trunk/cases" --preload "$PRELOAD" --require-fast --timeout 120
+		--cases "$SOURCE/tests/trunk/cases" --preload "$PRELOAD" --require-fast --timeout 120 "${@:2}"
 }
 
 figure() {
@@ -17,7 +18,8 @@ figure() {
 }
 
 @test "streams share a trunk on rxd" {
-	cases_pass_on rxd
+	# When frames are held does not depend on the transport, so one such case is enough.
+	cases_pass_on rxd unread bulk sleeps silent
 }
 
 @test "5,000 busy streams take few descriptors, and little memory once idle" {
