@@ -10,6 +10,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/wait/batch.h"
+#include "rstream/wait/crowd.h"
 
 enum { ROUNDS = 16, WAKE_BATCH = 128 };
 
@@ -280,6 +281,7 @@ void progress_shut_down(void)
 void progress_forget(void)
 {
 	batch_forget();
+	crowd_forget();
 	sleepers = drivers = 0;
 	wait_fd = doorbell_fd = -1;
 	watched = standing_by = false;

@@ -5,6 +5,7 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
+#include "rstream/wait/crowd.h"
 #include "rstream/wait/progress.h"
 
 /*
@@ -16,13 +17,15 @@ enum { LOSSES_FORGIVEN = 3, MOST_SKIP_DOUBLINGS = 6, MOST_CROWDINGS = 9, QUEUED_
 enum { CALLS_TIMED = 8 };
 
 static const uint64_t FIRST_YIELD = 2 * MICROSECOND, YIELD_EVERY = 8 * MICROSECOND, QUICKEST_SWITCH = 500;
-static const uint64_t QUEUED_YIELD = 5 * MILLISECOND;
+static const uint64_t QUEUED_YIELD = 5 * MILLISECOND, TURN = 12 * MICROSECOND;
 static const uint64_t LONG_YIELD = 200 * MICROSECOND, LONGEST_RETREAT = SECOND, BATCH_TIME = 2 * MICROSECOND;
 
 THREAD_LOCAL struct spin_record spin_record;
 
 static bool is_crowded(void)
 {
+	if (unlikely(load_relaxed(&crowd_sleeps_until)) && crowd_must_sleep(clock_now()))
+		return true;
 	if (likely(!spin_record.crowded_until))
 		return false;
 
@@ -42,6 +45,8 @@ bool spin_begin(struct spin *spin)
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
 	spin_record.skips -= spin_record.skips > 0;
 	spin_record.woke_peer = false;
+	if (!spin->allowed)
+		crowd_end_turn();
 	return spin->allowed;
 }
 
@@ -98,13 +103,17 @@ static void retreat(uint64_t now, uint64_t cost)
  */
 static bool yield(struct spin *spin)
 {
-	sys(sched_yield);
-
+	struct crowd_round round = crowd_yield();
 	uint64_t after = clock_now(), cost = after - spin->now;
 
 	spin_record.sharing = cost >= shared_yield();
 	spin->yield_at = spin_record.sharing ? after : after + YIELD_EVERY;
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
+	if (spin_record.sharing && !transport_driven_links && crowd_judge(round, cost, after)) {
+		/* The others' turns are not this thread's spinning. */
+		spin->began += cost - least(cost, TURN);
+		return !load_relaxed(&crowd_sleeps_until);
+	}
 	if (cost < LONG_YIELD || !was_switched_out())
 		return true;
 	retreat(after, cost);
