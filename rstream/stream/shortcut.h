@@ -20,6 +20,7 @@ struct shortcut {
 	uint64_t wished; /* with which peers, as bits */
 	uint64_t counted; /* the heat that its service's history has */
 	uint64_t link_calls; /* of past epochs */
+	uint32_t ended_before; /* how many of its service's streams, when it was young */
 	struct eagerness when;
 	_Atomic bool identified; /* the anchor's tuple is known, and leads to this host */
 	bool searched, taken;

@@ -218,8 +218,8 @@ static bool may_seek(struct stream *stream)
 	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
 		return false;
 	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
-	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && stream_may_upgrade(stream) &&
-	       !thrift_postpones(stream);
+	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && !thrift_postpones(stream) &&
+	       stream_may_upgrade(stream);
 }
 
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */

@@ -1,10 +1,15 @@
 #include "rstream/stream/thrift.h"
 
 /* In calls. */
-enum { SERVICES = 61, PAYING_LIFE = 640, LONGEST_LIFE = 4 * PAYING_LIFE };
+enum { PAYING_LIFE = 640, PAYING_LIFE_IN_COMPANY = 160, LONGEST_LIFE = 4 * PAYING_LIFE };
+enum { SERVICES = 61, COMPANY = 12, LARGEST_COMPANY = 4 * COMPANY, MOST_MISSES = 64, RETRY_ONE_IN = 31 };
 
-/* A moving average for each port, or 0. An update that is lost to another thread does no harm. */
-static _Atomic uint32_t lives[SERVICES];
+/* By port. An update that is lost to another thread does no harm. */
+static struct service_record {
+	_Atomic uint32_t life, company; /* moving averages, or 0; the company is how many others end during a life */
+	_Atomic uint32_t ended;
+	_Atomic uint32_t misses; /* early searches in a row that led to no link */
+} services[SERVICES];
 
 static bool is_dear(const struct stream *stream)
 {
@@ -16,11 +21,28 @@ static bool is_dear(const struct stream *stream)
 	       !IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local);
 }
 
-static _Atomic uint32_t *life_of_service(const struct stream *stream)
+static struct service_record *service_of(const struct stream *stream)
 {
 	const struct tuple *tuple = &stream->anchor.tuple;
 
-	return &lives[(stream->anchor.connector ? tuple->peer_port : tuple->local_port) % SERVICES];
+	return &services[(stream->anchor.connector ? tuple->peer_port : tuple->local_port) % SERVICES];
+}
+
+/* The peer may see less company, as each of many clients does. Both ends then draw the same few streams to try. */
+static bool pays_in_company(const struct stream *stream)
+{
+	const struct service_record *service = service_of(stream);
+	const struct tuple *tuple = &stream->anchor.tuple;
+
+	return !meeting_is_wanted() && load_relaxed(&service->life) >= PAYING_LIFE_IN_COMPANY &&
+	       load_relaxed(&service->company) >= COMPANY &&
+	       (load_relaxed(&service->misses) < MOST_MISSES ||
+		(tuple->local_port ^ tuple->peer_port) % RETRY_ONE_IN == 0);
+}
+
+static void average_in(_Atomic uint32_t *average, uint32_t value)
+{
+	store_relaxed(average, (3 * (load_relaxed(average) ?: value) + value + 2) / 4);
 }
 
 bool thrift_postpones(const struct stream *stream)
@@ -28,14 +50,20 @@ bool thrift_postpones(const struct stream *stream)
 	if (!is_dear(stream))
 		return false;
 
-	uint64_t life = load_relaxed(life_of_service(stream));
+	uint64_t life = load_relaxed(&service_of(stream)->life);
 
-	return life < PAYING_LIFE && stream->heat < 2 * life;
+	return life < PAYING_LIFE && stream->heat < 2 * life && !pays_in_company(stream);
 }
 
-bool thrift_hastens(const struct stream *stream)
+bool thrift_hastens(struct stream *stream)
 {
-	return is_dear(stream) && load_relaxed(life_of_service(stream)) >= 2 * PAYING_LIFE;
+	if (!is_dear(stream))
+		return false;
+
+	struct service_record *service = service_of(stream);
+
+	stream->shortcut.ended_before = load_relaxed(&service->ended);
+	return load_relaxed(&service->life) >= 2 * PAYING_LIFE || pays_in_company(stream);
 }
 
 void thrift_note_life(const struct stream *stream)
@@ -44,8 +72,13 @@ void thrift_note_life(const struct stream *stream)
 	if (!is_dear(stream) || (stream->heat < settings.upgrade_after && !stream->shortcut.searched))
 		return;
 
-	uint32_t life = least(stream->heat + most(shortcut_link_calls(stream), stream->link_calls), LONGEST_LIFE);
-	uint32_t average = load_relaxed(life_of_service(stream)) ?: life;
+	struct service_record *service = service_of(stream);
+	uint64_t link_calls = most(shortcut_link_calls(stream), stream->link_calls);
+	uint32_t ended = service->ended++;
 
-	store_relaxed(life_of_service(stream), (3 * average + life) / 4);
+	average_in(&service->life, least(stream->heat + link_calls, LONGEST_LIFE));
+	average_in(&service->company, least(ended - stream->shortcut.ended_before, LARGEST_COMPANY));
+	if (stream->shortcut.searched)
+		store_relaxed(&service->misses,
+			      link_calls ? 0 : least(load_relaxed(&service->misses) + 1, MOST_MISSES));
 }

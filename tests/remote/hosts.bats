@@ -258,11 +258,20 @@ converse() {
 }
 
 @test "connections that end soon after they grow busy stop paying for upgrades" {
-	converse epoll 16 64 0 100
+	converse epoll 4 64 0 100
 	flows_on anchor $((2 * MB))
 	before=$(counted server tcp_side)
 	flows_on anchor $((2 * MB))
 	assert_below $(($(counted server tcp_side) - before)) 16384
+}
+
+@test "many such connections at once move early" {
+	converse epoll 32 64 0 100
+	flows_on tcp_side $((4 * MB))
+	local side anchor
+	side=$(counted server tcp_side) anchor=$(counted server anchor)
+	flows_on tcp_side $((4 * MB))
+	assert_below $(($(counted server anchor) - anchor)) $(($(counted server tcp_side) - side))
 }
 
 # Gives the server a second address, a round trip of 1 ms away.
