@@ -1,5 +1,6 @@
 /* Making, changing and closing descriptors. Those that libfabric makes are hidden like our own. */
 #include "preload/preload.h"
+#include "preload/redirect.h"
 
 #include <limits.h>
 #include <stdarg.h>
@@ -32,6 +33,8 @@ static int hide_pair(long result, int pair[2])
 
 HOOK(int, socket, int domain, int type, int protocol)
 {
+	if (unlikely(redirect_was_skipped) && (domain == AF_INET || domain == AF_INET6))
+		process_abandon(REASON_DIRECT);
 	return is_for_library() ? libc_result(HIDDEN(sys(socket, domain, type, protocol)))
 				: engine_socket(domain, type, protocol);
 }

@@ -19,6 +19,8 @@ extern Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
 #define LOADED_OBJECTS (_dl_debug_addr->r_map)
 #endif
 
+bool redirect_was_skipped;
+
 /* musl has another soname in each distribution, and is its own loader. */
 static bool is_main_libc(const struct symbols *symbols)
 {
@@ -44,7 +46,11 @@ static void *address_of(const struct symbols *symbols, const Elf64_Sym *symbol)
 
 static void *find_original(const char *name)
 {
-	for_each_hook(hook) if (symbols_same_name(hook->name, name)) return hook->original;
+	for_each_hook(hook)
+	{
+		if (hook->name[0] == name[0] && symbols_same_name(hook->name, name))
+			return hook->original;
+	}
 	return NULL;
 }
 
@@ -59,10 +65,10 @@ static bool redirect_versions(const struct symbols *symbols, const struct symbol
 
 static bool redirect_library(const struct symbols *symbols)
 {
-	struct symbols_editor editor;
+	struct symbols_editor editor = { 0 };
 	bool complete = true;
 
-	if (!symbols_open(&editor, symbols))
+	if (!redirect_was_skipped && !symbols_open(&editor, symbols))
 		return false;
 	for_each_hook(hook)
 	{
@@ -70,9 +76,12 @@ static bool redirect_library(const struct symbols *symbols)
 
 		if (symbol && !hook->original && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
 			hook->original = address_of(symbols, symbol);
-		complete &= redirect_versions(symbols, &editor, hook);
+		if (!symbol && redirect_was_skipped)
+			hook->original = LIBC_LACKS_IT;
+		complete &= redirect_was_skipped || redirect_versions(symbols, &editor, hook);
 	}
-	symbols_close(&editor);
+	if (!redirect_was_skipped)
+		symbols_close(&editor);
 	return complete;
 }
 
@@ -168,6 +177,23 @@ static void yield_to_interposers(const struct link_map *self, const struct link_
 	}
 }
 
+static bool may_look_up_or_connect(const struct link_map *self, const struct link_map *libc)
+{
+	static const char *const names[] = { "dlopen", "dlmopen", "dlsym",   "dlvsym",	 "dl_iterate_phdr", "socket",
+					     "accept", "accept4", "recvmsg", "recvmmsg", "syscall",	    NULL };
+	struct symbols symbols;
+
+	/* Only the loader follows libc. */
+	if (self->l_next != libc || (libc->l_next && libc->l_next->l_next))
+		return true;
+	for (const struct link_map *object = LOADED_OBJECTS; object; object = object->l_next) {
+		symbols_read(&symbols, object);
+		if (object != self && object != libc && symbols_mention(&symbols, names))
+			return true;
+	}
+	return false;
+}
+
 static bool succeeded(void)
 {
 	return true;
@@ -190,6 +216,8 @@ __attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
 	/* Loaded after libc, we interpose on nothing. */
 	if (!libc || is_second_copy(self))
 		return succeeded;
+	redirect_was_skipped = !may_look_up_or_connect(self, libc);
+
 	bool complete = redirect_libc(self);
 
 	yield_to_interposers(self, libc);

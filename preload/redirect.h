@@ -17,5 +17,11 @@
 /* Defined apart, in a file that is compiled like the hooks. */
 extern const bool redirect_is_wanted __attribute__((visibility("hidden")));
 
+/*
+ * The edit copies some twenty pages, a tenth of a small program's start. One that links only libc, and can neither look
+ * a function up nor get a new connection, is spared it. A module that libc loads into it must then stay on the kernel.
+ */
+extern bool redirect_was_skipped __attribute__((visibility("hidden")));
+
 /* For the constructor. False if some look-up may still find libc's own function. */
 bool redirect_finish(void) __attribute__((visibility("hidden")));

@@ -6,7 +6,7 @@
 
 #include "rstream/base/sys.h"
 
-enum { OLD_VERSION = 0x8000 };
+enum { OLD_VERSION = 0x8000, POPULATE_WRITE = 23, SMALLEST_PAGE = 4096 };
 
 bool symbols_same_name(const char *a, const char *b)
 {
@@ -59,18 +59,31 @@ static const Elf64_Word *gnu_buckets(const struct gnu_header *header)
 	return (const Elf64_Word *)(header->filter + header->filter_length);
 }
 
+static Elf64_Word gnu_word(const struct gnu_header *header, Elf64_Word index)
+{
+	return gnu_buckets(header)[header->buckets + index - header->first_symbol];
+}
+
+static Elf64_Word gnu_next(const struct gnu_header *header, Elf64_Word index)
+{
+	return gnu_word(header, index) & 1 ? STN_UNDEF : index + 1;
+}
+
+/* From `index` on. A symbol's word is its hash but for the lowest bit, so other symbols and names are not touched. */
+static Elf64_Word gnu_with_hash(const struct gnu_header *header, Elf64_Word index, Elf64_Word hash)
+{
+	while (index != STN_UNDEF && (gnu_word(header, index) ^ hash) > 1)
+		index = gnu_next(header, index);
+	return index;
+}
+
 static Elf64_Word gnu_first(const struct gnu_header *header, const char *name)
 {
 	Elf64_Word hash = 5381;
 
 	for (; *name; name++)
 		hash = hash * 33 + (unsigned char)*name;
-	return header->buckets ? gnu_buckets(header)[hash % header->buckets] : STN_UNDEF;
-}
-
-static Elf64_Word gnu_next(const struct gnu_header *header, Elf64_Word index)
-{
-	return gnu_buckets(header)[header->buckets + index - header->first_symbol] & 1 ? STN_UNDEF : index + 1;
+	return header->buckets ? gnu_with_hash(header, gnu_buckets(header)[hash % header->buckets], hash) : STN_UNDEF;
 }
 
 /* A System V hash table: the numbers of buckets and of symbols, the buckets, and each symbol's successor. */
@@ -94,8 +107,10 @@ static Elf64_Word first_in_chain(const struct symbols *symbols, const char *name
 
 static Elf64_Word next_in_chain(const struct symbols *symbols, Elf64_Word index)
 {
-	if (symbols->gnu_hash)
-		return gnu_next((const struct gnu_header *)symbols->gnu_hash, index);
+	const struct gnu_header *header = (const struct gnu_header *)symbols->gnu_hash;
+
+	if (header)
+		return gnu_with_hash(header, gnu_next(header, index), gnu_word(header, index));
 	return symbols->sysv_hash[2 + symbols->sysv_hash[0] + index];
 }
 
@@ -136,6 +151,21 @@ static Elf64_Word count_symbols(const struct symbols *symbols)
 	return last + 1;
 }
 
+bool symbols_mention(const struct symbols *symbols, const char *const *names)
+{
+	const struct gnu_header *header = (const struct gnu_header *)symbols->gnu_hash;
+	Elf64_Word count = count_symbols(symbols);
+
+	/* Those before the first hashed one are counted only if there is such a one. */
+	if (header && count <= header->first_symbol)
+		return true;
+	for (Elf64_Word index = 1; index < count; index++)
+		for (const char *const *name = names; *name; name++)
+			if (symbols_same_name(symbols->names + symbols->table[index].st_name, *name))
+				return true;
+	return false;
+}
+
 /* The protection of the object's first `length` bytes, or PROT_NONE if they are not all in its first segment. */
 static int protection_of_start(Elf64_Addr base, Elf64_Addr length)
 {
@@ -162,8 +192,13 @@ bool symbols_open(struct symbols_editor *editor, const struct symbols *symbols)
 	editor->protection = symbols->base ? protection_of_start(editor->start, editor->length) : PROT_NONE;
 	editor->memory = -1;
 	/* Where the table shares its pages with code, making them writable would offend a W^X policy. */
-	if (!(editor->protection & PROT_EXEC) && unprotect(editor))
+	if (!(editor->protection & PROT_EXEC) && unprotect(editor)) {
+		Elf64_Addr first_page = (Elf64_Addr)symbols->table / SMALLEST_PAGE * SMALLEST_PAGE;
+
+		/* Nearly every page is about to be copied, and one call is cheaper than a fault for each. */
+		sys(madvise, first_page, editor->start + editor->length - first_page, POPULATE_WRITE);
 		return true;
+	}
 	editor->memory = sys(openat, AT_FDCWD, "/proc/self/mem", O_WRONLY | O_CLOEXEC);
 	/* The kernel may open the file and yet refuse to write to read-only pages. */
 	if (editor->memory >= 0 && symbols_set_value(editor, symbols->table, symbols->table->st_value))

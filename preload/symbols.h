@@ -19,6 +19,8 @@ void symbols_read(struct symbols *symbols, const struct link_map *object);
 Elf64_Sym *symbols_next(const struct symbols *symbols, const char *name, const Elf64_Sym *previous);
 /* The definition that a look-up without a version finds, or NULL. */
 Elf64_Sym *symbols_find(const struct symbols *symbols, const char *name);
+/* Whether it defines or uses one of these names, which end with NULL. It looks at every symbol. */
+bool symbols_mention(const struct symbols *symbols, const char *const *names);
 
 /* A table that is open for changes: its pages are writable, or else `memory` is /proc/self/mem. */
 struct symbols_editor {

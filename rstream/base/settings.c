@@ -123,14 +123,17 @@ static bool read_report(const char *value, char *word)
 	return true;
 }
 
+/* Not by snprintf, which would be paged in at the start of every program. */
 static bool join_path(char *path, const char *folder, const char *name, size_t length)
 {
 	const char *slash = *folder && strcmp(folder, "/") != 0 ? "/" : "";
 
-	if (snprintf(path, SETTING_PATH_SIZE, "%s%s%.*s", folder, slash, (int)length, name) < SETTING_PATH_SIZE)
-		return true;
 	*path = '\0';
-	return false;
+	length = strnlen(name, length);
+	if (strlen(folder) + strlen(slash) + length >= SETTING_PATH_SIZE)
+		return false;
+	*(char *)mempcpy(stpcpy(stpcpy(path, folder), slash), name, length) = '\0';
+	return true;
 }
 
 /* A path in the file starts from the file's folder, and one in the environment from the current directory. */
@@ -399,7 +402,9 @@ static bool collect_file(const char *program, struct values *values, struct word
 	bool named = !is_empty(values->environment[index]);
 	struct settings_file file;
 
-	if (!apply(&table[index], named ? values->environment[index] : SETTINGS_FILE, false, error))
+	if (!named)
+		strcpy(settings.config, SETTINGS_FILE);
+	else if (!apply(&table[index], values->environment[index], false, error))
 		return false;
 	int result = settings_file_read(&file, settings.config);
 

@@ -3,9 +3,11 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/select.h>
 #include <unistd.h>
 
 #include "rstream/base/clock.h"
@@ -16,6 +18,7 @@
 
 /* Whose id a key includes, as the new program sees it. */
 enum starter { STARTER_SELF, STARTER_PARENT };
+enum { SMALL_TABLE = 256 };
 
 static const uint64_t FNV_BASIS = 0xcbf29ce484222325, FNV_PRIME = 0x100000001b3;
 
@@ -210,8 +213,7 @@ static bool adopt(int fd)
 	return true;
 }
 
-/* False unless every one was found and entered. */
-static bool adopt_all(void)
+static bool adopt_from_proc(void)
 {
 	_Alignas(struct dirent64) char names[2048];
 	int folder = sys(openat, AT_FDCWD, "/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -231,6 +233,38 @@ static bool adopt_all(void)
 	}
 	sys(close, folder);
 	return complete && !length;
+}
+
+/*
+ * Most processes start with a small table of descriptors, and asking /proc would be a twentieth of their start. select
+ * refuses a closed descriptor inside the table, and ignores one beyond it.
+ */
+static bool poll_whole_table(struct pollfd entries[SMALL_TABLE + 1])
+{
+	fd_set beyond;
+
+	FD_ZERO(&beyond);
+	FD_SET(SMALL_TABLE, &beyond);
+	if (sys(pselect6, SMALL_TABLE + 1, NULL, NULL, &beyond, &(struct timespec){ 0 }, NULL) < 0)
+		return false;
+	for (int fd = 0; fd <= SMALL_TABLE; fd++)
+		entries[fd] = (struct pollfd){ .fd = fd };
+	return sys(ppoll, entries, SMALL_TABLE + 1, &(struct timespec){ 0 }, NULL, 0) >= 0 &&
+	       entries[SMALL_TABLE].revents & POLLNVAL;
+}
+
+/* False unless every one was found and entered. */
+static bool adopt_all(void)
+{
+	struct pollfd entries[SMALL_TABLE + 1];
+	bool complete = true;
+
+	if (!poll_whole_table(entries))
+		return adopt_from_proc();
+	for (int fd = 0; fd < SMALL_TABLE; fd++)
+		if (!(entries[fd].revents & POLLNVAL))
+			complete &= adopt(fd);
+	return complete;
 }
 
 static void adopt_inherited(char *const *environment)

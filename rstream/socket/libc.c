@@ -60,7 +60,9 @@ void *libc_resolve(struct libc_slot *slot)
 {
 	void *function = libc_find_original ? libc_find_original(slot->name) : NULL;
 
-	if (!function)
+	if (function == LIBC_LACKS_IT)
+		function = stand_in(slot->name);
+	else if (!function)
 		function = libc_resolve_in("libc.so.6", slot->name);
 	slot->function = function;
 	return function;

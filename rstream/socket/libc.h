@@ -30,6 +30,8 @@ struct libc_slot {
 
 /* Set by the preload, which makes dlsym lead back to itself: libc's own function of that name, or NULL to ask dlsym. */
 extern void *(*libc_find_original)(const char *name);
+/* Its answer where dlsym would fail, which is slow. */
+#define LIBC_LACKS_IT ((void *)-1)
 
 void *libc_resolve(struct libc_slot *slot);
 /* For a function of another library, which the program may have loaded privately. */

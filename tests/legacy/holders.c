@@ -139,6 +139,24 @@ SCENARIO(one_of_two_children_keeps_the_stream_and_writes_later)
 	finish(LENT);
 }
 
+/* A program finds what it has inherited in another way when its table of descriptors is large. */
+SCENARIO(child_keeps_a_copy_at_a_high_number)
+{
+	skip_if_sanitized();
+	for (int number = 255; number <= 257; number++) {
+		open_lent();
+		MUST(dup2(LENT, number));
+
+		pid_t child = spawn_shell("exec 9>&-; read cue <&8", environ);
+
+		close(number);
+		expect_slow(LENT, REASON_EXEC);
+		give_cue();
+		CHECK(reap(child) == 0);
+		finish(LENT);
+	}
+}
+
 static void expect_daemon_to_write_later(const char *command, char *const environment[])
 {
 	skip_if_sanitized();
