@@ -138,11 +138,11 @@ static void get_acquainted(void)
 		CHECK(clock_left(deadline));
 }
 
-/* How many mappings this process has of that name, and the highest of their inodes. */
+/* This process's mappings of one name. Their inodes do not show their age, as each core has a range of its own. */
 struct mappings {
 	unsigned count;
-	uint64_t newest;
-	void *start; /* of one of the newest */
+	uint64_t inode_sum;
+	char *starts[2 * POOL];
 };
 
 static struct mappings mappings_of(const char *name)
@@ -158,9 +158,10 @@ static struct mappings mappings_of(const char *name)
 		if (!strstr(line, name) ||
 		    sscanf(line, "%p-%*x %*s %" SCNx64 " %*s %" SCNu64, &start, &offset, &inode) != 3 || offset)
 			continue;
+		if (found.count < ARRAY_LENGTH(found.starts))
+			found.starts[found.count] = start;
 		found.count++;
-		if (inode > found.newest)
-			found = (struct mappings){ found.count, inode, start };
+		found.inode_sum += inode;
 	}
 	fclose(file);
 	return found;
@@ -171,12 +172,12 @@ static void links_are_reused_and_then_dropped(void)
 	unsigned fast = 0, made = 0;
 
 	get_acquainted();
-	for (uint64_t i = 0, newest = 0; i < 200; i++) {
-		uint64_t before = newest;
+	for (uint64_t i = 0, sum = 0; i < 200; i++) {
+		uint64_t before = sum;
 
 		fast += live(LIFE);
-		newest = mappings_of("fabsock-rings").newest;
-		made += newest > before;
+		sum = mappings_of("fabsock-rings").inode_sum;
+		made += sum != before;
 	}
 	CHECK(fast > 200 * LIFE / 2 && made < 50);
 
@@ -329,7 +330,7 @@ static _Noreturn void forge_wish(struct forgery *forgery)
 	word_set(&forgery->done, 1);
 	CHECK(word_await(&forgery->asked, 1, clock_now() + PATIENCE));
 
-	struct wish_table *table = mappings_of("fabsock-wishes").start;
+	struct wish_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
 
 	CHECK(table);
 	fill_table(table, (uint64_t)WISH_OPEN << 32 | forgery->ports);
@@ -365,14 +366,22 @@ static uint64_t inode_of(int fd)
 	return status.st_ino;
 }
 
-/* Writes what a peer would to answer this connection's wish with this spare link, with a label that is right for it. */
-static void forge_answer(struct spare_label *label, uint32_t number, int near, int far, uint16_t far_port)
+static struct spare_label *label_of(const struct mappings *links, unsigned index)
 {
-	struct wish_table *table = mappings_of("fabsock-wishes").start;
+	return (void *)(links->starts[index] + SPARE_LABEL_AT);
+}
+
+/* Answers this connection's wish with the first spare link, as a peer would. Each spare gets the right label. */
+static void forge_answer(const struct mappings *links, int near, int far, uint16_t far_port)
+{
+	struct spare_label label = { .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
+	struct wish_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
 
 	CHECK(table);
-	*label = (struct spare_label){ .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
-	fill_table(table, (uint64_t)(WISH_ANSWERED + number) << 32 | wish_ports(local_port_of(near), far_port));
+	for (unsigned i = 0; i < links->count; i++)
+		if (label_of(links, i)->is_free)
+			*label_of(links, i) = label;
+	fill_table(table, (uint64_t)WISH_ANSWERED << 32 | wish_ports(local_port_of(near), far_port));
 }
 
 /* Our one peer runs as another user. The words are written here, in the memory that it could write them to. */
@@ -392,9 +401,10 @@ static void answer_of_stranger_is_refused(void)
 
 	pause_for(200 * MILLISECOND);
 
-	/* All but the first are spare links, numbered in order. */
 	struct mappings links = mappings_of("fabsock-rings");
-	struct spare_label *label = (void *)((char *)links.start + SPARE_LABEL_AT);
+	unsigned given_back = 0;
+
+	CHECK(links.count <= ARRAY_LENGTH(links.starts));
 
 	/* Nothing reads the other ends, so they stay cold. These make the service busy, and the last has a wish. */
 	int near = -1, far = -1;
@@ -405,9 +415,13 @@ static void answer_of_stranger_is_refused(void)
 		for (int call = 0; call < 8; call++)
 			CHECK(write(near, pattern_at(0), MESSAGE) == MESSAGE);
 	}
-	forge_answer(label, links.count - 2, near, far, own_port);
+	forge_answer(&links, near, far, own_port);
 	CHECK(write(near, pattern_at(0), MESSAGE) == MESSAGE);
-	CHECK(label->is_free && !label->handles[1] && read_message(far, bytes));
+	for (unsigned i = 0; i < links.count; i++) {
+		CHECK(!label_of(&links, i)->handles[1]);
+		given_back += label_of(&links, i)->is_free;
+	}
+	CHECK(given_back == 1 && read_message(far, bytes));
 }
 
 int main(int count, char **arguments)
