@@ -206,6 +206,7 @@ static const struct setting {
 	{ "FABSOCK_TEST_IWARP", SWITCH, .on = &settings.test_iwarp },
 	{ "FABSOCK_TEST_SHORTCUT", SWITCH, .on = &settings.test_shortcut },
 	{ "FABSOCK_TEST_CHURN", "a number of microseconds from 0 to 2147483647", .number = &settings.test_churn },
+	{ "FABSOCK_TEST_JITTER", "a number from 0 to 2147483647", .number = &sys_jitter },
 };
 
 static bool read_value(const struct setting *setting, const char *value, bool in_file, char *word)

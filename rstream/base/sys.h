@@ -4,11 +4,14 @@
  */
 #pragma once
 
+#include <stdint.h>
+#include <time.h>
+
 #include "rstream/base/newer_linux.h"
 
 #define sys(name, ...) SYS_PADDED(SYS_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
 #define SYS_PADDED(number, a, b, c, d, e, f, ...)                                                                      \
-	sys_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
+	sys_call(sys_dawdle(number), (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 
 static inline long sys_call(long number, long a, long b, long c, long d, long e, long f)
 {
@@ -34,3 +37,25 @@ static inline long sys_call(long number, long a, long b, long c, long d, long e,
 #error "fabsock runs on x86-64 and AArch64"
 #endif
 }
+
+/* FABSOCK_TEST_JITTER: one call in so many comes late, as if the thread had been preempted. */
+__attribute__((weak, visibility("hidden"))) uint32_t sys_jitter;
+
+#ifdef FABSOCK_CHECKS
+static inline long sys_dawdle(long number)
+{
+	struct timespec now = { 0 };
+
+	if (!sys_jitter)
+		return number;
+	sys_call(SYS_clock_gettime, CLOCK_MONOTONIC, (long)&now, 0, 0, 0, 0);
+
+	uint32_t dice = (uint32_t)now.tv_nsec * UINT32_C(2654435761) >> 8;
+
+	if (dice % sys_jitter == 0)
+		sys_call(SYS_nanosleep, (long)&(struct timespec){ .tv_nsec = dice % 200000 }, 0, 0, 0, 0, 0);
+	return number;
+}
+#else
+#define sys_dawdle(number) (number)
+#endif

@@ -63,10 +63,21 @@ static bool write_would_not_wait(const struct stream *stream)
 	return stream->epoch.error || epoch_is_shut(&stream->epoch, TX) || stream_is_about_to_freeze(stream);
 }
 
+/* An end that one way of waiting has shown must not be missing from another until the service thread has run. */
+static void share_ending(struct stream *stream, unsigned anchor)
+{
+	if (!stream_is_engaged(stream) || stream_is_steady(stream, RX) ||
+	    !(anchor & ENDED & ~stream->attachment.endings))
+		return;
+	stream->attachment.endings |= anchor & ENDED;
+	stream_notify(stream);
+}
+
 static unsigned anchor_events(struct stream *stream)
 {
 	unsigned anchor = anchor_poll(stream->anchor.fd), ready = 0;
 
+	share_ending(stream, anchor);
 	if (stream->route[RX] == ROUTE_KERNEL)
 		ready |= anchor & (READABLE | POLLPRI | ENDED);
 	else if (stream->route[RX] == ROUTE_CAREFUL)

@@ -41,6 +41,7 @@ struct attachment {
 	const _Atomic uint64_t *their_flags;
 	unsigned transport; /* in the settings */
 	uint64_t fingerprint; /* of the state that waiters were last told about */
+	unsigned endings; /* POLLRDHUP and the like, of the anchor, that they were told about */
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t reported; /* bytes */
 	struct linger linger; /* the program's, while ours resets the anchor at its close */

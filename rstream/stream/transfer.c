@@ -21,6 +21,11 @@ static size_t left(const struct transfer *transfer)
 	return transfer->total - transfer->done;
 }
 
+static bool is_content(const struct transfer *transfer)
+{
+	return transfer->done && transfer->direction == RX && !(transfer->flags & MSG_WAITALL);
+}
+
 static void advance(struct transfer *transfer, size_t bytes)
 {
 	transfer->done += bytes;
@@ -163,6 +168,10 @@ static long call_anchor(const struct stream *stream, const struct transfer *tran
 	struct iovec parts[PARTS_AT_ONCE];
 	struct msghdr header = { .msg_iov = parts };
 
+	if (!transfer->done && limit == transfer->total) {
+		header = (struct msghdr){ .msg_iov = (struct iovec *)transfer->parts, .msg_iovlen = transfer->count };
+		limit = 0;
+	}
 	for (size_t i = 0, skip = transfer->skip; i < transfer->count && header.msg_iovlen < PARTS_AT_ONCE && limit;
 	     i++, skip = 0) {
 		size_t length = least(transfer->parts[i].iov_len - skip, limit);
@@ -262,7 +271,7 @@ static bool limit_to_bytes_before_start(struct stream *stream, struct read_plan 
 	return !link->ops->fetch_notice(link, epoch->theirs.flags, &(struct notice){ 0 });
 }
 
-static int receive_carefully(struct stream *stream, struct transfer *transfer)
+static int receive_from_next_source(struct stream *stream, struct transfer *transfer)
 {
 	const struct epoch *epoch = &stream->epoch;
 	struct read_plan plan = stream_plan(stream);
@@ -283,6 +292,19 @@ static int receive_carefully(struct stream *stream, struct transfer *transfer)
 		return transfer->flags & MSG_PEEK ? -EAGAIN : AGAIN;
 	stream_save_error(stream, taken);
 	return explain_nothing(stream, transfer, taken != -EAGAIN);
+}
+
+/* All that is there is taken before the next step, which may open the anchor to other readers. */
+static int receive_carefully(struct stream *stream, struct transfer *transfer)
+{
+	size_t before = transfer->done;
+	int result = receive_from_next_source(stream, transfer);
+
+	while (result == AGAIN && !transfer->move && transfer->done > before && left(transfer)) {
+		before = transfer->done;
+		receive_from_next_source(stream, transfer);
+	}
+	return result;
 }
 
 static int receive_steadily(struct stream *stream, struct transfer *transfer)
@@ -349,6 +371,9 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 		transfer->diverted = true;
 		return transfer->done ? FINISHED : -EBADF;
 	}
+	/* Other readers use the anchor without our lock, so a second piece might not adjoin the first. */
+	if (is_content(transfer))
+		return FINISHED;
 	if (transfer->done && probe_poll(stream) & POLLERR &&
 	    (transfer->direction == TX || !anchor_unread(stream->anchor.fd)))
 		return FINISHED;
@@ -369,7 +394,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 		stream_become_busy(stream, kernel_calls);
 		lock(&stream->lock);
 	}
-	return AGAIN;
+	return is_content(transfer) ? FINISHED : AGAIN;
 }
 
 static int attempt(struct stream *stream, struct transfer *transfer)
@@ -381,11 +406,6 @@ static int attempt(struct stream *stream, struct transfer *transfer)
 	if (stream->route[direction] == ROUTE_KERNEL)
 		return continue_on_anchor(stream, transfer);
 	return direction == TX ? send_carefully(stream, transfer) : receive_carefully(stream, transfer);
-}
-
-static bool is_content(const struct transfer *transfer)
-{
-	return transfer->done && transfer->direction == RX && !(transfer->flags & MSG_WAITALL);
 }
 
 /* A caller that will not wait still drives the fabric once, or it would poll for ever in vain. */

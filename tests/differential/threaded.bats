@@ -17,7 +17,12 @@ compare_on() {
 }
 
 @test "threaded scripts on shm" {
-	compare_on shm --count "$(amount 4000 100000)" --jobs 8
+	compare_on shm --count "$(amount 2000 100000)" --jobs 8
+}
+
+@test "threaded scripts on shm, with the library's threads held up at random" {
+	need_hooks
+	FABSOCK_TEST_JITTER=3 compare_on shm --seed 8000000 --count "$(amount 1500 30000)" --jobs 8
 }
 
 @test "threaded scripts that all end in an exit or a kill, on shm" {

@@ -11,6 +11,11 @@ load ../rig/rig
 	on shm legacy/legacy
 }
 
+@test "a read that is held up at a hand-back has no gap" {
+	need_hooks
+	FABSOCK_TEST_JITTER=2 on shm legacy/legacy reads_beside
+}
+
 @test "cancelling a thread leaves the fabric usable" {
 	on sockets legacy/legacy cancel_
 }

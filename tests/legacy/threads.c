@@ -418,3 +418,65 @@ SCENARIO(thread_with_a_small_stack)
 	CHECK(pthread_create(&thread, &attributes, wait_in_every_way, &fd) == 0);
 	join(thread);
 }
+
+enum { RAMP = 251, RAMP_PIECE = 100, RAMP_READERS = 8, RAMP_HAND_BACKS = 10 };
+
+static void write_ramps(int fd)
+{
+	uint8_t bytes[RAMP + RAMP_PIECE];
+
+	for (size_t i = 0; i < sizeof(bytes); i++)
+		bytes[i] = i % RAMP;
+	for (size_t at = 0; recv(fd, &(char){ 0 }, 1, MSG_DONTWAIT); at = (at + RAMP_PIECE) % RAMP) {
+		CHECK(write(fd, bytes + at, RAMP_PIECE) == RAMP_PIECE);
+		pause_for(20 * MICROSECOND);
+	}
+}
+
+static void read_ramps(int fd, int flags)
+{
+	uint8_t bytes[1 << 16];
+
+	for (ssize_t length; (length = recv(fd, bytes, sizeof(bytes), flags));) {
+		CHECK(length > 0 || errno == EAGAIN);
+		for (ssize_t i = 1; i < length; i++)
+			if (bytes[i] != (bytes[i - 1] + 1) % RAMP)
+				fail("a read of %zd bytes has a gap at %zd", length, i);
+		if (flags & MSG_DONTWAIT)
+			pause_for(50 * MICROSECOND);
+	}
+}
+
+static void *poll_ramps(void *argument)
+{
+	read_ramps(*(int *)argument, MSG_DONTWAIT);
+	return NULL;
+}
+
+static void *await_ramps(void *argument)
+{
+	read_ramps(*(int *)argument, 0);
+	return NULL;
+}
+
+static void hand_back_under_readers(void)
+{
+	int fd = open_stream(write_ramps);
+	pthread_t readers[RAMP_READERS];
+
+	for (int i = 0; i < RAMP_READERS; i++)
+		CHECK(pthread_create(&readers[i], NULL, i % 2 ? poll_ramps : await_ramps, &fd) == 0);
+	pause_for(MILLISECOND);
+	force_hand_back(fd);
+	pause_for(20 * MILLISECOND);
+	MUST(shutdown(fd, SHUT_WR));
+	for (int i = 0; i < RAMP_READERS; i++)
+		join(readers[i]);
+	CHECK(reap(peer) == 0 && close(fd) == 0);
+}
+
+SCENARIO(reads_beside_other_readers_have_no_gaps)
+{
+	for (int i = 0; i < RAMP_HAND_BACKS; i++)
+		hand_back_under_readers();
+}
