@@ -148,10 +148,11 @@ static const char *judge_ending(const struct subject *subject, bool resets)
 {
 	const struct flow *flow = subject->flow;
 	bool inward = is_toward_abrupt_leaver(subject);
+	bool writer_took_reset = flow->read_error == ENOTCONN && is_reset(subject->reverse->write_error);
 
 	if (flow->write_error && !(resets && inward && is_reset(flow->write_error)))
 		return blame(subject, "a write failed: %s", strerror(flow->write_error));
-	if (flow->read_error && !(resets && !inward && is_reset(flow->read_error)))
+	if (flow->read_error && !(resets && !inward && (is_reset(flow->read_error) || writer_took_reset)))
 		return blame(subject, "a read failed: %s", strerror(flow->read_error));
 	if (inward)
 		return flow->clean_ends ? blame(subject, "a read gave 0 though the writer had not closed") : NULL;

@@ -69,7 +69,10 @@ static bool recover(struct worker *worker, short events, _Atomic int *error)
 		forget_set(worker);
 		return true;
 	}
-	if (errno != EBADF || !worker->side->closing)
+	/* After a reset at a hand-back for good, ENOTCONN follows the error and must not hide it. */
+	if (errno == ENOTCONN)
+		atomic_compare_exchange_strong(error, &(int){ 0 }, ENOTCONN);
+	else if (errno != EBADF || !worker->side->closing)
 		*error = errno;
 	return false;
 }
