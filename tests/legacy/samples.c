@@ -302,7 +302,8 @@ int leave_in_silence(int fd, const struct way_out *way)
 	int source = way->take(fd);
 	ssize_t sent = write_by(BY_SEND, fd, TASTE, LOAD - TASTE);
 
-	if (sent != LOAD - TASTE && (sent >= 0 || errno != ECONNRESET))
+	/* A reset is reported once, and a copier may have read it first. */
+	if (sent != LOAD - TASTE && (sent >= 0 || (errno != ECONNRESET && errno != EPIPE)))
 		fail("a write after %s returns %zd: %m", way->name, sent);
 	if (!clock_left(deadline))
 		fail("%s waits for a silent peer", way->name);

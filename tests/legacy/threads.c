@@ -459,11 +459,12 @@ static void *await_ramps(void *argument)
 	return NULL;
 }
 
-static void hand_back_under_readers(void)
+static void hand_back_under_readers(int fd)
 {
-	int fd = open_stream(write_ramps);
 	pthread_t readers[RAMP_READERS];
 
+	expect_fast(fd);
+	hand_over(fd);
 	for (int i = 0; i < RAMP_READERS; i++)
 		CHECK(pthread_create(&readers[i], NULL, i % 2 ? poll_ramps : await_ramps, &fd) == 0);
 	pause_for(MILLISECOND);
@@ -472,11 +473,20 @@ static void hand_back_under_readers(void)
 	MUST(shutdown(fd, SHUT_WR));
 	for (int i = 0; i < RAMP_READERS; i++)
 		join(readers[i]);
-	CHECK(reap(peer) == 0 && close(fd) == 0);
 }
 
 SCENARIO(reads_beside_other_readers_have_no_gaps)
 {
-	for (int i = 0; i < RAMP_HAND_BACKS; i++)
-		hand_back_under_readers();
+	int streams[RAMP_HAND_BACKS];
+	pid_t peers[RAMP_HAND_BACKS];
+
+	/* ThreadSanitizer cannot follow a peer that is forked beside threads. */
+	for (int i = 0; i < RAMP_HAND_BACKS; i++) {
+		streams[i] = open_cold(write_ramps);
+		peers[i] = peer;
+	}
+	for (int i = 0; i < RAMP_HAND_BACKS; i++) {
+		hand_back_under_readers(streams[i]);
+		CHECK(reap(peers[i]) == 0);
+	}
 }
