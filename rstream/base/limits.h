@@ -5,6 +5,7 @@ enum {
 	LINK_WINDOW = 256 << 10, /* the most that a writer may be ahead of the peer's application */
 	LINK_LARGEST_WINDOW = 4 << 20, /* on a trunk over a long path */
 	LINK_SMALLEST_WINDOW = 4 << 10,
+	CACHE_LINE = 64,
 	SHM_HEADER_SIZE = 4096,
 	FABRIC_TOKEN_SIZE = 16, /* of the secret that lets a link on a fabric in */
 	MAILBOX_LARGEST = 128 << 10,

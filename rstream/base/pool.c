@@ -3,7 +3,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { CACHE_LINE = 64, SLAB = 1 << 16, PAGE = 4096 };
+#include "rstream/base/limits.h"
+
+enum { SLAB = 1 << 16, PAGE = 4096 };
 
 struct lock pool_lock = LOCK_OF(RANK_POOL);
 

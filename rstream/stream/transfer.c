@@ -36,7 +36,7 @@ static void advance(struct transfer *transfer, size_t bytes)
 }
 
 /* Copies between a span and the program's buffers, and advances. */
-static void copy(struct transfer *transfer, uint8_t *span, size_t length)
+static void copy(struct link *link, struct transfer *transfer, uint8_t *span, size_t length)
 {
 	advance(transfer, 0);
 	while (length) {
@@ -44,7 +44,7 @@ static void copy(struct transfer *transfer, uint8_t *span, size_t length)
 		size_t piece = least(length, transfer->parts->iov_len - transfer->skip);
 
 		if (transfer->direction == TX)
-			memcpy(span, buffer, piece);
+			link_fill(link, span, buffer, piece);
 		else if (!(transfer->flags & MSG_TRUNC))
 			memcpy(buffer, span, piece);
 		advance(transfer, piece);
@@ -60,7 +60,7 @@ static uint8_t *span_at(const struct link *link, const struct transfer *transfer
 
 /* Moves up to `length` bytes at this offset of the link, across its ring's wrap. Returns the count or a negative errno.
  */
-static long exchange(const struct link *link, uint64_t offset, struct transfer *transfer, size_t length)
+static long exchange(struct link *link, uint64_t offset, struct transfer *transfer, size_t length)
 {
 	size_t first = length, second;
 	uint8_t *span = span_at(link, transfer, offset, &first);
@@ -72,10 +72,10 @@ static long exchange(const struct link *link, uint64_t offset, struct transfer *
 		advance(transfer, moved > 0 ? moved : 0);
 		return moved;
 	}
-	copy(transfer, span, first);
+	copy(link, transfer, span, first);
 	second = length - first;
 	if (second)
-		copy(transfer, span_at(link, transfer, offset + first, &second), length - first);
+		copy(link, transfer, span_at(link, transfer, offset + first, &second), length - first);
 	return length;
 }
 

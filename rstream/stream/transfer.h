@@ -67,7 +67,7 @@ static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void 
 
 	if (unlikely(fits < length || link->state != LINK_UP))
 		return false;
-	memcpy(span, bytes, length);
+	link_fill(link, span, bytes, length);
 	if (unlikely(!link->ops->publish(link, length)))
 		return false;
 	stream->reads_in_a_row = 0;

@@ -176,6 +176,11 @@ static void close_link(struct link *link)
 					  offsetof(struct shm_header, directions));
 }
 
+static void fill(struct link *link, uint8_t *span, const uint8_t *bytes, size_t length)
+{
+	filler_copy(&shm_of(link)->filler, span, bytes, length);
+}
+
 static const struct link_ops operations = {
 	.piece = PIECE,
 	.shared_offsets = true,
@@ -184,6 +189,7 @@ static const struct link_ops operations = {
 	.refresh_tx = refresh_tx,
 	.refresh_rx = refresh_rx,
 	.close = close_link,
+	.fill = fill,
 	.freeze_tx = freeze_tx,
 	.seal_rx = seal_rx,
 	.freeze_rx = freeze_rx,

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "rstream/link/link.h"
+#include "rstream/link/shm/filler.h"
 
 enum { SHM_VERSION = 1, SHM_NOTICE_WORDS = 8 };
 
@@ -41,6 +42,7 @@ struct shm_link {
 	struct shm_direction *tx, *rx;
 	uint64_t commits; /* in both directions */
 	uint32_t rewind_after, rewind_retry;
+	struct filler filler;
 	/* Called by `close`, with the memory. */
 	void (*dispose)(struct shm_link *shm, void *memory);
 };

@@ -1,0 +1,75 @@
+#include "rstream/link/shm/filler.h"
+
+#include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "rstream/base/clock.h"
+#include "rstream/base/common.h"
+#include "rstream/base/limits.h"
+
+/* The trials begin once the ring's pages are there. The least of several discounts an interruption. */
+enum { ROUND = 512, FIRST_TRIAL = 32, TRIALS = 3, VERDICT = FIRST_TRIAL + FILL_WAYS * TRIALS };
+/* Streaming is not tried where ordinary stores make 10 GB/s. */
+enum { COST_UNIT = 64 << 10, CHEAP_COST = COST_UNIT / 10 };
+/* It leaves the reader to fetch from memory, which weighs more where no next piece is being written meanwhile. */
+enum { BULK_PIECE = 24 << 10, BULK_HANDICAP = 3, MESSAGE_HANDICAP = 6 };
+
+struct fill_plan filler_plan(struct filler *filler)
+{
+	unsigned turn = filler->turn++ % ROUND;
+	uint32_t *cost = filler->cost;
+
+	if (turn == FIRST_TRIAL)
+		cost[FILL_CACHED] = cost[FILL_STREAMING] = UINT32_MAX;
+	if (turn >= FIRST_TRIAL && turn < FIRST_TRIAL + TRIALS)
+		return (struct fill_plan){ FILL_CACHED, .timed = true };
+	if (turn >= FIRST_TRIAL && turn < VERDICT && cost[FILL_CACHED] > CHEAP_COST)
+		return (struct fill_plan){ FILL_STREAMING, .timed = true };
+	if (turn == VERDICT)
+		filler->streaming = cost[FILL_STREAMING] < cost[FILL_CACHED];
+	return (struct fill_plan){ filler->streaming ? FILL_STREAMING : FILL_CACHED, .timed = false };
+}
+
+void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64_t time)
+{
+	if (way == FILL_STREAMING)
+		time *= length >= BULK_PIECE ? BULK_HANDICAP : MESSAGE_HANDICAP;
+	filler->cost[way] = least(filler->cost[way], time * COST_UNIT / length);
+}
+
+/* Whole cache lines only. AArch64 cores notice such a run of stores by themselves. */
+static void stream_lines(uint8_t *to, const uint8_t *from, size_t length)
+{
+#ifdef __SSE2__
+	for (size_t at = 0; at < length; at += sizeof(__m128i))
+		_mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+	/* Unlike all other stores, these could be passed by the one that publishes them. */
+	_mm_sfence();
+#else
+	memcpy(to, from, length);
+#endif
+}
+
+void filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length)
+{
+	size_t head = way == FILL_CACHED ? length : least(length, -(uintptr_t)to % CACHE_LINE);
+	size_t lines = (length - head) / CACHE_LINE * CACHE_LINE;
+
+	memcpy(to, from, head);
+	if (head == length)
+		return;
+	memcpy(to + head + lines, from + head + lines, length - head - lines);
+	stream_lines(to + head, from + head, lines);
+}
+
+void filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length)
+{
+	struct fill_plan plan = filler_plan(filler);
+	uint64_t began = plan.timed ? clock_now() : 0;
+
+	filler_copy_by(plan.way, to, from, length);
+	if (plan.timed)
+		filler_note(filler, plan.way, length, clock_now() - began);
+}

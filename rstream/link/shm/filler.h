@@ -1,0 +1,32 @@
+/*
+ * Copies long pieces into a shared ring. An ordinary store must first take its cache line from the reader's core. Where
+ * the two cores share no cache, that is slower than kernel TCP, and stores that go straight to memory are several times
+ * as fast. Threads and virtual cores move, so both ways are timed again and again.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum fill_way { FILL_CACHED, FILL_STREAMING, FILL_WAYS };
+
+/* Zeroed at first. */
+struct filler {
+	uint16_t turn;
+	bool streaming;
+	uint32_t cost[FILL_WAYS]; /* the least nanoseconds for 64 KiB in this round of trials, with a handicap */
+};
+
+struct fill_plan {
+	enum fill_way way;
+	bool timed;
+};
+
+/* The policy, with no clock: a plan for each piece, and the time of those that are timed. */
+struct fill_plan filler_plan(struct filler *filler);
+void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64_t time);
+
+/* When it returns, the stores are ordered before any later one. */
+void filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length);
+void filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length);

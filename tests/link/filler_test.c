@@ -1,0 +1,84 @@
+/* How long pieces are copied into a shared ring. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include "rstream/link/shm/filler.h"
+
+#include <cmocka.h>
+
+enum { PIECE = 32 << 10, PIECES = 2048, ROOM = 512, UNTOUCHED = 0xff };
+
+/* Returns how many of the pieces were streamed, with these nanoseconds for a piece. Each fifth is interrupted. */
+static unsigned streamed_at(struct filler *filler, uint64_t cached, uint64_t streaming)
+{
+	unsigned streamed = 0;
+
+	for (int i = 0; i < PIECES; i++) {
+		struct fill_plan plan = filler_plan(filler);
+		uint64_t time = plan.way == FILL_CACHED ? cached : streaming;
+
+		streamed += plan.way == FILL_STREAMING;
+		if (plan.timed)
+			filler_note(filler, plan.way, PIECE, i % 5 ? time : 5000000);
+	}
+	return streamed;
+}
+
+static void cores_that_share_a_cache_never_stream(void **state)
+{
+	(void)state;
+	assert_int_equal(streamed_at(&(struct filler){ 0 }, 1000, 100), 0);
+}
+
+static void a_slow_source_is_no_reason_to_stream(void **state)
+{
+	(void)state;
+	assert_in_range(streamed_at(&(struct filler){ 0 }, 20000, 15000), 1, PIECES / 100);
+}
+
+static void the_way_follows_the_cores(void **state)
+{
+	struct filler filler = { 0 };
+
+	(void)state;
+	assert_in_range(streamed_at(&filler, 20000, 1500), PIECES * 95 / 100, PIECES);
+	assert_in_range(streamed_at(&filler, 1000, 1500), 1, PIECES / 20);
+	assert_int_equal(streamed_at(&filler, 1000, 1500), 0);
+}
+
+static void expect_exact_copy(enum fill_way way, size_t offset, size_t length)
+{
+	uint8_t source[ROOM], expected[ROOM];
+	_Alignas(64) uint8_t ring[ROOM];
+
+	for (size_t i = 0; i < ROOM; i++)
+		source[i] = i % 251;
+	memset(expected, UNTOUCHED, ROOM);
+	memset(ring, UNTOUCHED, ROOM);
+	memcpy(expected + offset, source + length % 16, length);
+	filler_copy_by(way, ring + offset, source + length % 16, length);
+	assert_memory_equal(ring, expected, ROOM);
+}
+
+static void both_ways_copy_exactly_at_any_alignment(void **state)
+{
+	(void)state;
+	for (size_t offset = 0; offset <= 64; offset++)
+		for (size_t length = 0; length < 300; length++) {
+			expect_exact_copy(FILL_CACHED, offset, length);
+			expect_exact_copy(FILL_STREAMING, offset, length);
+		}
+}
+
+int main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(cores_that_share_a_cache_never_stream),
+		cmocka_unit_test(a_slow_source_is_no_reason_to_stream),
+		cmocka_unit_test(the_way_follows_the_cores),
+		cmocka_unit_test(both_ways_copy_exactly_at_any_alignment),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
