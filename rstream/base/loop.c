@@ -25,8 +25,12 @@ static int control(int operation, int fd, uint32_t events, struct source *source
 	return sys(epoll_ctl, epoll_fd, operation, fd, &event);
 }
 
+/* The kernel orders a source's making before its first event. This says so in the language's terms. */
+static _Atomic unsigned sources_published;
+
 int loop_watch(int fd, uint32_t events, struct source *source)
 {
+	sources_published++;
 	return control(EPOLL_CTL_ADD, fd, events, source);
 }
 
@@ -166,6 +170,7 @@ void loop_turn(void)
 {
 	turning = true;
 	batch_length = sys(epoll_pwait, epoll_fd, batch, BATCH, milliseconds_to_sleep(), NULL, 0);
+	(void)atomic_load(&sources_published);
 	for (int i = 0; i < batch_length; i++) {
 		struct source *source = batch[i].data.ptr;
 

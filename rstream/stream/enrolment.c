@@ -167,12 +167,15 @@ static void on_link_change(struct link_owner *owner)
 
 static void enrol(struct stream *stream)
 {
-	if (!stream->enrolled) {
+	/* Only once: the service thread reads these with no lock, also for an earlier socket in this place. */
+	if (!stream->source.ready) {
 		stream->job.run = on_stream_job;
 		stream->timer.fire = on_stream_timer;
 		stream->source.ready = on_anchor;
 		stream->link_owner.lock = &stream->lock;
 		stream->link_owner.changed = on_link_change;
+	}
+	if (!stream->enrolled) {
 		stream->enrolled = true;
 		service_hold();
 	}
