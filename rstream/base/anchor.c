@@ -238,9 +238,20 @@ uint32_t anchor_largest_window(int scratch_fd, uint32_t limit)
 	return window;
 }
 
+/* A passing shortage of memory must not turn a reset into a clean end. */
+static bool disconnect(int fd)
+{
+	enum { TRIES = 32 };
+	long result = -ENOMEM;
+
+	for (int i = 0; i < TRIES && (result == -ENOMEM || result == -ENOBUFS); i++)
+		result = sys(connect, fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr));
+	return result == 0;
+}
+
 void anchor_abort(int fd, bool then_end)
 {
-	if (sys(connect, fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr)))
+	if (!disconnect(fd))
 		anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
 	if (then_end)
 		sys(shutdown, fd, SHUT_RDWR);
