@@ -13,6 +13,13 @@ enum { CUE = 8, LENT = 9 };
 
 #define WRITE_LATE "read cue <&8; printf late >&9"
 
+static void need_library_in_programs(void)
+{
+#ifndef __GLIBC__
+	skip("the programs that it starts cannot load a library for musl");
+#endif
+}
+
 static int cue_writer;
 
 static void move_to(int fd, int number)
@@ -89,6 +96,7 @@ static void finish_fast(int fd)
 SCENARIO(stream_is_fast_after_system_and_popen)
 {
 	skip_if_sanitized();
+	need_library_in_programs();
 	open_lent();
 	CHECK(system("/bin/true; env true | cat; exec true") == 0);
 	expect_fast(LENT);
@@ -118,6 +126,7 @@ SCENARIO(stream_is_fast_after_a_failed_spawn)
 SCENARIO(stream_is_fast_beside_a_child_that_closed_it)
 {
 	skip_if_sanitized();
+	need_library_in_programs();
 	open_lent();
 	pid_t child = spawn_shell("exec 9>&-; read cue <&8", environ);
 
@@ -369,6 +378,7 @@ SCENARIO(child_passes_the_stream_on_and_ends)
 	char command[256];
 
 	skip_if_sanitized();
+	need_library_in_programs();
 	make_cue();
 	int channel = start_receiver(receive_and_write_late, &writer);
 
