@@ -239,7 +239,7 @@ uint32_t anchor_largest_window(int scratch_fd, uint32_t limit)
 }
 
 /* A passing shortage of memory must not turn a reset into a clean end. */
-static bool disconnect(int fd)
+bool anchor_disconnect(int fd)
 {
 	enum { TRIES = 32 };
 	long result = -ENOMEM;
@@ -251,7 +251,7 @@ static bool disconnect(int fd)
 
 void anchor_abort(int fd, bool then_end)
 {
-	if (!disconnect(fd))
+	if (!anchor_disconnect(fd))
 		anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
 	if (then_end)
 		sys(shutdown, fd, SHUT_RDWR);

@@ -59,6 +59,8 @@ long anchor_replay(int fd, const void *bytes, size_t length);
 /* The largest window that anchor_replay can be relied on for, asked of any socket of ours. */
 uint32_t anchor_largest_window(int scratch_fd, uint32_t limit);
 
+/* Sends a reset and leaves the socket unconnected. False when the kernel refuses. */
+bool anchor_disconnect(int fd);
 /* Resets the connection for every holder. Without `then_end`, no later read shows a clean end. */
 void anchor_abort(int fd, bool then_end);
 /* Returns what it was. */

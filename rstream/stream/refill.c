@@ -161,7 +161,7 @@ bool refill_anchor(struct stream *stream)
 	bool clean = gather(stream, &remains) && whole && events & POLLRDHUP;
 
 	if (listener >= 0) {
-		sys(connect, stream->anchor.fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr));
+		anchor_disconnect(stream->anchor.fd);
 		make_room(stream->anchor.fd, remains.length);
 		feeder = reconnect(stream->anchor.fd, listener, &name);
 	}
