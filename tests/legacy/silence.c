@@ -134,17 +134,22 @@ SCENARIO(many_stopped_peers_cost_a_spawn_one_wait)
 		expect_whole_conversation(streams[i]);
 }
 
-static void sleep_for_ever(int fd)
+/* Left to its tuning, the buffer may grow to hold a whole window, and then no byte waits. */
+static void sleep_with_a_fixed_buffer(int fd)
 {
-	(void)fd;
+	set_option(fd, SOL_SOCKET, SO_RCVBUF, 64 << 10);
+	CHECK(echo(fd));
 	pause();
 }
 
 static void time_out_on_a_full_window(int number)
 {
 	static const enum wait_way ways[] = { BY_BLOCKING, BY_POLL, BY_LEVEL };
-	int fd = open_stream(sleep_for_ever);
+	int fd = open_cold(sleep_with_a_fixed_buffer);
 
+	hand_over(fd);
+	expect_fast(fd);
+	hand_over(fd);
 	set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 1500);
 	if (number & 2)
 		stop(peer);
