@@ -76,7 +76,7 @@ HOOK(int, siginterrupt, int number, int interrupt)
 HOOK(int, pthread_cancel, pthread_t thread)
 {
 	if (!guard.depth)
-		io_cancellation_used = true;
+		guard_cancellation_used = true;
 	return NEXT(pthread_cancel)(thread);
 }
 

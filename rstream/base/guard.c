@@ -127,12 +127,26 @@ static void trampoline(int number, siginfo_t *info, void *context)
 	run_handler(dispositions[number].handler, number, info, context);
 }
 
+_Atomic bool guard_cancellation_used;
+
+/*
+ * pthread_cancel may have chosen to signal while the type was asynchronous. Before glibc 2.41 that signal would end the
+ * thread in a provider's next libc call, even with cancellation disabled. Every cancellation point that makes a system
+ * call waits for such a signal, and this one does nothing else.
+ */
+void guard_await_cancel_signal(void)
+{
+	if (guard_cancellation_used || !guard_sees_handlers)
+		clock_nanosleep(CLOCK_MONOTONIC, 0, &(struct timespec){ .tv_nsec = -1 }, NULL);
+}
+
 /* In this order, so that a handler in between finds nothing to undo. */
 void guard_enter_uncancelled(void)
 {
 	int type;
 
 	pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type);
+	guard_await_cancel_signal();
 	guard.depth++;
 	guard.cancels_at_once = false;
 	guard.cancel_put_off |= type != PTHREAD_CANCEL_DEFERRED;

@@ -58,3 +58,8 @@ bool guard_has_handlers(void);
 /* Set by the preload, through which every handler is installed. */
 extern bool guard_sees_handlers;
 bool guard_in_handler(void);
+
+/* Set by the preload at the first pthread_cancel. Until then no call needs to look for one. */
+extern _Atomic bool guard_cancellation_used;
+/* A cancellation point, for a thread that has just made its cancellation deferred and holds no lock. */
+void guard_await_cancel_signal(void);

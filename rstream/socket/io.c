@@ -18,8 +18,6 @@ enum {
 	RECEIVE_FLAGS = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_PEEK | MSG_TRUNC | MSG_WAITALL | MSG_CMSG_CLOEXEC,
 };
 
-_Atomic bool io_cancellation_used;
-
 static bool is_rare(const struct transfer *transfer)
 {
 	int flags = transfer->flags;
@@ -108,7 +106,7 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 		stream_leave_kernel(&sock->stream, transfer->direction, passage->ticket, -1);
 	}
 	do {
-		if (unlikely(load_relaxed(&io_cancellation_used)))
+		if (unlikely(load_relaxed(&guard_cancellation_used)))
 			pthread_testcancel();
 		served = serve_slowly(fd, transfer, passage);
 	} while (served == -ERESTART);
@@ -151,7 +149,7 @@ static ALWAYS_INLINE size_t try_quickly(int fd, enum direction direction, void *
 	size_t moved = 0;
 
 	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_LINK || !buffer ||
-	    unlikely(guard.depth | guard.vforked | load_relaxed(&io_cancellation_used)))
+	    unlikely(guard.depth | guard.vforked | load_relaxed(&guard_cancellation_used)))
 		return 0;
 	guard_enter();
 	if (lock_enter_biased(&sock->stream.lock)) {

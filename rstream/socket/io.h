@@ -4,9 +4,6 @@
 #include "rstream/socket/table.h"
 #include "rstream/stream/transfer.h"
 
-/* Set once any thread has been cancelled: from then on, calls that make no system call check for it. */
-extern _Atomic bool io_cancellation_used;
-
 /* Comes back as an errno when an `unchecked` transfer finds its stream engaged after all. */
 enum { IO_CHECK_FIRST = -5002 };
 

@@ -408,7 +408,7 @@ long poll_run(struct poll_request *request)
 		return -ENOMEM;
 	round.kernel = (struct pollfd *)(round.places + request->count);
 	do {
-		if (unlikely(load_relaxed(&io_cancellation_used)))
+		if (unlikely(load_relaxed(&guard_cancellation_used)))
 			pthread_testcancel();
 		guard_enter();
 		take_places(&round);

@@ -37,6 +37,7 @@ long sleep_on_duty(const long call[7], uint64_t deadline, enum progress_duty dut
 	if (!guard.interrupted)
 		result = sys_call(call[0], call[1], call[2], call[3], call[4], call[5], call[6]);
 	pthread_setcanceltype(type, NULL);
+	guard_await_cancel_signal();
 	pthread_cleanup_pop(0);
 	progress_after_sleep(cancellation.duty);
 	return result;

@@ -91,6 +91,70 @@ SCENARIO(asynchronous_cancel_at_any_moment_of_a_write)
 	finish(fd);
 }
 
+static _Noreturn void *write_when_told(void *argument)
+{
+	// NOLINTNEXTLINE(concurrency-thread-canceltype-asynchronous)
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+	for (done = 1; done == 1;)
+		cpu_relax();
+	for (int pauses = done; pauses; pauses--)
+		cpu_relax();
+	for (;;)
+		MUST(write(*(int *)argument, "", 1));
+}
+
+/* libc chooses to send its signal while the thread is outside the call, and it arrives inside. */
+SCENARIO(cancel_as_a_call_begins)
+{
+	skip_if_sanitized();
+	int fd = open_stream(discard);
+	uint64_t end = clock_now() + SECOND;
+	pthread_t thread;
+
+	for (int round = 0; clock_left(end); round++) {
+		done = 0;
+		CHECK(pthread_create(&thread, NULL, write_when_told, &fd) == 0);
+		while (!done)
+			sched_yield();
+		done = 2 + round % 32;
+		CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	}
+	finish(fd);
+}
+
+static _Noreturn void *read_and_write(void *argument)
+{
+	for (;;) {
+		MUST(read(*(int *)argument, (char[64]){ 0 }, 64));
+		MUST(write(*(int *)argument, "", 1));
+	}
+}
+
+static void tick_and_discard(int fd)
+{
+	while (recv(fd, (char[64]){ 0 }, 64, MSG_DONTWAIT)) {
+		MUST(write(fd, "", 1));
+		usleep(300);
+	}
+	_exit(0);
+}
+
+SCENARIO(cancel_as_a_read_wakes)
+{
+	int fd = open_stream(tick_and_discard);
+	uint64_t end = clock_now() + SECOND;
+	pthread_t thread;
+
+	for (int round = 0; clock_left(end); round++) {
+		CHECK(pthread_create(&thread, NULL, read_and_write, &fd) == 0);
+		usleep(500 + round % 400);
+		CHECK(pthread_cancel(thread) == 0 && join(thread) == PTHREAD_CANCELED);
+	}
+	MUST(shutdown(fd, SHUT_WR));
+	discard(fd);
+	CHECK(reap(peer) == 0);
+}
+
 static _Noreturn void *compute_after_a_round_trip(void *argument)
 {
 	// NOLINTNEXTLINE(concurrency-thread-canceltype-asynchronous)

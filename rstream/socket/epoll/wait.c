@@ -474,7 +474,7 @@ static long wait_with_streams(struct wait *wait)
 {
 	long result = -EAGAIN;
 
-	if (unlikely(load_relaxed(&io_cancellation_used)))
+	if (unlikely(load_relaxed(&guard_cancellation_used)))
 		pthread_testcancel();
 	guard_enter();
 	wait->set = set_hold(wait->fd);
