@@ -180,6 +180,7 @@ int process_read(struct process *process, pid_t pid, bool even_plain)
 		return error;
 	read_name(process);
 	process->parent = process_parent(pid);
+	process->namespace = tcp_namespace_of(pid);
 	error = read_descriptors(process, &table) ?: error ?: read_status(process, table, spans);
 	if (table >= 0)
 		close(table);

@@ -22,6 +22,7 @@ struct held_socket {
 
 struct process {
 	pid_t pid, parent;
+	ino_t namespace; /* of its network */
 	char program[PROGRAM_NAME_SIZE]; /* any bytes */
 	char library[PATH_MAX];
 	bool silent; /* under a seccomp filter of its own */

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "rstream/base/clock.h"
@@ -124,35 +125,107 @@ static void join(struct survey *self, const struct process *process, const struc
 	}
 }
 
-static size_t count_rows_of_unlisted(const struct process *process, const struct tcp_table *table)
+static size_t count_missed(const struct process *before, const struct process *now, const struct tcp_table *table)
 {
 	size_t count = 0;
 
-	for (size_t index = 0; index < process->row_count; index++)
-		count += !tcp_table_find(table, process->rows[index].inode);
+	for (const struct held_socket *each = before->sockets; each < before->sockets + before->socket_count; each++)
+		count += !tcp_table_find(table, each->inode) && !process_holds(now, each->inode);
 	return count;
 }
 
-/* True if the streams of some process were all replaced between the look at its descriptors and that at the kernel. */
-static bool join_all(struct survey *self, bool loud)
+/* Reads the process anew if most of its streams closed between the look at its descriptors and that at the kernel. */
+static bool renew_if_overtaken(struct process *process, const struct tcp_table *table, size_t found)
 {
-	bool overtaken = false;
+	struct process again;
 
-	for (const struct process *each = self->processes; each < self->processes + self->process_count; each++) {
-		if (each->context || !each->socket_count)
-			continue;
-		const struct tcp_table *table = table_for(self, each->pid);
-
-		if (table) {
-			join(self, each, table);
-			overtaken |= count_rows_of_unlisted(each, table) > each->row_count / 2;
-		} else if (tcp_namespace_of(each->pid)) {
-			self->incomplete = true;
-			if (loud)
-				complain("process %d %s", each->pid, process_explain(-ENETUNREACH));
-		}
+	if (2 * found >= process->socket_count)
+		return false;
+	if (process_read(&again, process->pid, false) || count_missed(process, &again, table) <= found) {
+		process_free(&again);
+		return false;
 	}
-	return overtaken;
+	process_free(process);
+	*process = again;
+	return true;
+}
+
+static void forget_table(struct survey *self, ino_t namespace)
+{
+	const struct tcp_table *known = find_table(self, namespace);
+
+	if (!known)
+		return;
+	free(known->connections);
+	self->tables[known - self->tables] = self->tables[--self->table_count];
+}
+
+/* False if the process is to be tried again, with a later table. Finding `enough` streams rules that out. */
+static bool settle(struct survey *self, struct process *process, size_t enough, bool loud)
+{
+	const struct tcp_table *table = table_for(self, process->pid);
+	size_t earlier = self->count;
+
+	if (!table) {
+		bool lives = tcp_namespace_of(process->pid);
+
+		self->incomplete |= lives;
+		if (lives && loud)
+			complain("process %d %s", process->pid, process_explain(-ENETUNREACH));
+		return true;
+	}
+	join(self, process, table);
+	size_t found = self->count - earlier;
+
+	if (found >= enough || !renew_if_overtaken(process, table, found))
+		return true;
+	self->count = earlier;
+	return false;
+}
+
+/*
+ * The kernel takes milliseconds to list its connections, and some live no longer. Each round leaves fewer processes,
+ * and so less time between the two looks. The limit is on CPU time, so that a loaded machine gets as many rounds.
+ */
+static void join_neighbours(struct survey *self, struct process **pending, size_t count, bool loud)
+{
+	clock_t limit = clock() + CLOCKS_PER_SEC / 8;
+
+	for (size_t enough = SIZE_MAX; count; enough = clock() < limit ? 1 : 0) {
+		size_t left = 0;
+
+		for (size_t index = 0; index < count; index++)
+			if (!settle(self, pending[index], enough, loud))
+				pending[left++] = pending[index];
+		count = left;
+		if (count)
+			forget_table(self, pending[0]->namespace);
+	}
+}
+
+static int compare_namespaces(const void *first, const void *second)
+{
+	ino_t a = (*(struct process *const *)first)->namespace, b = (*(struct process *const *)second)->namespace;
+
+	return (a > b) - (a < b);
+}
+
+static void join_all(struct survey *self, bool loud)
+{
+	struct process **sorted = resize(NULL, self->process_count, sizeof(struct process *));
+	size_t count = 0;
+
+	for (struct process *each = self->processes; each < self->processes + self->process_count; each++)
+		if (!each->context && each->socket_count)
+			sorted[count++] = each;
+	qsort(sorted, count, sizeof(struct process *), compare_namespaces);
+	for (size_t start = 0, end = 0; start < count; start = end) {
+		while (end < count && sorted[end]->namespace == sorted[start]->namespace)
+			end++;
+		join_neighbours(self, &sorted[start], end - start, loud);
+	}
+	free(sorted);
+	qsort(self->streams, self->count, sizeof(*self->streams), survey_compare_streams);
 }
 
 static void add_all(struct survey *self, bool loud)
@@ -192,23 +265,18 @@ static int compare_processes(const void *first, const void *second)
 
 struct survey survey_take(const struct pid_list *named, bool loud)
 {
-	enum { MOST_TRIES = 3 };
+	struct survey self = { .time = clock_now(),
+			       .processes = resize(NULL, 0, sizeof(*self.processes)),
+			       .streams = resize(NULL, 0, sizeof(*self.streams)) };
 
-	for (int tries = 1;; tries++, loud = false) {
-		struct survey self = { .time = clock_now(),
-				       .processes = resize(NULL, 0, sizeof(*self.processes)),
-				       .streams = resize(NULL, 0, sizeof(*self.streams)) };
-
-		/* The kernel's table comes after every process's descriptors, or it would lack their newest sockets. */
-		if (named->count)
-			add_named(&self, named, loud);
-		else
-			add_all(&self, loud);
-		qsort(self.processes, self.process_count, sizeof(*self.processes), compare_processes);
-		if (!join_all(&self, loud) || tries == MOST_TRIES)
-			return self;
-		survey_free(&self);
-	}
+	/* The kernel's table comes after every process's descriptors, or it would lack their newest sockets. */
+	if (named->count)
+		add_named(&self, named, loud);
+	else
+		add_all(&self, loud);
+	qsort(self.processes, self.process_count, sizeof(*self.processes), compare_processes);
+	join_all(&self, loud);
+	return self;
 }
 
 void survey_free(struct survey *self)
@@ -232,7 +300,7 @@ int survey_compare_streams(const void *first, const void *second)
 
 const struct tcp_connection *survey_other_end(const struct survey *self, const struct surveyed_stream *stream)
 {
-	const struct tcp_table *table = find_table(self, tcp_namespace_of(stream->process->pid));
+	const struct tcp_table *table = find_table(self, stream->process->namespace);
 	struct tuple wanted = tuple_reversed(&stream->kernel.tuple);
 
 	for (size_t index = 0; table && index < table->count; index++)
