@@ -37,24 +37,41 @@ static bool is_crowded(void)
 	return now < spin_record.crowded_until;
 }
 
+static bool sits_out(void)
+{
+	if (likely(!spin_record.skips))
+		return false;
+	if (spin_record.skips > 1 || clock_now() >= spin_record.skips_until)
+		spin_record.skips--;
+	return true;
+}
+
 bool spin_begin(struct spin *spin)
 {
-	*spin = (struct spin){
-		!spin_record.skips && settings.spin && !is_crowded(), spin_record.woke_peer, 0, 0, 0, 0
-	};
+	*spin = (struct spin){ !sits_out() && settings.spin && !is_crowded(), spin_record.woke_peer, 0, 0, 0, 0 };
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
-	spin_record.skips -= spin_record.skips > 0;
 	spin_record.woke_peer = false;
 	if (!spin->allowed)
 		crowd_end_turn();
 	return spin->allowed;
 }
 
-static bool run_out(void)
+static uint64_t spin_limit(const struct spin *spin)
+{
+	return settings.spin * MICROSECOND * (spin->peer_waking || transport_driven_links ? WAKING_ALLOWANCE : 1);
+}
+
+/*
+ * The pause is counted in time as well as in waits. A peer that is queued on this very core, in another scheduling
+ * group, does not get it by a yield; it answers as soon as we sleep, so that many waits cost less than one spin.
+ */
+static bool run_out(const struct spin *spin)
 {
 	spin_record.losses = least(spin_record.losses + 1, LOSSES_FORGIVEN + MOST_SKIP_DOUBLINGS);
-	if (spin_record.losses > LOSSES_FORGIVEN)
+	if (spin_record.losses > LOSSES_FORGIVEN) {
 		spin_record.skips = 1U << (spin_record.losses - LOSSES_FORGIVEN);
+		spin_record.skips_until = spin->now + spin_record.skips * spin_limit(spin);
+	}
 	return false;
 }
 
@@ -130,9 +147,8 @@ bool spin_check(struct spin *spin, uint64_t deadline)
 		spin->began = spin->now;
 		spin->yield_at = spin->now + (spin_record.sharing ? 0 : FIRST_YIELD);
 	}
-	if (spin->now - spin->began >=
-	    settings.spin * MICROSECOND * (spin->peer_waking || transport_driven_links ? WAKING_ALLOWANCE : 1))
-		return run_out();
+	if (spin->now - spin->began >= spin_limit(spin))
+		return run_out(spin);
 	return spin->now < spin->yield_at || yield(spin);
 }
 

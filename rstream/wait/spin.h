@@ -15,6 +15,7 @@ struct spin {
 
 struct spin_record {
 	unsigned losses, skips; /* spins that ran out, and waits to sit out for that */
+	uint64_t skips_until; /* the last skip lasts until then */
 	unsigned crowdings; /* spins that lost the core for long */
 	uint64_t crowded_until;
 	long switches;

@@ -1,4 +1,4 @@
-/* The spin policy: in a crowd of threads, and on a machine whose system calls are slow. */
+/* The spin policy: in a crowd of threads, when spins run out, and on a machine whose system calls are slow. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <setjmp.h>
@@ -54,6 +54,27 @@ static void starved_threads_sleep_together_and_try_again_ever_more_seldom(void *
 	crowd_forget();
 }
 
+/* However many waits pass meanwhile. A machine that stalls can only make the pause longer. */
+static void spins_that_keep_running_out_take_a_small_share_of_the_time(void **state)
+{
+	struct spin spin;
+	uint64_t lost_at = 0;
+
+	(void)state;
+	settings.spin = 50;
+	spin_record = (struct spin_record){ 0 };
+	for (int losses = 0; losses < 10; losses++) {
+		while (!spin_begin(&spin))
+			;
+		lost_at = clock_now();
+		spin.began = lost_at - SECOND;
+		assert_false(spin_check(&spin, NEVER));
+	}
+	while (!spin_begin(&spin))
+		;
+	assert_true(clock_now() - lost_at >= 50 * (settings.spin * MICROSECOND));
+}
+
 /* A long seccomp filter does it. */
 static bool slow_down_system_calls(void)
 {
@@ -94,6 +115,7 @@ int main(void)
 		cmocka_unit_test(threads_that_get_fair_turns_go_on_yielding),
 		cmocka_unit_test(a_hog_is_not_a_crowd),
 		cmocka_unit_test(starved_threads_sleep_together_and_try_again_ever_more_seldom),
+		cmocka_unit_test(spins_that_keep_running_out_take_a_small_share_of_the_time),
 		cmocka_unit_test(a_slow_yield_is_not_taken_for_a_shared_core),
 	};
 
