@@ -283,22 +283,40 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct snaps
 	return result == -EINTR && !guard_has_handlers() ? -EINTR : 0;
 }
 
+static bool spin_on_memory(struct spin *spin, const struct snapshot *snapshot, uint64_t deadline)
+{
+	while (!snapshot_changed(snapshot))
+		if (!spin_again(spin, 1, deadline))
+			return false;
+	return true;
+}
+
+/* Threads that have their bytes go first. The last of them looks at the fabric, once for all. */
+static bool spin_on_fabric(struct spin *spin, const struct snapshot *snapshot, uint64_t deadline)
+{
+	for (bool going = true; going && !snapshot_changed(snapshot);) {
+		if (!batch_has_threads_due())
+			progress_run();
+		if (!spin->allowed || snapshot_changed(snapshot))
+			break;
+		going = batch_has_threads_due() ? spin_give_way(spin, deadline) : spin_again(spin, 8, deadline);
+	}
+	return snapshot_changed(snapshot);
+}
+
 static bool spin_on(struct stream *stream, const struct snapshot *snapshot, uint64_t deadline)
 {
 	struct spin spin;
-	bool changed = false, on_fabric = link_needs_progress(stream->link);
+	bool on_fabric = link_needs_progress(stream->link);
 
-	/* Other threads are about to need the core, and one of them will look at the fabric. */
-	if (on_fabric && batch_has_threads_due())
-		return false;
-	if (!spin_begin(&spin) && (!on_fabric || progress_is_watched()))
+	/* A thread that may not spin still looks at the fabric once, unless another is about to. */
+	if (!spin_begin(&spin) && (!on_fabric || progress_is_watched() || batch_has_threads_due()))
 		return false;
 	unlock(&stream->lock);
-	do {
-		if (on_fabric)
-			progress_run();
-		changed = snapshot_changed(snapshot);
-	} while (!changed && spin.allowed && spin_again(&spin, on_fabric ? 8 : 1, deadline));
+
+	bool changed =
+		on_fabric ? spin_on_fabric(&spin, snapshot, deadline) : spin_on_memory(&spin, snapshot, deadline);
+
 	lock(&stream->lock);
 	return changed;
 }

@@ -7,8 +7,8 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/loop.h"
 #include "rstream/base/sys.h"
+#include "rstream/wait/crowd.h"
 
-/* Half of the events go in one batch, so that the peer has work while we do the other half. */
 enum { FEWEST_FRAMES = 8, THREAD_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
 
 static const uint64_t BACKSTOP = 180 * MICROSECOND;
@@ -51,11 +51,21 @@ static bool more_will_follow(void)
 	return batch.events || batch.writes_in_a_row == STREAMING_FROM || batch_has_threads_due();
 }
 
+/* Half of the events, or of the threads that take turns, so that the peer has work while we do the other half. */
+static unsigned enough_frames(void)
+{
+	unsigned others = crowd_yielders();
+
+	if (batch.limit)
+		return most(batch.limit, FEWEST_FRAMES);
+	return others && batch.writes_in_a_row < STREAMING_FROM ? others / 2 + 1 : THREAD_FRAMES;
+}
+
 void batch_consider(void)
 {
 	unsigned frames = transport_unsent();
 
-	if (!more_will_follow() || frames >= least(most(batch.limit ?: THREAD_FRAMES, FEWEST_FRAMES), MOST_FRAMES))
+	if (!more_will_follow() || frames >= least(enough_frames(), MOST_FRAMES))
 		transport_send_all();
 	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
 	else if (frames == 1 || !backstop_at)

@@ -33,6 +33,11 @@ struct crowd_round crowd_yield(void)
 	return (struct crowd_round){ load_relaxed(&crowd.turns) - turns, yielders };
 }
 
+unsigned crowd_yielders(void)
+{
+	return load_relaxed(&crowd.yielders);
+}
+
 static void send_to_sleep(uint64_t now)
 {
 	unsigned doublings = now - crowd.woke_at < GOOD_SPELL ? least(crowd.doublings + 2, MOST_DOUBLINGS) : 0;

@@ -21,6 +21,7 @@ extern _Atomic uint64_t crowd_sleeps_until;
 /* A thread gives up its core, to wait without a yield. */
 void crowd_end_turn(void);
 struct crowd_round crowd_yield(void);
+unsigned crowd_yielders(void);
 /* `cost` is the time that the yield took. False when something else than the crowd had the core. */
 bool crowd_judge(struct crowd_round round, uint64_t cost, uint64_t now);
 bool crowd_must_sleep(uint64_t now);

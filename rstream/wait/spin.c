@@ -126,7 +126,7 @@ static bool yield(struct spin *spin)
 	spin_record.sharing = cost >= shared_yield();
 	spin->yield_at = spin_record.sharing ? after : after + YIELD_EVERY;
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
-	if (spin_record.sharing && !transport_driven_links && crowd_judge(round, cost, after)) {
+	if (spin_record.sharing && crowd_judge(round, cost, after)) {
 		/* The others' turns are not this thread's spinning. */
 		spin->began += cost - least(cost, TURN);
 		return !load_relaxed(&crowd_sleeps_until);
@@ -137,7 +137,7 @@ static bool yield(struct spin *spin)
 	return false;
 }
 
-bool spin_check(struct spin *spin, uint64_t deadline)
+static bool has_time_left(struct spin *spin, uint64_t deadline)
 {
 	spin->turns = 0;
 	spin->now = clock_now();
@@ -147,9 +147,17 @@ bool spin_check(struct spin *spin, uint64_t deadline)
 		spin->began = spin->now;
 		spin->yield_at = spin->now + (spin_record.sharing ? 0 : FIRST_YIELD);
 	}
-	if (spin->now - spin->began >= spin_limit(spin))
-		return run_out(spin);
-	return spin->now < spin->yield_at || yield(spin);
+	return spin->now - spin->began < spin_limit(spin) || run_out(spin);
+}
+
+bool spin_check(struct spin *spin, uint64_t deadline)
+{
+	return has_time_left(spin, deadline) && (spin->now < spin->yield_at || yield(spin));
+}
+
+bool spin_give_way(struct spin *spin, uint64_t deadline)
+{
+	return has_time_left(spin, deadline) && yield(spin);
 }
 
 void spin_fall_behind(void)

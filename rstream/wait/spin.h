@@ -28,6 +28,8 @@ extern THREAD_LOCAL struct spin_record spin_record;
 /* False when spinning has not paid lately. */
 bool spin_begin(struct spin *spin);
 bool spin_check(struct spin *spin, uint64_t deadline);
+/* As spin_again, when another thread is known to have work. */
+bool spin_give_way(struct spin *spin, uint64_t deadline);
 /* Lets a writer that is only just ahead get further, so that its cache lines change hands once for many messages. */
 void spin_fall_behind(void);
 
