@@ -59,7 +59,8 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")                                   \
 	X(BULK, "bulk", "it moves bulk between hosts without RDMA, which the kernel does better")                      \
 	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
-	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")
+	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")                        \
+	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

@@ -806,7 +806,7 @@ enum reason epoch_peers_reason(unsigned reason)
 	bool mutual = epoch_blames_transport(reason) || reason == REASON_NO_TRANSPORT || reason == REASON_SLOW_READER ||
 		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
 		      reason == REASON_VERSION || reason == REASON_BULK || reason == REASON_FAR ||
-		      reason == REASON_SPARSE || reason == REASON_UPGRADING;
+		      reason == REASON_SPARSE || reason == REASON_UNBATCHED || reason == REASON_UPGRADING;
 
 	if (reason == REASON_SWITCHED_OFF)
 		return REASON_PEER_OFF;

@@ -1,7 +1,8 @@
 /*
  * Which streams gain from a bundled transport. That is a second kernel connection, so it gains in two ways only: many
  * small messages share a system call, or a short round trip is spun through. Bulk, a long path and sparse traffic are
- * better off on the kernel. Pure logic over counters, with time as an argument.
+ * better off on the kernel, and so is traffic that turns out to gain in neither way. Pure logic over counters, with
+ * time as an argument.
  */
 #pragma once
 
@@ -13,6 +14,22 @@ struct traffic {
 	uint64_t calls, bytes;
 };
 
+/* Writes on a link, and what their threads paid for them and for the waits between. */
+struct effort {
+	uint64_t writes, toll;
+};
+
+/* Tolls, in proportion to their measured times. A send includes its receipt; a turn is a yield to another thread. */
+enum { TOLL_SEND = 12, TOLL_SLEEP = 12, TOLL_TURN = 4 };
+
+/* Whether links to one peer cost more than the kernel would. Both ends keep one, as each sees only its own threads. */
+struct account {
+	struct effort period; /* that is being counted */
+	uint64_t since;
+	uint64_t losing_since, losing_writes;
+	uint64_t leave_until, banned_until, ban_length;
+};
+
 /* The traffic of all the streams to one peer. Zeroed, it knows nothing yet. */
 struct governor {
 	uint64_t since, calls, link_calls; /* the period that is being counted */
@@ -20,6 +37,7 @@ struct governor {
 	uint64_t bar; /* calls a second that it takes to move, once a lower rate has been tried in vain */
 	uint64_t dense_until;
 	bool sparse; /* streams that are on a link should leave */
+	struct account account;
 };
 
 /* Adds calls that were made since the last report, on the kernel or on a link. */
@@ -32,5 +50,9 @@ enum reason governor_admit(const struct governor *governor, struct traffic traff
 			   uint64_t watched, uint64_t now);
 /* For a stream on a link: REASON_NONE, or why it goes back. It takes more to leave than to stay away, so none flaps. */
 enum reason governor_review(const struct governor *governor, struct traffic traffic);
+/* Adds a stream's effort since its last report. REASON_NONE, or why it goes back. */
+enum reason governor_charge(struct governor *governor, struct effort effort, uint64_t now);
+/* A stream has gone back for that reason, at either end's word. None is admitted for a time, which doubles. */
+void governor_ban(struct governor *governor, uint64_t now);
 /* The window that fills a path with this round trip, between the two bounds. All three are powers of two. */
 uint32_t governor_window(uint64_t round_trip, uint32_t smallest, uint32_t largest);

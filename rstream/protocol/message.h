@@ -11,6 +11,7 @@ enum {
 	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
 	FEATURE_TRUNK = 1 << 1,
 	SEEK_INSISTS = 1 << 2, /* of this stream alone: its user has asked for a link */
+	OFFER_GOVERNED = 1 << 3, /* of this stream alone: either end may leave a link that does not pay */
 	FEATURE_WISHES = 1 << 4, /* takes a table of wishes, and spare links */
 	FEATURE_MEETS = 1 << 8, /* between hosts: it has a folder to meet in, so it is set only then */
 	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK | FEATURE_WISHES,

@@ -401,7 +401,7 @@ static void end(struct stream *stream)
 	if (stream->enrolled && !stream->unwatched)
 		loop_unwatch(stream->anchor.fd);
 	timers_end_probe(stream);
-	governing_review(stream);
+	governing_conclude(stream, reason);
 	leave_peer(stream);
 	leave_link(stream);
 	store_relaxed(&stream->route[RX], ROUTE_KERNEL);

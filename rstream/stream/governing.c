@@ -14,7 +14,7 @@ void governing_watch(struct stream *stream, uint64_t now)
 {
 	stream->metering.watched_since = now;
 	stream->metering.counted_heat = stream->heat;
-	stream->metering.governed = false;
+	stream->metering.governed = stream->metering.charged = false;
 }
 
 /* Since the last verdict. Heat counts bytes as well as calls. */
@@ -32,6 +32,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 
 	metering->governed =
 		transport_is_bundled(transport) && !governing_is_waived(stream) && !(seek->features & SEEK_INSISTS);
+	metering->charged = metering->governed;
 	if (!metering->governed)
 		return REASON_NONE;
 
@@ -52,33 +53,63 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	}
 	metering->link_calls = stream->link_calls;
 	metering->link_bytes = 0;
+	metering->effort = (struct effort){ 0 };
 	return verdict;
 }
 
-void governing_review(struct stream *stream)
+void governing_follow(struct stream *stream, const struct message *offer)
 {
-	struct peer *peer = stream->attachment.peer;
+	stream->metering.governed = false;
+	stream->metering.charged = offer->features & OFFER_GOVERNED && !governing_is_waived(stream);
+	stream->metering.effort = (struct effort){ 0 };
+}
 
-	if (!stream->metering.governed || !stream->link || !peer)
-		return;
-
+static enum reason review_traffic(struct stream *stream, struct governor *governor, uint64_t now)
+{
 	uint64_t bytes = stream->link->written + stream->link->consumed;
 	struct traffic traffic = { stream->link_calls - stream->metering.link_calls,
 				   bytes - stream->metering.link_bytes };
 
 	stream->metering.link_calls = stream->link_calls;
 	stream->metering.link_bytes = bytes;
+	governor_count(governor, traffic.calls, true, now);
+	return governor_review(governor, traffic);
+}
+
+void governing_review(struct stream *stream)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	if (!stream->metering.charged || !stream->link || !peer)
+		return;
+
+	uint64_t now = clock_now();
+
 	lock(&peer->lock);
-	governor_count(&peer->governor, traffic.calls, true, clock_now());
 
-	enum reason verdict = governor_review(&peer->governor, traffic);
+	enum reason verdict = governor_charge(&peer->governor, stream->metering.effort, now);
 
+	if (stream->metering.governed)
+		verdict = review_traffic(stream, &peer->governor, now) ?: verdict;
 	unlock(&peer->lock);
+	stream->metering.effort = (struct effort){ 0 };
 	if (!verdict || stream->epoch.urgency)
 		return;
 	stream_record(stream,
 		      (struct epoch_event){ .kind = EVENT_LEAVE, .reason = verdict, .urgency = URGENCY_GENTLE });
 	stream_post(stream);
+}
+
+void governing_conclude(struct stream *stream, enum reason reason)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	governing_review(stream);
+	if (reason != REASON_UNBATCHED || !peer)
+		return;
+	lock(&peer->lock);
+	governor_ban(&peer->governor, clock_now());
+	unlock(&peer->lock);
 }
 
 /* A program that has set a size of its own keeps it. */

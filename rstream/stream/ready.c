@@ -299,7 +299,13 @@ static bool spin_on_fabric(struct spin *spin, const struct snapshot *snapshot, u
 			progress_run();
 		if (!spin->allowed || snapshot_changed(snapshot))
 			break;
-		going = batch_has_threads_due() ? spin_give_way(spin, deadline) : spin_again(spin, 8, deadline);
+		if (!batch_has_threads_due()) {
+			going = spin_again(spin, 8, deadline);
+			continue;
+		}
+		going = spin_give_way(spin, deadline);
+		/* They may have gone on to something else than a wait, and left our frames behind. */
+		batch_before_wait();
 	}
 	return snapshot_changed(snapshot);
 }

@@ -12,6 +12,7 @@
 #include "rstream/link/link.h"
 #include "rstream/peer/discovery.h"
 #include "rstream/protocol/epoch.h"
+#include "rstream/protocol/governor.h"
 #include "rstream/stream/fork_share.h"
 #include "rstream/stream/probe.h"
 #include "rstream/stream/shortcut.h"
@@ -114,7 +115,9 @@ struct metering {
 	uint64_t watched_since, counted_heat; /* of the search */
 	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
 	uint64_t link_calls, link_bytes; /* at the last review */
+	struct effort effort; /* since then */
 	bool governed; /* this end decides how long its epoch lasts */
+	bool charged; /* it may end the epoch for its own effort */
 };
 
 /* The service thread's alone. */

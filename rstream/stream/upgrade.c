@@ -219,6 +219,7 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 				  least(largest_window(stream), link_is_window(wish) ? wish : LINK_WINDOW), &request);
 	int fd = -1;
 
+	offer.features |= stream->metering.governed ? OFFER_GOVERNED : 0;
 	request.trunks = may_share_trunk(stream, peer) ? &peer->trunks : NULL;
 	if (request.trunks && transport_is_bundled(request.transport))
 		request.window = governing_window(stream, request.window, seek);
@@ -300,6 +301,7 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 	enum reason why = prepare(stream, index, offer->number, &request);
 
 	request.trunks = &peer->trunks;
+	governing_follow(stream, offer);
 
 	struct link *link = why ? NULL : transport_accept(&request, offer, fd, &why);
 

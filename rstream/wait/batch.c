@@ -9,7 +9,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/wait/crowd.h"
 
-enum { FEWEST_FRAMES = 8, THREAD_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
+enum { FEWEST_FRAMES = 8, FEWEST_SLEEPERS = 3, STREAMING_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
 
 static const uint64_t BACKSTOP = 180 * MICROSECOND;
 
@@ -51,31 +51,43 @@ static bool more_will_follow(void)
 	return batch.events || batch.writes_in_a_row == STREAMING_FROM || batch_has_threads_due();
 }
 
-/* Half of the events, or of the threads that take turns, so that the peer has work while we do the other half. */
+/* Half of the events or of the threads, so that the peer has work while we do the other half. */
 static unsigned enough_frames(void)
 {
-	unsigned others = crowd_yielders();
-
 	if (batch.limit)
 		return most(batch.limit, FEWEST_FRAMES);
-	return others && batch.writes_in_a_row < STREAMING_FROM ? others / 2 + 1 : THREAD_FRAMES;
+	if (batch.writes_in_a_row == STREAMING_FROM)
+		return STREAMING_FRAMES;
+
+	unsigned others = crowd_yielders();
+	int due = load_relaxed(&threads_due);
+
+	/* Sleepers are not counted, but half of them have run when as many frames wait as threads do. */
+	return others ? others / 2 + 1 : (unsigned)most(due, FEWEST_SLEEPERS);
 }
 
-void batch_consider(void)
+static void send_all(void)
+{
+	toll_add(TOLL_SEND);
+	transport_send_all();
+}
+
+void batch_consider(struct effort *effort)
 {
 	unsigned frames = transport_unsent();
 
 	if (!more_will_follow() || frames >= least(enough_frames(), MOST_FRAMES))
-		transport_send_all();
+		send_all();
 	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
 	else if (frames == 1 || !backstop_at)
 		arm_backstop();
+	toll_charge_write(effort);
 }
 
 void batch_send_unless_followed(void)
 {
 	if (!batch_has_threads_due())
-		transport_send_all();
+		send_all();
 }
 
 void batch_thread_due(void)

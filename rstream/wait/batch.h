@@ -6,6 +6,7 @@
 #pragma once
 
 #include "rstream/link/transport.h"
+#include "rstream/wait/toll.h"
 
 struct batch {
 	unsigned events; /* of its last wait, less the writes since */
@@ -17,7 +18,7 @@ struct batch {
 extern THREAD_LOCAL struct batch batch;
 
 /* All inside the guard; a stream's lock may be held. */
-void batch_consider(void);
+void batch_consider(struct effort *effort);
 void batch_send_unless_followed(void);
 /* A thread that waited for bytes has been given some, and has run since. */
 void batch_thread_due(void);
@@ -30,10 +31,10 @@ void batch_close(void);
 /* In a fork child. */
 void batch_forget(void);
 
-static inline void batch_after_write(void)
+static inline void batch_after_write(struct effort *effort)
 {
 	if (unlikely(transport_unsent()))
-		batch_consider();
+		batch_consider(effort);
 }
 
 static inline void batch_before_wait(void)

@@ -7,6 +7,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/wait/crowd.h"
 #include "rstream/wait/progress.h"
+#include "rstream/wait/toll.h"
 
 /*
  * A peer that was asleep needs longer to answer; without that allowance two sleepers would never both spin again. On a
@@ -124,6 +125,10 @@ static bool yield(struct spin *spin)
 	uint64_t after = clock_now(), cost = after - spin->now;
 
 	spin_record.sharing = cost >= shared_yield();
+	if (spin_record.sharing && round.turns)
+		toll_add(TOLL_TURN);
+	else if (spin_record.sharing)
+		toll_add_absence(cost);
 	spin->yield_at = spin_record.sharing ? after : after + YIELD_EVERY;
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
 	if (spin_record.sharing && crowd_judge(round, cost, after)) {

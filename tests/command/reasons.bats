@@ -227,7 +227,7 @@ both_ends_blame_nat() {
 
 @test "no reason lacks a test" {
 	# The suites that have an RDMA device, user namespaces, two hosts, containers and the governor provoke these.
-	local elsewhere=(none memlock unproven bulk sparse far meet-folder not-met no-proof wrong-proof)
+	local elsewhere=(none memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof)
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(need_hooks && )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
 		cat - <(printf '%s\n' "${elsewhere[@]}") | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"

@@ -123,6 +123,67 @@ static void no_steady_rate_flaps(void **state)
 			fail_msg("%d moves at %d calls a second", moves_at(rate), (int)rate);
 }
 
+/* 50,000 writes a second at this toll each, reported every 10 ms. Returns the first verdict. */
+static enum reason charge(struct world *world, uint64_t toll, uint64_t time)
+{
+	enum reason verdict = REASON_NONE;
+
+	for (uint64_t end = world->now + time; world->now < end && !verdict;) {
+		run(world, 100000, true, 10 * MILLISECOND);
+		verdict = governor_charge(&world->governor, (struct effort){ 500, 500 * toll }, world->now);
+	}
+	return verdict;
+}
+
+static void a_link_must_save_the_sends_or_the_switches(void **state)
+{
+	(void)state;
+	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 12 + TOLL_SLEEP, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 4 + 2 * TOLL_TURN, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND + TOLL_TURN, SECOND), REASON_UNBATCHED);
+	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 2 + TOLL_SLEEP, SECOND), REASON_UNBATCHED);
+}
+
+static void a_short_loss_is_no_reason_to_leave(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	for (int round = 0; round < 20; round++) {
+		world.now += round * SECOND;
+		assert_int_equal(charge(&world, TOLL_SEND + TOLL_SLEEP, 200 * MILLISECOND), REASON_NONE);
+		assert_int_equal(charge(&world, TOLL_SEND, SECOND + round * 10 * MILLISECOND), REASON_NONE);
+	}
+}
+
+/* Returns how many whole seconds that lasts. */
+static int ban(struct world *world)
+{
+	int seconds = 0;
+
+	governor_ban(&world->governor, world->now);
+	governor_ban(&world->governor, world->now + MILLISECOND); /* for a second stream */
+	for (; admit(world, small, NEAR) == REASON_UNBATCHED; seconds++)
+		run(world, 100000, false, SECOND);
+	assert_int_equal(admit(world, small, NEAR), REASON_NONE);
+	return seconds;
+}
+
+static void a_link_that_lost_is_tried_ever_more_seldom(void **state)
+{
+	(void)state;
+	static const int seconds[] = { 8, 16, 32, 64, 128, 256, 512, 512 };
+	struct world world = { 0 };
+
+	for (size_t i = 0; i < ARRAY_LENGTH(seconds); i++) {
+		assert_int_equal(charge(&world, TOLL_SEND + TOLL_SLEEP, SECOND), REASON_UNBATCHED);
+		assert_int_equal(ban(&world), seconds[i]);
+	}
+	assert_int_equal(charge(&world, TOLL_SEND, 600 * SECOND), REASON_NONE);
+	assert_int_equal(ban(&world), 8);
+}
+
 static void the_window_grows_with_the_path(void **state)
 {
 	(void)state;
@@ -141,6 +202,9 @@ int main(void)
 		cmocka_unit_test(a_pause_is_no_reason_to_leave),
 		cmocka_unit_test(sizes_between_the_thresholds_neither_move_nor_leave),
 		cmocka_unit_test(no_steady_rate_flaps),
+		cmocka_unit_test(a_link_must_save_the_sends_or_the_switches),
+		cmocka_unit_test(a_short_loss_is_no_reason_to_leave),
+		cmocka_unit_test(a_link_that_lost_is_tried_ever_more_seldom),
 		cmocka_unit_test(the_window_grows_with_the_path),
 	};
 

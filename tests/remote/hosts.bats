@@ -257,6 +257,26 @@ converse() {
 	assert_below "$(counted server tcp_side)" $(($(counted server anchor) / 4))
 }
 
+# The client reads byte by byte, so that its calls are dense on any machine. The server sleeps through each pause.
+@test "a server that sleeps for every message sends the stream back to the kernel" {
+	need python3
+	NAMED=() SETTINGS[server]=FABSOCK_SPIN=0
+	start_on server "$BUILD/tests/bench/rpcbench" serve "$ADDRESS:$PORT" epoll
+	wait_until server_listens
+	start_on client python3 -c '
+import itertools, socket, struct, sys, time
+sock = socket.create_connection(sys.argv[1:])
+for serial in itertools.count(1):
+    sock.sendall(struct.pack("=QQ48x", serial, 256))
+    reply = b"".join(sock.recv(1) for _ in range(256))
+    assert reply[:8] == struct.pack("=Q", serial) and reply[-1] == serial % 256
+    time.sleep(0.0001)' "$ADDRESS" "$PORT"
+	flows_on tcp_side 100000
+	says client reason unbatched
+	says server reason unbatched
+	flows_on anchor 100000
+}
+
 @test "connections that end soon after they grow busy stop paying for upgrades" {
 	converse epoll 4 64 0 100
 	flows_on anchor $((2 * MB))
