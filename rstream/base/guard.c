@@ -136,8 +136,11 @@ _Atomic bool guard_cancellation_used;
  */
 void guard_await_cancel_signal(void)
 {
+	/* Not on the stack: a cancellation would leave AddressSanitizer's marks around it behind. */
+	static const struct timespec invalid = { .tv_nsec = -1 };
+
 	if (guard_cancellation_used || !guard_sees_handlers)
-		clock_nanosleep(CLOCK_MONOTONIC, 0, &(struct timespec){ .tv_nsec = -1 }, NULL);
+		clock_nanosleep(CLOCK_MONOTONIC, 0, &invalid, NULL);
 }
 
 /* In this order, so that a handler in between finds nothing to undo. */
