@@ -208,6 +208,14 @@ static long send_with_large_buffer(int fd, const void *bytes, size_t length)
 	return sent;
 }
 
+void anchor_push(int fd)
+{
+	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
+}
+
 long anchor_replay(int fd, const void *bytes, size_t length)
 {
 	/* A send would take the error of a reset, which is the program's. */
@@ -215,13 +223,11 @@ long anchor_replay(int fd, const void *bytes, size_t length)
 		return -EPIPE;
 
 	long sent = send_now(fd, bytes, length);
-	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 
 	if (sent == -EAGAIN)
 		sent = send_with_large_buffer(fd, bytes, length);
 	/* The peer may have seen these bytes already, so neither Nagle nor a cork may hold them. */
-	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
+	anchor_push(fd);
 	return sent;
 }
 

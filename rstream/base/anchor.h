@@ -54,6 +54,8 @@ uint64_t anchor_unread(int fd);
 long anchor_discard(int fd, size_t length);
 unsigned anchor_poll(int fd);
 
+/* Sends what Nagle, a cork or MSG_MORE holds back. */
+void anchor_push(int fd);
 /* Sends as much as the anchor can be made to take, and pushes it out. Returns the count or a negative errno. */
 long anchor_replay(int fd, const void *bytes, size_t length);
 /* The largest window that anchor_replay can be relied on for, asked of any socket of ours. */

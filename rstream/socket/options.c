@@ -338,17 +338,26 @@ struct option_call {
 	long result;
 };
 
-/* A probe of the anchor sets these for a moment. */
-static bool is_borrowed(int level, int name)
+static bool is_borrowed_by_probe(int level, int name)
 {
 	return (level == SOL_SOCKET && name == SO_KEEPALIVE) || (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
+}
+
+/* A probe, a push or a replay sets these for a moment, and would then put the old value over the program's. */
+static bool is_borrowed(int level, int name)
+{
+	if (is_borrowed_by_probe(level, name))
+		return true;
+	if (level == IPPROTO_TCP)
+		return name == TCP_NODELAY || name == TCP_NOTSENT_LOWAT;
+	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE);
 }
 
 static long call_unborrowed(struct stream *stream, long pointer)
 {
 	struct option_call *call = (struct option_call *)pointer;
 
-	if (is_borrowed(call->level, call->name))
+	if (is_borrowed_by_probe(call->level, call->name))
 		timers_end_probe(stream);
 	if (call->setting)
 		call->result = sys(setsockopt, call->fd, call->level, call->name, call->value, *call->length);
@@ -376,11 +385,9 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 		with_stream(fd, pin, REASON_FEATURE, 0);
 
 	struct option_call call = { fd, level, name, (void *)value, &length, .setting = true };
-
-	if (is_borrowed(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0))
-		return libc_result(call.result);
-
-	int result = REAL(setsockopt)(fd, level, name, value, length);
+	int result = is_borrowed(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0)
+			     ? libc_result(call.result)
+			     : REAL(setsockopt)(fd, level, name, value, length);
 
 	if (result == 0 && matters_to_link(level, name))
 		with_stream(fd, follow_option, 0, 0);

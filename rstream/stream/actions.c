@@ -176,6 +176,9 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	result->flag = queued > MOST_QUEUED_AT_START;
 	if (result->flag && may_wait_for_shorter_queue(stream, result->count))
 		return false;
+	/* The reader needs these bytes first, and no later write will push them out. */
+	if (queued)
+		anchor_push(stream->anchor.fd);
 	announce_start(stream, result->count);
 	return true;
 }

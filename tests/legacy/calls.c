@@ -417,6 +417,58 @@ SCENARIO(corked_bytes_leave_by_themselves)
 	finish(fd);
 }
 
+/* The write that would have pushed them out goes to the link, and the kernel's own timer takes 200 ms. */
+SCENARIO(bytes_held_for_more_leave_at_the_upgrade)
+{
+	int fd = open_cold(tick_and_discard);
+	uint64_t before;
+
+	if (!is_preloaded())
+		skip("nothing upgrades");
+	hand_over(fd);
+	do {
+		MUST(read(fd, (char[64]){ 0 }, 64));
+		before = kernel_taken(fd);
+		MUST(send(fd, "", 1, MSG_MORE));
+	} while (kernel_taken(fd) != before);
+	CHECK(kernel_sent(fd) == before);
+	MUST(shutdown(fd, SHUT_WR));
+	EVENTUALLY(!MUST(read(fd, (char[64]){ 0 }, 64)));
+	CHECK(reap(peer) == 0);
+}
+
+static _Atomic bool options_done;
+
+static void *toggle_no_delay(void *argument)
+{
+	for (int fd = *(int *)argument, on = 0; !options_done; on = !on) {
+		set_option(fd, IPPROTO_TCP, TCP_NODELAY, on);
+		CHECK(option(fd, IPPROTO_TCP, TCP_NODELAY) == on);
+	}
+	return NULL;
+}
+
+/* A replay sets that option for a moment. */
+SCENARIO(option_that_is_set_during_a_hand_back_keeps_its_value)
+{
+	for (uint64_t end = clock_now() + SECOND / 2; clock_left(end);) {
+		int fd = open_stream(NULL);
+		pthread_t thread;
+
+		options_done = false;
+		CHECK(pthread_create(&thread, NULL, toggle_no_delay, &fd) == 0);
+		kill(peer, SIGSTOP);
+		MUST(waitpid(peer, NULL, WUNTRACED));
+		send_pattern(fd, LOAD);
+		force_hand_back(fd);
+		kill(peer, SIGCONT);
+		carry_on(fd);
+		options_done = true;
+		join(thread);
+		finish(fd);
+	}
+}
+
 SCENARIO(options_survive_a_hand_back)
 {
 	int fd = open_cold(NULL);

@@ -116,6 +116,15 @@ int open_stream(stream_function *then)
 	return fd;
 }
 
+void tick_and_discard(int fd)
+{
+	while (recv(fd, (char[64]){ 0 }, 64, MSG_DONTWAIT)) {
+		MUST(write(fd, "", 1));
+		usleep(300);
+	}
+	_exit(0);
+}
+
 void await_queued(int fd, int length)
 {
 	int queued;

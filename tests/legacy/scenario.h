@@ -64,6 +64,8 @@ int open_loaded(void);
 void hand_over(int fd);
 /* The peer's echo. True when it was told to hand over, and false at the end of the stream. */
 bool echo(int fd);
+/* A peer that writes a byte now and again, and drops what it gets, until the end of the stream. */
+void tick_and_discard(int fd);
 /* Ends the stream in order, and checks that the peer is content. */
 void finish(int fd);
 

@@ -130,15 +130,6 @@ static _Noreturn void *read_and_write(void *argument)
 	}
 }
 
-static void tick_and_discard(int fd)
-{
-	while (recv(fd, (char[64]){ 0 }, 64, MSG_DONTWAIT)) {
-		MUST(write(fd, "", 1));
-		usleep(300);
-	}
-	_exit(0);
-}
-
 SCENARIO(cancel_as_a_read_wakes)
 {
 	int fd = open_stream(tick_and_discard);

@@ -171,6 +171,13 @@ uint64_t kernel_sent(int fd)
 	return kernel_info(fd).tcpi_bytes_sent;
 }
 
+uint64_t kernel_taken(int fd)
+{
+	struct tcp_info info = kernel_info(fd);
+
+	return info.tcpi_bytes_sent + info.tcpi_notsent_bytes;
+}
+
 static int test_option(int fd, int name)
 {
 	int value = 0;

@@ -99,6 +99,8 @@ uint64_t kernel_consumed(int fd);
 /* False if the descriptor has been closed. */
 bool ask_kernel_consumed(int fd, uint64_t *consumed);
 uint64_t kernel_sent(int fd);
+/* Those that it has sent, and those that it still holds back. */
+uint64_t kernel_taken(int fd);
 
 /* The interposer's options for tests. Without it they do nothing, and force_busy returns false. */
 enum path path_of(int fd);
