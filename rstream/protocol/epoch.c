@@ -676,9 +676,21 @@ static unsigned due_when_stranded(const struct epoch *epoch, const struct link_v
 	return epoch_is_broken(epoch) && !has_bytes ? BIT(ACTION_RESET) : BIT(ACTION_REFILL);
 }
 
+/* TCP would have delivered what was written before the close, and the freeze may have to wait a moment. */
+static bool reset_awaits_replay(const struct epoch *epoch)
+{
+	return epoch->closing == CLOSING_ABRUPTLY && epoch->tx < TX_FROZEN && !epoch_is_broken(epoch) &&
+	       !epoch->patience;
+}
+
+static bool has_news_to_tell(const struct epoch *epoch)
+{
+	return epoch->done.flags != epoch->mine.flags || epoch->done.consumed != epoch->mine.consumed;
+}
+
 static bool must_reset(const struct epoch *epoch)
 {
-	if (epoch->fate == FATE_RESET)
+	if (epoch->fate == FATE_RESET || reset_awaits_replay(epoch))
 		return false;
 	/* The reset goes ahead of our notice, or the peer's replay would take the error off the peer's anchor. */
 	if (epoch->fate == FATE_RESETTING || epoch->closing == CLOSING_ABRUPTLY)
@@ -717,7 +729,7 @@ static unsigned due(const struct epoch *epoch, const struct link_view *link)
 		actions |= BIT(ACTION_FENCE);
 	if (must_reset(epoch))
 		actions |= BIT(ACTION_RESET);
-	if (epoch->done.flags != epoch->mine.flags || epoch->done.consumed != epoch->mine.consumed)
+	if (has_news_to_tell(epoch) && !reset_awaits_replay(epoch))
 		actions |= BIT(ACTION_TELL);
 	if (epoch_shutdowns(epoch))
 		actions |= BIT(ACTION_SHUT_DOWN);

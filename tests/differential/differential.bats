@@ -38,6 +38,10 @@ compare_on() {
 	compare_on sockets --seed 2000231 --count 1 --mortal 1 --repeat 150
 }
 
+@test "a close with unread bytes replays before it resets, though the channel has news" {
+	compare_on sockets --seed 2000256 --count 1 --mortal 1 --repeat 150
+}
+
 @test "scripts on rxd" {
 	compare_on rxd --seed 3000000 --count "$(amount 300 10000)" --mortal 1 --fast 10
 }

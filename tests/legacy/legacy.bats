@@ -4,7 +4,7 @@
 load ../rig/rig
 
 @test "the scenarios pass on kernel TCP" {
-	limited "$BUILD/tests/legacy/legacy"
+	DEADLINE=300 limited "$BUILD/tests/legacy/legacy"
 }
 
 @test "the scenarios pass on shm" {

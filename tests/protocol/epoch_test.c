@@ -148,6 +148,23 @@ static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
 	}
 }
 
+static void an_abrupt_close_replays_and_then_resets_and_then_tells(void **state)
+{
+	const unsigned later = 1U << ACTION_RESET | 1U << ACTION_TELL;
+	struct epoch epoch = upgraded_epoch(false), overdue;
+
+	(void)state;
+	assert_false(give(&epoch, (struct epoch_event){ .kind = EVENT_CLOSE }, &busy) & later);
+	overdue = epoch;
+	assert_true(give(&overdue, (struct epoch_event){ .kind = EVENT_OVERDUE }, &busy) & 1U << ACTION_RESET);
+	give(&epoch, (struct epoch_event){ .kind = EVENT_TX_FROZEN }, &busy);
+
+	unsigned due = give(&epoch, (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = true }, &busy);
+
+	assert_int_equal(due & (later | 1U << ACTION_REPLAY), later | 1U << ACTION_REPLAY);
+	assert_true(ACTION_REPLAY < ACTION_RESET && ACTION_RESET < ACTION_TELL);
+}
+
 static void a_failed_exec_does_not_undo_an_abandonment(void **state)
 {
 	struct epoch epoch = upgraded_epoch(true);
@@ -193,6 +210,7 @@ int main(void)
 		cmocka_unit_test(a_frozen_tail_may_not_pass_what_was_consumed),
 		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
 		cmocka_unit_test(a_writer_hears_its_reader_before_even_its_last_replay),
+		cmocka_unit_test(an_abrupt_close_replays_and_then_resets_and_then_tells),
 		cmocka_unit_test(a_failed_exec_does_not_undo_an_abandonment),
 		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
 		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),
