@@ -87,6 +87,8 @@ path_of() {
 @test "ends with a key and different folders take the fabric" {
 	export PYTHONPATH=$PYTHONPATH:$SOURCE/tests/conformance
 	with_key
+	# On a crowded machine the governor would soon send a lone ping-pong back.
+	export FABSOCK_TRANSPORT=shm,sockets
 	mkdir "$MEET/other"
 	start_preloaded server FABSOCK_MEET="$MEET/other" nsenter -n -t "$SERVER" python3 -B "$SOURCE/tests/meet/end.py" serve "$SERVER_IP" 7000
 	wait_until server_listens
