@@ -137,6 +137,9 @@ static const char *unsettled(const struct view *view)
 
 	if (ioctl(view->fd, FIONREAD, &queued) || (uint64_t)queued != unread(view))
 		return "FIONREAD";
+	/* On a fabric the credit for bytes that were read may still be on its way, as an acknowledgement can be. */
+	if (view->near->sent == view->far->consumed && poll(&(struct pollfd){ view->fd, POLLOUT, 0 }, 1, 0) != 1)
+		return "POLLOUT";
 	if (!finished(view) && !view->near->reset)
 		return NULL;
 	if (!kernel_has_settled(view))
