@@ -4,6 +4,7 @@
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/upgrade.h"
+#include "rstream/wait/progress.h"
 
 /* Returns the stream locked. */
 static struct stream *lock_addressee(struct peer *peer, uint64_t handle, bool any_generation)
@@ -116,6 +117,8 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 
 static void lose(struct peer *peer)
 {
+	/* Its last bytes may still lie in the provider, and a reader must find them before it finds the break. */
+	progress_run();
 	for_each_stream(peer, stream_peer_died);
 }
 
