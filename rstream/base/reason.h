@@ -60,7 +60,11 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(BULK, "bulk", "it moves bulk between hosts without RDMA, which the kernel does better")                      \
 	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
 	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")                        \
-	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")
+	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")          \
+	X(INLINE, "inline", "the process makes system calls that pass libc by")                                        \
+	X(COUNTERS, "counters", "the kernel's byte counters miss some of its traffic")                                 \
+	X(UNREAD, "unread", "bytes lay unread on its link, and the kernel holds them now")                             \
+	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

@@ -86,7 +86,8 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 	struct sock *sock = as_sock(table_find(fd));
 	long served;
 
-	*passage = (struct passage){ .direction = transfer->direction };
+	*passage = (struct passage){ .direction = transfer->direction,
+				     .peeking = transfer->direction == RX && transfer->flags & MSG_PEEK };
 	transfer->total = least(transfer->total, LONGEST_TRANSFER);
 	passage->wanted = transfer->total;
 	transfer->piecewise = transfer->total >= PIECEWISE_FROM && !transfer->move &&

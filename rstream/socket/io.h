@@ -13,6 +13,7 @@ struct passage {
 	enum direction direction;
 	uint64_t ticket;
 	size_t wanted;
+	bool peeking;
 };
 
 /* True, with *result and errno as libc would set them, when the stream has served the call. Else it has a passage. */
@@ -23,7 +24,8 @@ static inline ssize_t io_leave(const struct passage *passage, ssize_t result)
 	if (passage->sock && passage->direction == TX && unlikely((size_t)result != passage->wanted))
 		watches_note_no_room(passage->sock);
 	if (passage->sock)
-		stream_leave_kernel(&passage->sock->stream, passage->direction, passage->ticket, result);
+		stream_leave_kernel(&passage->sock->stream, passage->direction, passage->ticket,
+				    passage->peeking ? -1 : result);
 	return result;
 }
 

@@ -1,0 +1,2 @@
+/* What is left in a process's memory. */
+#include "tests/legacy/scenario.h"

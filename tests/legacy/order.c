@@ -1,0 +1,2 @@
+/* The order and the edges of events. */
+#include "tests/legacy/scenario.h"
