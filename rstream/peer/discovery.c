@@ -68,7 +68,7 @@ void discovery_describe(const struct discovery *search, const struct peer *peer,
 	else if (search->local)
 		message->inode = inode;
 	if (peer_is_remote(peer) && meeting_is_wanted())
-		message->features |= FEATURE_MEETS;
+		message->flags |= SEEK_MEETS;
 }
 
 static struct discovery *search_of(struct meeting *meeting)
@@ -320,7 +320,7 @@ enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uin
 
 enum deferral discovery_defer(struct discovery *search, struct peer *peer, const struct message *seek)
 {
-	if (!peer_is_remote(peer) || peer->apart || !(seek->features & FEATURE_MEETS) || !meeting_is_wanted())
+	if (!peer_is_remote(peer) || peer->apart || !(seek->flags & SEEK_MEETS) || !meeting_is_wanted())
 		return DEFER_NOT;
 
 	uint64_t now = clock_now();

@@ -132,7 +132,7 @@ bool peer_will_hear(struct peer *peer)
 		peer->channel.fd >= 0 && !peer->writing && (!peer->channel.session || !anchor_unsent(peer->channel.fd));
 
 	unlock(&peer->lock);
-	return delivered && peer->features & FEATURE_HEARS_FIRST;
+	return delivered;
 }
 
 bool peer_is_unreachable(const struct peer *peer)

@@ -51,7 +51,6 @@ struct peer {
 	bool met; /* in the folder of FABSOCK_MEET; then `name` tells who it is, and its user says nothing */
 	bool apart; /* it has a key and a folder, but did not come to ours */
 	struct cpace_point name;
-	_Atomic uint32_t features;
 
 	struct trunk_set trunks;
 	struct governor governor;

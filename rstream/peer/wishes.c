@@ -47,7 +47,7 @@ void wishes_take(struct peer *peer, int fd)
 
 void wishes_create(struct peer *peer)
 {
-	if (peer->side != 1 || !(peer->features & FEATURE_WISHES) || !may_have_table(peer))
+	if (peer->side != 1 || !may_have_table(peer))
 		return;
 
 	int fd = shared_create("fabsock-wishes", sizeof(struct wish_table));

@@ -5,16 +5,12 @@
 #include "rstream/base/settings.h"
 #include "rstream/protocol/notice.h"
 
-enum { MESSAGE_VERSION = 1, MESSAGE_SIZE = 160 };
+enum { MESSAGE_VERSION = 2, MESSAGE_SIZE = 160 };
 
 enum {
-	FEATURE_HEARS_FIRST = 1 << 0, /* reads the notices that have come before it replays */
-	FEATURE_TRUNK = 1 << 1,
-	SEEK_INSISTS = 1 << 2, /* of this stream alone: its user has asked for a link */
-	OFFER_GOVERNED = 1 << 3, /* of this stream alone: either end may leave a link that does not pay */
-	FEATURE_WISHES = 1 << 4, /* takes a table of wishes, and spare links */
-	FEATURE_MEETS = 1 << 8, /* between hosts: it has a folder to meet in, so it is set only then */
-	FEATURES = FEATURE_HEARS_FIRST | FEATURE_TRUNK | FEATURE_WISHES,
+	SEEK_INSISTS = 1 << 0, /* the stream's user has asked for a link */
+	SEEK_MEETS = 1 << 1, /* between hosts: the sender has a folder to meet in */
+	OFFER_GOVERNED = 1 << 2, /* either end may leave a link that does not pay */
 };
 
 enum { FABRIC_ADDRESS_SIZE = 64 };
@@ -66,7 +62,7 @@ struct message {
 			uint8_t trunk_shift; /* log2 of the trunk's window in an offer, of the largest on a trunk in a
 						seek; or 0 */
 			uint8_t trunk_is_up, unused;
-			uint32_t features; /* of the sender */
+			uint32_t flags;
 		};
 		struct notice notice;
 		uint8_t token[FABRIC_TOKEN_SIZE];

@@ -73,6 +73,8 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 {
 	if (message->version != MESSAGE_VERSION) {
 		discovery_blame(peer, REASON_VERSION);
+		/* Any message of ours gives the peer the same reason. */
+		upgrade_decline(peer, message, REASON_VERSION);
 		return false;
 	}
 	if (length != sizeof *message)
@@ -80,7 +82,10 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 
 	switch (message->type) {
 	case MESSAGE_MAILBOX:
-		return mailbox_take(peer, *fd);
+		if (!mailbox_take(peer, *fd))
+			return false;
+		wishes_create(peer);
+		return true;
 	case MESSAGE_DOORBELL:
 		if (!peer->mailbox || !mailbox_take_doorbell(peer, message->number, fd))
 			return false;

@@ -31,7 +31,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	struct metering *metering = &stream->metering;
 
 	metering->governed =
-		transport_is_bundled(transport) && !governing_is_waived(stream) && !(seek->features & SEEK_INSISTS);
+		transport_is_bundled(transport) && !governing_is_waived(stream) && !(seek->flags & SEEK_INSISTS);
 	metering->charged = metering->governed;
 	if (!metering->governed)
 		return REASON_NONE;
@@ -60,7 +60,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 void governing_follow(struct stream *stream, const struct message *offer)
 {
 	stream->metering.governed = false;
-	stream->metering.charged = offer->features & OFFER_GOVERNED && !governing_is_waived(stream);
+	stream->metering.charged = offer->flags & OFFER_GOVERNED && !governing_is_waived(stream);
 	stream->metering.effort = (struct effort){ 0 };
 }
 

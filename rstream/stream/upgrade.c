@@ -42,7 +42,6 @@ static struct message message_about(const struct stream *stream, const struct pe
 {
 	struct message message = { .type = type, .bytes = { 0 } };
 
-	message.features = FEATURES;
 	discovery_describe(&stream->search.discovery, peer, stream->anchor.inode, &message);
 	return message;
 }
@@ -54,7 +53,7 @@ static void ask(struct stream *stream, struct peer *peer)
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
 	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
-	seek.features |= governing_is_waived(stream) ? SEEK_INSISTS : 0;
+	seek.flags |= governing_is_waived(stream) ? SEEK_INSISTS : 0;
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
 		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);
@@ -203,13 +202,6 @@ static enum reason engage(struct stream *stream, struct peer *peer, struct link 
 	return why;
 }
 
-/* A program that has chosen the depths of its queues means an endpoint of its own. */
-static bool may_share_trunk(const struct stream *stream, const struct peer *peer)
-{
-	return peer->features & FEATURE_TRUNK &&
-	       !memcmp(&stream->policy.limits, &QUEUE_LIMITS_DEFAULT, sizeof(struct queue_limits));
-}
-
 static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, const struct message *seek)
 {
 	uint32_t wish = seek->number;
@@ -219,9 +211,9 @@ static enum reason offer_transport(struct stream *stream, struct peer *peer, uns
 				  least(largest_window(stream), link_is_window(wish) ? wish : LINK_WINDOW), &request);
 	int fd = -1;
 
-	offer.features |= stream->metering.governed ? OFFER_GOVERNED : 0;
-	request.trunks = may_share_trunk(stream, peer) ? &peer->trunks : NULL;
-	if (request.trunks && transport_is_bundled(request.transport))
+	offer.flags |= stream->metering.governed ? OFFER_GOVERNED : 0;
+	request.trunks = &peer->trunks;
+	if (transport_is_bundled(request.transport))
 		request.window = governing_window(stream, request.window, seek);
 
 	struct link *link = why ? NULL : transport_offer(&request, &offer, &fd, &why);
@@ -357,12 +349,6 @@ static struct stream *lock_seeking_stream(struct peer *peer, const struct messag
 
 void upgrade_hear(struct peer *peer, const struct message *message, int fd)
 {
-	bool is_first = !peer->features;
-
-	peer->features = message->features;
-	if (is_first)
-		wishes_create(peer);
-
 	struct stream *stream = lock_seeking_stream(peer, message);
 
 	if (!stream) {
