@@ -1,5 +1,5 @@
 AC_PREREQ([2.69])
-AC_INIT([fabsock], [0.1.0])
+AC_INIT([fabsock], [0.3.0])
 AC_CONFIG_SRCDIR([rstream/link/link.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIR([m4])

@@ -8,6 +8,9 @@
 
 enum { EXIT_USAGE = 2 };
 
+/* The commit that this was built from, or "". tools/write-commit makes it. */
+extern const char build_commit[];
+
 /* argv[0] is the part's name. Each returns the exit status. */
 int run_main(int argc, char **argv);
 int status_main(int argc, char **argv);

@@ -54,7 +54,10 @@ void fail(int status, const char *format, ...)
 
 static void print_version(void)
 {
-	puts("fabsock " PACKAGE_VERSION);
+	if (*build_commit)
+		printf("fabsock " PACKAGE_VERSION " (%s)\n", build_commit);
+	else
+		puts("fabsock " PACKAGE_VERSION);
 }
 
 int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *usage)

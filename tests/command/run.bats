@@ -8,8 +8,29 @@ load command
 		run -0 fabsock $part --help
 		assert_contains "${lines[0]}" "Usage: fabsock $part"
 		run -0 fabsock $part --version
-		[[ $output =~ ^fabsock\ [0-9.]+$ ]]
+		[[ $output =~ ^fabsock\ [0-9.]+(\ \([0-9a-f]{7,}(-dirty)?\))?$ ]]
 	done
+}
+
+@test "the commit in --version follows the source's own repository, and is rewritten only when it changes" {
+	need git
+	local git=(git -C source -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false)
+	commit_of() {
+		sh "$SOURCE/tools/write-commit" "$1" commit.c && cut -d '"' -f 2 commit.c
+	}
+	mkdir -p source/tarball
+	echo 1 >source/file
+	assert_equal "$(commit_of source)" ""
+	"${git[@]}" init -q
+	"${git[@]}" add file
+	"${git[@]}" commit -qm first
+	assert_equal "$(commit_of source)" "$("${git[@]}" rev-parse --short HEAD)"
+	touch -d @1 commit.c
+	commit_of source
+	assert_equal "$(stat -c %Y commit.c)" 1
+	echo 22 >source/file
+	assert_equal "$(commit_of source)" "$("${git[@]}" rev-parse --short HEAD)-dirty"
+	assert_equal "$(commit_of source/tarball)" ""
 }
 
 @test "wrong usage names the mistake" {

@@ -74,8 +74,8 @@ matches() {
 @test "status lists processes with their version and settings, from the file too" {
 	echo 'idle = 7' >settings
 	serve FABSOCK_CONFIG="$PWD/settings" FABSOCK_KEY_FILE='/a "b"'
-	fabsock status --processes --json "$SERVER" | jq -e --arg version "$(fabsock --version)" '.[0] |
-		"fabsock " + .version == $version and .state == "on" and .streams == 0 and
+	fabsock status --processes --json "$SERVER" | jq -e --arg version "$(fabsock --version | cut -d ' ' -f 2)" '.[0] |
+		.version == $version and .state == "on" and .streams == 0 and
 		.settings.FABSOCK_IDLE == "7" and .settings.FABSOCK_KEY_FILE == "/a \"b\""'
 	run -0 fabsock status --processes "$SERVER"
 	assert_contains "${lines[1]}" FABSOCK_IDLE=7
