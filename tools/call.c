@@ -11,7 +11,7 @@
 
 static bool is_callable(const struct process *process)
 {
-	return process->has_service && process->vintage != VINTAGE_FIRST && !process->context;
+	return process->has_service && !process->context;
 }
 
 static bool is_held(const struct process *processes, size_t count, uint64_t inode)

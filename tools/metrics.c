@@ -48,7 +48,7 @@ static void print_sample(const struct series *series, uint64_t value, const char
 
 static void print_by_path(const struct series *series, const uint64_t *values, enum path first)
 {
-	for (unsigned path = first; path < PATH_COUNT && series->process->vintage == VINTAGE_CURRENT; path++)
+	for (unsigned path = first; path < PATH_COUNT && series->process->has_facts; path++)
 		print_sample(series, values[path], LABELS("path", path_name(path)));
 }
 
@@ -68,7 +68,7 @@ static void print_handbacks(const struct series *series)
 {
 	const uint64_t *counts = series->process->facts.totals.handbacks;
 
-	for (unsigned reason = 0; reason < REASON_COUNT && series->process->vintage == VINTAGE_CURRENT; reason++)
+	for (unsigned reason = 0; reason < REASON_COUNT && series->process->has_facts; reason++)
 		if (counts[reason] || reason == REASON_CLOSED)
 			print_sample(series, counts[reason], LABELS("reason", reason_name(reason)));
 }
@@ -151,7 +151,7 @@ static void replace_file(const char *path, const struct survey *survey)
 static bool warn_of_gaps(const struct survey *survey)
 {
 	for (const struct process *each = survey->processes; each < survey->processes + survey->process_count; each++)
-		if (!each->context && each->vintage != VINTAGE_FIRST && !each->knows_kernel_bytes)
+		if (!each->context && !each->knows_kernel_bytes)
 			complain("the memory of process %d may not be read, so counters are missing; run this as root",
 				 each->pid);
 	if (survey->process_count || !survey->denied)

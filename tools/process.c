@@ -152,14 +152,14 @@ static int read_descriptors(struct process *process, int *table)
 static int read_status(struct process *process, int table, const struct span spans[MOST_SPANS])
 {
 	int error = table < 0 ? 0 : status_read_table(process, table);
-	FILE *memory = error || process->vintage == VINTAGE_FIRST ? NULL : process_open(process->pid, "mem");
+	FILE *memory = error ? NULL : process_open(process->pid, "mem");
 
 	for (size_t index = 0; memory && index < MOST_SPANS && !error && !process->knows_kernel_bytes; index++)
 		error = status_read_record(process, fileno(memory), spans[index].start, spans[index].end);
 	if (memory)
 		fclose(memory);
 	/* A child has its parent's until it has run. */
-	if (process->vintage == VINTAGE_CURRENT && process->facts.pid != inner_pid(process->pid)) {
+	if (process->has_facts && process->facts.pid != inner_pid(process->pid)) {
 		process->facts.totals = (struct status_totals){ 0 };
 		process->row_count = 0;
 	}
@@ -186,7 +186,7 @@ int process_read(struct process *process, pid_t pid, bool even_plain)
 		close(table);
 	struct rlimit locks = read_limit(pid, "Max file locks");
 
-	process->off = process->vintage != VINTAGE_FIRST && off_switch_shows_off(&locks);
+	process->off = off_switch_shows_off(&locks);
 	return error;
 }
 
@@ -207,7 +207,7 @@ const char *process_explain(int error)
 	case -ENOEXEC:
 		return "does not run under fabsock";
 	case -EPROTO:
-		return "runs a later version of fabsock; use that version's command";
+		return "runs another version of fabsock; use that version's command";
 	default:
 		return "is in a network namespace whose connections cannot be listed from here";
 	}
@@ -215,14 +215,12 @@ const char *process_explain(int error)
 
 const char *process_release(const struct process *process)
 {
-	if (process->vintage == VINTAGE_CURRENT)
-		return process->facts.release;
-	return process->vintage == VINTAGE_FIRST ? "older" : "unknown";
+	return process->has_facts ? process->facts.release : "unknown";
 }
 
 const char *process_settings(const struct process *process, char text[SETTINGS_GIVEN_SIZE])
 {
-	if (process->vintage != VINTAGE_CURRENT)
+	if (!process->has_facts)
 		return "unknown";
 	memcpy(text, process->facts.settings, SETTINGS_GIVEN_SIZE);
 	for (char *end = text; (end = strchr(end, '\n'));)

@@ -34,13 +34,14 @@ struct process {
 	size_t row_count;
 
 	enum vintage vintage;
-	struct status_facts facts; /* of a current one; its bytes include the links that are up */
+	bool has_facts; /* false if it has no table, and its memory may not be read */
+	struct status_facts facts; /* its bytes include the links that are up */
 	bool knows_kernel_bytes;
 };
 
 /*
  * Returns 0, or -ESRCH, -EACCES for another user's process, -ENOEXEC for one without the library, or -EPROTO for one
- * with a later version's formats. It is to be freed in any case, and has its name and sockets without the library too
+ * with another version's formats. It is to be freed in any case, and has its name and sockets without the library too
  * if `even_plain`.
  */
 int process_read(struct process *process, pid_t pid, bool even_plain);

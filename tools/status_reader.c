@@ -12,8 +12,6 @@
 #include "tools/tcp_table.h"
 #include "tools/text.h"
 
-/* Version 1's rows end with the transport. Its row 0 has the version, and for a sequence how many rows were used. */
-enum { FIRST_ROW_SIZE = offsetof(struct status_row, busy_since) };
 enum { MOST_TRIES = 1000, RETRY_MICROSECONDS = 200, LONGEST_DATA = 1 << 20 };
 
 static void add_row(struct process *process, struct status_row *row)
@@ -25,20 +23,6 @@ static void add_row(struct process *process, struct status_row *row)
 			*letter = '\0';
 	process->rows = resize(process->rows, process->row_count + 1, sizeof(*row));
 	memcpy(&process->rows[process->row_count++], row, sizeof(*row));
-}
-
-static void read_first_rows(struct process *process, const char *table, size_t size)
-{
-	const struct status_row *first = (const void *)table;
-	size_t count = least(first->sequence, size / FIRST_ROW_SIZE);
-
-	process->vintage = VINTAGE_FIRST;
-	for (size_t index = 1; index < count; index++) {
-		struct status_row row = { 0 };
-
-		memcpy(&row, table + index * FIRST_ROW_SIZE, FIRST_ROW_SIZE);
-		add_row(process, &row);
-	}
 }
 
 /* A process that is stopped in the middle of a change uses up the tries, for all of its rows together. */
@@ -57,6 +41,7 @@ static void copy_row(struct status_row *copy, const struct status_row *row, unsi
 static void take_facts(struct process *process, const struct status_facts *facts)
 {
 	process->vintage = VINTAGE_CURRENT;
+	process->has_facts = true;
 	memcpy(&process->facts, facts, sizeof(*facts));
 	process->facts.release[sizeof(facts->release) - 1] = '\0';
 	make_printable(process->facts.release);
@@ -98,13 +83,11 @@ int status_read_table(struct process *process, int fd)
 		return 0;
 	uint64_t version = ((const struct status_header *)table)->version;
 
-	if (version == 1)
-		read_first_rows(process, table, size);
-	else if (version == STATUS_VERSION)
+	if (version == STATUS_VERSION)
 		read_rows(process, table, size);
 	munmap(table, size);
 	qsort(process->rows, process->row_count, sizeof(*process->rows), compare_inodes);
-	return version > STATUS_VERSION ? -EPROTO : 0;
+	return version && version != STATUS_VERSION ? -EPROTO : 0;
 }
 
 static int take_record(struct process *process, const char *bytes, size_t length)
@@ -114,7 +97,7 @@ static int take_record(struct process *process, const char *bytes, size_t length
 	memcpy(&record, bytes, least(length, sizeof(record)));
 	if (record.version != STATUS_VERSION)
 		return record.version ? -EPROTO : 0;
-	if (process->vintage != VINTAGE_CURRENT)
+	if (!process->has_facts)
 		take_facts(process, &record.facts);
 	for (unsigned shard = 0; shard < STATUS_SHARDS; shard++)
 		process->facts.totals.bytes[PATH_KERNEL] += record.kernel[shard].bytes;
@@ -130,8 +113,6 @@ int status_read_record(struct process *process, int memory, uint64_t start, uint
 	char *found = length > 0 ? memmem(data, length, STATUS_MAGIC, magic_size) : NULL;
 	int error = found ? take_record(process, found, data + length - found) : 0;
 
-	if (length > 0 && !found && process->vintage == VINTAGE_UNKNOWN)
-		process->vintage = VINTAGE_FIRST;
 	free(data);
 	return error;
 }

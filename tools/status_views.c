@@ -212,7 +212,7 @@ static void print_settings_json(const struct process *process)
 {
 	char text[SETTINGS_GIVEN_SIZE], *rest = memcpy(text, process->facts.settings, sizeof(text));
 
-	if (process->vintage != VINTAGE_CURRENT || process->facts.refused) {
+	if (!process->has_facts || process->facts.refused) {
 		printf("null");
 		return;
 	}

@@ -83,8 +83,6 @@ static void switch_process(struct order *order, pid_t pid, bool named)
 		refuse(order, pid, "has a hard limit of 0 on file locks, which leaves no room for the switch");
 	else if (error && (named || (error != -ESRCH && state != -ENOEXEC)))
 		refuse(order, pid, process_explain(error));
-	else if (order->off && process.vintage == VINTAGE_FIRST)
-		refuse(order, pid, "runs an older fabsock, which has no switch; restart it without LD_PRELOAD");
 	else if (!error && order->off && state == -EACCES)
 		complain("process %d is off, but only root can hurry its streams; they follow within ten seconds", pid);
 	pid_list_add(error ? &order->refused : &order->switched, pid);

@@ -16,7 +16,7 @@
 #include "rstream/protocol/link_view.h"
 #include "rstream/protocol/notice.h"
 
-/* The most that a link on a fabric may use; its provider may allow less. */
+/* The most that an endpoint on a fabric may use; its provider may allow less. */
 struct queue_limits {
 	uint16_t sends, receives, inline_size;
 };
@@ -28,7 +28,7 @@ enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
 
 /* How a link tells of bytes, room or failure that a progress call has found. It must stay valid memory for good. */
 struct link_owner {
-	struct lock *lock; /* what the owner holds in calls on its link; NULL if it has none */
+	struct lock *lock; /* what the owner holds in calls on its link; NULL for a trunk's carrier */
 	void (*changed)(
 		struct link_owner *owner); /* with that lock, which it releases; the link may be closed by then */
 	struct link *on_trunk; /* the trunk's, under that lock */
@@ -39,8 +39,8 @@ struct link_request {
 	const struct tuple *anchor; /* the link uses its local address, and reaches only its peer's */
 	uint32_t window;
 	struct link_owner *owner;
-	const struct queue_limits *limits; /* NULL for the default */
-	struct trunk_set *trunks; /* NULL if the link must have an endpoint of its own */
+	const struct queue_limits *limits; /* for a trunk that this link opens; NULL for the default */
+	struct trunk_set *trunks; /* of the peer; a trunk's carrier needs none */
 };
 
 /* Among a link's doorbells, bit N is doorbell N of the peer's waiters, and this one stands for its futex. */

@@ -86,8 +86,6 @@ static struct link *count(struct link *link)
 
 struct link *transport_offer(const struct link_request *request, struct message *offer, int *fd, enum reason *why)
 {
-	struct fabric_invitation invitation = { 0 };
-
 	*fd = -1;
 	offer->number = request->window;
 	offer->transport = transport_code(request->transport);
@@ -97,26 +95,16 @@ struct link *transport_offer(const struct link_request *request, struct message 
 		*fd = shared_create("fabsock-rings", shm_size(request->window));
 		return count(map_shm(*fd, request->window, 0, why));
 	}
-	if (request->trunks)
-		return count(trunk_offer(request, offer, why));
-
-	struct link *link = fabric_listen(request, &invitation, why);
-
-	offer->invitation = invitation;
-	return count(link);
+	return count(trunk_offer(request, offer, why));
 }
 
 struct link *transport_accept(const struct link_request *request, const struct message *offer, int fd, enum reason *why)
 {
-	struct fabric_invitation invitation = offer->invitation;
-
 	if (!has_memory_for(request, why))
 		return NULL;
 	if (request->transport->path == PATH_SHM)
 		return count(map_shm(fd, request->window, 1, why));
-	if (offer->trunk_shift && request->trunks)
-		return count(trunk_accept(request, offer, why));
-	return count(fabric_connect(request, &invitation, why));
+	return count(trunk_accept(request, offer, why));
 }
 
 void transport_close(struct link *link)

@@ -111,14 +111,6 @@ while True:
 	"${CONFINE[@]}" netlink "$FABSOCK" status --json "$STARTED" | jq -e 'map(.path) == ["shm"]'
 }
 
-@test "status reads the table of version 1" {
-	serve
-	hold 'import provoke; exchange(sock, 1); provoke.keep_first_table(sock)'
-	fabsock status --json "$STARTED" | jq -e 'map([.path, .reason, .fast_bytes, .age]) == [["rxd", "none", 12, null]]'
-	run -1 fabsock off "$STARTED"
-	assert_contains "$output" "runs an older fabsock"
-}
-
 # finds PID TEXT: doctor comes to see a problem with the process, and says that.
 finds() {
 	local report

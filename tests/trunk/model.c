@@ -59,7 +59,8 @@ void model_begin(void)
 
 static struct link_request request_of(struct end *end, uint32_t window)
 {
-	return (struct link_request){ &transport, &end->party->anchor, window, &end->owner, NULL, &end->party->trunks };
+	return (struct link_request){ &transport,  &end->party->anchor, window,
+				      &end->owner, end->limits,		&end->party->trunks };
 }
 
 /* The two ends have different slots, and each epoch has bytes of its own. */

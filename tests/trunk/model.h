@@ -19,6 +19,7 @@ struct end {
 	struct party *party;
 	struct end *other;
 	struct link *link;
+	const struct queue_limits *limits;
 	struct link_view woken; /* the link as its owner was last told of it */
 	uint64_t handle, salt, written, consumed;
 	bool addressed, ready, leaving, awaited; /* the last: a message to it is on its way */

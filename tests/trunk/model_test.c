@@ -175,6 +175,24 @@ static void the_tag_of_another_peers_stream_reaches_nothing(void **state)
 	assert_int_equal(far->ends[0].link->received, 0);
 }
 
+static void the_first_stream_sizes_the_queues_at_each_end(void **state)
+{
+	static const struct queue_limits offerers = { 8, 16, 0 }, takers = { 32, 8, 64 }, later = { 9, 9, 9 };
+
+	(void)state;
+	model_begin();
+	near->ends[0].limits = &offerers;
+	far->ends[0].limits = &takers;
+	near->ends[1].limits = far->ends[1].limits = &later;
+	model_offer(&near->ends[0], LINK_WINDOW);
+	model_offer(&near->ends[1], LINK_WINDOW);
+	model_rest();
+	assert_int_equal(far->ends[1].woken.state, LINK_UP);
+	assert_int_equal(wire_count_carriers(), 2);
+	assert_ptr_equal(wire_limits(&near->anchor), &offerers);
+	assert_ptr_equal(wire_limits(&far->anchor), &takers);
+}
+
 static void a_trunk_outlives_a_first_stream_that_leaves_early(void **state)
 {
 	(void)state;
@@ -269,6 +287,7 @@ int main(void)
 		WITH_STREAMS(a_frame_beyond_the_window_ends_the_trunk),
 		WITH_STREAMS(credit_for_unwritten_bytes_ends_the_trunk),
 		WITH_STREAMS(the_tag_of_another_peers_stream_reaches_nothing),
+		cmocka_unit_test_teardown(the_first_stream_sizes_the_queues_at_each_end, finish),
 		cmocka_unit_test_teardown(a_trunk_outlives_a_first_stream_that_leaves_early, finish),
 		cmocka_unit_test_teardown(a_trunk_that_the_peer_has_dropped_is_offered_only_once, finish),
 		cmocka_unit_test(random_runs_keep_every_promise),

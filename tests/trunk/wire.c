@@ -15,6 +15,7 @@ struct carrier {
 	struct window window;
 	struct link_owner *owner;
 	const struct tuple *end;
+	const struct queue_limits *limits;
 	struct carrier *next, *peer;
 	uint8_t token[FABRIC_TOKEN_SIZE];
 	enum link_state state;
@@ -112,6 +113,7 @@ static struct carrier *open_carrier(const struct link_request *request, const st
 	memcpy(self->token, invitation->token, sizeof self->token);
 	self->owner = request->owner;
 	self->end = request->anchor;
+	self->limits = request->limits;
 	self->next = carriers;
 	return carriers = self;
 }
@@ -206,6 +208,15 @@ bool wire_forge(const struct tuple *end, size_t skip, const void *bytes, size_t 
 		return true;
 	}
 	return false;
+}
+
+const struct queue_limits *wire_limits(const struct tuple *end)
+{
+	const struct carrier *self = carriers;
+
+	while (self && self->end != end)
+		self = self->next;
+	return self ? self->limits : NULL;
 }
 
 unsigned wire_count_carriers(void)

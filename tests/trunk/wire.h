@@ -13,6 +13,8 @@ void wire_cut(const struct tuple *end, bool silent);
 /* Overwrites what this end is to parse next, from `skip` bytes on. False unless the peer has sent that much. */
 bool wire_forge(const struct tuple *end, size_t skip, const void *bytes, size_t length);
 unsigned wire_count_carriers(void);
+/* What this end's newest carrier was opened with. */
+const struct queue_limits *wire_limits(const struct tuple *end);
 
 /* False if no job was posted, or no timer set. */
 bool wire_run_jobs(void);

@@ -14,7 +14,7 @@
 #include "rstream/link/fabric/endpoint.h"
 #include "rstream/link/fabric/opener.h"
 
-enum { OWNER_BATCH = 64, EVENT_BATCH = 64, PIECE = 128 << 10 };
+enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
 
 _Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries the invitation's token");
 
@@ -86,7 +86,6 @@ static void refresh_state(struct link *link)
 	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
 	enum link_state state = load_acquire(&endpoint->state);
 
-	/* The stream may itself have found the link corrupt. */
 	if (likely(state <= link->state))
 		return;
 	link->state = state;
@@ -146,7 +145,6 @@ static void close_link(struct link *link)
 }
 
 static const struct link_ops operations = {
-	.piece = PIECE,
 	.publish = publish,
 	.release = release,
 	.refresh_tx = refresh_tx,
@@ -405,11 +403,8 @@ bool fabric_progress(bool connections)
 		size_t count = take_owners(owners);
 
 		leave_fabric();
-		for (size_t i = 0; i < count; i++) {
-			if (owners[i]->lock)
-				lock(owners[i]->lock);
+		for (size_t i = 0; i < count; i++)
 			owners[i]->changed(owners[i]);
-		}
 		happened |= count > 0;
 		if (count < OWNER_BATCH)
 			return happened;

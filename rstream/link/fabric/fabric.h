@@ -1,6 +1,6 @@
 /*
- * Links over libfabric FI_EP_MSG endpoints. One lock inside guards all of libfabric; it is taken after a stream's.
- * Every caller is inside the guard (rstream/base/guard.h).
+ * The carriers of trunks: links over libfabric FI_EP_MSG endpoints. One lock inside guards all of libfabric; it is
+ * taken after a stream's. Every caller is inside the guard (rstream/base/guard.h).
  */
 #pragma once
 

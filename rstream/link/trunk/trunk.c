@@ -199,7 +199,7 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 	*why = REASON_MEMORY;
 	if (trunk && budget_take(2UL << shift)) {
 		struct link_request request = { stream->transport, stream->anchor, 1U << shift,
-						&trunk->owner,	   NULL,	   NULL };
+						&trunk->owner,	   stream->limits, NULL };
 
 		carrier = follow ? fabric_connect(&request, follow, why) : fabric_listen(&request, &invitation, why);
 		if (!carrier)
