@@ -77,7 +77,7 @@ static bool check_library(const struct process *process)
 		return false;
 	}
 	say(OK, "library", "%s, version %s", process->library, process_release(process));
-	if (process->vintage == VINTAGE_FIRST || strstr(process->library, " (deleted)")) {
+	if (strstr(process->library, " (deleted)")) {
 		say(NOTE, "library", "it is not the one that is installed now");
 		mend("restart the process");
 	}
@@ -95,7 +95,7 @@ static void check_settings(const struct process *process)
 		say(PROBLEM, "settings", "FABSOCK_TRANSPORT=kernel turns acceleration off");
 		mend("remove that setting, and restart it");
 	} else {
-		say(process->vintage == VINTAGE_CURRENT ? OK : NOTE, "settings", "%s", process_settings(process, text));
+		say(process->has_facts ? OK : NOTE, "settings", "%s", process_settings(process, text));
 	}
 	if (process->off) {
 		say(PROBLEM, "switch", "it, or a process that started it, was switched off");
