@@ -1,7 +1,6 @@
 """Things that a program can do to its connection or to itself, each of which keeps a stream on kernel TCP."""
 
 import ctypes
-import fcntl
 import os
 import resource
 import select
@@ -97,12 +96,3 @@ def answer_as_a_later_version(sock):
     door.bind("\0fabsock/" + "".join(ends))
     door.listen()
     threading.Thread(target=answer, daemon=True).start()
-
-
-def keep_first_table(sock):
-    """A status table as the first release wrote it, with the stream on rxd."""
-    kept.append(table := os.memfd_create("fabsock-status", os.MFD_ALLOW_SEALING))
-    rows = [(1, 0, 0, 0, 2, 0), (os.fstat(sock.fileno()).st_ino, 5, 7, 0, 0, 4)]
-    os.write(table, b"".join(struct.pack("QQQIIB31x", *row) for row in rows))
-    os.ftruncate(table, 64 << 16)
-    fcntl.fcntl(table, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
