@@ -18,11 +18,16 @@
 
 /* The kernel's tcp_info, as far as the counters that glibc's lacks. */
 struct counters {
-	uint8_t state, congestion, retransmits, probes, backoff, unused[39];
-	uint32_t last_data_sent, unused_words[18];
+	uint8_t state, congestion, retransmits, probes, backoff, unused[19];
+	uint32_t packets_out, unused_counts[4];
+	uint32_t last_data_sent, last_ack_sent, last_data_received, last_ack_received, path_mtu, threshold, round_trip;
+	uint32_t unused_words[12];
 	uint64_t acked, received;
 	uint32_t segments[2], not_sent, shortest_round_trip;
 };
+
+_Static_assert(offsetof(struct counters, last_data_sent) == 44 && offsetof(struct counters, acked) == 120,
+	       "as in tcp_info");
 
 static int option(int fd, int level, int name, int otherwise)
 {
@@ -89,6 +94,14 @@ int anchor_state(int fd)
 	return counters(fd).state;
 }
 
+bool anchor_lacks_counters(int fd)
+{
+	struct counters now = { 0 };
+
+	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &(socklen_t){ sizeof now });
+	return now.state != TCP_CLOSE && now.state != TCP_SYN_SENT && !now.segments[0] && !now.segments[1];
+}
+
 bool anchor_has_rare_option(int fd)
 {
 	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) ||
@@ -137,6 +150,9 @@ uint64_t anchor_unread(int fd)
 static bool sample(int fd, unsigned long which, struct counters *now, uint64_t *queued)
 {
 	*now = counters(fd);
+	*queued = 0;
+	if (which == SIOCOUTQ && !now->packets_out && !now->not_sent)
+		return now->state == TCP_ESTABLISHED;
 	for (int tries = 0; tries < 8 && now->state == TCP_ESTABLISHED; tries++) {
 		struct counters before = *now;
 
@@ -286,18 +302,57 @@ void anchor_unfence(int fd, const int saved[2])
 	set_option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, saved[1]);
 }
 
-void anchor_begin_probe(int fd, struct keepalive *saved)
+struct anchor_contact anchor_contact(int fd)
 {
-	*saved =
-		(struct keepalive){ option(fd, SOL_SOCKET, SO_KEEPALIVE, 0), option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0) };
-	anchor_end_probe(fd, &(struct keepalive){ .on = true, .idle = 1 });
+	struct counters now = counters(fd);
+
+	return (struct anchor_contact){ .silence = least(now.last_data_received, now.last_ack_received) * MILLISECOND,
+					.round_trip = now.round_trip * MICROSECOND,
+					.unanswered = now.probes && now.state != TCP_CLOSE,
+					.is_sending = now.packets_out || now.not_sent || now.state != TCP_ESTABLISHED };
 }
 
-/* Setting the idle time last restarts the timer from the last packet that came. */
-void anchor_end_probe(int fd, const struct keepalive *saved)
+struct keepalive anchor_keepalive(int fd)
 {
-	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, saved->on);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, saved->idle);
+	struct keepalive keepalive = { .on = option(fd, SOL_SOCKET, SO_KEEPALIVE, 0),
+				       .idle = option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0),
+				       .interval = option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 0) };
+
+	if (keepalive.on) {
+		keepalive.count = option(fd, IPPROTO_TCP, TCP_KEEPCNT, 0);
+		keepalive.user_timeout = option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+	}
+	return keepalive;
+}
+
+static void set_limits(int fd, int count, int user_timeout)
+{
+	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, count);
+	set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, user_timeout);
+}
+
+/* Setting the idle time restarts the timer from the last packet that came. */
+static void set_timer(int fd, int on, int idle, int interval)
+{
+	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, on);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+}
+
+void anchor_set_keepalive(int fd, const struct keepalive *keepalive)
+{
+	set_timer(fd, keepalive->on, keepalive->idle, keepalive->interval);
+	if (keepalive->on)
+		set_limits(fd, keepalive->count, keepalive->user_timeout);
+}
+
+void anchor_probe(int fd, const struct keepalive *own, bool again)
+{
+	enum { LONGEST_INTERVAL = 32767, MOST_PROBES = 127 };
+
+	if (again && own->on)
+		set_limits(fd, MOST_PROBES, 0);
+	set_timer(fd, true, 1, LONGEST_INTERVAL);
 }
 
 bool anchor_tells_unread(int fd)

@@ -15,7 +15,13 @@
 #define ANCHOR_EVENTS (EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET)
 
 struct keepalive {
-	int on, idle;
+	int on, idle, interval, count, user_timeout;
+};
+
+struct anchor_contact {
+	uint64_t silence, round_trip; /* since its last packet came; in nanoseconds */
+	bool unanswered; /* a keep-alive probe */
+	bool is_sending; /* so the kernel sends no such probe */
 };
 
 struct anchor_measures {
@@ -29,6 +35,8 @@ uint64_t anchor_inode(int fd);
 bool anchor_identify(int fd, struct tuple *tuple);
 /* TCP_ESTABLISHED and the like; TCP_CLOSE on an error. */
 int anchor_state(int fd);
+/* Whether the kernel shows the connection with no count of its packets, as gVisor does. */
+bool anchor_lacks_counters(int fd);
 /* Whether it has an option, perhaps from its listener, that a link cannot honour. */
 bool anchor_has_rare_option(int fd);
 /* In nanoseconds; 0 for none. */
@@ -70,9 +78,15 @@ struct linger anchor_set_linger(int fd, struct linger linger);
 /* Has the kernel drop all that comes for the anchor, which the peer will send again. */
 bool anchor_fence(int fd, int saved[2]);
 void anchor_unfence(int fd, const int saved[2]);
-/* Has the kernel send a keep-alive probe within a few milliseconds, unless the options are put back before. */
-void anchor_begin_probe(int fd, struct keepalive *saved);
-void anchor_end_probe(int fd, const struct keepalive *saved);
+struct anchor_contact anchor_contact(int fd);
+/* The last two fields are read only where keep-alive is on. */
+struct keepalive anchor_keepalive(int fd);
+void anchor_set_keepalive(int fd, const struct keepalive *keepalive);
+/*
+ * Has the kernel send one keep-alive probe within a few milliseconds, unless `own` is put back before. It cannot end
+ * the connection; for that, `again` must say whether an earlier one is unanswered.
+ */
+void anchor_probe(int fd, const struct keepalive *own, bool again);
 /* Sends a delayed acknowledgement now: no reply will carry it once the stream is on a link. */
 void anchor_acknowledge(int fd);
 /* Drops an SO_LINGER that would make the service thread wait in close. */

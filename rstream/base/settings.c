@@ -294,6 +294,7 @@ static bool apply(const struct setting *setting, const char *value, bool in_file
 	note_given(setting, value);
 	settings.log |= setting->path == settings.log_file;
 	settings.transport_named |= setting->read == read_transports;
+	settings.idle_named |= setting->number == &settings.idle;
 	settings.upgrade_after_named |= setting->number == &settings.upgrade_after;
 	return true;
 }

@@ -32,7 +32,7 @@ struct settings {
 	struct transport transports[MAX_TRANSPORTS]; /* FABSOCK_TRANSPORT */
 	unsigned transport_count; /* 0 for FABSOCK_TRANSPORT=kernel */
 	uint32_t upgrade_after; /* FABSOCK_UPGRADE_AFTER, in calls; 128 */
-	bool transport_named, upgrade_after_named; /* the user set these two, and so gets what they say */
+	bool transport_named, upgrade_after_named, idle_named; /* the user set these, and so gets what they say */
 	uint32_t upgrade_wait; /* FABSOCK_UPGRADE_WAIT, in milliseconds; 0 */
 	uint32_t spin; /* FABSOCK_SPIN, the longest spin before a sleep, in microseconds; 50 */
 	uint32_t idle; /* FABSOCK_IDLE, seconds without traffic before a stream gives up its link; 30 */

@@ -244,6 +244,14 @@ static void take_timeout(struct epoch *epoch, const struct link_view *link)
 		move_rx(epoch, link_is_next ? RX_SALVAGING : RX_DONE);
 }
 
+/* They were the next bytes, unless they repeat some that the program has had from the link. */
+static void take_unseen_read(struct epoch *epoch, uint64_t count, const struct link_view *link)
+{
+	if (epoch_overlap(epoch, link))
+		doom(epoch, FATE_RESETTING);
+	epoch->anchor_read += count;
+}
+
 static void take_close(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
 {
 	leave(epoch, REASON_CLOSED, URGENCY_FORCED);
@@ -387,6 +395,12 @@ static void take_event(struct epoch *epoch, const struct epoch_event *event, con
 		break;
 	case EVENT_ANCHOR_READ:
 		epoch->anchor_read += event->count;
+		break;
+	case EVENT_READ_UNSEEN:
+		take_unseen_read(epoch, event->count, link);
+		break;
+	case EVENT_WRITTEN_UNSEEN:
+		doom(epoch, FATE_RESETTING);
 		break;
 	case EVENT_ANCHOR_ERROR:
 		epoch->error = epoch->error ?: (int)event->count;
@@ -818,7 +832,8 @@ enum reason epoch_peers_reason(unsigned reason)
 	bool mutual = epoch_blames_transport(reason) || reason == REASON_NO_TRANSPORT || reason == REASON_SLOW_READER ||
 		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
 		      reason == REASON_VERSION || reason == REASON_BULK || reason == REASON_FAR ||
-		      reason == REASON_SPARSE || reason == REASON_UNBATCHED || reason == REASON_UPGRADING;
+		      reason == REASON_SPARSE || reason == REASON_UNBATCHED || reason == REASON_UPGRADING ||
+		      reason == REASON_UNREAD || reason == REASON_CUT || reason == REASON_COUNTERS;
 
 	if (reason == REASON_SWITCHED_OFF)
 		return REASON_PEER_OFF;

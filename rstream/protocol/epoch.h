@@ -99,6 +99,8 @@ enum epoch_event_kind {
 	EVENT_PEER_GONE, /* reason: it will say no more */
 	/* From the anchor. */
 	EVENT_ANCHOR_READ, /* count: by the program, or discarded */
+	EVENT_READ_UNSEEN, /* count: by a call that passed the library by */
+	EVENT_WRITTEN_UNSEEN, /* the same, while the link had taken over */
 	EVENT_ANCHOR_ERROR, /* count: an errno that a call of ours consumed */
 	EVENT_ANCHOR_TIMED_OUT, /* the kernel gave the connection up; it holds no byte, and has the error itself */
 	/* From the program. */

@@ -20,5 +20,4 @@ struct notice {
 	uint32_t flags;
 	uint32_t reason; /* why this end began to hand back */
 	uint64_t start, consumed, from, to;
-	uint64_t written; /* so far, to show a stalled fabric; this one grows */
 };

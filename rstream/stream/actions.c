@@ -134,8 +134,12 @@ static bool count_read(struct stream *stream, const struct link_view *view, stru
 {
 	(void)view;
 	result->kind = EVENT_READ_COUNTED;
-	return !CALLS_IN_KERNEL(stream->kernel_calls, RX) && !stream_owner.waits_on_anchor(stream) &&
-	       anchor_count_read(stream->anchor.fd, &result->count);
+	if (CALLS_IN_KERNEL(stream->kernel_calls, RX) || stream_owner.waits_on_anchor(stream) ||
+	    !anchor_count_read(stream->anchor.fd, &result->count))
+		return false;
+	if (!audit_start(stream, RX, result->count))
+		result->kind = EVENT_LOOK;
+	return true;
 }
 
 /* A start that holds stops the writer until the reader reads. A burst is spared that: its queue soon drains. */
@@ -172,6 +176,8 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	if (CALLS_IN_KERNEL(stream->kernel_calls, TX) ||
 	    !anchor_count_written(stream->anchor.fd, stream->anchor.connector, &result->count, &queued))
 		return false;
+	if (!audit_start(stream, TX, result->count))
+		return true;
 	result->kind = EVENT_WRITTEN_COUNTED;
 	result->flag = queued > MOST_QUEUED_AT_START;
 	if (result->flag && may_wait_for_shorter_queue(stream, result->count))
@@ -213,6 +219,8 @@ static bool claim_replay(struct stream *stream, const struct link_view *view, st
 	(void)view;
 	if (stream->epoch.replayed != stream->epoch.replay_end && !still_has_anchor(stream))
 		result->kind = EVENT_REPLAY_FAILED;
+	else if (!audit_writes(stream))
+		result->kind = EVENT_WRITTEN_UNSEEN;
 	else
 		*result = (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = link_claim(stream->link, TX) };
 	return true;
@@ -235,6 +243,7 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 	if (sent == -EAGAIN || stream->attachment.replay_refused)
 		return false;
 	stream_save_error(stream, sent);
+	audit_count(&stream->audit, TX, sent > 0 ? sent : 0);
 	/* A killed reader's kernel sent a FIN, where with these bytes unread it would have sent a reset. */
 	if (sent > 0 && epoch->reason == REASON_PEER_DIED && anchor_poll(stream->anchor.fd) & POLLERR)
 		stream_save_error(stream, -ECONNRESET);
@@ -248,6 +257,7 @@ static bool discard(struct stream *stream, const struct link_view *view, struct 
 	long taken = anchor_discard(stream->anchor.fd, overlap);
 
 	stream_save_error(stream, taken);
+	audit_count(&stream->audit, RX, taken > 0 ? taken : 0);
 	/* An anchor that has ended repeats nothing more. */
 	*result = (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken > 0 ? (uint64_t)taken : overlap };
 	return taken != -EAGAIN;
@@ -403,7 +413,8 @@ static void end(struct stream *stream)
 
 	if (stream->enrolled && !stream->unwatched)
 		loop_unwatch(stream->anchor.fd);
-	timers_end_probe(stream);
+	stream->unread.wanted = false;
+	lease_end_probe(stream);
 	governing_conclude(stream, reason);
 	leave_peer(stream);
 	leave_link(stream);
@@ -474,6 +485,7 @@ void stream_step(struct stream *stream)
 	/* In this order, no byte is seen on the link before the notice that says where it belongs. */
 	stream->link->ops->refresh_rx(stream->link);
 	fetch_notice(stream);
+	audit_reads(stream);
 
 	unsigned due = apply(stream, &(struct epoch_event){ .kind = EVENT_LOOK }), passed_over = 0;
 
@@ -555,6 +567,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	stream->timers = (struct stream_timers){ .began = clock_now() };
 	stream->timers.active_at = stream->timers.began;
 	stream->link = link;
+	stream->used_at[TX] |= 1;
 	stream->phase = PHASE_ENGAGED;
 	/* Before the options are read: a call that changes one afterwards sees the flag. */
 	stream->kernel_calls |= CALLS_ENGAGED;

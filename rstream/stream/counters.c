@@ -56,6 +56,8 @@ void counters_note_use(struct stream *stream, enum direction direction)
 		used = true;
 	stream->used_at[direction] = now;
 	governing_review(stream);
+	if (direction == TX && stream->link && stream->link->tail)
+		unread_note(stream);
 	if (direction == TX && stream->timers.dormant) {
 		stream->timers.dormant = false;
 		stream_post(stream);

@@ -19,15 +19,51 @@ static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
 /* How long a stream goes unwatched: the longest that a missed wake-up can last. One that is steady misses few. */
 static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_UNWATCHED = 10 * MILLISECOND;
 
+static const uint64_t UNREAD_LOOK_EVERY = 100 * MILLISECOND;
+
 static struct stream *streams;
 static struct stream *_Atomic queue;
-static _Atomic bool sweeping, queued_lately;
+static _Atomic bool sweeping, queued_lately, looking_for_unread;
 static int relatives_fd = -1;
 static uint64_t on_until; /* the switch needs no further look before */
 static _Atomic uint32_t settled; /* a futex */
 
+/* It clears the flag and then looks at the streams; a thread that wants a look does the reverse. */
+static void on_unread_timer(struct timer *timer)
+{
+	uint64_t now = clock_now();
+	bool again = false;
+
+	looking_for_unread = false;
+	for (struct stream *stream = streams; stream; stream = stream->next)
+		again |= unread_look(stream, now);
+	if (again) {
+		looking_for_unread = true;
+		loop_schedule(timer, now + UNREAD_LOOK_EVERY);
+	}
+}
+
+static struct timer unread_timer = { .fire = on_unread_timer };
+
+static void start_looking_for_unread(struct job *job)
+{
+	(void)job;
+	if (!unread_timer.slot)
+		loop_schedule(&unread_timer, clock_now() + UNREAD_LOOK_EVERY);
+}
+
+static struct job unread_job = { .run = start_looking_for_unread };
+
+static void look_for_unread(void)
+{
+	if (!looking_for_unread && !atomic_exchange(&looking_for_unread, true))
+		loop_post(&unread_job);
+}
+
 static void list(struct stream *stream)
 {
+	if (stream->unread.wanted)
+		look_for_unread();
 	stream->next = streams;
 	stream->back = &streams;
 	if (stream->next)
@@ -49,13 +85,14 @@ static void withdraw(struct stream *stream)
 
 static bool needs_service(const struct stream *stream)
 {
-	return stream->phase == PHASE_SEEKING ||
+	return stream->phase == PHASE_SEEKING || stream->lease.step != LEASE_RESTING || stream->lease.must_clear ||
 	       (stream_is_engaged(stream) &&
 		(stream->attachment.peer || !service_is_stopping() || !epoch_is_settled(&stream->epoch)));
 }
 
 static void stop_stream(struct stream *stream)
 {
+	lease_drop(stream);
 	stream_hand_back(stream, service_stop_reason(), URGENCY_QUIET);
 	if (service_is_abandoning() && needs_service(stream))
 		stream_stop_waiting(stream,
@@ -100,10 +137,13 @@ static void attend(struct stream *stream)
 		stop_stream(stream);
 	if (is_switched_off(now))
 		stream_hand_back(stream, REASON_SWITCHED_OFF, URGENCY_GENTLE);
+
+	uint64_t lease_due = lease_attend(stream, now);
+
 	if (stream_is_engaged(stream))
 		due = timers_attend(stream, now);
 	if (stream_is_engaged(stream)) {
-		uint64_t answer_due = shortcut_attend(stream, now);
+		uint64_t answer_due = least(shortcut_attend(stream, now), lease_due);
 
 		stream->timers.calm_until = least(stream->timers.calm_until, answer_due);
 		due = least(due, answer_due);
@@ -112,6 +152,7 @@ static void attend(struct stream *stream)
 		due = upgrade_attend(stream, now);
 	if (stream->phase != PHASE_SEEKING)
 		upgrade_end_search(stream);
+	due = least(due, lease_due);
 	/* A posted job still points here, and will come by again. */
 	if (!needs_service(stream) && !stream->job.posted && !stream->queued) {
 		withdraw(stream);
@@ -159,6 +200,8 @@ static void on_link_change(struct link_owner *owner)
 		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_LINK ||
 		    stream->route[TX] != ROUTE_LINK)
 			stream_step(stream);
+		if (stream->link && link_unread(stream->link))
+			unread_note(stream);
 		ready_note_news(stream);
 		stream_wake(stream);
 	}
@@ -345,7 +388,7 @@ static bool listen_to_relatives(void)
 static void on_close(void)
 {
 	hidden_close(&relatives_fd);
-	sweeping = false;
+	sweeping = looking_for_unread = false;
 	counters_forget();
 }
 
@@ -356,6 +399,7 @@ void enrolment_start(const struct stream_owner *owner)
 	client.wanted = owner->service_wanted;
 	client.ended = owner->service_ended;
 	stream_owner = *owner;
+	unread_wake = look_for_unread;
 	service_client = &client;
 	peer_handlers = &dispatch_handlers;
 }
@@ -365,7 +409,8 @@ void enrolment_forget(void)
 	streams = NULL;
 	queue = NULL;
 	sweeping = sweep_job.posted = false;
-	sweep_timer.slot = NULL;
+	looking_for_unread = unread_job.posted = false;
+	sweep_timer.slot = unread_timer.slot = NULL;
 	shortcut_forget();
 	relatives_fd = -1;
 	settling.posted = false;

@@ -165,6 +165,7 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 		return sent == -ECONNRESET || sent == -ETIMEDOUT ? sent : 0;
 	read_back(stream, &before, sent);
 	advance(transfer, sent);
+	audit_count(&stream->audit, TX, sent);
 	stream_warm(stream, sent);
 	return sent;
 }

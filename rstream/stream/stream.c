@@ -38,6 +38,7 @@ void stream_init(struct stream *stream, int fd, bool connector)
 	stream->policy.reason = REASON_NOT_BUSY;
 	stream->row = &status_table_nowhere;
 	stream->used_at[RX] = stream->used_at[TX] = 1;
+	stream->link_calls = stream->reads_in_a_row = stream->close_behind = 0;
 	stream->policy.limits = QUEUE_LIMITS_DEFAULT;
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, settings.upgrade_after);
@@ -154,7 +155,7 @@ static bool is_passing(enum reason reason)
 	return reason == REASON_CLOSED || reason == REASON_IDLE || reason == REASON_SLOW_READER ||
 	       reason == REASON_PEER_DIED || reason == REASON_PEER_LEFT || reason == REASON_PRIVILEGES ||
 	       reason == REASON_LINK_FAILED || reason == REASON_REQUESTED || reason == REASON_UPGRADING ||
-	       is_operators_will(reason);
+	       reason == REASON_UNREAD || reason == REASON_CUT || is_operators_will(reason);
 }
 
 static void enforce_require(struct stream *stream, enum reason reason)
@@ -204,7 +205,7 @@ bool stream_may_upgrade(struct stream *stream)
 	    anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
-	enum reason obstacle = stream->policy.pin ?: share_obstacle(&stream->share, stream->anchor.fd);
+	enum reason obstacle = stream->policy.pin ?: audit_kernel(stream) ?: share_obstacle(&stream->share, stream->anchor.fd);
 
 	if (!obstacle && off_switch_is_off())
 		obstacle = REASON_SWITCHED_OFF;
@@ -225,8 +226,8 @@ static bool may_seek(struct stream *stream)
 /* After a slow reader the ends become busy at different times, and one that waited would keep the other idle. */
 static bool is_worth_awaiting(const struct stream *stream)
 {
-	bool out_of_step = stream->policy.reason == REASON_SLOW_READER || stream->policy.reason == REASON_NO_PEER ||
-			   stream->policy.reason == REASON_PEER_OFF;
+	bool out_of_step = stream->policy.reason == REASON_SLOW_READER || stream->policy.reason == REASON_UNREAD ||
+			   stream->policy.reason == REASON_NO_PEER || stream->policy.reason == REASON_PEER_OFF;
 
 	return settings.upgrade_wait && (stream->policy.best_path == PATH_KERNEL || !out_of_step);
 }
@@ -302,6 +303,8 @@ void stream_leave_kernel(struct stream *stream, enum direction direction, uint64
 {
 	uint64_t kernel_calls = load_relaxed(&stream->kernel_calls);
 
+	if (bytes > 0 && (kernel_calls ^ ticket) < CALLS_GENERATION)
+		audit_count(&stream->audit, direction, bytes);
 	do
 		if ((kernel_calls ^ ticket) >= CALLS_GENERATION)
 			return;
@@ -402,6 +405,7 @@ void stream_begin_pin(struct stream *stream, enum reason reason)
 	if (!stream->policy.pin)
 		stream->policy.pin = reason;
 	probe_stop(stream, reason == REASON_FEATURE);
+	lease_end_probe(stream);
 	share_pin(&stream->share, reason);
 	stream_explain(stream, reason);
 	stream_hand_back(stream, reason, URGENCY_FORCED);
@@ -544,6 +548,8 @@ void stream_close(struct stream *stream)
 		stream->policy.pin = stream->policy.reason == REASON_NONE || stream->policy.reason == REASON_UPGRADING
 					     ? REASON_CLOSED
 					     : stream->policy.reason;
+	lease_drop(stream);
+	stream_post_lazily(stream);
 	shortcut_close(stream);
 	thrift_note_life(stream);
 	if (stream->phase == PHASE_SEEKING)
@@ -579,6 +585,7 @@ void stream_forget(struct stream *stream, int fd)
 	enum reason reason = stream->policy.reason;
 	enum path path = stream->policy.best_path;
 	struct probe probe = stream->probe;
+	struct audit audit = stream->audit;
 	uint64_t received = stream->bytes.link[RX], sent = stream->bytes.link[TX];
 
 	memset(stream, 0, offsetof(struct stream, kernel_calls));
@@ -589,6 +596,7 @@ void stream_forget(struct stream *stream, int fd)
 	stream->kernel_calls |= CALLS_UNCLAIMED;
 	stream->share = share;
 	stream->probe = probe;
+	stream->audit = audit;
 	stream->policy.pin = pin;
 	stream->policy.eager = eager;
 	stream->policy.exclusive = exclusive;

@@ -13,9 +13,12 @@
 #include "rstream/peer/discovery.h"
 #include "rstream/protocol/epoch.h"
 #include "rstream/protocol/governor.h"
+#include "rstream/stream/audit.h"
 #include "rstream/stream/fork_share.h"
+#include "rstream/stream/lease.h"
 #include "rstream/stream/probe.h"
 #include "rstream/stream/shortcut.h"
+#include "rstream/stream/unread.h"
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
@@ -57,12 +60,8 @@ struct stream_timers {
 	uint64_t traffic; /* written + consumed at active_at */
 	uint64_t calm_until; /* nothing is to be done before, but to notice traffic */
 	uint64_t churn_at;
-	uint64_t tick_at, arrived; /* the watch for a stalled fabric */
-	unsigned stalled_ticks;
 	uint64_t delivery_at, delivery_acked; /* the watch for TCP_USER_TIMEOUT */
-	uint64_t probe_at, probe_traffic; /* the keep-alive of the anchor */
-	struct keepalive keepalive; /* the program's, while `probing` */
-	bool probing, dormant, undelivered;
+	bool dormant, undelivered;
 };
 
 /* The kernel socket, and those of its options that a link must honour. */
@@ -163,6 +162,9 @@ struct stream {
 	struct policy policy;
 	struct fork_share share;
 	struct byte_counts bytes;
+	struct audit audit;
+	struct lease lease;
+	struct unread_watch unread;
 	struct probe probe;
 	struct metering metering;
 	struct search search;

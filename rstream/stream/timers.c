@@ -7,15 +7,15 @@
 #include "rstream/peer/peer.h"
 #include "rstream/stream/actions.h"
 
-enum { STALLED_TICKS = 3, LOOKS_IN_USER_TIMEOUT = 16 };
+enum { LOOKS_IN_USER_TIMEOUT = 16 };
 /* Credit on a fabric is lazy, so this much may only seem unread. No receive buffer is smaller. */
 enum { SEEMINGLY_UNREAD = 4096 };
 
-static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND, FABRIC_TICK = 250 * MILLISECOND;
+static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND;
 static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
 static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
-static const uint64_t PROBE_EVERY = 3 * SECOND, PROBE_TIME = 40 * MILLISECOND, SHORTEST_LOOK = 10 * MILLISECOND;
+static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
 {
@@ -86,32 +86,6 @@ static uint64_t look_interval(const struct stream *stream, uint64_t longest)
 	return least(most(stream->anchor.user_timeout / LOOKS_IN_USER_TIMEOUT, SHORTEST_LOOK), longest);
 }
 
-/* The writer says over the control channel how far it has come, and the reader checks that the link keeps up. */
-static uint64_t watch_fabric(struct stream *stream, uint64_t now)
-{
-	struct stream_timers *timers = &stream->timers;
-	struct epoch *epoch = &stream->epoch;
-	struct link *link = stream->link;
-
-	if (!link_needs_progress(link) || link->ops->watches_itself || !is_greeted(stream))
-		return NEVER;
-	if (now < timers->tick_at)
-		return timers->tick_at;
-
-	bool wrote = link->written != epoch->mine.written, behind = link->received < epoch->theirs.written;
-
-	link->ops->refresh_tx(link);
-	epoch->mine.written = link->written;
-	if (wrote && link->acked != link->written)
-		stream_tell(stream);
-	timers->stalled_ticks = behind && link->received == timers->arrived ? timers->stalled_ticks + 1 : 0;
-	timers->arrived = link->received;
-	if (timers->stalled_ticks > STALLED_TICKS)
-		return leave(stream, REASON_LINK_FAILED);
-	timers->tick_at = now + FABRIC_TICK;
-	return wrote || behind ? timers->tick_at : lie_dormant(stream);
-}
-
 /* Only the kernel can time a connection out, so bytes that wait go there early in a TCP_USER_TIMEOUT. */
 static uint64_t watch_delivery(struct stream *stream, uint64_t now)
 {
@@ -136,36 +110,6 @@ static uint64_t watch_delivery(struct stream *stream, uint64_t now)
 	timers->delivery_acked = link->acked;
 	timers->delivery_at = now + look_interval(stream, SECOND);
 	return residue ? timers->delivery_at : lie_dormant(stream);
-}
-
-void timers_end_probe(struct stream *stream)
-{
-	if (stream->timers.probing)
-		anchor_end_probe(stream->anchor.fd, &stream->timers.keepalive);
-	stream->timers.probing = false;
-}
-
-/* A stateful firewall remembers the anchor for as long as the link's traffic would have made it. */
-static uint64_t watch_firewall(struct stream *stream, uint64_t now)
-{
-	struct stream_timers *timers = &stream->timers;
-	uint64_t traffic = stream->link->written + stream->link->received;
-	struct peer *peer = stream->attachment.peer;
-
-	if (stream->search.discovery.local)
-		return NEVER;
-	if (now < timers->probe_at)
-		return timers->probe_at;
-	if (!timers->probing && timers->probe_at && traffic != timers->probe_traffic && peer &&
-	    !peer_is_unreachable(peer)) {
-		anchor_begin_probe(stream->anchor.fd, &timers->keepalive);
-		timers->probing = true;
-		timers->probe_traffic = traffic;
-		return timers->probe_at = now + PROBE_TIME;
-	}
-	timers_end_probe(stream);
-	/* On a grid, so that all streams share the wake-ups. */
-	return timers->probe_at = (now / PROBE_EVERY + 1) * PROBE_EVERY;
 }
 
 static uint64_t traffic_of(const struct stream *stream)
@@ -197,7 +141,10 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 	return limit && !stream->epoch.urgency ? timers->active_at + limit : NEVER;
 }
 
-/* An anchor that has ended while the link's fate stays unknown: the peer is stuck, or lost its socket unawares. */
+/*
+ * An anchor that has ended, or has bytes, with no word from the peer: it is stuck, or has used its socket past its
+ * library's sight.
+ */
 static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 {
 	const struct epoch *epoch = &stream->epoch;
@@ -211,7 +158,7 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 	    anchor_state(stream->anchor.fd) == TCP_CLOSE && now > since + (epoch->shared_offsets ? 0 : LINGER))
 		stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
 	else
-		leave(stream, REASON_CLOSED);
+		leave(stream, anchor_poll(stream->anchor.fd) & POLLRDHUP ? REASON_CLOSED : REASON_PEER_LEFT);
 	return now + SUSPECT_PATIENCE;
 }
 
@@ -274,7 +221,10 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 static uint64_t watch_stay(struct stream *stream, uint64_t now)
 {
 	static uint64_t (*const watches[])(struct stream *, uint64_t) = {
-		watch_setup, watch_window, watch_fabric, watch_delivery, watch_firewall, watch_churn,
+		watch_setup,
+		watch_window,
+		watch_delivery,
+		watch_churn,
 	};
 	uint64_t due = NEVER;
 
@@ -298,8 +248,6 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 		return NEVER;
 	if (!stream->epoch.urgency)
 		due = watch_stay(stream, now);
-	if (stream->epoch.urgency)
-		timers_end_probe(stream);
 
 	bool ticking = stream->epoch.urgency < URGENCY_QUIET;
 
@@ -336,13 +284,19 @@ static void take_timeout(struct stream *stream)
 	stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
 }
 
+static bool has_stray_bytes(const struct stream *stream, uint32_t events)
+{
+	return events & EPOLLIN && stream_is_steady(stream, RX) && anchor_unread(stream->anchor.fd);
+}
+
 void timers_anchor(struct stream *stream, uint32_t events)
 {
 	check_held(&stream->lock);
 	/* The event may be left over from an earlier socket in this place, so the anchor is asked again. */
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR))
 		events = anchor_poll(stream->anchor.fd);
-	if (events & (POLLRDHUP | POLLHUP | POLLERR) && !stream->timers.suspect_since) {
+	if (!stream->timers.suspect_since &&
+	    (events & (POLLRDHUP | POLLHUP | POLLERR) || has_stray_bytes(stream, events))) {
 		stream->timers.suspect_since = clock_now();
 		stream_post(stream);
 	}

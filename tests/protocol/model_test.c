@@ -69,7 +69,9 @@ static bool covers(const char *what, unsigned which, uint64_t wanted, uint64_t s
 
 static bool has_covered_all(void)
 {
-	bool all = covers("events", 0, (UINT64_C(1) << EVENT_KINDS) - 1, coverage.events);
+	/* These two come only from programs that the model rules out; epoch_test.c has them. */
+	uint64_t unseen = UINT64_C(1) << EVENT_READ_UNSEEN | UINT64_C(1) << EVENT_WRITTEN_UNSEEN;
+	bool all = covers("events", 0, (UINT64_C(1) << EVENT_KINDS) - 1 - unseen, coverage.events);
 
 	all &= covers("actions", 0, (UINT64_C(1) << ACTION_KINDS) - 1, coverage.actions);
 	for (unsigned state = 0; state < TX_STATES; state++)

@@ -1,0 +1,111 @@
+#include "rstream/stream/audit.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+
+#include "rstream/base/hidden.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/actions.h"
+
+/* A broken stream must end in a reset, and only `connect` can make one. */
+static enum reason try_reset(void)
+{
+	int scratch = HIDDEN(sys(socket, AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+
+	if (scratch == -EAFNOSUPPORT)
+		scratch = HIDDEN(sys(socket, AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+	if (scratch < 0)
+		return reason_of_refusal(scratch);
+
+	bool works = anchor_disconnect(scratch);
+
+	hidden_close(&scratch);
+	return works ? REASON_NONE : REASON_SANDBOX;
+}
+
+enum reason audit_kernel(struct stream *stream)
+{
+	static _Atomic bool proven;
+	const struct fork_share *share = &stream->share;
+
+	stream->audit.had_other_holders |= share->cell || share->loan || share->came_by;
+	if (load_relaxed(&proven))
+		return REASON_NONE;
+
+	enum reason why = anchor_lacks_counters(stream->anchor.fd) ? REASON_COUNTERS : try_reset();
+
+	proven = !why && anchor_state(stream->anchor.fd) == TCP_ESTABLISHED;
+	return why;
+}
+
+static bool count_in_kernel(const struct stream *stream, enum direction direction, uint64_t *count)
+{
+	const struct anchor *anchor = &stream->anchor;
+
+	if (CALLS_IN_KERNEL(stream->kernel_calls, direction))
+		return false;
+	return direction == RX ? anchor_count_read(anchor->fd, count)
+			       : anchor_count_written(anchor->fd, anchor->connector, count, &(uint64_t){ 0 });
+}
+
+/* Other holders only ever add to the kernel's count. */
+static void adopt_kernels_count(struct stream *stream, enum direction direction)
+{
+	uint64_t seen = stream->audit.seen[direction], count;
+
+	if (count_in_kernel(stream, direction, &count) && count > seen &&
+	    !CALLS_IN_KERNEL(stream->kernel_calls, direction))
+		atomic_compare_exchange_strong(&stream->audit.seen[direction], &seen, count);
+}
+
+static void leave(struct stream *stream, enum reason reason)
+{
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
+}
+
+static void leave_for_good(struct stream *stream, enum reason reason)
+{
+	stream->policy.pin = stream->policy.pin ?: reason;
+	leave(stream, reason);
+}
+
+bool audit_start(struct stream *stream, enum direction direction, uint64_t offset)
+{
+	int64_t unseen = (int64_t)(offset - stream->audit.seen[direction]);
+
+	if (likely(!unseen))
+		return true;
+	if (unseen < 0 || !(stream->audit.had_other_holders || stream->share.cell)) {
+		leave_for_good(stream, unseen < 0 ? REASON_COUNTERS : REASON_INLINE);
+		return false;
+	}
+	/* The next upgrade shows whether the two counts keep together from here on. */
+	adopt_kernels_count(stream, RX);
+	adopt_kernels_count(stream, TX);
+	leave(stream, REASON_SHARED);
+	return false;
+}
+
+bool audit_writes(struct stream *stream)
+{
+	uint64_t count;
+
+	if (!stream->link->written || !count_in_kernel(stream, TX, &count) || count <= stream->epoch.mine.start)
+		return true;
+	stream->policy.pin = REASON_INLINE;
+	return false;
+}
+
+void audit_reads(struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	uint64_t count;
+
+	/* After an escape the epoch expects other readers. */
+	if (epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING || epoch->escape || epoch_is_broken(epoch) ||
+	    !link_unread(stream->link) || (epoch->rx != RX_BOUNDED && !stream->link->rx_sealed) ||
+	    !count_in_kernel(stream, RX, &count) || count <= epoch->anchor_read)
+		return;
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = count - epoch->anchor_read });
+	leave_for_good(stream, REASON_INLINE);
+}
