@@ -4,6 +4,10 @@
 enum { REWIND_AFTER = 2 << 10, FIRST_REWIND_RETRY = 64, LAST_REWIND_RETRY = 32 << 10 };
 /* Small enough that the peer copies one piece while we copy the next. */
 enum { PIECE = 32 << 10, PREFETCH_AHEAD = 1024 };
+/* For so many ticks, a thread's writes to one link with nothing in between count as one. */
+enum { ONE_WRITE = 4096 };
+
+THREAD_LOCAL struct ticks ticks;
 
 _Static_assert(sizeof(struct shm_header) <= SHM_HEADER_SIZE, "the header is one page");
 
@@ -74,10 +78,48 @@ void shm_call_readers(struct link *link)
 		link->doorbells_due |= atomic_exchange(&tx->reader_doorbells, 0);
 }
 
+static void store_time(struct shm_time *time, uint64_t now)
+{
+	store_relaxed(&time->kernel_write, ticks.kernel_write);
+	store_release(&time->at, now);
+}
+
+static inline void date_write(struct shm_link *shm)
+{
+	struct shm_direction *tx = shm->tx;
+	uint64_t offset = shm->link.written;
+	bool follows = shm->wrote_at == ticks.last;
+	uint64_t now = shm->wrote_at = ticks_next();
+
+	if (follows && now - shm->dated_at < ONE_WRITE)
+		return;
+	shm->dated_at = now;
+	if (load_relaxed(&shm->rx->consumed) == offset || (load_relaxed(&tx->tail) & SHM_OFFSET) == offset)
+		store_time(&tx->oldest, now);
+	store_relaxed(&tx->newest_offset, offset);
+	store_time(&tx->newest, now);
+}
+
+/* The offset is stored first and loaded last, so a time is never taken for that of an earlier write. */
+struct write_time shm_time_of(struct link *link, uint64_t offset)
+{
+	struct shm_direction *rx = shm_of(link)->rx;
+	struct write_time newest = { load_acquire(&rx->newest.at), load_relaxed(&rx->newest.kernel_write) };
+
+	if (load_relaxed(&rx->newest_offset) <= offset)
+		return newest;
+	return (struct write_time){ load_relaxed(&rx->oldest.at), load_relaxed(&rx->oldest.kernel_write) };
+}
+
 static bool publish(struct link *link, size_t length)
 {
-	struct shm_direction *tx = shm_of(link)->tx;
+	struct shm_link *shm = shm_of(link);
+	struct shm_direction *tx = shm->tx;
 
+	if (load_relaxed(&tx->wants_times))
+		date_write(shm);
+	if (shm->wants_times)
+		store_relaxed(&tx->consumed, link->consumed);
 	if (unlikely(!commit(link, &tx->head, &link->written, length, &link->tx_frozen)))
 		return false;
 	shm_call_readers(link);
@@ -103,6 +145,11 @@ static void freeze_tx(struct link *link)
 {
 	struct shm_direction *tx = shm_of(link)->tx;
 
+	/* A replay or a FIN follows, which the reader may find here or on the anchor. */
+	if (load_relaxed(&tx->wants_times) && !link->tx_frozen) {
+		date_write(shm_of(link));
+		ticks_note_kernel_write();
+	}
 	atomic_fetch_or(&tx->head, SHM_FROZEN);
 	take_tail(link, atomic_fetch_or(&tx->tail, SHM_FROZEN));
 	link->tx_frozen = true;
@@ -219,7 +266,12 @@ void shm_wipe(void *memory)
 
 		store_relaxed(&direction->head, 0);
 		store_relaxed(&direction->origin, 0);
+		store_relaxed(&direction->oldest.at, 0);
+		store_relaxed(&direction->newest.at, 0);
+		store_relaxed(&direction->newest_offset, 0);
+		store_relaxed(&direction->consumed, 0);
 		store_relaxed(&direction->tail, 0);
+		store_relaxed(&direction->wants_times, 0);
 		store_relaxed(&direction->reader_doorbells, 0);
 		store_relaxed(&direction->writer_doorbells, 0);
 		store_relaxed(&direction->ticket, 0);

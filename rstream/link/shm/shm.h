@@ -9,8 +9,9 @@
 
 #include "rstream/link/link.h"
 #include "rstream/link/shm/filler.h"
+#include "rstream/link/shm/ticks.h"
 
-enum { SHM_VERSION = 1, SHM_NOTICE_WORDS = 8 };
+enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
 
 #define SHM_FROZEN (UINT64_C(1) << 63)
 /* Only one side may deliver the residue of a frozen direction; the first to set its bit in the tail does. */
@@ -18,12 +19,26 @@ enum { SHM_VERSION = 1, SHM_NOTICE_WORDS = 8 };
 #define SHM_SALVAGED (UINT64_C(1) << 61)
 #define SHM_OFFSET (SHM_SALVAGED - 1)
 
+/* When bytes were written, and when their thread had last written through the kernel. In ticks. */
+struct write_time {
+	uint64_t at, kernel_write;
+};
+
+struct shm_time {
+	_Atomic uint64_t at, kernel_write;
+};
+
 struct shm_direction {
 	_Alignas(128) _Atomic uint64_t head;
 	_Atomic uint64_t origin; /* moves only while the ring is empty */
+	/* Stored before the head moves, on its cache line, for a reader that wants times. */
+	struct shm_time oldest, newest; /* of the last write that found the ring empty, and of the last of all */
+	_Atomic uint64_t newest_offset;
+	_Atomic uint64_t consumed; /* the other direction's tail, which saves its writer a cache miss */
 	_Alignas(128) _Atomic uint64_t tail;
 	_Alignas(128) _Atomic uint32_t reader_doorbells;
 	_Atomic uint32_t writer_doorbells;
+	_Atomic uint32_t wants_times;
 	/* The rest belongs to the stream at the writing side. */
 	_Alignas(128) _Atomic uint32_t ticket;
 	_Atomic uint64_t notice[SHM_NOTICE_WORDS];
@@ -42,6 +57,8 @@ struct shm_link {
 	struct shm_direction *tx, *rx;
 	uint64_t commits; /* in both directions */
 	uint32_t rewind_after, rewind_retry;
+	bool wants_times;
+	uint64_t dated_at, wrote_at; /* the last write that was given a time, and the last of all */
 	struct filler filler;
 	/* Called by `close`, with the memory. */
 	void (*dispose)(struct shm_link *shm, void *memory);
@@ -61,8 +78,19 @@ void shm_tuck_first_ring(struct shm_link *shm, void *memory, size_t offset, int 
 void shm_wipe(void *memory);
 /* Adds the doorbells of the peer's readers to those that are due, as a write would. */
 void shm_call_readers(struct link *link);
+/* When the byte at an offset was written, or the ring frozen there. It may be too early; 0 if the peer has not said. */
+struct write_time shm_time_of(struct link *link, uint64_t offset);
 
 static inline struct shm_link *shm_of(struct link *link)
 {
 	return container_of(link, struct shm_link, link);
+}
+
+/* Has the peer say when it writes, from now on. */
+static inline void shm_ask_for_times(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+
+	if (unlikely(!shm->wants_times))
+		shm->rx->wants_times = shm->wants_times = true;
 }
