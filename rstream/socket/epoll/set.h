@@ -8,6 +8,7 @@
 
 #include <sys/epoll.h>
 
+#include "rstream/socket/epoll/order.h"
 #include "rstream/socket/table.h"
 #include "rstream/stream/ready.h"
 
@@ -23,11 +24,13 @@ struct watch {
 	bool fresh; /* owes an edge for whatever is ready */
 	uint32_t edges, room_edges;
 	uint64_t received;
+	struct watch_times times;
 
 	struct watch *next_hot;
 	struct snapshot snapshot;
 	uint32_t last_active; /* in the set's count of waits */
 	bool unsure; /* the snapshot says nothing */
+	uint64_t ready_at, kernel_write;
 };
 
 struct set {

@@ -1,0 +1,121 @@
+#include "rstream/socket/epoll/order.h"
+
+#include "rstream/link/shm/shm.h"
+#include "rstream/socket/epoll/set.h"
+
+void order_note_news(struct watch *watch)
+{
+	struct link *link = watch->sock->stream.link;
+	struct watch_times *times = &watch->times;
+
+	if (link && link->ops->shared_offsets)
+		shm_ask_for_times(link);
+	else if (link && link->received != watch->received && !times->delivered)
+		times->delivered = ticks_next();
+	if (!times->touched)
+		times->touched = times->delivered ?: ticks_next();
+}
+
+/* Whether it reports something that it would have reported without new bytes. */
+static bool was_ready(const struct watch *watch, const struct link *link, unsigned ready)
+{
+	return (watch->fresh || !(watch->event.events & EPOLLET)) &&
+	       (ready & ~(READABLE | EPOLLRDHUP) || link->consumed < watch->received);
+}
+
+void order_date(struct watch *watch, unsigned ready)
+{
+	struct link *link = watch->sock->stream.link;
+	struct write_time written = { 0 };
+
+	if (link && ready & (READABLE | EPOLLRDHUP)) {
+		uint64_t offset = most(link->consumed, watch->received);
+
+		if (!link->ops->shared_offsets)
+			written.at = watch->times.delivered;
+		else if (link->received > offset || link->rx_sealed)
+			written = shm_time_of(link, offset);
+	}
+	if (!written.at || (watch->times.touched < written.at && watch->times.touched && was_ready(watch, link, ready)))
+		written = (struct write_time){ .at = watch->times.touched ?: ticks_next() };
+	watch->ready_at = written.at;
+	watch->kernel_write = written.kernel_write;
+}
+
+/* Takes off the list's first watches, as far as they are in order. */
+static struct watch_list take_run(struct watch **rest)
+{
+	struct watch *first = *rest, *last = first;
+
+	while (last->next_hot && last->ready_at <= last->next_hot->ready_at)
+		last = last->next_hot;
+	*rest = last->next_hot;
+	last->next_hot = NULL;
+	return (struct watch_list){ first, &last->next_hot };
+}
+
+/* Neither is empty. */
+static struct watch_list merge(struct watch_list older, struct watch_list newer)
+{
+	struct watch *first, **end = &first;
+
+	while (older.first && newer.first) {
+		if (older.first->ready_at <= newer.first->ready_at) {
+			*end = older.first;
+			older.first = older.first->next_hot;
+		} else {
+			*end = newer.first;
+			newer.first = newer.first->next_hot;
+		}
+		end = &(*end)->next_hot;
+	}
+	*end = older.first ?: newer.first;
+	return (struct watch_list){ first, older.first ? older.end : newer.end };
+}
+
+/* Takes off and sorts up to 2 to the power of `depth` runs. */
+static struct watch_list take_sorted(struct watch **rest, unsigned depth)
+{
+	struct watch_list sorted = take_run(rest);
+
+	for (unsigned level = 0; level < depth && *rest; level++)
+		sorted = merge(sorted, take_sorted(rest, level));
+	return sorted;
+}
+
+/* Peers tend to answer in the order in which they were served, so there is mostly one run. */
+void order_sort(struct watch_list *list)
+{
+	struct watch *rest = list->first;
+
+	if (rest)
+		*list = take_sorted(&rest, 32);
+}
+
+static void reverse(struct epoll_event *events, int from, int to)
+{
+	for (; from < --to; from++) {
+		struct epoll_event event = events[from];
+
+		events[from] = events[to];
+		events[to] = event;
+	}
+}
+
+/* Swaps the events before the middle with those after it. */
+static void rotate(struct epoll_event *events, int from, int middle, int to)
+{
+	if (from >= middle || middle >= to)
+		return;
+	reverse(events, from, middle);
+	reverse(events, middle, to);
+	reverse(events, from, to);
+}
+
+void order_merge(struct epoll_event *events, int count, const struct kernel_events *kernel)
+{
+	int late = kernel->at + kernel->early;
+
+	rotate(events, 0, kernel->at, late);
+	rotate(events, late, kernel->at + kernel->count, least(kernel->followed_at, count));
+}
