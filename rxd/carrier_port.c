@@ -6,6 +6,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 
 #define CARRIER_API FI_VERSION(1, 17)
@@ -272,7 +273,7 @@ static void close_port(struct rxd_port *port)
 		if (objects[i])
 			fi_close(objects[i]);
 	fi_freeinfo(carrier->info);
-	free(carrier->memory);
+	heap_give(&port->network->heap, carrier->memory);
 	free(carrier);
 }
 
@@ -328,7 +329,7 @@ static int make_slots(struct carrier_port *carrier)
 	if (carrier->packet_size < PACKET_SIZE_MINIMUM || !receives || !sends)
 		return -FI_EMSGSIZE;
 	size = (info->ep_attr->msg_prefix_size + carrier->packet_size + 63) & ~(size_t)63;
-	carrier->memory = calloc(receives + sends, size);
+	carrier->memory = heap_take(&carrier->port.network->heap, (receives + sends) * size);
 	if (!carrier->memory)
 		return -FI_ENOMEM;
 	for (size_t i = 0; i < receives + sends; i++) {

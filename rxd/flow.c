@@ -23,8 +23,8 @@ static void init(struct flow *flow, const struct flow_options *options, enum flo
 			       .ack_deadline = NO_DEADLINE,
 			       .timer_base = now,
 			       .retries = options->retries };
-	sender_init(&flow->sender, options->pools, (uint32_t)options->greeting.identifier);
-	receiver_init(&flow->receiver, options->pools, larger(options->capacity, least));
+	sender_init(&flow->sender, options->heap, (uint32_t)options->greeting.identifier);
+	receiver_init(&flow->receiver, options->heap, larger(options->capacity, least));
 }
 
 /* The window is no larger than one packet's bitmap can describe. */
@@ -57,9 +57,9 @@ void flow_answer(struct flow *flow, const struct flow_options *options, const st
 
 void flow_destroy(struct flow *flow)
 {
-	segment_destroy_all(flow->sender.pools, &flow->sender.unacknowledged);
-	segment_destroy_all(flow->receiver.pools, &flow->receiver.ready);
-	segment_destroy_all(flow->receiver.pools, &flow->receiver.early);
+	segment_destroy_all(flow->sender.heap, &flow->sender.unacknowledged);
+	segment_destroy_all(flow->receiver.heap, &flow->receiver.ready);
+	segment_destroy_all(flow->receiver.heap, &flow->receiver.early);
 }
 
 void flow_fail(struct flow *flow, int error)

@@ -11,7 +11,7 @@ struct flow_options {
 	struct rxd_greeting greeting; /* this end's identifier, name and limits */
 	size_t capacity;
 	unsigned retries;
-	struct segment_pools *pools;
+	struct heap *heap;
 };
 
 enum flow_state {

@@ -14,7 +14,7 @@ enum {
 struct rxd_network {
 	struct transport_network network;
 	struct rxd_settings settings;
-	struct segment_pools pools;
+	struct heap heap;
 	struct list ports;
 	struct table by_identifier, by_peer_identifier; /* sessions */
 	struct list unconfirmed, closing; /* the sessions that have no channel: not yet, and no longer */

@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-void receiver_init(struct receiver *receiver, struct segment_pools *pools, size_t capacity)
+void receiver_init(struct receiver *receiver, struct heap *heap, size_t capacity)
 {
-	*receiver = (struct receiver){ .pools = pools, .capacity = capacity };
+	*receiver = (struct receiver){ .heap = heap, .capacity = capacity };
 	list_init(&receiver->ready);
 	list_init(&receiver->early);
 }
@@ -22,7 +22,7 @@ static void close_gap(struct receiver *receiver)
 			list_append(&receiver->ready, &segment->link);
 		} else {
 			receiver->finished = true;
-			segment_destroy(receiver->pools, segment);
+			segment_destroy(receiver->heap, segment);
 		}
 	}
 }
@@ -48,7 +48,7 @@ static bool keep(struct receiver *receiver, const struct packet *packet)
 		if (comes_before(before, packet->sequence))
 			break;
 	}
-	segment = segment_create(receiver->pools, packet->sequence, packet->length);
+	segment = segment_create(receiver->heap, packet->sequence, packet->length);
 	if (!segment)
 		return false;
 	memcpy(segment_body(segment), packet->body, packet->length);

@@ -4,7 +4,7 @@
 #include "rxd/segment.h"
 
 struct receiver {
-	struct segment_pools *pools;
+	struct heap *heap;
 	struct list ready; /* in order, and waiting for the reader */
 	struct list early; /* in sequence, behind a gap */
 	uint32_t next;
@@ -19,7 +19,7 @@ enum reception {
 	RECEPTION_DIRECT, /* the body is the next of the stream, and the caller takes it from the packet */
 };
 
-void receiver_init(struct receiver *receiver, struct segment_pools *pools, size_t capacity);
+void receiver_init(struct receiver *receiver, struct heap *heap, size_t capacity);
 /* Takes a data or finish packet. `reading` says that the caller can use the body now. */
 enum reception receiver_take(struct receiver *receiver, const struct packet *packet, bool reading);
 /* The next segment of the stream, which the caller destroys; or NULL. */

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "rxd/packet.h"
+#include "util/base/heap.h"
 #include "util/base/list.h"
-#include "util/base/pool.h"
-
-enum { SEGMENT_CLASSES = 3 };
 
 struct segment {
 	struct list link;
@@ -18,16 +16,10 @@ struct segment {
 	uint8_t bytes[]; /* header and body */
 };
 
-struct segment_pools {
-	struct buffer_pool classes[SEGMENT_CLASSES];
-};
-
-void segment_pools_init(struct segment_pools *pools);
-void segment_pools_drain(struct segment_pools *pools);
-struct segment *segment_create(struct segment_pools *pools, uint32_t sequence, size_t length);
+struct segment *segment_create(struct heap *heap, uint32_t sequence, size_t length);
 /* Also takes it off its lists. */
-void segment_destroy(struct segment_pools *pools, struct segment *segment);
-void segment_destroy_all(struct segment_pools *pools, struct list *segments);
+void segment_destroy(struct heap *heap, struct segment *segment);
+void segment_destroy_all(struct heap *heap, struct list *segments);
 
 static inline struct segment *segment_of(struct list *link)
 {

@@ -12,9 +12,9 @@ struct harvest {
 	uint32_t echo;
 };
 
-void sender_init(struct sender *sender, struct segment_pools *pools, uint32_t first_sequence)
+void sender_init(struct sender *sender, struct heap *heap, uint32_t first_sequence)
 {
-	*sender = (struct sender){ .pools = pools, .first = first_sequence, .next = first_sequence };
+	*sender = (struct sender){ .heap = heap, .first = first_sequence, .next = first_sequence };
 	list_init(&sender->unacknowledged);
 	list_init(&sender->due);
 }
@@ -37,7 +37,7 @@ static void make_due(struct sender *sender, struct segment *segment, struct list
 
 static struct segment *add_segment(struct sender *sender, size_t length)
 {
-	struct segment *segment = segment_create(sender->pools, sender->next, length);
+	struct segment *segment = segment_create(sender->heap, sender->next, length);
 
 	if (!segment)
 		return NULL;
@@ -184,7 +184,7 @@ bool sender_acknowledge(struct sender *sender, const struct packet *packet, uint
 		reap(sender, segment, &harvest);
 		take_out_of_flight(sender, segment);
 		sender->cost -= packet_cost(segment->length);
-		segment_destroy(sender->pools, segment);
+		segment_destroy(sender->heap, segment);
 	}
 	sender->peer_room = packet->room;
 	if (packet->type == PACKET_ACK)

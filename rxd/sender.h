@@ -7,7 +7,7 @@
 #include <sys/uio.h>
 
 struct sender {
-	struct segment_pools *pools;
+	struct heap *heap;
 	struct congestion congestion;
 	struct list unacknowledged; /* in sequence */
 	struct list due;
@@ -27,7 +27,7 @@ struct unsent {
 	size_t offset, length;
 };
 
-void sender_init(struct sender *sender, struct segment_pools *pools, uint32_t first_sequence);
+void sender_init(struct sender *sender, struct heap *heap, uint32_t first_sequence);
 /* Makes as many segments as could be sent at once, up to `limit`, and returns how many. */
 unsigned sender_write(struct sender *sender, struct unsent *unsent, unsigned limit);
 bool sender_finish(struct sender *sender);

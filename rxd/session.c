@@ -4,6 +4,7 @@
 #include "util/base/bytes.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <poll.h>
 
 /* How long closing a fabric waits for bytes to be acknowledged, and for the end of a stream alone. */
@@ -89,7 +90,7 @@ static void read_ready(struct session *session)
 
 	while (is_reading(session) && (segment = flow_read(&session->flow))) {
 		hand_over(session, segment_body(segment), segment->length);
-		segment_destroy(&session->port->network->pools, segment);
+		segment_destroy(&session->port->network->heap, segment);
 	}
 }
 
@@ -218,7 +219,7 @@ static int create(struct rxd_port *port, const union inet_address *peer, struct 
 					    session->channel.local },
 					  port->capacity,
 					  network->settings.retries,
-					  &network->pools };
+					  &network->heap };
 	table_insert(&network->by_identifier, &session->by_identifier, options->greeting.identifier);
 	schedule(session);
 	*result = session;
@@ -388,7 +389,7 @@ static uint64_t linger_time(const struct rxd_network *network)
 
 void session_init_all(struct rxd_network *network)
 {
-	segment_pools_init(&network->pools);
+	heap_init(&network->heap);
 	list_init(&network->ports);
 	list_init(&network->unconfirmed);
 	list_init(&network->closing);
@@ -409,6 +410,6 @@ void session_close_all(struct transport_network *base)
 	while (!list_empty(&network->unconfirmed))
 		destroy(owner_of(list_pop(&network->unconfirmed), struct session, link));
 	loop_run_tasks(loop);
-	segment_pools_drain(&network->pools);
-	free(network->buffers);
+	heap_give(&network->heap, network->buffers);
+	heap_close(&network->heap);
 }

@@ -3,6 +3,7 @@
 #include "util/base/socket.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <time.h>
 
 #include <linux/errqueue.h>
@@ -247,7 +248,7 @@ static bool need_buffers(struct rxd_network *network)
 {
 	if (network->buffers)
 		return true;
-	network->buffers = malloc(sizeof(*network->buffers));
+	network->buffers = heap_take(&network->heap, sizeof(*network->buffers));
 	for (int i = 0; network->buffers && i < RECEIVE_BATCH; i++)
 		prepare(network->buffers, i);
 	return network->buffers;

@@ -46,7 +46,7 @@ static struct world {
 	unsigned seed, retries;
 	uint64_t now;
 	struct list datagrams;
-	struct segment_pools pools;
+	struct heap heap;
 	struct end ends[2];
 	unsigned drop_data_packet; /* counted from 1 */
 } world;
@@ -69,7 +69,7 @@ static struct flow_options options_for(const struct end *end)
 	struct flow_options options = { { 0xffffff00ffffff80 + (end == callee), PACKET, 256, { .foreign = { 0 } } },
 					CAPACITY,
 					world.retries,
-					&world.pools };
+					&world.heap };
 
 	options.greeting.name.any.sa_family = AF_INET;
 	return options;
@@ -153,7 +153,7 @@ static void serve(struct end *end)
 	assert_true(receiver->ready_cost + receiver->early_cost <= CAPACITY + packet_cost(BODY));
 	while (!end->paused && (segment = flow_read(&end->flow))) {
 		check_bytes(end, segment_body(segment), segment->length);
-		segment_destroy(&world.pools, segment);
+		segment_destroy(&world.heap, segment);
 	}
 	write_some(end);
 	if (end->finishes && !end->finished && end->written == end->to_write) {
@@ -224,7 +224,7 @@ static void clear_world(void)
 	for (struct end *end = caller; end <= callee; end++)
 		if (end->started)
 			flow_destroy(&end->flow);
-	segment_pools_drain(&world.pools);
+	heap_close(&world.heap);
 	caller->started = false;
 }
 
@@ -235,7 +235,7 @@ static void start(struct weather weather, unsigned seed, unsigned retries)
 	clear_world();
 	world = (struct world){ .weather = weather, .seed = seed, .retries = retries, .now = SECOND };
 	list_init(&world.datagrams);
-	segment_pools_init(&world.pools);
+	heap_init(&world.heap);
 	caller->peer = callee;
 	callee->peer = caller;
 	options = options_for(caller);

@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -90,6 +91,13 @@ int fabric_meet_progress(struct provider_fabric *fabric, const struct fi_info *i
 	return error;
 }
 
+static void release(struct provider_fabric *fabric)
+{
+	heap_give(&fabric->connections.heap, fabric->network);
+	heap_close(&fabric->connections.heap);
+	free(fabric);
+}
+
 static int close_fabric(struct fid *fid)
 {
 	struct provider_fabric *fabric = owner_of(fid, struct provider_fabric, fid.fid);
@@ -109,10 +117,8 @@ static int close_fabric(struct fid *fid)
 	if (fabric->transport->close)
 		fabric->transport->close(fabric->network);
 	loop_close(&fabric->loop);
-	buffer_pool_drain(&fabric->connections.operations);
 	buffer_pool_drain(&fabric->receives);
-	free(fabric->network);
-	free(fabric);
+	release(fabric);
 	return 0;
 }
 
@@ -131,27 +137,32 @@ int provider_open_fabric(const struct provider_transport *transport, const struc
 			 struct fid_fabric **result, void *context)
 {
 	struct provider_fabric *fabric = calloc(1, sizeof(*fabric));
-	struct transport_network *network = calloc(1, transport->network_size);
-	int error = fabric && network ? 0 : -FI_ENOMEM;
 
+	if (!fabric)
+		return -FI_ENOMEM;
+	heap_init(&fabric->connections.heap);
+
+	struct transport_network *network = heap_take(&fabric->connections.heap, transport->network_size);
+	int error = network ? 0 : -FI_ENOMEM;
+
+	fabric->network = network;
+	if (network)
+		memset(network, 0, transport->network_size);
 	if (!error && transport->open)
 		error = transport->open(network);
 	if (!error)
 		error = loop_open(&fabric->loop);
 	if (error) {
-		free(network);
-		free(fabric);
+		release(fabric);
 		return error;
 	}
 	fabric->fid = (struct fid_fabric){ { FI_CLASS_FABRIC, context, &object_ops }, &fabric_ops, attr->api_version };
 	fabric->transport = transport;
-	fabric->network = network;
 	fabric->stop_fd = -1;
 	fabric->connections.callbacks = &serve_callbacks;
 	fabric->connections.provider = transport->provider;
 	fabric->connections.loop = &fabric->loop;
 	list_init(&fabric->connections.members);
-	buffer_pool_init(&fabric->connections.operations, sizeof(struct operation), SPARE_LIMIT);
 	buffer_pool_init(&fabric->receives, sizeof(struct posted_receive), SPARE_LIMIT);
 	network->loop = &fabric->loop;
 	*result = &fabric->fid;

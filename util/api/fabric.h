@@ -1,6 +1,7 @@
 /* Fabrics and domains. An object counts the `users` that refer to it, and will not close while it has any. */
 #pragma once
 
+#include "util/base/pool.h"
 #include "util/base/table.h"
 #include "util/wire/connection.h"
 

@@ -135,11 +135,17 @@ static void complete(struct arrival *arrival, int error)
 		release(receive);
 }
 
+static struct heap *heap_of(const struct unexpected_message *message)
+{
+	return &message->envelope.receiver->domain->fabric->connections.heap;
+}
+
 static bool make_room(struct inbox *inbox, struct unexpected_message *message)
 {
 	size_t length = message->envelope.length, charge = length + sizeof(*message);
 
-	if (charge > inbox->buffered_limit - inbox->buffered || (length && !(message->bytes = malloc(length))))
+	if (charge > inbox->buffered_limit - inbox->buffered ||
+	    (length && !(message->bytes = heap_take(heap_of(message), length))))
 		return false;
 	message->charge = charge;
 	inbox->buffered += charge;
@@ -164,7 +170,7 @@ static void drop_message(struct inbox *inbox, struct unexpected_message *message
 	}
 	list_remove(&message->link);
 	inbox->buffered -= message->charge;
-	free(message->bytes);
+	heap_give(heap_of(message), message->bytes);
 	free(message);
 	list_for_each(node, &inbox->parked) {
 		struct unexpected_message *waiting = owner_of(node, struct unexpected_message, parked);

@@ -12,7 +12,7 @@ static enum frame_verdict collect(struct connection *connection)
 {
 	struct input *input = &connection->input;
 
-	input->collected = malloc(larger(input->frame.length, 1));
+	input->collected = heap_take(&connection->set->heap, input->frame.length);
 	if (!input->collected) {
 		connection_fail(connection, FI_ENOMEM);
 		return VERDICT_FAILED;

@@ -1,12 +1,13 @@
 /* A connection carries frames, in order, over one channel. Errors that end it are positive, as queues report them. */
 #pragma once
 
-#include "util/base/pool.h"
+#include "util/base/heap.h"
 #include "util/base/table.h"
 #include "util/wire/payload.h"
 #include "util/wire/transport.h"
 
 #include <rdma/fi_errno.h>
+#include <stdlib.h>
 
 enum connection_state {
 	CONNECTION_ANSWERING, /* accepted by the transport; the peer has not said what it wants */
@@ -73,7 +74,7 @@ struct connection_set {
 	const struct connection_callbacks *callbacks;
 	const struct fi_provider *provider; /* for the log */
 	struct loop *loop;
-	struct buffer_pool operations;
+	struct heap heap; /* for all that holds a payload */
 	struct list members;
 };
 

@@ -12,7 +12,7 @@ static void finish_if_whole(struct connection *connection)
 		return;
 	connection->set->callbacks->finish_frame(connection);
 	connection_release_grant(connection, &input->grant);
-	free(input->collected);
+	heap_give(&connection->set->heap, input->collected);
 	input->collected = NULL;
 	input->receiver = NULL;
 	input->phase = INPUT_HEADER;
@@ -76,12 +76,15 @@ static void read_payload(struct connection *connection, const uint8_t *bytes, si
 static void spill(struct connection *connection, const uint8_t *bytes, size_t length)
 {
 	struct input *input = &connection->input;
-	uint8_t *grown = realloc(input->spill, input->spill_length + length);
+	uint8_t *grown = heap_take(&connection->set->heap, input->spill_length + length);
 
 	if (!grown) {
 		connection_fail(connection, FI_ENOMEM);
 		return;
 	}
+	if (input->spill)
+		memcpy(grown, input->spill, input->spill_length);
+	heap_give(&connection->set->heap, input->spill);
 	memcpy(grown + input->spill_length, bytes, length);
 	input->spill = grown;
 	input->spill_length += length;
@@ -139,7 +142,7 @@ static void resume(struct task *task)
 		finish_if_whole(connection);
 	if (spilled)
 		channel_received(channel, spilled, length);
-	free(spilled);
+	heap_give(&connection->set->heap, spilled);
 	if (!channel->paused)
 		channel->ops->pause_changed(channel);
 }
@@ -157,8 +160,8 @@ void connection_drop_input(struct connection *connection, int error)
 	connection->set->callbacks->abandon_arrival(&input->arrival, error);
 	task_cancel(&input->resume);
 	connection_release_grant(connection, &input->grant);
-	free(input->collected);
-	free(input->spill);
+	heap_give(&connection->set->heap, input->collected);
+	heap_give(&connection->set->heap, input->spill);
 	input->collected = input->spill = NULL;
 	input->receiver = NULL;
 }

@@ -10,7 +10,7 @@ static struct operation *first_of(const struct list *operations)
 
 static struct operation *create(struct connection *connection, const struct frame *frame)
 {
-	struct operation *operation = buffer_take(&connection->set->operations);
+	struct operation *operation = heap_take(&connection->set->heap, sizeof(*operation));
 
 	if (!operation)
 		return NULL;
@@ -32,24 +32,25 @@ static void destroy(struct connection *connection, struct operation *operation)
 {
 	list_remove(&operation->link);
 	connection_release_grant(connection, &operation->grant);
-	free(operation->copy);
-	buffer_give(&connection->set->operations, operation);
+	heap_give(&connection->set->heap, operation->copy);
+	heap_give(&connection->set->heap, operation);
 }
 
 /* Returns where `length` bytes of payload are to be copied, or NULL. */
-static uint8_t *reserve(struct operation *operation, size_t length)
+static uint8_t *reserve(struct heap *heap, struct operation *operation, size_t length)
 {
 	if (length <= INJECT_LIMIT) {
 		operation->length += length;
 		return operation->bytes + operation->length - length;
 	}
-	operation->copy = malloc(length);
+	operation->copy = heap_take(heap, length);
 	vector_set(&operation->payload, operation->copy, length);
 	return operation->copy;
 }
 
 /* A small payload always goes behind the header, since one piece is the quickest to send. */
-static bool attach(struct operation *operation, const struct vector *first, const struct vector *second, bool must_copy)
+static bool attach(struct heap *heap, struct operation *operation, const struct vector *first,
+		   const struct vector *second, bool must_copy)
 {
 	size_t length = first->length + (second ? second->length : 0);
 	uint8_t *place;
@@ -58,7 +59,7 @@ static bool attach(struct operation *operation, const struct vector *first, cons
 		operation->payload = *first;
 		return true;
 	}
-	place = reserve(operation, length);
+	place = reserve(heap, operation, length);
 	if (!place)
 		return false;
 	place = vector_gather(first, place);
@@ -121,7 +122,8 @@ int connection_submit(struct connection *connection, const struct submission *su
 
 	if (!operation)
 		return -FI_ENOMEM;
-	if (!attach(operation, submission->local, submission->compare, submission->compare->length)) {
+	if (!attach(&connection->set->heap, operation, submission->local, submission->compare,
+		    submission->compare->length)) {
 		destroy(connection, operation);
 		return -FI_ENOMEM;
 	}
@@ -145,7 +147,7 @@ void connection_reply(struct connection *connection, enum frame_status status, c
 		return;
 	}
 	operation = create(connection, &frame);
-	if (!operation || (data && !attach(operation, data, NULL, !grant))) {
+	if (!operation || (data && !attach(&connection->set->heap, operation, data, NULL, !grant))) {
 		if (operation)
 			destroy(connection, operation);
 		connection_fail(connection, FI_ENOMEM);

@@ -19,6 +19,7 @@ static const char *const required[] = {
 	"FI_MR_CACHE_MAX_COUNT=0", /* or verbs patches mmap and munmap */
 	"FI_MR_CACHE_MONITOR=disabled",
 	"RDMAV_FORK_SAFE=1",
+	"FI_FABSOCK_DONTFORK=1",
 };
 
 /* What the libraries have set or unset, newest first. Never freed, since getenv's results point into it. */
