@@ -10,6 +10,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -103,7 +104,14 @@ static void settle_paths(void)
 	settle_path("FABSOCK_LOG_FILE", settings.log_file);
 	if (!settings.log || !settings.log_file[0])
 		return;
-	int fd = open(settings.log_file, O_WRONLY | O_APPEND | O_CREAT | O_NOCTTY | O_CLOEXEC, 0600);
+
+	struct stat file;
+
+	/* Opening a FIFO would wait for its reader, and closing it would give that an end of file. */
+	if (!stat(settings.log_file, &file) && S_ISFIFO(file.st_mode) && !access(settings.log_file, W_OK))
+		return;
+
+	int fd = open(settings.log_file, O_WRONLY | O_APPEND | O_CREAT | O_NOCTTY | O_CLOEXEC | O_NONBLOCK, 0600);
 
 	if (fd < 0)
 		fail(EXIT_USAGE, "FABSOCK_LOG_FILE: cannot write %s: %s", settings.log_file, strerror(errno));
