@@ -1,10 +1,10 @@
-/* RLIMIT_MEMLOCK is the program's to spend. The kernel's socket buffers do not count against it, and neither do rings.
- */
+/* Limits on memory are the program's to spend, since the kernel's socket buffers do not count against them. */
 #include "preload/preload.h"
 
 #include <sys/resource.h>
 
 #include "rstream/base/shared.h"
+#include "rstream/base/space.h"
 
 static bool is_locking_limited(void)
 {
@@ -23,5 +23,21 @@ HOOK(int, mlockall, int flags)
 	int result = NEXT(mlockall)(flags);
 
 	process_resume();
+	return result;
+}
+
+/* All links are given up, and busy streams then take what fits the new share. */
+long preload_obey_limit(long resource, const void *limit, long result)
+{
+	bool exceeded = false;
+
+	if (result || !limit || ((int)resource != RLIMIT_AS && (int)resource != RLIMIT_DATA))
+		return result;
+	space_note_new_limit();
+	IF_ACTIVE(exceeded = space_is_exceeded());
+	if (exceeded) {
+		process_suspend(REASON_MEMORY, false);
+		process_resume();
+	}
 	return result;
 }

@@ -4,6 +4,7 @@
 #undef _FORTIFY_SOURCE
 
 #include "preload/hook.h"
+#include "rstream/peer/remote/keyring.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/process.h"
 
@@ -28,12 +29,29 @@ static inline void preload_check_size(size_t wanted, size_t size)
 	({                                                                                                             \
 		process_suspend(REASON_PRIVILEGES, false);                                                             \
 		__auto_type unthreaded = (call);                                                                       \
+		IF_ACTIVE(keyring_review());                                                                           \
 		process_resume();                                                                                      \
 		unthreaded;                                                                                            \
 	})
+
+/* For one that may also put the key file out of reach. */
+#define CONFINING(call)                                                                                                \
+	WITHOUT_THREAD(({                                                                                              \
+		IF_ACTIVE(keyring_keep());                                                                             \
+		call;                                                                                                  \
+	}))
+
+/* Evaluates it inside the guard, unless the library is inactive, or its memory is a vfork parent's. */
+#define IF_ACTIVE(action)                                                                                              \
+	do {                                                                                                           \
+		if (load_relaxed(&table_open) && !guard.depth && !table_in_vfork_child())                              \
+			PROCESS_GUARDED(action);                                                                       \
+	} while (0)
 
 /* Shared with syscall(). */
 long preload_prctl(long option, long a, long b, long c, long d);
 long preload_seccomp(long operation, long flags, long filter);
 long preload_namespace_call(long number, long a, long b, long flags);
 void preload_note_limit(long process, long resource, const void *limit);
+/* After a limit was set. Returns `result`. */
+long preload_obey_limit(long resource, const void *limit, long result);

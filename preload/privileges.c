@@ -28,7 +28,11 @@ UNTHREADED_HOOK(setresgid)
 UNTHREADED_HOOK(setgroups)
 UNTHREADED_HOOK(initgroups)
 UNTHREADED_HOOK(capset)
-UNTHREADED_HOOK(chroot)
+
+HOOK(int, chroot, const char *path)
+{
+	return CONFINING(NEXT(chroot)(path));
+}
 
 long preload_namespace_call(long number, long a, long b, long flags)
 {
@@ -38,6 +42,8 @@ long preload_namespace_call(long number, long a, long b, long flags)
 	/* A relative that owns a socket of ours cannot be asked for it from another network. */
 	if (flags & CLONE_NEWNET || (number == SYS_setns && !flags))
 		process_claim_all();
+	if (flags & CLONE_NEWNS || (number == SYS_setns && !flags))
+		return libc_result(CONFINING(sys_call(number, a, b, 0, 0, 0, 0)));
 	return libc_result(WITHOUT_THREAD(sys_call(number, a, b, 0, 0, 0, 0)));
 }
 
@@ -127,13 +133,13 @@ void preload_note_limit(long process, long resource, const void *limit)
 HOOK(int, setrlimit, int resource, const struct rlimit *limit)
 {
 	preload_note_limit(0, resource, limit);
-	return NEXT(setrlimit)(resource, limit);
+	return preload_obey_limit(resource, limit, NEXT(setrlimit)(resource, limit));
 }
 ALIAS(setrlimit64, setrlimit);
 
 HOOK(int, prlimit, pid_t process, int resource, const struct rlimit *limit, struct rlimit *old)
 {
 	preload_note_limit(process, resource, limit);
-	return NEXT(prlimit)(process, resource, limit, old);
+	return preload_obey_limit(resource, limit, NEXT(prlimit)(process, resource, limit, old));
 }
 ALIAS(prlimit64, prlimit);

@@ -215,8 +215,10 @@ static long privilege(long number, const long a[6])
 	case SYS_setresgid:
 	case SYS_setgroups:
 	case SYS_capset:
-	case SYS_landlock_restrict_self:
 		return WITHOUT_THREAD(raw(number, a));
+	case SYS_chroot:
+	case SYS_landlock_restrict_self:
+		return CONFINING(raw(number, a));
 	case SYS_unshare:
 		return preload_namespace_call(number, a[0], 0, (int)a[0]);
 	case SYS_setns:
@@ -227,10 +229,10 @@ static long privilege(long number, const long a[6])
 		return preload_seccomp((unsigned)a[0], (unsigned)a[1], a[2]);
 	case SYS_setrlimit:
 		preload_note_limit(0, a[0], P(a[1]));
-		return NOT_OURS;
+		return preload_obey_limit(a[0], P(a[1]), raw(number, a));
 	case SYS_prlimit64:
 		preload_note_limit(a[0], a[1], P(a[2]));
-		return NOT_OURS;
+		return preload_obey_limit(a[1], P(a[2]), raw(number, a));
 	default:
 		return NOT_OURS;
 	}

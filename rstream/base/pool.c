@@ -20,7 +20,7 @@ static void *carve(struct pool *pool)
 	size_t stride = (pool->size + 2 * sizeof(void *) + CACHE_LINE - 2) & ~(size_t)(CACHE_LINE - 1);
 
 	if ((size_t)(pool->end - pool->fresh) < stride) {
-		char *slab = pages_get(most(SLAB, stride));
+		char *slab = (pool->get_pages ?: pages_get)(most(SLAB, stride));
 
 		if (!slab)
 			return NULL;

@@ -10,6 +10,7 @@ struct pool {
 	size_t size;
 	void *free;
 	char *fresh, *end;
+	void *(*get_pages)(size_t size); /* in place of pages_get */
 };
 
 #define POOL_OF(type)                                                                                                  \

@@ -3,7 +3,6 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 
 /* More than BLAKE2b or the key file's parser uses. */

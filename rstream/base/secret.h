@@ -1,7 +1,13 @@
 /* Memory for keys and for streams' bytes. No core dump holds it, and a fork child does not have it. Any thread. */
 #pragma once
 
-#include "rstream/base/common.h"
+#include "rstream/base/pool.h"
+
+/* A fork child has to start such a pool anew. */
+#define SECRET_POOL_OF(type)                                                                                           \
+	{                                                                                                              \
+		.size = sizeof(type), .get_pages = secret_pages_get                                                    \
+	}
 
 /* Zeroed private pages for pages_put, or NULL. */
 void *secret_pages_get(size_t size);

@@ -11,6 +11,8 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
+#include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 
 /* How many vacant header pages are tried, for one with free addresses behind it. */
@@ -74,7 +76,7 @@ static char *map_file(void *address, size_t size, int flags, int fd, size_t offs
 	char *memory = map(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | flags, fd, offset);
 
 	if (memory)
-		sys(madvise, memory, size, MADV_DONTFORK);
+		secret_mark(memory, size);
 	return memory;
 }
 
@@ -101,9 +103,11 @@ void *shared_map(int fd, size_t size)
 		return NULL;
 
 	lock(&vacant->lock);
-	void *address = vacant->count ? vacant->addresses[--vacant->count] : map_zeros(NULL, MAILBOX_LARGEST, 0);
+	void *address = vacant->count ? vacant->addresses[--vacant->count] : NULL;
 
 	unlock(&vacant->lock);
+	if (!address && space_take_for_good(MAILBOX_LARGEST))
+		address = map_zeros(NULL, MAILBOX_LARGEST, 0);
 	if (!address || map_file(address, size, MAP_FIXED, fd, 0))
 		return address;
 	shared_unmap(address);
@@ -151,13 +155,17 @@ static char *take_header(int fd, size_t size)
 
 void *shared_map_rings(int fd, size_t size)
 {
-	if (!is_safe(fd, size))
+	if (!is_safe(fd, size) || !space_take(size, SPACE_SHARED))
 		return NULL;
 
 	char *header = take_header(fd, size);
 
-	if (!header)
-		return map_file(NULL, size, 0, fd, 0);
+	if (!header) {
+		header = map_file(NULL, size, 0, fd, 0);
+		if (!header)
+			space_give(size, SPACE_SHARED);
+		return header;
+	}
 	if (map_file(header, getpagesize(), MAP_FIXED, fd, 0))
 		return header;
 	shared_unmap_rings(header, size);
@@ -171,6 +179,7 @@ void shared_unmap_rings(void *memory, size_t size)
 	if (size > page)
 		sys(munmap, (char *)memory + page, size - page);
 	vacate(&vacant_headers, memory, page);
+	space_give(size, SPACE_SHARED);
 }
 
 void shared_stay_unlocked(void)
@@ -181,4 +190,5 @@ void shared_stay_unlocked(void)
 void shared_forget(void)
 {
 	vacant_wholes = vacant_headers = (struct vacancies){ .lock = LOCK_OF(RANK_SHARED_MEMORY) };
+	space_forget();
 }

@@ -1,6 +1,7 @@
 /*
  * Memory shared with a peer. It is mapped at addresses that stay readable for good, so a waiter may load a word of
- * it without a lock, and finds zeros or another mapping once it is gone. A fork child does not inherit it.
+ * it without a lock, and finds zeros or another mapping once it is gone. A fork child does not inherit it,
+ * no core dump holds it, and it counts against our share of the address space (space.h).
  */
 #pragma once
 

@@ -9,6 +9,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
+#include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/choice.h"
 #include "rstream/link/fabric/loader.h"
@@ -95,6 +96,9 @@ static enum reason open_domain(struct domain *domain, const struct transport *tr
 
 	if (hardware && !has_rdma_device())
 		return REASON_NO_PROVIDER;
+	if (!space_allow(SPACE_HEAP) || !space_allow(SPACE_LIBFABRIC) ||
+	    (!bundled && !space_allow(SPACE_STOCK_PROVIDERS)))
+		return REASON_MEMORY;
 	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE)
 		devices = !has_rdma_device() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
 	if (devices == DEVICES_STUCK && (hardware || !strcmp(name, "verbs")))

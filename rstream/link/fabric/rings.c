@@ -46,6 +46,7 @@ static int create(struct rings_pool *pool, uint32_t window, struct rings **creat
 	}
 	/* After a fork, copy-on-write would part our pages from the ones that the NIC uses. */
 	sys(madvise, rings->rx, mapped_size(window), MADV_DONTFORK);
+	sys(madvise, rings->rx, mapped_size(window), MADV_DONTDUMP);
 	rings->window = window;
 	rings->tx = rings->rx + window;
 	rings->sent_words = (uint32_t *)(rings->tx + window);
@@ -113,7 +114,7 @@ void rings_put(struct rings_pool *pool, struct rings *rings)
 	}
 	/* The next peer could announce bytes that it never wrote, and so must find zeros. Pinned pages have to stay. */
 	if (rings->local || sys(madvise, rings->rx, 2 * (size_t)rings->window, MADV_DONTNEED))
-		memset(rings->rx, 0, rings->window);
+		memset(rings->rx, 0, 2 * (size_t)rings->window);
 	rings->next = pool->spare;
 	pool->spare = rings;
 	pool->spare_count++;

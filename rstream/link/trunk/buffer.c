@@ -4,6 +4,8 @@
 #include <sys/queue.h>
 
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
+#include "rstream/base/space.h"
 #include "rstream/link/budget.h"
 
 enum { SMALLEST = 1024, GROWTH = 4, IN_SLAB = 60 };
@@ -31,7 +33,7 @@ static void *get_small(void)
 	lock(&pool_lock);
 	struct buffer_slab *slab = LIST_FIRST(&slabs);
 
-	if (!slab && (slab = pages_get(sizeof *slab))) {
+	if (!slab && (slab = secret_pages_get(sizeof *slab))) {
 		slab->free = ALL_FREE;
 		LIST_INSERT_HEAD(&slabs, slab, in_list);
 	}
@@ -73,8 +75,13 @@ struct byte_ring buffer_get(size_t needed, uint32_t window)
 	if (!budget_take(size))
 		return (struct byte_ring){ 0 };
 
-	void *bytes = size == SMALLEST ? get_small() : pages_get(size);
+	void *bytes = NULL;
 
+	if (space_take(size, SPACE_PRIVATE)) {
+		bytes = size == SMALLEST ? get_small() : secret_pages_get(size);
+		if (!bytes)
+			space_give(size, SPACE_PRIVATE);
+	}
 	if (!bytes)
 		budget_give(size);
 	return (struct byte_ring){ bytes, size };
@@ -86,6 +93,7 @@ void buffer_put(struct byte_ring buffer)
 		put_small((struct small_buffer *)buffer.bytes);
 	else
 		pages_put(buffer.bytes, buffer.size);
+	space_give(buffer.size, SPACE_PRIVATE);
 	budget_give(buffer.size);
 }
 

@@ -1,4 +1,4 @@
-/* The buffers of streams on a trunk. They count against FABSOCK_MEMORY. Any thread. */
+/* The buffers of streams on a trunk. They count against FABSOCK_MEMORY and space.h. Any thread. */
 #pragma once
 
 #include "rstream/protocol/frame.h"

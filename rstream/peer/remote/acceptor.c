@@ -5,6 +5,7 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/settings.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
@@ -54,10 +55,15 @@ static bool is_awaited(const struct station *station, const struct in6_addr *pee
 
 static bool is_genuine(const struct remote_search *search, struct call *call, struct handshake *handshake)
 {
+	const struct key *key;
+
 	*handshake = search->handshake;
 	handshake->channel = connection_name_of(&call->channel, false);
-	return IN6_ARE_ADDR_EQUAL(&call->channel.peer, &search->anchor.peer) &&
-	       !search_read_greeting(handshake, GREETING_OPEN, &call->heard, sizeof call->heard, &call->key);
+	if (!IN6_ARE_ADDR_EQUAL(&call->channel.peer, &search->anchor.peer) ||
+	    search_read_greeting(handshake, GREETING_OPEN, &call->heard, sizeof call->heard, &key))
+		return false;
+	secret_copy(&call->key, key, sizeof *key);
+	return true;
 }
 
 static void hear_open(struct source *source, uint32_t events)
@@ -214,8 +220,10 @@ static void send_hello(struct timer *timer)
 		search_note_error(search, join_station(search));
 	if (!search->station)
 		return;
-	keyring_refresh();
-	for (const struct key *key = remote_keys.keys; key < remote_keys.keys + remote_keys.count; key++) {
+
+	const struct keyring *keys = keyring_current();
+
+	for (const struct key *key = keys->keys; key < keys->keys + keys->count; key++) {
 		handshake_write(&search->handshake, key, GREETING_HELLO, search->station->name.local_port, &hello);
 		side_send_to(search->station->udp, &search->anchor, search->anchor.peer_port, &hello, sizeof hello);
 	}

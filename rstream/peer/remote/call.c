@@ -3,11 +3,11 @@
 #include <sys/socket.h>
 
 #include "rstream/base/hidden.h"
-#include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/remote/search.h"
 
-static struct pool pool = POOL_OF(struct call);
+static struct pool pool = SECRET_POOL_OF(struct call);
 
 void calls_init(struct calls *calls, unsigned limit)
 {
@@ -80,4 +80,9 @@ bool call_send(struct call *call, const struct handshake *handshake, enum greeti
 		return true;
 	call_end(call);
 	return false;
+}
+
+void calls_forget(void)
+{
+	pool = (struct pool)SECRET_POOL_OF(struct call);
 }

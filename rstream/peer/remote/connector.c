@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 
 #include "rstream/base/hidden.h"
+#include "rstream/base/secret.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
 
@@ -62,7 +63,7 @@ static void call_acceptor(struct remote_search *search, const struct handshake *
 
 	if (call) {
 		call->handshake = *handshake;
-		call->key = *key;
+		secret_copy(&call->key, key, sizeof *key);
 		call->channel = (struct tuple){ .peer = search->anchor.peer, .peer_port = port };
 	}
 }
@@ -71,19 +72,18 @@ static void hear_hello(struct remote_search *search, const struct rendezvous_gre
 		       uint16_t from_port)
 {
 	struct handshake handshake = { .anchor = search->handshake.anchor };
-	struct key key;
+	const struct key *key;
 	enum reason verdict = search_read_greeting(&handshake, GREETING_HELLO, hello, length, &key);
 
 	if (verdict == REASON_NONE) {
 		if (!is_answered(search, handshake.acceptor_nonce))
-			call_acceptor(search, &handshake, &key, ntohs(hello->head.port));
+			call_acceptor(search, &handshake, key, ntohs(hello->head.port));
 	} else if (verdict != REASON_NO_PEER) {
 		struct greeting_head refusal = handshake_refusal(&hello->head);
 
 		search_note_hint(search, verdict);
 		side_send_to(search->udp, &search->anchor, from_port, &refusal, sizeof refusal);
 	}
-	explicit_bzero(&key, sizeof key);
 }
 
 /* A holder of the key has a connection from our port, which it knows by another name. */
@@ -93,13 +93,12 @@ static void hear_other_name(struct remote_search *search, const struct rendezvou
 	struct handshake handshake = { .anchor = hello->anchor };
 	struct greeting_head answer = handshake_translated(&hello->head);
 	struct tuple back = { .peer = from->peer, .scope = search->anchor.scope };
-	struct key key;
+	const struct key *key;
 
 	if (!search_read_greeting(&handshake, GREETING_HELLO, hello, length, &key)) {
 		search_note_hint(search, REASON_NAT);
 		side_send_to(search->udp, &back, from->peer_port, &answer, sizeof answer);
 	}
-	explicit_bzero(&key, sizeof key);
 }
 
 static void receive_hellos(struct source *source, uint32_t events)

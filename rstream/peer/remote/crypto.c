@@ -6,6 +6,8 @@
 #include <sodium/crypto_verify_16.h>
 #include <sys/random.h>
 
+#include "rstream/base/secret.h"
+#include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 
 static void *library;
@@ -20,6 +22,8 @@ bool crypto_load(void)
 {
 	static const char *const names[] = { "libsodium.so.26", "libsodium.so.23", "libsodium.so" };
 
+	if (!space_allow(SPACE_HEAP))
+		return false;
 	for (size_t i = 0; i < ARRAY_LENGTH(names) && !(blake2b && verify); i++) {
 		library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 		if (library) {
@@ -40,7 +44,9 @@ void crypto_hash(void *hash, size_t hash_size, const struct key *key, uint64_t s
 	static const uint8_t personal[crypto_generichash_blake2b_PERSONALBYTES] = "fabsock";
 	const uint64_t padded[2] = { htole64(salt) };
 
+	secret_begin();
 	blake2b(hash, hash_size, data, size, key->bytes, sizeof key->bytes, (const uint8_t *)padded, personal);
+	secret_end();
 }
 
 bool crypto_same_mac(const uint8_t one[MAC_SIZE], const uint8_t other[MAC_SIZE])

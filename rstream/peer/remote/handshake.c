@@ -6,7 +6,7 @@ _Static_assert(sizeof(struct rendezvous_greeting) == 76 && sizeof(struct handsha
 	       "these are hashed and sent unpadded");
 
 /* Each use of the shared key has a salt of its own, so that no hash can stand in for another. */
-enum { SALT_GREETING, SALT_CONNECTOR_KEY, SALT_ACCEPTOR_KEY };
+enum { SALT_GREETING, SALT_CONNECTOR_KEY, SALT_ACCEPTOR_KEY, SALT_FINGERPRINT };
 
 static const uint8_t magic[4] = { 'F', 'S', 'R', 'V' };
 
@@ -103,6 +103,15 @@ enum reason handshake_read_refusal(const struct handshake *handshake, const stru
 	return head->version == HANDSHAKE_VERSION ? REASON_WRONG_KEY : REASON_VERSION;
 }
 
+static struct key_fingerprint fingerprint_of(const struct key *key)
+{
+	struct key_fingerprint fingerprint;
+
+	crypto_hash(&fingerprint, sizeof fingerprint, key, SALT_FINGERPRINT, &(struct handshake){ 0 },
+		    sizeof(struct handshake));
+	return fingerprint;
+}
+
 void session_start(struct remote_session *session, const struct handshake *handshake, const struct key *key,
 		   bool connector)
 {
@@ -110,10 +119,15 @@ void session_start(struct remote_session *session, const struct handshake *hands
 		    handshake, sizeof *handshake);
 	crypto_hash(connector ? &session->receive_key : &session->send_key, KEY_SIZE, key, SALT_ACCEPTOR_KEY, handshake,
 		    sizeof *handshake);
-	session->shared_key = *key;
+	session->shared_key = fingerprint_of(key);
 	session->sent = session->received = 0;
 	session->connector = connector;
 	memcpy(session->acceptor_mark, handshake->acceptor_nonce, MARK_SIZE);
+}
+
+bool session_is_from(const struct remote_session *session, const struct key *key)
+{
+	return crypto_same_mac(session->shared_key.bytes, fingerprint_of(key).bytes);
 }
 
 void session_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[MAC_SIZE])

@@ -39,8 +39,14 @@ struct handshake {
 	uint8_t connector_nonce[NONCE_SIZE], acceptor_nonce[NONCE_SIZE];
 };
 
+/* Names a key, and does not give it away. */
+struct key_fingerprint {
+	uint8_t bytes[MAC_SIZE];
+};
+
 struct remote_session {
-	struct key shared_key, send_key, receive_key;
+	struct key send_key, receive_key;
+	struct key_fingerprint shared_key;
 	uint64_t sent, received;
 	bool connector;
 	uint8_t acceptor_mark[MARK_SIZE];
@@ -67,6 +73,7 @@ enum reason handshake_read_refusal(const struct handshake *handshake, const stru
 
 void session_start(struct remote_session *session, const struct handshake *handshake, const struct key *key,
 		   bool connector);
+bool session_is_from(const struct remote_session *session, const struct key *key);
 void session_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[MAC_SIZE]);
 /* True only for the peer's next message. */
 bool session_verify(struct remote_session *session, const void *message, size_t size, const uint8_t mac[MAC_SIZE]);

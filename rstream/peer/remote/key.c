@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 
 #include "rstream/base/hidden.h"
+#include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
 
 #define UTF8_MARK "\xef\xbb\xbf"
@@ -31,7 +33,7 @@ static bool skip(struct text *text, const char *word)
 {
 	size_t length = strlen(word);
 
-	if ((size_t)(text->end - text->next) < length || memcmp(text->next, word, length) != 0)
+	if ((size_t)(text->end - text->next) < length || !secret_equal(text->next, word, length))
 		return false;
 	text->next += length;
 	return true;
@@ -118,7 +120,8 @@ static bool take_entries(struct text text, struct keyring *keys, unsigned *line)
 	return keys->count;
 }
 
-bool key_parse(const void *bytes, size_t length, struct keyring *keys, unsigned *line)
+/* Not inlined, so that its stack lies where secret_end wipes. */
+__attribute__((noinline)) bool key_parse(const void *bytes, size_t length, struct keyring *keys, unsigned *line)
 {
 	struct text text = { bytes, (const uint8_t *)bytes + length };
 	uint8_t room[KEY_FILE_LIMIT / 2];
@@ -137,7 +140,7 @@ bool key_parse(const void *bytes, size_t length, struct keyring *keys, unsigned 
 	bool valid = take_entries(text, &parsed, line);
 
 	if (valid)
-		*keys = parsed;
+		secret_copy(keys, &parsed, sizeof parsed);
 	explicit_bzero(&parsed, sizeof parsed);
 	explicit_bzero(room, sizeof room);
 	return valid;
@@ -145,7 +148,6 @@ bool key_parse(const void *bytes, size_t length, struct keyring *keys, unsigned 
 
 static enum reason read_open_file(int fd, struct keyring *keys, unsigned *line)
 {
-	char text[KEY_FILE_LIMIT + 1];
 	struct stat file;
 
 	if (sys(fstat, fd, &file) || !S_ISREG(file.st_mode))
@@ -155,10 +157,18 @@ static enum reason read_open_file(int fd, struct keyring *keys, unsigned *line)
 	if (file.st_uid != 0 && file.st_uid != sys(geteuid))
 		return REASON_KEY_OWNER;
 
-	long length = sys(read, fd, text, sizeof text);
+	char *text = secret_pages_get(KEY_FILE_LIMIT + 1);
+
+	if (!text)
+		return REASON_MEMORY;
+
+	long length = sys(read, fd, text, KEY_FILE_LIMIT + 1);
+
+	secret_begin();
 	bool valid = length >= 0 && key_parse(text, length, keys, line);
 
-	explicit_bzero(text, sizeof text);
+	secret_end();
+	pages_put(text, KEY_FILE_LIMIT + 1);
 	return valid ? REASON_NONE : REASON_BAD_KEY;
 }
 

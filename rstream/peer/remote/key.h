@@ -21,5 +21,5 @@ struct keyring {
 void key_format(const struct key *key, char text[KEY_TEXT_SIZE]);
 /* Changes *keys only if the text is a key file. Otherwise *line is the first bad one, or 0 for the file as a whole. */
 bool key_parse(const void *text, size_t length, struct keyring *keys, unsigned *line);
-/* REASON_NONE, or with *keys unchanged REASON_DESCRIPTORS or one of the reasons about keys. */
+/* REASON_NONE, or with *keys unchanged REASON_DESCRIPTORS, REASON_MEMORY or one of the reasons about keys. */
 enum reason key_read(const char *path, struct keyring *keys, unsigned *line);

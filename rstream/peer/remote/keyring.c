@@ -2,19 +2,40 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/base/pool.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
 
+enum { MOST_GROUPS = 256 };
+
 static const uint64_t REREAD_AFTER = 500 * MILLISECOND;
 
-struct keyring remote_keys;
+/* All that decides which files a thread may read. */
+struct identity {
+	uid_t users[3];
+	gid_t groups[3], further_groups[MOST_GROUPS];
+	int32_t group_count; /* negative if they are too many, and then it equals no identity */
+	uint32_t capabilities;
+};
 
-/* The key file and the root folder, when the keys were read. */
-static struct stat file_then, root_then;
+/* On a page of its own, which no core dump holds. A fork child finds zeros there, unless `kept` is set. */
+static struct held {
+	struct keyring keys;
+	enum reason state;
+	uint64_t valid_until;
+	bool kept;
+	struct stat file; /* when the keys were read */
+	struct identity reader;
+} * held;
+
+/* The root folder when keys were last read. */
+static struct stat root_then;
 
 static long look_at(const char *path, struct stat *file)
 {
@@ -26,20 +47,47 @@ static bool is_same_file(const struct stat *one, const struct stat *other)
 	return one->st_dev == other->st_dev && one->st_ino == other->st_ino;
 }
 
-/* A process that has changed its root or its user keeps its keys, unless it can see that the file has changed. */
+static bool has_changed_root(void)
+{
+	struct stat root;
+
+	return root_then.st_ino && !look_at("/", &root) && !is_same_file(&root, &root_then);
+}
+
+static void learn_identity(struct identity *self)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	struct __user_cap_data_struct rights[2] = { 0 };
+
+	*self = (struct identity){ 0 };
+	sys(getresuid, &self->users[0], &self->users[1], &self->users[2]);
+	sys(getresgid, &self->groups[0], &self->groups[1], &self->groups[2]);
+	self->group_count = sys(getgroups, MOST_GROUPS, self->further_groups);
+	sys(capget, &header, rights);
+	self->capabilities = rights[0].effective & (1 << CAP_DAC_OVERRIDE | 1 << CAP_DAC_READ_SEARCH);
+}
+
+static bool is_still_the_reader(void)
+{
+	struct identity self;
+
+	learn_identity(&self);
+	return self.group_count >= 0 && !memcmp(&self, &held->reader, sizeof self);
+}
+
+/* A process that has confined itself keeps its keys, unless it can see that the file has changed. */
 static bool is_only_out_of_reach(enum reason reason)
 {
-	struct stat file, root;
+	struct stat file;
 
-	if (reason == REASON_DESCRIPTORS)
+	if (reason == REASON_DESCRIPTORS || reason == REASON_MEMORY)
 		return true;
 	if (reason == REASON_NO_KEY)
-		return !look_at("/", &root) && !is_same_file(&root, &root_then);
-	if (reason != REASON_UNREADABLE_KEY)
+		return has_changed_root();
+	if (reason != REASON_UNREADABLE_KEY || !held->kept)
 		return false;
 	return look_at(settings.key_file, &file) ||
-	       (is_same_file(&file, &file_then) && file.st_size == file_then.st_size &&
-		!memcmp(&file.st_mtim, &file_then.st_mtim, sizeof file.st_mtim));
+	       (is_same_file(&file, &held->file) && !memcmp(&file.st_ctim, &held->file.st_ctim, sizeof file.st_ctim));
 }
 
 static enum reason read_keys(void)
@@ -49,47 +97,110 @@ static enum reason read_keys(void)
 
 	look_at(settings.key_file, &file);
 
-	enum reason reason = key_read(settings.key_file, &remote_keys, &line);
+	enum reason reason = key_read(settings.key_file, &held->keys, &line);
 
 	if (!reason) {
-		file_then = file;
+		held->file = file;
+		learn_identity(&held->reader);
 		look_at("/", &root_then);
-	} else if (!remote_keys.count || !is_only_out_of_reach(reason)) {
-		explicit_bzero(&remote_keys, sizeof remote_keys);
+	} else if (!held->keys.count || !is_only_out_of_reach(reason) || !is_still_the_reader()) {
+		explicit_bzero(&held->keys, sizeof held->keys);
 	}
-	return remote_keys.count ? REASON_NONE : reason;
+	if (held->keys.count)
+		return REASON_NONE;
+	return reason == REASON_NO_KEY && has_changed_root() ? REASON_UNREADABLE_KEY : reason;
+}
+
+static bool map_page(void)
+{
+	struct held *page = pages_get(sizeof *page);
+
+	if (page) {
+		sys(madvise, page, sizeof *page, MADV_DONTDUMP);
+		sys(madvise, page, sizeof *page, MADV_WIPEONFORK);
+	}
+	held = page;
+	return page;
 }
 
 enum reason keyring_refresh(void)
 {
-	static enum reason state;
-	static uint64_t valid_until;
 	uint64_t now = clock_now();
 
-	if (now >= valid_until) {
-		state = read_keys();
-		valid_until = state == REASON_DESCRIPTORS ? 0 : now + REREAD_AFTER;
+	if (!held && !map_page())
+		return REASON_MEMORY;
+	if (now >= held->valid_until) {
+		held->state = read_keys();
+		held->valid_until = held->state == REASON_DESCRIPTORS ? 0 : now + REREAD_AFTER;
 	}
-	return state;
+	return held->state;
 }
 
-bool keyring_has(const struct key *key)
+const struct keyring *keyring_current(void)
 {
-	for (unsigned i = 0; i < remote_keys.count; i++)
-		if (!memcmp(&remote_keys.keys[i], key, sizeof *key))
-			return true;
-	return false;
+	static const struct keyring none;
+
+	return keyring_refresh() ? &none : &held->keys;
+}
+
+/* The program's threads take turns. The word is a process id, so that a fork child finds it free. */
+static void in_turn(void (*action)(void))
+{
+	static _Atomic long busy_in;
+
+	for (long process = sys(getpid); atomic_exchange(&busy_in, process) == process;)
+		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);
+	action();
+	busy_in = 0;
+}
+
+static void keep(void)
+{
+	if (held)
+		held->valid_until = 0;
+	if (keyring_refresh())
+		return;
+	held->kept = true;
+	sys(madvise, held, sizeof *held, MADV_KEEPONFORK);
 }
 
 void keyring_keep(void)
 {
-	static _Atomic bool reading;
 	bool may_leave_host = false;
 
 	for (unsigned i = 0; i < settings.transport_count; i++)
 		may_leave_host |= settings.transports[i].path != PATH_SHM;
-	if (!may_leave_host || atomic_exchange(&reading, true))
-		return;
-	keyring_refresh();
-	reading = false;
+	if (may_leave_host)
+		in_turn(keep);
+}
+
+static void wipe(void)
+{
+	explicit_bzero(held, sizeof *held);
+	sys(madvise, held, sizeof *held, MADV_WIPEONFORK);
+}
+
+static void review(void)
+{
+	if (!held->keys.count || !is_still_the_reader())
+		wipe();
+}
+
+void keyring_review(void)
+{
+	if (held)
+		in_turn(review);
+}
+
+void keyring_wipe(void)
+{
+	if (held)
+		in_turn(wipe);
+}
+
+/* For kernels before 4.14, which cannot wipe on fork. */
+void keyring_forget(void)
+{
+	if (held && held->keys.count && !held->kept)
+		wipe();
 }

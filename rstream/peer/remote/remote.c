@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/settings.h"
+#include "rstream/base/space.h"
 #include "rstream/peer/remote/route.h"
 #include "rstream/peer/remote/search.h"
 
@@ -13,7 +15,8 @@
 
 _Static_assert((int)REMOTE_MAC_SIZE == (int)MAC_SIZE, "the control channel has room for our MAC");
 
-static struct pool search_pool = POOL_OF(struct remote_search), session_pool = POOL_OF(struct remote_session);
+static struct pool search_pool = POOL_OF(struct remote_search);
+static struct pool session_pool = SECRET_POOL_OF(struct remote_session);
 
 /* A failed attempt to load it searches many folders. */
 static bool has_sodium(void)
@@ -34,6 +37,8 @@ enum reason remote_allowed(const struct tuple *anchor)
 		reason = route_check_direct(anchor);
 	if (reason == REASON_NONE)
 		reason = keyring_refresh();
+	if (reason == REASON_NONE && !space_allow(SPACE_HEAP))
+		reason = REASON_MEMORY;
 	if (reason == REASON_NONE && !has_sodium())
 		reason = REASON_NO_SODIUM;
 	return reason;
@@ -41,19 +46,23 @@ enum reason remote_allowed(const struct tuple *anchor)
 
 bool remote_is_current(const struct remote_session *session)
 {
-	keyring_refresh();
-	return keyring_has(&session->shared_key);
+	const struct keyring *keys = keyring_current();
+
+	for (unsigned i = 0; i < keys->count; i++)
+		if (session_is_from(session, &keys->keys[i]))
+			return true;
+	return false;
 }
 
 enum reason search_read_greeting(struct handshake *handshake, enum greeting_kind kind,
-				 const struct rendezvous_greeting *greeting, size_t length, struct key *key)
+				 const struct rendezvous_greeting *greeting, size_t length, const struct key **key)
 {
 	enum reason verdict = REASON_NO_PEER;
+	const struct keyring *keys = keyring_current();
 
-	keyring_refresh();
-	for (unsigned i = 0; i < remote_keys.count && verdict; i++) {
-		*key = remote_keys.keys[i];
-		verdict = handshake_read(handshake, key, kind, greeting, length);
+	for (unsigned i = 0; i < keys->count && verdict; i++) {
+		*key = &keys->keys[i];
+		verdict = handshake_read(handshake, *key, kind, greeting, length);
 	}
 	return verdict;
 }
@@ -162,7 +171,7 @@ bool remote_verify(struct remote_session *session, const void *message, size_t s
 bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older)
 {
 	return session->connector && older->connector &&
-	       memcmp(&session->shared_key, &older->shared_key, sizeof(struct key)) == 0 &&
+	       memcmp(&session->shared_key, &older->shared_key, sizeof older->shared_key) == 0 &&
 	       memcmp(session->acceptor_mark, older->acceptor_mark, MARK_SIZE) == 0;
 }
 
@@ -174,5 +183,8 @@ void remote_session_free(struct remote_session *session)
 
 void remote_forget(void)
 {
+	session_pool = (struct pool)SECRET_POOL_OF(struct remote_session);
+	calls_forget();
 	acceptor_forget();
+	keyring_forget();
 }

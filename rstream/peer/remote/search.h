@@ -51,9 +51,9 @@ struct remote_search {
 	LIST_ENTRY(remote_search) entry;
 };
 
-/* handshake_read with each of our keys. *key is the one that fits. */
+/* handshake_read with each of our keys. *key is the one that fits, until the next refresh. */
 enum reason search_read_greeting(struct handshake *handshake, enum greeting_kind kind,
-				 const struct rendezvous_greeting *greeting, size_t length, struct key *key);
+				 const struct rendezvous_greeting *greeting, size_t length, const struct key **key);
 void search_retry_later(struct remote_search *search);
 /* Takes a failed system call's negative errno as the search's reason. */
 void search_note_error(struct remote_search *search, int error);
@@ -71,6 +71,8 @@ void call_end(struct call *call);
 bool call_receive(struct call *call);
 /* On failure the call is ended. */
 bool call_send(struct call *call, const struct handshake *handshake, enum greeting_kind kind);
+
+void calls_forget(void);
 
 void connector_start(struct remote_search *search);
 void connector_stop(struct remote_search *search);
