@@ -212,7 +212,7 @@ static bool send_one(struct carrier_port *carrier, const struct rxd_route *route
 
 	if (list_empty(&carrier->free_slots) || packet->iov_len > carrier->packet_size)
 		return false;
-	memcpy(slot->bytes + carrier->send_prefix, packet->iov_base, packet->iov_len);
+	payload_copy(slot->bytes + carrier->send_prefix, packet->iov_base, packet->iov_len);
 	if (fi_send(carrier->endpoint, slot->bytes, carrier->send_prefix + packet->iov_len, descriptor_of(carrier),
 		    route->handle, &slot->context))
 		return false;

@@ -1,5 +1,7 @@
 #include "rxd/receiver.h"
 
+#include "util/payload_copy.h"
+
 #include <string.h>
 
 void receiver_init(struct receiver *receiver, struct heap *heap, size_t capacity)
@@ -51,7 +53,7 @@ static bool keep(struct receiver *receiver, const struct packet *packet)
 	segment = segment_create(receiver->heap, packet->sequence, packet->length);
 	if (!segment)
 		return false;
-	memcpy(segment_body(segment), packet->body, packet->length);
+	payload_copy(segment_body(segment), packet->body, packet->length);
 	list_append(place, &segment->link);
 	receiver->early_cost += packet_cost(packet->length);
 	return true;

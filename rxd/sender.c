@@ -1,5 +1,7 @@
 #include "rxd/sender.h"
 
+#include "util/payload_copy.h"
+
 #include <string.h>
 
 /* How many later transmissions may overtake a packet before it counts as lost. */
@@ -61,7 +63,8 @@ static void copy_out(struct unsent *unsent, uint8_t *destination, size_t length)
 	while (length) {
 		size_t step = smaller(length, unsent->parts->iov_len - unsent->offset);
 
-		destination = mempcpy(destination, (const uint8_t *)unsent->parts->iov_base + unsent->offset, step);
+		destination =
+			payload_copy(destination, (const uint8_t *)unsent->parts->iov_base + unsent->offset, step);
 		length -= step;
 		unsent->offset += step;
 		if (unsent->offset == unsent->parts->iov_len) {

@@ -4,8 +4,8 @@
 #include "util/base/bytes.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <poll.h>
+#include <stdlib.h>
 
 /* How long closing a fabric waits for bytes to be acknowledged, and for the end of a stream alone. */
 #define LINGER_FOR_DATA (2 * SECOND)

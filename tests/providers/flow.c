@@ -9,6 +9,7 @@
 #include "rxd/flow.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { PACKET = 1000, BODY = PACKET - PACKET_HEADER_SIZE, CAPACITY = 200000, TIMES_KEPT = 64 };

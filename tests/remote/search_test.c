@@ -231,7 +231,7 @@ static void wrong_and_stale_hellos_hold_nothing_up(void **state)
 	assert_int_equal(clients[0].search->calls.count, 0);
 	for (int i = 1; i < STRANGERS; i++) {
 		stale.acceptor_nonce[0] = i;
-		handshake_write(&stale, remote_keys.keys, GREETING_HELLO, SIDE_PORT, &hello);
+		handshake_write(&stale, keyring_current()->keys, GREETING_HELLO, SIDE_PORT, &hello);
 		side_send_to(udp, &server, CLIENT_PORT, &hello, sizeof hello);
 	}
 	start(0, false);

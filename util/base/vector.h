@@ -2,6 +2,7 @@
 #pragma once
 
 #include "util/base/list.h"
+#include "util/payload_copy.h"
 
 #include <stdint.h>
 #include <string.h>
@@ -57,7 +58,7 @@ static inline void vector_consume(struct vector *vector, const uint8_t *source, 
 		size_t step = smaller(first->iov_len, length);
 
 		if (source) {
-			memcpy(first->iov_base, source, step);
+			payload_copy(first->iov_base, source, step);
 			source += step;
 		}
 		first->iov_base = (char *)first->iov_base + step;
@@ -73,6 +74,6 @@ static inline void vector_consume(struct vector *vector, const uint8_t *source, 
 static inline uint8_t *vector_gather(const struct vector *vector, uint8_t *destination)
 {
 	for (unsigned i = 0; i < vector->count; i++)
-		destination = mempcpy(destination, vector->parts[i].iov_base, vector->parts[i].iov_len);
+		destination = payload_copy(destination, vector->parts[i].iov_base, vector->parts[i].iov_len);
 	return destination;
 }

@@ -83,9 +83,9 @@ static void spill(struct connection *connection, const uint8_t *bytes, size_t le
 		return;
 	}
 	if (input->spill)
-		memcpy(grown, input->spill, input->spill_length);
+		payload_copy(grown, input->spill, input->spill_length);
 	heap_give(&connection->set->heap, input->spill);
-	memcpy(grown + input->spill_length, bytes, length);
+	payload_copy(grown + input->spill_length, bytes, length);
 	input->spill = grown;
 	input->spill_length += length;
 }

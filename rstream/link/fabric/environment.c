@@ -22,6 +22,9 @@ static const char *const required[] = {
 	"FI_FABSOCK_DONTFORK=1",
 };
 
+/* These lose to it. tcp's buffers come from malloc, so streams' bytes would stay in core dumps and in children. */
+static const char *const defaults[] = { "FI_TCP_PREFETCH_RBUF_SIZE=0", "FI_TCP_STAGING_SBUF_SIZE=0" };
+
 /* What the libraries have set or unset, newest first. Never freed, since getenv's results point into it. */
 static struct assignment {
 	struct assignment *older;
@@ -54,6 +57,9 @@ static const char *find_entry(const char *name)
 	for (const char *entry = inherited; *entry; entry += strlen(entry) + 1)
 		if (is_entry_for(entry, name))
 			return entry;
+	for (size_t i = 0; i < ARRAY_LENGTH(defaults); i++)
+		if (is_entry_for(defaults[i], name))
+			return defaults[i];
 	return "";
 }
 
