@@ -22,7 +22,7 @@ static const uint64_t estimates[SPACE_NEEDS][LIMITS] = {
 	[SPACE_STOCK_PROVIDERS] = { 32UL * MEGABYTE, 16UL * MEGABYTE },
 };
 
-static struct account {
+static struct space_account {
 	_Atomic uint64_t share, taken;
 	_Atomic uint64_t for_good; /* a part of `taken` */
 } accounts[LIMITS];
@@ -119,7 +119,7 @@ bool space_allow(enum space_need need)
 
 bool space_is_exceeded(void)
 {
-	for (struct account *account = accounts; account < accounts + LIMITS; account++) {
+	for (struct space_account *account = accounts; account < accounts + LIMITS; account++) {
 		if (account->taken == account->for_good)
 			continue;
 		measure();
