@@ -117,6 +117,12 @@ bool space_allow(enum space_need need)
 	return allowed[need];
 }
 
+bool space_has_room(size_t size)
+{
+	measure();
+	return accounts[ADDRESSES].taken + size <= accounts[ADDRESSES].share;
+}
+
 bool space_is_exceeded(void)
 {
 	for (struct space_account *account = accounts; account < accounts + LIMITS; account++) {
