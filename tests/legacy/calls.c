@@ -8,7 +8,6 @@
 #include <sys/uio.h>
 #include <sys/wait.h>
 
-#include "rstream/base/sys.h"
 #include "tests/legacy/scenario.h"
 
 ssize_t __recvfrom_chk(int fd, void *buffer, size_t length, size_t size, int flags, void *name, socklen_t *name_size);

@@ -3,7 +3,6 @@
 #include <sys/epoll.h>
 #include <sys/wait.h>
 
-#include "rstream/base/sys.h"
 #include "tests/legacy/scenario.h"
 
 /* NOLINTBEGIN(cert-env33-c): the shell is the point */

@@ -9,7 +9,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "rstream/base/sys.h"
 #include "tests/rig/rig.h"
 
 enum { TEST_LEVEL = 0xFAB5, TEST_PATH = 1, TEST_REASON, TEST_HAND_BACK, TEST_BUSY };

@@ -12,7 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "rstream/base/sys.h"
 #include "tests/rig/rig.h"
 
 void fail(const char *format, ...)

@@ -9,6 +9,7 @@
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
 #include "tests/rig/musl.h"
+#include "tests/rig/unseen.h"
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 enum { SANITIZED = true };

@@ -6,7 +6,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "rstream/base/sys.h"
 #include "tests/differential/threads/end.h"
 
 enum { ASIDE = 24, LARGEST_SPLICE = 1 << 15, STACK_SIZE = 1 << 18 };
