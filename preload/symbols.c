@@ -15,7 +15,7 @@ bool symbols_same_name(const char *a, const char *b)
 	return *a == *b;
 }
 
-static const Elf64_Dyn *find_entry(const struct link_map *object, Elf64_Sxword tag)
+const Elf64_Dyn *symbols_dynamic_entry(const struct link_map *object, Elf64_Sxword tag)
 {
 	for (const Elf64_Dyn *entry = object->l_ld; entry && entry->d_tag != DT_NULL; entry++)
 		if (entry->d_tag == tag)
@@ -25,19 +25,22 @@ static const Elf64_Dyn *find_entry(const struct link_map *object, Elf64_Sxword t
 
 static void *find_address(const struct link_map *object, Elf64_Sxword tag)
 {
-	const Elf64_Dyn *entry = find_entry(object, tag);
+	const Elf64_Dyn *entry = symbols_dynamic_entry(object, tag);
 
 	if (!entry)
 		return NULL;
-	/* The loader has added the base already, unless the dynamic section is read-only. */
-	if (entry->d_un.d_ptr >= object->l_addr)
+	/*
+	 * The loader has added the base already, unless the dynamic section is read-only. The comparison is signed
+	 * because a vDSO may be linked at the top of the address space, as gVisor's is.
+	 */
+	if ((Elf64_Sxword)entry->d_un.d_ptr >= (Elf64_Sxword)object->l_addr)
 		return (void *)entry->d_un.d_ptr;
 	return (void *)(object->l_addr + entry->d_un.d_ptr);
 }
 
 void symbols_read(struct symbols *symbols, const struct link_map *object)
 {
-	const Elf64_Dyn *soname = find_entry(object, DT_SONAME);
+	const Elf64_Dyn *soname = symbols_dynamic_entry(object, DT_SONAME);
 
 	symbols->base = object->l_addr;
 	symbols->table = find_address(object, DT_SYMTAB);

@@ -14,6 +14,8 @@ struct symbols {
 };
 
 bool symbols_same_name(const char *a, const char *b);
+/* The first entry with this tag in its dynamic section, or NULL. */
+const Elf64_Dyn *symbols_dynamic_entry(const struct link_map *object, Elf64_Sxword tag);
 void symbols_read(struct symbols *symbols, const struct link_map *object);
 /* The definition of `name` that follows `previous`, or the first if that is NULL. Each version has its own. */
 Elf64_Sym *symbols_next(const struct symbols *symbols, const char *name, const Elf64_Sym *previous);
