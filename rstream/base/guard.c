@@ -102,12 +102,21 @@ static void learn_cancel_type(void)
 		pthread_setcanceltype(type, NULL);
 }
 
+void guard_call_handler(handler_function *handler, int number, siginfo_t *info, void *context)
+{
+	struct fault_mask faults = guard.faults;
+
+	guard.faults.caught = false;
+	handler(number, info, context);
+	guard.faults = faults;
+}
+
 static void run_handler(handler_function *handler, int number, siginfo_t *info, void *context)
 {
 	const char *outer = guard.handler_frame;
 
 	guard.handler_frame = __builtin_frame_address(0);
-	handler(number, info, context);
+	guard_call_handler(handler, number, info, context);
 	guard.handler_frame = outer;
 }
 

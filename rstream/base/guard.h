@@ -13,6 +13,13 @@
 /* What the handlers that were put off mean for a call that waits. */
 enum interruption { INTERRUPT_NONE, INTERRUPT_RESTART, INTERRUPT_FAIL };
 
+/* A thread's mask, as far as SIGSEGV and SIGBUS go; see fault.h. */
+struct fault_mask {
+	volatile bool caught; /* a fault in user_copy would reach our handler */
+	uint64_t unblocked; /* by us, though the program has blocked them */
+	uint64_t others; /* what else it had blocked then */
+};
+
 struct guard {
 	volatile unsigned depth;
 	volatile enum interruption interrupted;
@@ -26,6 +33,7 @@ struct guard {
 	struct kept_signals *volatile kept; /* the real-time ones among `held` and `masked` */
 	struct timespec timeout; /* of the coming sleep; a signal zeroes it, so none is slept through */
 	const char *handler_frame;
+	struct fault_mask faults;
 };
 
 extern THREAD_LOCAL struct guard guard;
@@ -54,6 +62,8 @@ typedef int sigaction_function(int, const struct sigaction *, struct sigaction *
 
 /* sigaction, with the program's handler installed behind the guard. */
 int guard_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real);
+/* Calls a handler of the program's, which has a mask of its own until it returns. */
+void guard_call_handler(void (*handler)(int, siginfo_t *, void *), int number, siginfo_t *info, void *context);
 bool guard_has_handlers(void);
 /* Set by the preload, through which every handler is installed. */
 extern bool guard_sees_handlers;

@@ -80,6 +80,7 @@ void share_share(struct fork_share *share, bool used)
 		share->cell = &newest->cells[newest->given++];
 		share->arena = newest;
 		share->user = false;
+		share->cell->overdue = share->overdue;
 		newest->open++;
 		publish_ownership(share);
 	}
@@ -128,10 +129,9 @@ static bool poke(const struct share_cell *cell)
 	return sent != -ECONNREFUSED && !(shares_process_ids(cell) && is_gone(cell->owner));
 }
 
-bool share_claim(struct fork_share *share)
+enum share_claim share_claim_until(struct fork_share *share, uint64_t deadline)
 {
 	struct share_cell *cell = share->cell;
-	struct timespec pause = clock_timespec(20 * MILLISECOND);
 	uint32_t ownership;
 
 	lock(&share_lock);
@@ -139,18 +139,57 @@ bool share_claim(struct fork_share *share)
 	unlock(&share_lock);
 	while (cell && !share->ownership && (ownership = cell->ownership)) {
 		if (poke(cell)) {
+			uint64_t left = clock_left(deadline);
+			struct timespec pause = clock_timespec(least(left, SHARE_RETRY));
+
+			if (!left)
+				return SHARE_STILL_OWNED;
 			sys(futex, &cell->ownership, FUTEX_WAIT, ownership, &pause);
 			continue;
 		}
 		/* The owner's peer may be mending the stream past the counters, so it stays on the kernel. */
 		ownership = atomic_exchange(&cell->ownership, OWNERSHIP_NONE);
 		if (!ownership)
-			return true;
+			return SHARE_CLAIMED;
 		cell->pin = REASON_SHARED;
 		cell->orphaned = true;
-		return ownership == OWNERSHIP_SAFE && peer_is_seen_alive(cell);
+		return ownership == OWNERSHIP_SAFE && peer_is_seen_alive(cell) ? SHARE_CLAIMED : SHARE_BYTES_LOST;
 	}
-	return true;
+	return SHARE_CLAIMED;
+}
+
+/* One wait tells of all the owner's sockets, or a poll over thousands of them would wait for each. */
+enum share_claim share_claim_briefly(struct fork_share *share)
+{
+	static _Atomic uint64_t silent_owner, silent_until;
+	const struct share_cell *cell = share->cell;
+
+	if (!cell)
+		return share_claim_until(share, 0);
+
+	uint64_t now = clock_now();
+	bool silent = cell->owner_name == silent_owner && now < silent_until;
+	enum share_claim claim = share_claim_until(share, silent ? 0 : now + SHARE_PATIENCE);
+
+	if (claim == SHARE_STILL_OWNED) {
+		silent_owner = cell->owner_name;
+		silent_until = clock_now() + SECOND;
+	}
+	return claim;
+}
+
+bool share_claim(struct fork_share *share)
+{
+	return share_claim_until(share, NEVER) == SHARE_CLAIMED;
+}
+
+void share_set_overdue(struct fork_share *share, enum direction direction, bool overdue)
+{
+	lock(&share_lock);
+	share->overdue = (share_overdue(share) & ~(1U << direction)) | (unsigned)overdue << direction;
+	if (share->cell)
+		share->cell->overdue = share->overdue;
+	unlock(&share_lock);
 }
 
 void share_leave(struct fork_share *share)

@@ -9,6 +9,7 @@
  */
 #pragma once
 
+#include "rstream/base/clock.h"
 #include "rstream/base/lock.h"
 #include "rstream/base/reason.h"
 #include "rstream/protocol/epoch.h"
@@ -20,6 +21,10 @@ struct share_cell {
 	_Atomic uint64_t pid_space; /* names the PID namespace of the next two */
 	_Atomic int32_t owner, peer; /* process ids */
 	_Atomic bool orphaned; /* an owner died on its link */
+	/* What newcomers that could not wait have left to the owner; see claim.h. */
+	_Atomic bool refused;
+	_Atomic uint8_t shutdowns;
+	_Atomic uint8_t overdue; /* as in fork_share */
 };
 
 struct fork_share {
@@ -28,6 +33,9 @@ struct fork_share {
 	enum ownership ownership;
 	int peer;
 	bool user;
+	/* Directions, as bits, whose timeout is negative. The kernel does not show that, so relatives tell each other.
+	 */
+	uint8_t overdue;
 	bool borrowed; /* it came by exec, and the ledger waits for its close */
 	_Atomic uint64_t loan; /* the first in the ledger that is not known to be repaid */
 	/* The inode of the Unix socket by which it came, until its sender releases it; and of the one that it went to.
@@ -43,7 +51,17 @@ extern struct lock share_lock;
 bool share_reserve(size_t cells);
 void share_share(struct fork_share *share, bool used);
 
-/* Counts this process as a user, and waits for any owner to hand back. False when the owner's death lost bytes. */
+/* How long an owner is awaited by a call that would not wait on TCP, and how often a longer wait looks again. */
+#define SHARE_PATIENCE (250 * MILLISECOND)
+#define SHARE_RETRY (20 * MILLISECOND)
+
+enum share_claim { SHARE_CLAIMED, SHARE_BYTES_LOST /* by the owner's death */, SHARE_STILL_OWNED };
+
+/* Counts this process as a user, and waits for any owner to hand back. */
+enum share_claim share_claim_until(struct fork_share *share, uint64_t deadline);
+/* The same for SHARE_PATIENCE, or not at all while the owner is known to be silent. */
+enum share_claim share_claim_briefly(struct fork_share *share);
+/* Without a limit. False when the owner's death lost bytes. */
 bool share_claim(struct fork_share *share);
 void share_leave(struct fork_share *share);
 void share_drop(struct fork_share *share);
@@ -53,6 +71,8 @@ bool share_set_ownership(struct fork_share *share, enum ownership ownership, int
 void share_pin(struct fork_share *share, enum reason reason);
 /* Why this process is not the socket's only user, after a fresh look at those that had it by exec or SCM_RIGHTS. */
 enum reason share_obstacle(struct fork_share *share, int fd);
+
+void share_set_overdue(struct fork_share *share, enum direction direction, bool overdue);
 
 /* In a fork child. */
 struct fork_share share_inherited(const struct fork_share *share);
@@ -80,4 +100,11 @@ static inline enum reason share_pin_of(const struct fork_share *share)
 	const struct share_cell *cell = share->cell;
 
 	return cell ? cell->pin : REASON_NONE;
+}
+
+static inline unsigned share_overdue(const struct fork_share *share)
+{
+	const struct share_cell *cell = share->cell;
+
+	return cell ? cell->overdue : share->overdue;
 }

@@ -421,15 +421,24 @@ static bool drive_fabric(struct stream *stream)
 	return stream->sequence != seen;
 }
 
-static uint64_t deadline_of(const struct stream *stream, enum direction direction)
+bool transfer_may_wait(const struct stream *stream, const struct transfer *transfer)
 {
-	return stream->anchor.timeout[direction] ? clock_now() + stream->anchor.timeout[direction] : NEVER;
+	return !stream->anchor.nonblocking && !(transfer->flags & MSG_DONTWAIT) &&
+	       !(share_overdue(&stream->share) >> transfer->direction & 1);
+}
+
+uint64_t transfer_deadline(const struct stream *stream, struct transfer *transfer)
+{
+	uint64_t timeout = stream->anchor.timeout[transfer->direction];
+
+	if (!transfer->deadline)
+		transfer->deadline = timeout ? clock_now() + timeout : NEVER;
+	return transfer->deadline;
 }
 
 static int persist(struct stream *stream, struct transfer *transfer)
 {
 	struct transfer fresh = *transfer;
-	uint64_t deadline = 0;
 	bool driven = false;
 
 	for (int result = -EAGAIN;;) {
@@ -444,16 +453,15 @@ static int persist(struct stream *stream, struct transfer *transfer)
 			continue;
 		if (result != -EAGAIN || transfer->ended || is_content(transfer) || !left(transfer))
 			return result;
-		if (stream->anchor.nonblocking || transfer->flags & MSG_DONTWAIT) {
+		if (!transfer_may_wait(stream, transfer)) {
 			if (driven || !drive_fabric(stream))
 				return result;
 			driven = true;
 			continue;
 		}
-		if (!deadline)
-			deadline = deadline_of(stream, transfer->direction);
+		fresh.deadline = transfer_deadline(stream, transfer);
 		transfer->waited = fresh.waited = true;
-		result = ready_await(stream, transfer->direction, deadline);
+		result = ready_await(stream, transfer->direction, transfer->deadline);
 		if (result)
 			return result;
 	}

@@ -22,6 +22,7 @@ struct transfer {
 	 */
 	long (*move)(struct transfer *transfer, void *span, size_t length);
 	void *context;
+	uint64_t deadline; /* 0 until it first waits */
 	bool unchecked; /* nobody has made sure that `move` can do the job, as the stream seemed cold */
 	bool piecewise; /* so long that it should not wait in the kernel, where it could not upgrade */
 	bool waited;
@@ -31,6 +32,10 @@ struct transfer {
 
 /* Returns the count, a negative errno, -ERESTART or TRANSFER_BY_KERNEL. It drops the lock when it waits. */
 long transfer_run(struct stream *stream, struct transfer *transfer);
+
+bool transfer_may_wait(const struct stream *stream, const struct transfer *transfer);
+/* Of SO_RCVTIMEO or SO_SNDTIMEO, counted from the first time that this is asked. */
+uint64_t transfer_deadline(const struct stream *stream, struct transfer *transfer);
 
 /* What follows each piece that the link has carried. */
 static inline void transfer_account(struct stream *stream, enum direction direction, size_t bytes)

@@ -1,0 +1,80 @@
+#include "rstream/stream/overflow.h"
+
+#include "rstream/base/clock.h"
+#include "rstream/base/sys.h"
+#include "rstream/stream/ready.h"
+
+#ifndef SO_BUF_LOCK
+#define SO_BUF_LOCK 72
+#endif
+
+static const uint64_t READER_PATIENCE = 2 * MILLISECOND, LONGEST_WRITE = 20 * MILLISECOND, PAUSE = 250 * MILLISECOND;
+
+static int option(const struct stream *stream, int name)
+{
+	int value = 0;
+
+	sys(getsockopt, stream->anchor.fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value });
+	return value;
+}
+
+static uint64_t total_sent(const struct stream *stream)
+{
+	return stream->bytes.link[TX] + stream->link->written;
+}
+
+static void begin_burst(struct stream *stream)
+{
+	enum { SEND_BUFFER_LOCKED = 1 };
+	struct overflow *overflow = &stream->overflow;
+	const struct link *link = stream->link;
+
+	overflow->delivered = total_sent(stream) - (link->written - link->acked);
+	overflow->capacity = option(stream, SO_SNDBUF);
+	overflow->chosen |= option(stream, SO_BUF_LOCK) & SEND_BUFFER_LOCKED;
+	overflow->cut = false;
+}
+
+/* A large write, with nothing unread ahead of it, after the peer has answered. */
+static bool is_new_message(const struct stream *stream, struct overflow_write write)
+{
+	const struct link *link = stream->link;
+	/* Credit on a fabric is lazy, but an answer brings it up to date. */
+	bool alone = link->written - link->acked <= write.done;
+
+	return alone && stream->overflow.received != stream->bytes.link[RX] + link->consumed;
+}
+
+static bool would_fit(const struct stream *stream, struct overflow_write write)
+{
+	const struct overflow *overflow = &stream->overflow;
+	/* A small write goes whole or not at all, and only a program that has chosen its buffer can expect which. */
+	bool counted_on =
+		overflow->chosen || (!write.awaits_room && write.done + write.left > stream->link->window / 4);
+
+	return counted_on && !overflow->cut && overflow->capacity > stream->link->window &&
+	       total_sent(stream) + write.left <= overflow->delivered + overflow->capacity;
+}
+
+bool overflow_make_room(struct stream *stream, struct overflow_write write)
+{
+	struct overflow *overflow = &stream->overflow;
+	uint64_t now = clock_now();
+
+	if (now > overflow->last_at + PAUSE || is_new_message(stream, write))
+		begin_burst(stream);
+	overflow->last_at = now;
+	overflow->received = stream->bytes.link[RX] + stream->link->consumed;
+	if (!would_fit(stream, write)) {
+		overflow->cut = true;
+		return false;
+	}
+	*write.deadline = *write.deadline ?: now + LONGEST_WRITE;
+	ready_await(stream, TX, least(now + READER_PATIENCE, *write.deadline));
+	if (!stream_is_steady(stream, TX))
+		return true;
+	stream->link->ops->refresh_tx(stream->link);
+	if (link_room(stream->link) < stream->link->window / 4)
+		stream_hand_back(stream, REASON_SLOW_READER, URGENCY_GENTLE);
+	return true;
+}
