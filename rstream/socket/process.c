@@ -61,8 +61,6 @@ static void suspend(enum reason reason, bool vacate)
 			vacate ? STOP_OR_ABANDON : STOP_OR_PARK);
 	if (vacate)
 		status_table_hide();
-	if (reason == REASON_PRIVILEGES)
-		keyring_keep();
 }
 
 void process_suspend(enum reason reason, bool vacate)
@@ -155,6 +153,7 @@ static void fall_silent(enum reason reason)
 	/* Destructors that we brought in make system calls, which the filter may punish at exit. */
 	if (!service_is_running() && !guard_in_handler())
 		fabric_unload();
+	keyring_wipe();
 	log_trace(NULL, "every stream stays on the kernel: %s", reason_words(reason));
 	table_open = false;
 	table_for_each(fd, file)

@@ -9,6 +9,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/shared.h"
+#include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/local.h"
@@ -215,6 +216,8 @@ static enum reason start(void)
 	/* pthread_create may wait for a lock that the interrupted code holds. */
 	if (guard_in_handler())
 		return REASON_UPGRADING;
+	if (!space_allow(SPACE_THREAD))
+		return REASON_MEMORY;
 
 	enum reason obstacle = open_descriptors();
 
