@@ -9,8 +9,9 @@
 
 /* A thread takes locks only in this order, one of each rank at most. A checked build holds it to that. */
 enum lock_rank {
-	RANK_SERVICE = -6, /* starting and ending the service thread */
+	RANK_SERVICE = -7, /* starting and ending the service thread */
 	RANK_LOADING, /* libfabric is being loaded, or a fork keeps that off */
+	RANK_FORK, /* a fork is under way, or is kept off */
 	RANK_OPENING, /* a transport is being opened */
 	RANK_HARVEST, /* the events of an epoll set */
 	RANK_TRUNK_RECEIVING,
@@ -26,6 +27,7 @@ enum lock_rank {
 	RANK_SET_DESCRIPTOR,
 	RANK_TABLE,
 	RANK_FORK_SHARE,
+	RANK_KEEPER,
 	RANK_STATUS_TABLE,
 	RANK_HISTORIES,
 	RANK_DIAG, /* a question to the kernel about a socket, until its answer */
