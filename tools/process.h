@@ -9,12 +9,6 @@
 
 enum { PROGRAM_NAME_SIZE = 64, FIELD_SIZE = 256 };
 
-enum vintage {
-	VINTAGE_UNKNOWN, /* it has no table, and its memory may not be read */
-	VINTAGE_FIRST, /* it keeps no record, and has no switch */
-	VINTAGE_CURRENT,
-};
-
 struct held_socket {
 	uint64_t inode;
 	bool hidden; /* its number lies in the library's range */
@@ -33,7 +27,6 @@ struct process {
 	struct status_row *rows; /* by inode */
 	size_t row_count;
 
-	enum vintage vintage;
 	bool has_facts; /* false if it has no table, and its memory may not be read */
 	struct status_facts facts; /* its bytes include the links that are up */
 	bool knows_kernel_bytes;

@@ -40,7 +40,6 @@ static void copy_row(struct status_row *copy, const struct status_row *row, unsi
 
 static void take_facts(struct process *process, const struct status_facts *facts)
 {
-	process->vintage = VINTAGE_CURRENT;
 	process->has_facts = true;
 	memcpy(&process->facts, facts, sizeof(*facts));
 	process->facts.release[sizeof(facts->release) - 1] = '\0';
