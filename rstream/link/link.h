@@ -62,6 +62,7 @@ struct link {
 	enum reason failure; /* why it is LINK_DOWN */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
+	bool batches; /* its frames may wait for others to share a system call (rstream/wait/batch.h) */
 
 	/* Words that the peer itself moves from `received` and from `acked`. They may be loaded with no lock. */
 	const _Atomic uint64_t *head, *tail;
@@ -74,7 +75,6 @@ struct link_ops {
 	size_t piece; /* the most to copy between two commits, so that the peer can work meanwhile */
 	/* Both ends see the offsets themselves. Otherwise bytes arrive only while some thread drives the fabric. */
 	bool shared_offsets;
-	bool watches_itself; /* it goes down by itself when its bytes stop arriving */
 
 	/*
 	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False,

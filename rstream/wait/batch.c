@@ -44,8 +44,18 @@ static void arm_backstop(void)
 	    &(struct itimerspec){ .it_value = clock_timespec(now + BACKSTOP) }, NULL);
 }
 
-static bool more_will_follow(void)
+/* The thread has read this stream empty since its last write. On a loaded machine that may take no wait. */
+static bool is_answer(const struct link *link)
 {
+	return link == batch.link && link->consumed != batch.consumed && !link_unread(link);
+}
+
+static bool more_will_follow(const struct link *link)
+{
+	if (is_answer(link))
+		batch.writes_in_a_row = 0;
+	batch.link = link;
+	batch.consumed = link->consumed;
 	batch.events -= batch.events > 0;
 	batch.writes_in_a_row += batch.writes_in_a_row < STREAMING_FROM;
 	return batch.events || batch.writes_in_a_row == STREAMING_FROM || batch_has_threads_due();
@@ -72,11 +82,11 @@ static void send_all(void)
 	transport_send_all();
 }
 
-void batch_consider(struct effort *effort)
+void batch_consider(const struct link *link, struct effort *effort)
 {
 	unsigned frames = transport_unsent();
 
-	if (!more_will_follow() || frames >= least(enough_frames(), MOST_FRAMES))
+	if (!link->batches || !more_will_follow(link) || frames >= least(enough_frames(), MOST_FRAMES))
 		send_all();
 	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
 	else if (frames == 1 || !backstop_at)

@@ -2,6 +2,9 @@
  * When the frames that writes have left on a trunk are sent. That is at once, unless more are likely to follow: the
  * thread is working through several events, it has been writing without a pause, or other threads are about to run.
  * Then they go at the next wait or when there are enough. A timer sends them if the program does neither.
+ *
+ * A frame that waits is lost if the process is killed, so only the bundled providers, which gain by nothing else,
+ * batch.
  */
 #pragma once
 
@@ -13,12 +16,14 @@ struct batch {
 	unsigned limit; /* frames */
 	unsigned excused; /* empty reads that need not look at the fabric, since a wait is about to */
 	unsigned writes_in_a_row;
+	const struct link *link; /* of its last write; only compared */
+	uint64_t consumed; /* on that link, at that write */
 };
 
 extern THREAD_LOCAL struct batch batch;
 
 /* All inside the guard; a stream's lock may be held. */
-void batch_consider(struct effort *effort);
+void batch_consider(const struct link *link, struct effort *effort);
 void batch_send_unless_followed(void);
 /* A thread that waited for bytes has been given some, and has run since. */
 void batch_thread_due(void);
@@ -34,7 +39,14 @@ void batch_forget(void);
 static inline void batch_after_write(struct effort *effort)
 {
 	if (unlikely(transport_unsent()))
-		batch_consider(effort);
+		batch_consider(&(struct link){ .batches = true }, effort);
+}
+
+/* With the stream's lock. */
+static inline void batch_after_publish(const struct link *link, struct effort *effort)
+{
+	if (unlikely(transport_unsent()))
+		batch_consider(link, effort);
 }
 
 static inline void batch_before_wait(void)

@@ -310,7 +310,7 @@ static void lie(struct party *party, struct end *end, struct fuzz_input *input)
 	}
 }
 
-static void lose_peer(struct party *party)
+void model_lose_peer(struct party *party)
 {
 	note_harm(party, false);
 	party->gone = true;
@@ -330,8 +330,8 @@ static void harm(struct end *end, struct fuzz_input *input, bool lies)
 	} else if (kind < 96) {
 		model_cut(end->party, kind % 2);
 	} else if (kind < 100) {
-		lose_peer(end->party);
-		lose_peer(end->party->other);
+		model_lose_peer(end->party);
+		model_lose_peer(end->party->other);
 	} else if (lies) {
 		lie(end->party, end, input);
 	}
@@ -432,7 +432,7 @@ void model_finish(void)
 	for_each_end(check_rested);
 	for_each_end(model_close);
 	for (struct party *party = model_parties; party < model_parties + PARTIES; party++)
-		lose_peer(party);
+		model_lose_peer(party);
 	model_rest();
 	fuzz_check(!trunk_count && !budget_used && !wire_count_carriers());
 }

@@ -50,6 +50,7 @@ size_t model_read(struct end *end, size_t length);
 void model_close(struct end *end);
 void model_hear(struct party *party);
 void model_cut(struct party *party, bool silent);
+void model_lose_peer(struct party *party);
 bool model_forge(struct party *party, size_t skip, const void *bytes, size_t length);
 /* Sends held frames, and delivers all that is under way. No timer fires, and no program reads. */
 void model_settle(void);

@@ -175,6 +175,17 @@ static void the_tag_of_another_peers_stream_reaches_nothing(void **state)
 	assert_int_equal(far->ends[0].link->received, 0);
 }
 
+/* The owner of the carrier is not told, as when the thread that would tell it has been preempted. */
+static void a_dead_peers_frames_reach_their_streams_first(void **state)
+{
+	(void)state;
+	model_write(&near->ends[0], 100);
+	trunk_send_all();
+	assert_int_equal(link_unread(far->ends[0].link), 0);
+	model_lose_peer(far);
+	assert_int_equal(link_unread(far->ends[0].link), 100);
+}
+
 static void the_first_stream_sizes_the_queues_at_each_end(void **state)
 {
 	static const struct queue_limits offerers = { 8, 16, 0 }, takers = { 32, 8, 64 }, later = { 9, 9, 9 };
@@ -282,6 +293,7 @@ int main(void)
 		WITH_STREAMS(a_long_message_takes_turns_with_bulk),
 		WITH_STREAMS(an_idle_trunk_keeps_no_timer_though_bytes_are_unread),
 		WITH_STREAMS(a_cut_fails_every_stream_at_both_ends),
+		WITH_STREAMS(a_dead_peers_frames_reach_their_streams_first),
 		WITH_STREAMS(silence_is_noticed_when_only_credit_is_lost),
 		WITH_STREAMS(a_frame_that_is_too_long_ends_the_trunk),
 		WITH_STREAMS(a_frame_beyond_the_window_ends_the_trunk),

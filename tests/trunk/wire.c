@@ -175,6 +175,15 @@ static bool step(struct carrier *self)
 	return true;
 }
 
+void fabric_drain(struct link *link)
+{
+	struct carrier *self = carrier_of(link);
+
+	while (!self->silent && self->state == LINK_UP && self->words_taken != self->words_put)
+		fuzz_check(window_accept(&self->window, self->words[self->words_taken++ % WORDS]));
+	flush(self);
+}
+
 bool wire_step(const struct tuple *end)
 {
 	bool any = false;

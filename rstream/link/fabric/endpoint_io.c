@@ -136,8 +136,11 @@ void transfer_flush(struct endpoint *endpoint)
 	int error = post_all(endpoint);
 
 	set_refused(endpoint, error == -FI_EAGAIN);
-	if (error && error != -FI_EAGAIN)
+	if (error && error != -FI_EAGAIN) {
+		/* The provider may have seen the connection's end already, with its last messages still queued. */
+		transfer_drain(endpoint->domain, endpoint->queue);
 		transfer_stop(endpoint, error);
+	}
 }
 
 static uint32_t *word_of(struct receive *receive)

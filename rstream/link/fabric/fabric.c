@@ -412,6 +412,19 @@ bool fabric_progress(bool connections)
 	}
 }
 
+/* Other links may share the queue, and the next fabric_progress sees to them. */
+void fabric_drain(struct link *link)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	enter_fabric();
+	if (!fabric.halted) {
+		transfer_drain(endpoint->domain, endpoint->queue);
+		call_service();
+	}
+	leave_fabric();
+}
+
 int fabric_wait_fd(void)
 {
 	return fabric.wait_set;

@@ -26,6 +26,9 @@ struct link *fabric_connect(const struct link_request *request, const struct fab
  */
 bool fabric_progress(bool connections);
 
+/* Service thread only, with no lock held: takes all that has arrived for the link, for its next refresh to show. */
+void fabric_drain(struct link *link);
+
 /* If set, any thread calls it, with the lock, for work that no provider knows of and the service thread must do. */
 extern void (*fabric_call_service)(void);
 

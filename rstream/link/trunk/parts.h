@@ -105,6 +105,8 @@ void trunk_forget_unsent(void);
 
 /* receive.c, with no stream's lock. */
 void trunk_receive(struct trunk *trunk);
+/* Service thread only. When it returns, every frame that had reached this host is in its stream's buffer. */
+void trunk_drain(struct trunk *trunk);
 /* Only the first reason counts. The next trunk_receive tells the streams. */
 void trunk_fail(struct trunk *trunk, enum reason why);
 /* The link in this slot with its owner locked, or NULL. */

@@ -1,5 +1,6 @@
 /* Taking frames off a trunk. They never wait in its ring, so a stream that nobody reads holds up no other. */
 #include "rstream/base/log.h"
+#include "rstream/link/fabric/fabric.h"
 #include "rstream/link/trunk/parts.h"
 
 struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot)
@@ -121,4 +122,15 @@ static void receive_now(struct trunk *trunk)
 void trunk_receive(struct trunk *trunk)
 {
 	duty_do(&trunk->receiving, receive_now, trunk);
+}
+
+/* trunk_receive would leave the frames to a thread that has the duty, and that one may be far from done. */
+void trunk_drain(struct trunk *trunk)
+{
+	fabric_drain(trunk->carrier);
+	lock(&trunk->receiving.lock);
+	receive_now(trunk);
+	unlock(&trunk->receiving.lock);
+	/* For any thread that found the duty taken meanwhile. */
+	trunk_receive(trunk);
 }

@@ -1,5 +1,6 @@
 /* One stream's link on a trunk, and its buffers. */
 #include "rstream/base/pool.h"
+#include "rstream/link/transport.h"
 #include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
@@ -187,7 +188,6 @@ static void close_link(struct link *link)
 
 static const struct link_ops operations = {
 	.piece = PIECE,
-	.watches_itself = true,
 	.publish = publish,
 	.release = release,
 	.refresh_tx = refresh,
@@ -208,7 +208,8 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 		.link = { .ops = &operations,
 			  .window = request->window,
 			  .refresh_at = UINT64_MAX,
-			  .state = LINK_CONNECTING },
+			  .state = LINK_CONNECTING,
+			  .batches = transport_is_bundled(request->transport) },
 		.trunk = trunk,
 		.owner = request->owner,
 	};

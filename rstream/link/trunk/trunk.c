@@ -302,6 +302,7 @@ void trunk_set_close(struct trunk_set *set)
 {
 	for (struct trunk *trunk; (trunk = set->first);) {
 		leave_set(trunk);
+		trunk_drain(trunk);
 		loop_post(&trunk->job);
 	}
 }

@@ -23,7 +23,7 @@ struct link *trunk_offer(const struct link_request *request, struct message *off
 struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why);
 /* Takes a MESSAGE_TRUNK. */
 void trunk_hear(struct trunk_set *set, const struct message *message);
-/* The peer has gone. Each trunk ends with its last link. */
+/* The peer has gone. With no lock held: gives the streams its last bytes. Each trunk ends with its last link. */
 void trunk_set_close(struct trunk_set *set);
 
 /* Any thread, with a stream's lock or none: sends the frames that writes have left waiting. */
