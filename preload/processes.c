@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "preload/redirect.h"
+#include "rstream/base/fault.h"
 #include "rstream/base/sys.h"
 
 EXPORT const struct engine fabsock_engine_1 = { ENGINE_CALLS(ENGINE_ENTRY) };
@@ -56,7 +57,7 @@ HOOK(__attribute__((noreturn)) void, quick_exit, int status)
 	({                                                                                                             \
 		struct borrower successor = { __VA_ARGS__, .environment = environment };                               \
 		process_exec(&successor);                                                                              \
-		int failed = (call);                                                                                   \
+		int failed = WITH_PROGRAMS_SIGNALS(call);                                                              \
 		process_exec_failed(&successor);                                                                       \
 		failed;                                                                                                \
 	})
@@ -165,7 +166,8 @@ static void before_spawn(const posix_spawn_file_actions_t *actions, struct borro
 	{                                                                                                              \
 		struct borrower borrower = { path, in_path, .environment = environment };                              \
 		before_spawn(actions, &borrower);                                                                      \
-		int error = NEXT(name)(child, path, actions, attributes, arguments, environment);                      \
+		int error =                                                                                            \
+			WITH_PROGRAMS_SIGNALS(NEXT(name)(child, path, actions, attributes, arguments, environment));   \
 		if (error)                                                                                             \
 			lending_cancel(&borrower);                                                                     \
 		return error < 0 ? ENOSYS : error;                                                                     \
@@ -179,7 +181,7 @@ SPAWN_HOOK(pidfd_spawnp, true)
 HOOK(int, system, const char *command)
 {
 	lending_before_spawn(&(struct borrower){ _PATH_BSHELL, .environment = environ });
-	return NEXT(system)(command);
+	return WITH_PROGRAMS_SIGNALS(NEXT(system)(command));
 }
 
 HOOK(int, daemon, int keep_folder, int keep_descriptors)

@@ -95,7 +95,7 @@ static void share_files(void)
 		if (sock)
 			share_share(&sock->stream.share, is_in_use(sock));
 		else
-			share_share(&set->share, !set->inherited);
+			share_share(&set->share, !set->inherited || set->share.user);
 	}
 }
 

@@ -6,6 +6,7 @@
 
 #include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
+#include "rstream/base/fault.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
@@ -155,6 +156,7 @@ static void fall_silent(enum reason reason)
 		fabric_unload();
 	keyring_wipe();
 	log_trace(NULL, "every stream stays on the kernel: %s", reason_words(reason));
+	fault_stop();
 	table_open = false;
 	table_for_each(fd, file)
 		table[fd] = NULL;
