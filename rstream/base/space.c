@@ -18,8 +18,8 @@ static const uint64_t MEASURE_EVERY = 100 * MILLISECOND;
 static const uint64_t estimates[SPACE_NEEDS][LIMITS] = {
 	[SPACE_THREAD] = { MEGABYTE / 2, MEGABYTE / 2 },
 	[SPACE_HEAP] = { 65UL * MEGABYTE, MEGABYTE },
-	[SPACE_LIBFABRIC] = { 16UL * MEGABYTE, 4UL * MEGABYTE },
-	[SPACE_STOCK_PROVIDERS] = { 32UL * MEGABYTE, 16UL * MEGABYTE },
+	[SPACE_LIBFABRIC] = { 8UL * MEGABYTE, 2UL * MEGABYTE },
+	[SPACE_STOCK_PROVIDERS] = { 16UL * MEGABYTE, 8UL * MEGABYTE },
 };
 
 static struct space_account {
@@ -82,8 +82,11 @@ static bool take(const uint64_t sizes[LIMITS], bool for_good)
 	bool fits = true;
 
 	measure();
-	for (int i = 0; i < LIMITS; i++)
-		fits &= (accounts[i].taken += sizes[i]) <= accounts[i].share || !sizes[i];
+	for (int i = 0; i < LIMITS; i++) {
+		uint64_t taken = atomic_fetch_add(&accounts[i].taken, sizes[i]) + sizes[i];
+
+		fits &= taken <= accounts[i].share || !sizes[i];
+	}
 	for (int i = 0; i < LIMITS; i++) {
 		if (!fits)
 			accounts[i].taken -= sizes[i];

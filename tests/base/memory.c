@@ -96,3 +96,80 @@ SCENARIO(all_memory_is_locked_while_streams_are_busy)
 	expect_room_to_lock();
 	close_many(fds, child);
 }
+
+enum { ROOM = 64 << 20, FEWEST_FAST = 2 };
+
+static void open_many_as_they_come(int *fds, pid_t *child)
+{
+	uint16_t port;
+	int listener = listen_on(FAMILY_IPV4, &port);
+
+	*child = in_child(echo_on_many, port);
+	for (int i = 0; i < MANY; i++) {
+		fds[i] = answer(listener);
+		if (i < FEWEST_FAST)
+			expect_fast(fds[i]);
+		while (is_preloaded() && path_of(fds[i]) == PATH_KERNEL && reason_of(fds[i]) != REASON_MEMORY)
+			round_trip(fds[i]);
+		hand_over(fds[i]);
+	}
+	close(listener);
+}
+
+static void limit_address_space(size_t size)
+{
+	MUST(setrlimit(RLIMIT_AS, &(struct rlimit){ size, size }));
+}
+
+static bool can_map(size_t size)
+{
+	void *memory = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	return memory != MAP_FAILED && !munmap(memory, size);
+}
+
+SCENARIO(rings_keep_to_a_share_of_the_address_space)
+{
+	int fds[MANY];
+	pid_t child;
+
+	skip_if_sanitized();
+	limit_address_space(address_space() + ROOM);
+	open_many_as_they_come(fds, &child);
+	CHECK(can_map(ROOM - ROOM / 8));
+	CHECK(!is_preloaded() || reason_of(fds[MANY - 1]) == REASON_MEMORY);
+	close_many(fds, child);
+}
+
+SCENARIO(rings_give_way_to_a_limit_that_is_set_later)
+{
+	size_t before = address_space();
+	int fds[MANY];
+
+	skip_if_sanitized();
+	pid_t child = open_many(fds);
+
+	limit_address_space(before + ROOM);
+	CHECK(can_map(ROOM - ROOM / 8));
+	close_many(fds, child);
+}
+
+static void limit_parent(int megabytes)
+{
+	rlim_t size = (rlim_t)megabytes << 20;
+
+	MUST(prlimit(getppid(), RLIMIT_AS, &(struct rlimit){ size, size }, NULL));
+}
+
+SCENARIO(rings_give_way_to_a_limit_that_another_process_sets)
+{
+	size_t before = address_space();
+	int fds[MANY];
+
+	skip_if_sanitized();
+	pid_t child = open_many(fds);
+
+	CHECK(reap(in_child(limit_parent, (before + ROOM) >> 20)) == 0);
+	EVENTUALLY(can_map(ROOM - ROOM / 4));
+	close_many(fds, child);
+}

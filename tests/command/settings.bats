@@ -70,3 +70,15 @@ fetch() {
 	carried=$(fetch "$other")
 	assert_below $((40 << 20)) "$carried"
 }
+
+@test "a FIFO that nobody has open holds nothing up, as the log, the key or the settings" {
+	serve
+	mkfifo -m 600 fifo
+	run -0 fabsock run --log-file fifo -- "${CLIENT[@]}" 'heat(sock)'
+	assert_contains "$output" "on shm"
+	run -0 fabsock run --key-file fifo -- "${CLIENT[@]}" 'heat(sock); os.chroot("/") if os.getuid() == 0 else 0'
+	FABSOCK_KEY_FILE=fifo run -1 fabsock doctor
+	FABSOCK_CONFIG=fifo run -2 fabsock run -- true
+	run -0 preloaded FABSOCK_CONFIG=fifo true
+	FABSOCK_CONFIG=/dev/zero run -2 fabsock run -- true
+}
