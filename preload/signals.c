@@ -4,6 +4,8 @@
 #include <link.h>
 #include <pthread.h>
 
+#include "rstream/base/fault.h"
+#include "rstream/base/mask.h"
 #include "rstream/base/pool.h"
 #include "rstream/socket/io.h"
 
@@ -12,9 +14,42 @@ static _Atomic uint64_t interrupting;
 
 HOOK(int, sigaction, int number, const struct sigaction *wanted, struct sigaction *old)
 {
-	return guard_sigaction(number, guard.depth && !process_is_forking() ? NULL : wanted, old, NEXT(sigaction));
+	if (guard.depth && !process_is_forking())
+		wanted = NULL;
+	if (fault_is_signal(number) && table_open)
+		return fault_sigaction(number, wanted, old, table_in_vfork_child(), NEXT(sigaction));
+	return guard_sigaction(number, wanted, old, NEXT(sigaction));
 }
 ALIAS(__sigaction, sigaction);
+
+static int change_mask(typeof(sigprocmask) *real, int how, const sigset_t *set, sigset_t *old)
+{
+	struct fault_mask faults = guard.faults;
+
+	if (guard.depth || !(faults.caught || faults.unblocked) || !table_open)
+		return real(how, set, old);
+
+	uint64_t named = set ? mask_of(set) : 0;
+	sigset_t unwanted, *before = old ?: &unwanted;
+	int error = real(how, set, before);
+
+	if (error)
+		return error;
+	mask_store(before, fault_note_mask(set ? how : SIG_BLOCK, named, mask_of(before)));
+	if (faults.unblocked != guard.faults.unblocked && table_in_vfork_child())
+		guard.faults = faults;
+	return 0;
+}
+
+HOOK(int, sigprocmask, int how, const sigset_t *set, sigset_t *old)
+{
+	return change_mask(NEXT(sigprocmask), how, set, old);
+}
+
+HOOK(int, pthread_sigmask, int how, const sigset_t *set, sigset_t *old)
+{
+	return change_mask(NEXT(pthread_sigmask), how, set, old);
+}
 
 static sighandler_t install(int number, sighandler_t handler, int flags)
 {
@@ -156,8 +191,10 @@ static int create_with_stack(typeof(pthread_create) *create, pthread_t *thread, 
 HOOK(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *),
      void *argument)
 {
-	if (!guard.depth || process_is_forking())
+	if (!guard.depth || process_is_forking()) {
+		fault_restore_mask();
 		return NEXT(pthread_create)(thread, attributes, function, argument);
+	}
 
 	struct start *start = pool_get(&starts);
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "rstream/base/fault.h"
 #include "rstream/socket/numbers.h"
 
 static int number_of(FILE *file)
@@ -67,7 +68,7 @@ HOOK(int, fclose, FILE *file)
 HOOK(FILE *, popen, const char *command, const char *mode)
 {
 	lending_before_spawn(&(struct borrower){ _PATH_BSHELL, .environment = environ });
-	return note(NEXT(popen)(command, mode));
+	return note(WITH_PROGRAMS_SIGNALS(NEXT(popen)(command, mode)));
 }
 
 HOOK(int, pclose, FILE *file)

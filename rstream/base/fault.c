@@ -102,10 +102,13 @@ void fault_catch(sigaction_function *real)
 	if (!real_sigaction)
 		install_both(real);
 	if (guard_sees_handlers)
-		sys(rt_sigprocmask, SIG_UNBLOCK, &both, &before, sizeof both);
+		sys(rt_sigprocmask, SIG_BLOCK, NULL, &before, sizeof before);
 	guard.faults = (struct fault_mask){ .caught = true,
 					    .unblocked = unblocked_under(before) | (before & both),
 					    .others = before & ~both };
+	/* Last, as one that is pending comes at once. */
+	if (before & both)
+		sys(rt_sigprocmask, SIG_UNBLOCK, &both, NULL, sizeof both);
 }
 
 int fault_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, bool in_vfork_child,
