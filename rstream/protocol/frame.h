@@ -8,6 +8,7 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/limits.h"
+#include "util/payload_copy.h"
 
 enum { FRAME_LONGEST = 16 << 10 };
 
@@ -54,7 +55,7 @@ static inline void ring_copy(struct byte_ring to, uint64_t to_offset, struct byt
 		size_t to_at = to_offset & (to.size - 1), from_at = from_offset & (from.size - 1);
 		size_t piece = least(length, least(to.size - to_at, from.size - from_at));
 
-		memcpy(to.bytes + to_at, from.bytes + from_at, piece);
+		payload_copy(to.bytes + to_at, from.bytes + from_at, piece);
 		to_offset += piece;
 		from_offset += piece;
 		length -= piece;

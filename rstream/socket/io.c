@@ -6,6 +6,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/shm/ticks.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/passing.h"
 #include "rstream/socket/process.h"
@@ -102,6 +103,8 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 		if (likely(table_peek(fd) == &sock->file) && !wants_probe(&sock->stream, transfer)) {
 			passage->sock = sock;
 			guard.touched_kernel = true;
+			if (transfer->direction == TX)
+				ticks_note_kernel_write();
 			return false;
 		}
 		stream_leave_kernel(&sock->stream, transfer->direction, passage->ticket, -1);

@@ -12,6 +12,7 @@
 #include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/borrowed.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"
@@ -213,6 +214,10 @@ static bool is_harmless_option(int level, int name, const void *value, socklen_t
 		memcpy(&number, value, sizeof number);
 		return number == 0 || number == 1;
 	}
+	/* Packets with the highest hop limit would pass the peer's fence. */
+	if (((level == IPPROTO_IP && name == IP_TTL) || (level == IPPROTO_IPV6 && name == IPV6_UNICAST_HOPS)) &&
+	    value && length)
+		return *(const uint8_t *)value != UINT8_MAX;
 	if (level == SOL_SOCKET)
 		return is_harmless_socket_option(name);
 	if (level == IPPROTO_TCP)
@@ -338,31 +343,14 @@ struct option_call {
 	long result;
 };
 
-static bool is_borrowed_by_probe(int level, int name)
-{
-	return (level == SOL_SOCKET && name == SO_KEEPALIVE) || (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
-}
-
-/* A probe, a push or a replay sets these for a moment, and would then put the old value over the program's. */
-static bool is_borrowed(int level, int name)
-{
-	if (is_borrowed_by_probe(level, name))
-		return true;
-	if (level == IPPROTO_TCP)
-		return name == TCP_NODELAY || name == TCP_NOTSENT_LOWAT;
-	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE);
-}
-
 static long call_unborrowed(struct stream *stream, long pointer)
 {
 	struct option_call *call = (struct option_call *)pointer;
 
-	if (is_borrowed_by_probe(call->level, call->name))
-		timers_end_probe(stream);
 	if (call->setting)
-		call->result = sys(setsockopt, call->fd, call->level, call->name, call->value, *call->length);
+		call->result = borrowed_set(stream, call->fd, call->level, call->name, call->value, *call->length);
 	else
-		call->result = sys(getsockopt, call->fd, call->level, call->name, call->value, call->length);
+		call->result = borrowed_get(stream, call->fd, call->level, call->name, call->value, call->length);
 	if (!call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_INFO)
 		counters_add_link(stream, call->value, *call->length);
 	return true;
@@ -385,7 +373,7 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 		with_stream(fd, pin, REASON_FEATURE, 0);
 
 	struct option_call call = { fd, level, name, (void *)value, &length, .setting = true };
-	int result = is_borrowed(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0)
+	int result = borrowed_is(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0)
 			     ? libc_result(call.result)
 			     : REAL(setsockopt)(fd, level, name, value, length);
 
@@ -420,7 +408,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		with_stream(fd, pin, REASON_FEATURE, 0);
-	if (sock && (is_borrowed(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {
+	if (sock && (borrowed_is(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {
 		struct option_call call = { fd, level, name, value, length, .setting = false };
 
 		if (with_stream(fd, call_unborrowed, (long)&call, 0))

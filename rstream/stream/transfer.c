@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/ready.h"
 #include "rstream/stream/timers.h"
@@ -188,7 +189,7 @@ static long call_anchor(const struct stream *stream, const struct transfer *tran
 /* The bytes leave the anchor only once the pipe has taken them. */
 static long splice_from_anchor(struct stream *stream, struct transfer *transfer, uint64_t limit)
 {
-	void *bounce = pages_get(BOUNCE);
+	void *bounce = secret_pages_get(BOUNCE);
 	long length = bounce ? sys(recvfrom, stream->anchor.fd, bounce, least(limit, BOUNCE), MSG_PEEK | MSG_DONTWAIT,
 				   NULL, NULL)
 			     : 0;
@@ -213,6 +214,7 @@ static long take_from_anchor(struct stream *stream, struct transfer *transfer, u
 	advance(transfer, taken);
 	if (!(transfer->flags & MSG_PEEK)) {
 		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken });
+		audit_count(&stream->audit, RX, taken);
 		stream_warm(stream, taken);
 	}
 	return taken;
@@ -387,6 +389,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 	advance(transfer, moved);
 	if (transfer->flags & MSG_PEEK)
 		return FINISHED;
+	audit_count(&stream->audit, transfer->direction, moved);
 	if (stream_warm(stream, moved)) {
 		uint64_t kernel_calls = stream->kernel_calls;
 

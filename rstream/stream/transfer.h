@@ -52,7 +52,7 @@ static inline void transfer_account(struct stream *stream, enum direction direct
 	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))
 		counters_note_use(stream, direction);
 	if (direction == TX)
-		batch_after_write(&stream->metering.effort);
+		batch_after_publish(stream->link, &stream->metering.effort);
 }
 
 enum { TRANSFER_QUICK_LIMIT = 16 << 10, TRANSFER_ONE_WAY = 64, TRANSFER_LOOKS = 100 };
