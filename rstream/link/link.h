@@ -52,7 +52,8 @@ struct link {
 	uint8_t *tx_ring, *rx_ring;
 	uint64_t tx_origin, rx_origin;
 	uint32_t tx_size, rx_size; /* powers of two up to the window; 0 for no ring yet */
-	uint64_t written; /* moved by publish */
+	uint64_t written; /* moved by publish and stage */
+	uint64_t staged; /* how many of those bytes the peer is not to see yet */
 	uint64_t acked; /* consumed by the peer's application, as far as is known; acked <= written <= acked + window */
 	uint64_t received; /* consumed <= received <= consumed + window */
 	uint64_t consumed; /* moved by release */
@@ -82,6 +83,11 @@ struct link_ops {
 	 */
 	bool (*publish)(struct link *link, size_t length);
 	/*
+	 * The same, but the peer sees them only with the next publish, which may be of no bytes. It has them all the
+	 * same if this process dies. Fewer than a quarter of the window may stay so. A trunk's carrier lacks this.
+	 */
+	bool (*stage)(struct link *link, size_t length);
+	/*
 	 * Adds `length` to `consumed` and credits the peer, at the latest when a quarter of the window is owed. False,
 	 * with nothing changed, when the peer has frozen the direction.
 	 */
@@ -96,6 +102,8 @@ struct link_ops {
 	void (*fill)(struct link *link, uint8_t *span, const uint8_t *bytes, size_t length);
 	/* Makes the outgoing ring hold so many more bytes, which the window allows. False without memory. */
 	bool (*grow)(struct link *link, size_t length);
+	/* The peer has died: adds what it had staged to `received`. Shared memory does that when it is sealed. */
+	void (*take_staged)(struct link *link);
 	/* Once both ends' handles are known, and before any byte. Idempotent. */
 	void (*address)(struct link *link, uint64_t own_handle, uint64_t peer_handle);
 

@@ -29,10 +29,12 @@ struct stream_link {
 	bool addressed;
 	bool to_sweep; /* its bit is set, and it has not rested since */
 	uint64_t swept; /* its traffic at the last sweep */
+	uint32_t hidden; /* bytes in the incoming buffer past `received`, from frames with FRAME_MORE */
 
 	/* Out. `to_send` and `to_credit` are the link's `written` and `consumed` as last queued; framed <= to_send. */
 	uint32_t peer_tag;
 	uint64_t framed, to_send, to_credit;
+	uint64_t to_show; /* `to_send` less what is staged */
 	bool queued;
 	TAILQ_ENTRY(stream_link) in_backlog;
 };
@@ -120,6 +122,13 @@ bool stream_link_make_room(struct stream_link *self, size_t length);
 void stream_link_sweep(struct stream_link *self);
 void stream_link_mark(struct stream_link *self);
 void stream_link_forget(void);
+
+/* With the owner's lock. */
+static inline void stream_link_show_hidden(struct stream_link *self)
+{
+	self->link.received += self->hidden;
+	self->hidden = 0;
+}
 
 /* With the owner's lock, when there may soon be a buffer or a credit to give back. */
 static inline void stream_link_stir(struct stream_link *self)

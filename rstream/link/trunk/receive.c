@@ -25,20 +25,26 @@ void trunk_fail(struct trunk *trunk, enum reason why)
 		log_trace(NULL, "a trunk has ended: %s", reason_words(why));
 }
 
-static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t offset, size_t length)
+static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t offset,
+		       const struct trunk_frame *frame)
 {
 	struct link *link = &self->link;
+	size_t length = frame->length;
 
 	/* After a gap, nothing more may be taken. The hand-back brings the rest. */
-	if (!length || link->state > LINK_UP)
+	if (link->state > LINK_UP)
 		return;
-	if (unlikely(link_unread(link) + length > link->rx_size) && !stream_link_make_room(self, length)) {
+	if (unlikely(link_unread(link) + self->hidden + length > link->rx_size) &&
+	    !stream_link_make_room(self, length)) {
 		link->state = LINK_DOWN;
 		link->failure = REASON_MEMORY;
 		return;
 	}
-	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received, ring, offset, length);
-	link->received += length;
+	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden, ring, offset,
+		  length);
+	self->hidden += length;
+	if (!(frame->flags & FRAME_MORE) || self->hidden >= link->window / 4)
+		stream_link_show_hidden(self);
 }
 
 /* False when the frame breaks a rule. One for a link that has gone is only late. */
@@ -51,14 +57,20 @@ static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct
 
 	struct link *link = &self->link;
 	bool late = self->tag != frame->tag;
+	uint64_t received = link->received, acked = link->acked;
+	enum link_state state = link->state;
 
-	if (late || !trunk_frame_admit(frame, link->window, link_unread(link), link->written, &link->acked)) {
+	if (late ||
+	    !trunk_frame_admit(frame, link->window, link_unread(link) + self->hidden, link->written, &link->acked)) {
 		unlock(self->owner->lock);
 		return late;
 	}
-	take_bytes(self, ring, offset, frame->length);
+	take_bytes(self, ring, offset, frame);
 	stream_link_stir(self);
-	self->owner->changed(self->owner);
+	if (link->received == received && link->acked == acked && link->state == state)
+		unlock(self->owner->lock);
+	else
+		self->owner->changed(self->owner);
 	return true;
 }
 

@@ -17,18 +17,20 @@ static bool has_room(const struct trunk *trunk, size_t length, bool light)
 	       (light ? carrier->window : carrier->window / 4 * 3);
 }
 
+/* A frame ends where the staged bytes begin, so that those before them are not hidden too. */
 static size_t next_length(const struct stream_link *self)
 {
-	return least(self->to_send - self->framed, FRAME_LONGEST);
+	return least((self->framed < self->to_show ? self->to_show : self->to_send) - self->framed, FRAME_LONGEST);
 }
 
 static void append(struct trunk *trunk, struct stream_link *self)
 {
 	struct byte_ring ring = { trunk->carrier->tx_ring, trunk->carrier->window };
 	size_t length = next_length(self);
+	unsigned flags = self->framed + length == self->to_show ? 0 : FRAME_MORE;
 
 	check_held(&trunk->lock);
-	trunk_frame_put(ring, trunk->appended, (struct trunk_frame){ self->peer_tag, length, self->to_credit });
+	trunk_frame_put(ring, trunk->appended, (struct trunk_frame){ self->peer_tag, length, flags, self->to_credit });
 	trunk->appended += sizeof(struct trunk_frame);
 	ring_copy(ring, trunk->appended, (struct byte_ring){ self->link.tx_ring, self->link.tx_size }, self->framed,
 		  length);
@@ -116,10 +118,12 @@ static bool may_append_now(const struct trunk *trunk, const struct stream_link *
 void trunk_queue(struct stream_link *self)
 {
 	struct trunk *trunk = self->trunk;
-	bool only_credit = self->to_send == self->link.written;
+	uint64_t to_show = self->link.written - self->link.staged;
+	bool only_credit = self->to_send == self->link.written && self->to_show == to_show;
 
 	lock(&trunk->lock);
 	self->to_send = self->link.written;
+	self->to_show = to_show;
 	self->to_credit = self->link.consumed;
 	if (!self->queued && may_append_now(trunk, self))
 		append(trunk, self);

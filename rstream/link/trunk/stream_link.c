@@ -74,7 +74,7 @@ static void replace_tx_buffer(struct stream_link *self, struct byte_ring buffer)
 bool stream_link_make_room(struct stream_link *self, size_t length)
 {
 	struct link *link = &self->link;
-	struct byte_ring larger = enlarge(self, rx_buffer(link), link->consumed, link->received, length);
+	struct byte_ring larger = enlarge(self, rx_buffer(link), link->consumed, link->received + self->hidden, length);
 
 	if (larger.bytes)
 		replace_rx_buffer(link, larger);
@@ -102,7 +102,7 @@ void stream_link_sweep(struct stream_link *self)
 		return;
 	if (self->to_credit != link->consumed)
 		trunk_queue(self);
-	if (link->rx_size && !link_unread(link))
+	if (link->rx_size && !link_unread(link) && !self->hidden)
 		replace_rx_buffer(link, (struct byte_ring){ 0 });
 	/* A frozen residue is still to be replayed. */
 	if (link->tx_size && link->acked == link->written && !link->tx_frozen)
@@ -122,15 +122,31 @@ static void refresh(struct link *link)
 	link->failure = trunk->failure;
 }
 
-static bool publish(struct link *link, size_t length)
+static bool add_bytes(struct link *link, size_t length, uint64_t staged)
 {
 	/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
 	link->tx_frozen |= link->state != LINK_UP;
 	if (unlikely(link->tx_frozen))
 		return false;
 	link->written += length;
+	link->staged = staged;
 	trunk_queue(stream_link_of(link));
 	return true;
+}
+
+static bool publish(struct link *link, size_t length)
+{
+	return add_bytes(link, length, 0);
+}
+
+static bool stage(struct link *link, size_t length)
+{
+	return add_bytes(link, length, link->staged + length);
+}
+
+static void take_staged(struct link *link)
+{
+	stream_link_show_hidden(stream_link_of(link));
 }
 
 static bool release(struct link *link, size_t length)
@@ -189,11 +205,13 @@ static void close_link(struct link *link)
 static const struct link_ops operations = {
 	.piece = PIECE,
 	.publish = publish,
+	.stage = stage,
 	.release = release,
 	.refresh_tx = refresh,
 	.refresh_rx = refresh,
 	.close = close_link,
 	.grow = grow,
+	.take_staged = take_staged,
 	.address = address,
 	.freeze_tx = freeze_tx,
 };
