@@ -29,6 +29,7 @@ struct process {
 
 	bool has_facts; /* false if it has no table, and its memory may not be read */
 	struct status_facts facts; /* its bytes include the links that are up */
+	char inline_object[STATUS_OBJECT_SIZE];
 	bool knows_kernel_bytes;
 };
 

@@ -38,13 +38,15 @@ static void copy_row(struct status_row *copy, const struct status_row *row, unsi
 	}
 }
 
-static void take_facts(struct process *process, const struct status_facts *facts)
+static void take_facts(struct process *process, const struct status_facts *facts, const char *inline_object)
 {
 	process->has_facts = true;
 	memcpy(&process->facts, facts, sizeof(*facts));
 	process->facts.release[sizeof(facts->release) - 1] = '\0';
 	make_printable(process->facts.release);
 	process->facts.settings[sizeof(facts->settings) - 1] = '\0';
+	memcpy(process->inline_object, inline_object, STATUS_OBJECT_SIZE - 1);
+	make_printable(process->inline_object);
 }
 
 static void read_rows(struct process *process, const char *table, size_t size)
@@ -54,7 +56,7 @@ static void read_rows(struct process *process, const char *table, size_t size)
 	uint64_t *bytes = process->facts.totals.bytes;
 	unsigned tries = 0;
 
-	take_facts(process, &header->facts);
+	take_facts(process, &header->facts, header->inline_object);
 	for (size_t index = STATUS_HEADER_ROWS; index < least(header->rows_used, size / sizeof(*rows)); index++) {
 		struct status_row row;
 
@@ -97,7 +99,7 @@ static int take_record(struct process *process, const char *bytes, size_t length
 	if (record.version != STATUS_VERSION)
 		return record.version ? -EPROTO : 0;
 	if (!process->has_facts)
-		take_facts(process, &record.facts);
+		take_facts(process, &record.facts, record.inline_object);
 	for (unsigned shard = 0; shard < STATUS_SHARDS; shard++)
 		process->facts.totals.bytes[PATH_KERNEL] += record.kernel[shard].bytes;
 	process->knows_kernel_bytes = true;

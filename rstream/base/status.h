@@ -18,7 +18,7 @@
 #define STATUS_MAGIC "fabsock-record\x01\x7f"
 
 enum { STATUS_VERSION = 2, STATUS_ROWS = 1 << 16, STATUS_HEADER_ROWS = 24, STATUS_SHARDS = 16 };
-enum { STATUS_PATHS = 6, STATUS_REASONS = 96 };
+enum { STATUS_PATHS = 6, STATUS_REASONS = 96, STATUS_OBJECT_SIZE = 96 };
 
 /* Since the process began. */
 struct status_totals {
@@ -43,6 +43,7 @@ struct status_record {
 	struct {
 		alignas(64) _Atomic uint64_t bytes;
 	} kernel[STATUS_SHARDS]; /* apart, so that threads do not fight over one */
+	char inline_object[STATUS_OBJECT_SIZE]; /* with REASON_INLINE: the end of its path, or "" for the program */
 };
 
 /* Takes the place of the table's first rows. Its bytes stay as they were when the table was made. */
@@ -50,6 +51,7 @@ struct status_header {
 	_Atomic uint64_t version;
 	_Atomic uint32_t rows_used; /* no row from this one on was ever filled */
 	struct status_facts facts;
+	char inline_object[STATUS_OBJECT_SIZE];
 };
 
 struct status_row {

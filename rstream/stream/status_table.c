@@ -86,6 +86,7 @@ static bool open_table(void)
 	}
 	status_record.facts.obstacle = REASON_NONE;
 	header()->facts = status_record.facts;
+	memcpy(header()->inline_object, status_record.inline_object, STATUS_OBJECT_SIZE);
 	header()->version = STATUS_VERSION;
 	table.lowest_free = STATUS_HEADER_ROWS;
 	return true;
@@ -182,6 +183,15 @@ void status_table_leave(struct status_row *row, enum path path, enum reason reas
 	row->transport = (struct transport){ 0 };
 	row->queued = row->memory = 0;
 	end_change(row);
+	unlock(&table.lock);
+}
+
+void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE])
+{
+	lock(&table.lock);
+	memcpy(status_record.inline_object, name, STATUS_OBJECT_SIZE);
+	if (table.mapped)
+		memcpy(header()->inline_object, name, STATUS_OBJECT_SIZE);
 	unlock(&table.lock);
 }
 

@@ -18,6 +18,9 @@ void status_table_enter(struct status_row *row, const struct transport *transpor
 /* It has let go of a link of this path, whether or not the stay began. */
 void status_table_leave(struct status_row *row, enum path path, enum reason reason);
 
+/* Says which object makes system calls that pass libc by. */
+void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE]);
+
 /* Gives up the table's descriptor; the rows stay valid, unseen. */
 void status_table_hide(void);
 /* The same for good, leaving the mark by which `fabsock status` knows of a seccomp filter. */
