@@ -45,6 +45,9 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 	if ((error = choose_tag(domain, &own->tag)) || (error = domain_find_queue(domain, &endpoint->queue)) ||
 	    (error = rings_get(&domain->pool, window, &endpoint->rings)))
 		return error;
+	/* A stock provider without a NIC would copy inline bytes to the heap, where a core dump finds them. */
+	if (!domain->library.bundled && !domain->pins_memory)
+		limits.inline_size = 0;
 	endpoint->domain = domain;
 	endpoint->queue->users++;
 	endpoint->limits =

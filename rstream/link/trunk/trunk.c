@@ -3,6 +3,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/space.h"
 #include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/transport.h"
@@ -16,6 +17,23 @@ static const uint64_t TICK = 250 * MILLISECOND, CONNECT_PATIENCE = 35 * SECOND;
 
 _Atomic unsigned trunk_count;
 static struct pool trunks = POOL_OF(struct trunk);
+
+/* For a carrier's two rings. Its provider may buffer as much again. */
+static bool take_memory(size_t window)
+{
+	if (!budget_take(2 * window))
+		return false;
+	if (space_take(4 * window, SPACE_PRIVATE))
+		return true;
+	budget_give(2 * window);
+	return false;
+}
+
+static void give_memory(size_t window)
+{
+	budget_give(2 * window);
+	space_give(4 * window, SPACE_PRIVATE);
+}
 
 static void leave_set(struct trunk *trunk)
 {
@@ -44,7 +62,7 @@ static void destroy(struct trunk *trunk)
 	unlock(&trunk->lock);
 	unlock(&trunk->sending.lock);
 	unlock(&trunk->receiving.lock);
-	budget_give(2 * (size_t)carrier->window);
+	give_memory(carrier->window);
 	carrier->ops->close(carrier);
 	pages_put(trunk->streams, sizeof *trunk->streams);
 	pool_put(&trunks, trunk);
@@ -197,13 +215,13 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 	struct link *carrier = NULL;
 
 	*why = REASON_MEMORY;
-	if (trunk && budget_take(2UL << shift)) {
+	if (trunk && take_memory(1U << shift)) {
 		struct link_request request = { stream->transport, stream->anchor, 1U << shift,
 						&trunk->owner,	   stream->limits, NULL };
 
 		carrier = follow ? fabric_connect(&request, follow, why) : fabric_listen(&request, &invitation, why);
 		if (!carrier)
-			budget_give(2UL << shift);
+			give_memory(1U << shift);
 	}
 	if (!carrier) {
 		if (trunk)
