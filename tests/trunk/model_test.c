@@ -151,7 +151,7 @@ static void assert_refused(struct trunk_frame frame)
 static void a_frame_that_is_too_long_ends_the_trunk(void **state)
 {
 	(void)state;
-	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), FRAME_LONGEST + 1, 0, 0 });
+	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), .length = FRAME_LONGEST + 1 });
 }
 
 static void a_frame_beyond_the_window_ends_the_trunk(void **state)
@@ -164,13 +164,13 @@ static void a_frame_beyond_the_window_ends_the_trunk(void **state)
 static void credit_for_unwritten_bytes_ends_the_trunk(void **state)
 {
 	(void)state;
-	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), FRAME_LONGEST, 0, 1 });
+	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), FRAME_LONGEST, .consumed = 1 });
 }
 
 static void the_tag_of_another_peers_stream_reaches_nothing(void **state)
 {
 	(void)state;
-	send_forged((struct trunk_frame){ trunk_frame_tag(bystander->other->handle), FRAME_LONGEST, 0, 0 });
+	send_forged((struct trunk_frame){ trunk_frame_tag(bystander->other->handle), .length = FRAME_LONGEST });
 	assert_int_equal(bystander->other->link->received, 1000);
 	assert_int_equal(far->ends[0].link->received, 0);
 }
