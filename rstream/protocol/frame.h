@@ -11,11 +11,14 @@
 #include "util/payload_copy.h"
 
 enum { FRAME_LONGEST = 16 << 10 };
+/* The stream's bytes since its last frame without this flag are not to be read yet. */
+enum { FRAME_MORE = 1 };
 
 /* As on the wire, little-endian. `length` bytes of the stream follow. */
 struct trunk_frame {
 	uint32_t tag; /* the receiver's name for the stream and its epoch */
-	uint32_t length;
+	uint16_t length;
+	uint16_t flags;
 	uint32_t consumed; /* the low bits of how much of the other direction the sender's program has read */
 };
 
