@@ -1,6 +1,8 @@
 /* Keeps the library's fork handlers innermost, even where another library's constructor runs before ours. */
 #include "preload/preload.h"
 
+#include "preload/scan/scan.h"
+
 /*
  * glibc's pthread_atfork is linked into its caller, and goes on to __register_atfork. ThreadSanitizer calls it before
  * it can run instrumented code, so its build goes without.
@@ -21,6 +23,7 @@ HOOK(int, __register_atfork, void (*prepare)(void), void (*parent)(void), void (
 
 HOOK(pid_t, fork, void)
 {
+	scan_expect_fork();
 	process_expect_fork();
 	return NEXT(fork)();
 }

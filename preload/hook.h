@@ -36,3 +36,24 @@ struct hook {
 	EXPORT_HOOK(name, hook_##name);                                                                                \
 	type hook_##name(__VA_ARGS__)
 #define ALIAS(name, of) EXPORT_AS(hooked_##name, #name, hook_##of)
+
+#if defined(__x86_64__)
+#define PUSH(name) "push %" name "\n.cfi_adjust_cfa_offset 8\n"
+#define POP(name) "pop %" name "\n.cfi_adjust_cfa_offset -8\n"
+#define SAVE_ARGUMENTS PUSH("rdi") PUSH("rsi") PUSH("rdx")
+#define RESTORE_ARGUMENTS POP("rdx") POP("rsi") POP("rdi")
+#define CALL_AND_JUMP(name) SAVE_ARGUMENTS "call " name "\n" RESTORE_ARGUMENTS "jmp *%rax\n"
+#else
+#define SAVE_ARGUMENTS "stp x0, x1, [sp, -32]!\n.cfi_def_cfa_offset 32\nstp x2, x30, [sp, 16]\n.cfi_offset 30, -8\n"
+#define RESTORE_ARGUMENTS "ldp x2, x30, [sp, 16]\n.cfi_restore 30\nldp x0, x1, [sp], 32\n.cfi_def_cfa_offset 0\n"
+#define CALL_AND_JUMP(name) SAVE_ARGUMENTS "bl " name "\nmov x16, x0\n" RESTORE_ARGUMENTS "br x16\n"
+#endif
+
+/*
+ * For a function of up to three arguments that looks at its return address. The hook calls `before` with them, and then
+ * jumps to the function that this returns. C cannot promise a jump.
+ */
+#define JUMPING_HOOK(name, before)                                                                                     \
+	extern void hook_##name(void) __attribute__((visibility("hidden")));                                           \
+	ASSEMBLY_FUNCTION("hook_" #name, ".hidden hook_" #name "\n" CALL_AND_JUMP(#before));                           \
+	EXPORT_HOOK(name, hook_##name)

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "preload/redirect.h"
+#include "preload/scan/scan.h"
 #include "rstream/base/fault.h"
 #include "rstream/base/sys.h"
 
@@ -27,6 +28,7 @@ __attribute__((constructor)) static void start(void)
 	guard_sees_handlers = true;
 	bool sees_every_call = redirect_finish();
 
+	scan_note_start();
 	engine_start();
 	if (!sees_every_call)
 		process_abandon(REASON_DIRECT);

@@ -120,6 +120,23 @@ static const struct link_map *find_libc_after(const struct link_map *self)
 	return NULL;
 }
 
+void *redirect_original(const struct hook *hook)
+{
+	struct symbols symbols;
+
+	if (hook->original)
+		return hook->original;
+	for (const struct link_map *object = LOADED_OBJECTS; object; object = object->l_next) {
+		symbols_read(&symbols, object);
+
+		const Elf64_Sym *symbol = is_libc(&symbols) ? symbols_find(&symbols, hook->name) : NULL;
+
+		if (symbol)
+			return address_of(&symbols, symbol);
+	}
+	return NULL;
+}
+
 /* Where two installations are preloaded, the first serves the process and the second gets no calls. */
 static bool is_second_copy(const struct link_map *self)
 {

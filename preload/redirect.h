@@ -2,7 +2,7 @@
  * Takes libc's place in the dynamic linker's eyes. In libc's symbol table, in this process's memory, each name that we
  * hook is given the address of our function. Every look-up that ends in libc then finds us: from a plugin loaded with
  * RTLD_DEEPBIND, by dlsym or dlvsym in any handle, or by another interposer's RTLD_NEXT. dlopen and dlsym themselves
- * are left alone, so they see their true callers.
+ * still see their true callers.
  *
  * An interposer between us and libc thus has us behind it, and our exported name jumps straight to it. It sees every
  * call, as it would without us, and never runs inside one of ours.
@@ -13,6 +13,8 @@
 #pragma once
 
 #include <stdbool.h>
+
+struct hook;
 
 /* Defined apart, in a file that is compiled like the hooks. */
 extern const bool redirect_is_wanted __attribute__((visibility("hidden")));
@@ -25,3 +27,5 @@ extern bool redirect_was_skipped __attribute__((visibility("hidden")));
 
 /* For the constructor. False if some look-up may still find libc's own function. */
 bool redirect_finish(void) __attribute__((visibility("hidden")));
+/* The function that a hook stands in for. It does without dlsym, and works before the constructor. */
+void *redirect_original(const struct hook *hook) __attribute__((visibility("hidden")));

@@ -166,8 +166,16 @@ static bool is_harmless(unsigned reason)
 	       reason == REASON_CLOSED;
 }
 
-static void check_streams(pid_t pid)
+static void name_inline_object(const struct process *process)
 {
+	say(NOTE, "inline", "%s has system call instructions of its own, or code that cannot be read",
+	    *process->inline_object ? process->inline_object : "the program itself");
+	mend("use a build that calls libc, or leave the process on kernel TCP");
+}
+
+static void check_streams(const struct process *process)
+{
+	pid_t pid = process->pid;
 	struct survey survey = survey_take(&(struct pid_list){ &pid, 1 }, true);
 	const struct surveyed_stream *examples[REASON_COUNT + 1] = { 0 };
 	size_t counts[REASON_COUNT + 1] = { 0 }, fast = 0;
@@ -192,6 +200,8 @@ static void check_streams(pid_t pid)
 		say(is_harmless(reason) ? NOTE : PROBLEM, "streams", "%zu on the kernel: %s", counts[reason],
 		    reason_words(reason));
 		mend("see \"%s\" under REASONS in fabsock(7)", reason_name(reason));
+		if (reason == REASON_INLINE)
+			name_inline_object(process);
 		if (reason == REASON_NO_PEER || reason == REASON_PEER_LEFT || reason == REASON_PEER_OFF)
 			check_peer(&survey, examples[reason]);
 	}
@@ -209,7 +219,7 @@ void check_process(pid_t pid)
 		check_settings(&process);
 		check_sandbox(&process);
 		check_namespaces(&process);
-		check_streams(pid);
+		check_streams(&process);
 	}
 	process_free(&process);
 }

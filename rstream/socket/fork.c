@@ -15,7 +15,8 @@
 
 static const uint64_t LOADING_PATIENCE = SECOND, RETRY = 100 * MICROSECOND;
 
-static THREAD_LOCAL bool daemonizing, forking, amid_loading;
+static THREAD_LOCAL bool daemonizing, forking, amid_loading, has_fork_lock;
+static struct lock fork_lock = LOCK_OF(RANK_FORK);
 
 static struct fork_share *share_of(struct file *file)
 {
@@ -114,13 +115,30 @@ static void pause_briefly(void)
 	sys(nanosleep, &pause, NULL);
 }
 
-/* The loader may itself be waiting for this thread: for the allocator, the dynamic linker or the list of handlers. */
-static bool exclude_loading(void)
+/* The holder may itself be waiting for this thread: for the allocator, the dynamic linker or the list of handlers. */
+static bool lock_if_soon(struct lock *wanted)
 {
-	for (uint64_t deadline = clock_now() + LOADING_PATIENCE; !lock_try(&progress_loading); pause_briefly())
+	for (uint64_t deadline = clock_now() + LOADING_PATIENCE; !lock_try(wanted); pause_briefly())
 		if (!clock_left(deadline))
 			return false;
 	return true;
+}
+
+static bool exclude_loading(void)
+{
+	return lock_if_soon(&progress_loading);
+}
+
+void process_hold_off_forks(void)
+{
+	has_fork_lock = lock_if_soon(&fork_lock);
+}
+
+void process_allow_forks(void)
+{
+	if (has_fork_lock)
+		unlock(&fork_lock);
+	has_fork_lock = false;
 }
 
 void process_expect_fork(void)
@@ -136,6 +154,7 @@ static void unlock_after_fork(void)
 {
 	unlock(&share_lock);
 	unlock(&table_lock);
+	process_allow_forks();
 	if (!amid_loading)
 		unlock(&progress_loading);
 }
@@ -145,6 +164,7 @@ static void lock_for_fork(void)
 {
 	for (;; pause_briefly()) {
 		amid_loading = !exclude_loading();
+		process_hold_off_forks();
 		lock(&table_lock);
 		lock(&share_lock);
 		if (!table_placeholders)
@@ -205,6 +225,7 @@ void process_after_fork_in_child(void)
 	int saved = errno;
 
 	finish_fork();
+	fork_lock = (struct lock)LOCK_OF(RANK_FORK);
 	table_adopt_process();
 	hidden_drop_all();
 	enrolment_forget();

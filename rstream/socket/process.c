@@ -26,6 +26,8 @@
 /* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
 static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
 
+enum reason (*process_find_obstacle)(void);
+
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
 static _Atomic bool exit_hooked;
@@ -146,6 +148,32 @@ void process_abandon(enum reason reason)
 {
 	if (is_active() && !table_in_vfork_child())
 		PROCESS_GUARDED(process_abandon_guarded(reason));
+}
+
+static void begin_pin(struct stream *stream, uint64_t reason)
+{
+	stream_begin_pin(stream, reason);
+}
+
+/* A service thread that is loading a library cannot end before the caller goes on, so it stays suspended. */
+static void abandon_amid_loading(enum reason reason)
+{
+	service_forbid(reason);
+	for_each_stream(begin_pin, reason);
+
+	bool stopped = service_suspend(reason, clock_now() + SHARED_EXIT_PATIENCE, STOP_OR_ABANDON_LATER);
+
+	for_each_stream(await_release, NEVER);
+	if (stopped)
+		service_resume();
+}
+
+bool process_abandon_amid_loading(enum reason reason)
+{
+	if (!is_active() || table_in_vfork_child())
+		return false;
+	PROCESS_GUARDED(abandon_amid_loading(reason));
+	return true;
 }
 
 static void fall_silent(enum reason reason)
@@ -351,6 +379,10 @@ void process_forget_threads(void)
 
 static void on_service_wanted(void)
 {
+	enum reason obstacle = process_find_obstacle && !service_ban() ? process_find_obstacle() : REASON_NONE;
+
+	if (obstacle)
+		service_forbid(obstacle);
 	count_thread();
 	/* Registered this late, it runs before the destructors of whatever the service thread loads. */
 	if (!atomic_exchange(&exit_hooked, true) && atexit(process_exit))

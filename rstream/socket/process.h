@@ -17,6 +17,9 @@
 		guard_leave();                                                                                         \
 	} while (0)
 
+/* Set by the preload: why no stream may leave the kernel. Called inside the guard, with no lock, before any does. */
+extern enum reason (*process_find_obstacle)(void);
+
 /* The descriptor is about to be used past our sight. */
 void process_escape(int fd, enum reason reason);
 
@@ -30,7 +33,9 @@ void process_bequeath(void);
 void process_vacate(void);
 /* Puts every stream, present and future, on the kernel. */
 void process_abandon(enum reason reason);
-/* The same, and the library makes no system call of its own from then on. */
+/* The same, for a thread that may hold the dynamic linker's lock. False if this thread is in no state to do so. */
+bool process_abandon_amid_loading(enum reason reason);
+/* As process_abandon, and the library makes no system call of its own from then on. */
 void process_fall_silent(enum reason reason);
 
 /* The process is about to end, or to replace its program. */

@@ -298,7 +298,8 @@ bool service_suspend(enum reason reason, uint64_t deadline, enum stop_mode mode)
 		if (mode == STOP_OR_STAY)
 			return false;
 		set_and_nudge(mode == STOP_OR_PARK ? &service.parking : &service.abandoning);
-		await_thread(NEVER);
+		if (!await_thread(mode == STOP_OR_ABANDON_LATER ? deadline + SECOND : NEVER))
+			return false;
 	}
 	/* A handler that ends the process may have interrupted malloc, which joining needs. */
 	if (mode == STOP_OR_STAY && guard_in_handler())
@@ -306,7 +307,7 @@ bool service_suspend(enum reason reason, uint64_t deadline, enum stop_mode mode)
 	lock(&service.lock);
 	if (!service.running)
 		join();
-	if (mode == STOP_OR_ABANDON && service.open && !service.running)
+	if (mode >= STOP_OR_ABANDON && service.open && !service.running)
 		abandon_here();
 	unlock(&service.lock);
 	return true;

@@ -31,6 +31,7 @@ enum stop_mode {
 	STOP_OR_STAY, /* it runs on */
 	STOP_OR_PARK, /* it ends; a new one takes up its streams and descriptors at the resume */
 	STOP_OR_ABANDON, /* it ends, and the streams do without, or are reset */
+	STOP_OR_ABANDON_LATER, /* the same, for a caller that may hold a lock that the thread needs first */
 };
 
 /* Hands every stream back and ends the thread, which cannot start again until service_resume. False if it runs on. */

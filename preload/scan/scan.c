@@ -1,0 +1,156 @@
+#include "preload/scan/scan.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+#include "preload/loads.h"
+#include "preload/scan/object.h"
+#include "rstream/base/sys.h"
+#include "rstream/socket/process.h"
+#include "rstream/stream/status_table.h"
+#include "rstream/wait/service.h"
+
+/* Their system calls are the ones that we stand in front of, or never concern the program's streams. */
+static const char *const TRUSTED[] = {
+	"libfabsock",	 "libc.so",	 "libc.musl-",	 "libpthread.so",
+	"librt.so",	 "libresolv.so", "ld-linux",	 "ld-musl-",
+	"linux-vdso.so", "libasan.so",	 "libhwasan.so", "liblsan.so",
+	"libtsan.so",	 "libubsan.so",	 "libclang_rt.", NULL,
+};
+/* These have hooks of their own (escapes.c), which a program reaches if it was linked with them. */
+static const char *const HOOKED[] = { "liburing.so", NULL };
+
+/* A point in the history of the list of objects. */
+struct list_state {
+	uint64_t adds; /* glibc counts each object that it loads, and musl each dlopen */
+	uint64_t removals, length;
+};
+
+static struct {
+	struct list_state start;
+	_Atomic bool *_Atomic start_is_clean; /* shared with relatives by fork: one has scanned those objects */
+	_Atomic uint64_t adds, length; /* when the last complete pass began */
+	_Atomic bool begun; /* the first pass is complete */
+	_Atomic bool found, handed_back;
+} scan;
+
+/* One pass over the objects that are new. */
+struct pass {
+	bool for_us; /* the library itself is loading something */
+	struct list_state state;
+	uint64_t old, index;
+	char culprit[STATUS_OBJECT_SIZE];
+};
+
+static int read_state(struct dl_phdr_info *object, size_t size, void *argument)
+{
+	struct list_state *state = argument;
+
+	(void)size;
+	state->adds = object->dlpi_adds;
+	state->removals = object->dlpi_subs;
+	state->length++;
+	return 0;
+}
+
+static bool is_exempt(const struct dl_phdr_info *object, const struct pass *pass)
+{
+	/* One of the program's with start files would have had a pass of its own. */
+	if (pass->for_us && object_has_start_files(object))
+		return true;
+	return object_is_one_of(object, TRUSTED) ||
+	       (pass->index <= scan.start.length && object_is_one_of(object, HOOKED));
+}
+
+static int visit(struct dl_phdr_info *object, size_t size, void *argument)
+{
+	struct pass *pass = argument;
+
+	(void)size;
+	if (++pass->index <= pass->old || is_exempt(object, pass) || !object_passes_libc_by(object))
+		return 0;
+
+	size_t length = strlen(object->dlpi_name), kept = least(length, sizeof pass->culprit - 1);
+
+	memcpy(pass->culprit, object->dlpi_name + length - kept, kept);
+	return 1;
+}
+
+static void note_scanned(const struct list_state *state)
+{
+	scan.length = state->length;
+	scan.adds = state->adds;
+}
+
+/*
+ * New objects go to the end of the list, so only so many of the last need a look. Within this call of dl_iterate_phdr
+ * glibc keeps the list as it is, and musl's never shrinks.
+ */
+static int visit_new(struct dl_phdr_info *first, size_t size, void *argument)
+{
+	struct pass *pass = argument;
+	struct list_state *state = &pass->state;
+
+	(void)size;
+	if (!scan.length && scan.start_is_clean && *scan.start_is_clean)
+		note_scanned(&scan.start);
+	if (scan.length && first->dlpi_adds == scan.adds)
+		return 1;
+	dl_iterate_phdr(read_state, state);
+	pass->old = least(scan.length, state->length - least(state->adds - scan.adds, state->length));
+	if (dl_iterate_phdr(visit, pass)) {
+		status_table_name_inline_object(pass->culprit);
+		scan.found = true;
+	} else if (scan.start_is_clean && state->removals == scan.start.removals) {
+		*scan.start_is_clean = true;
+	}
+	note_scanned(state);
+	return 1;
+}
+
+static void make_pass(bool for_us)
+{
+	process_hold_off_forks();
+	if (!scan.found)
+		dl_iterate_phdr(visit_new, &(struct pass){ .for_us = for_us });
+	process_allow_forks();
+}
+
+static void on_load(enum load_sign sign)
+{
+	bool for_us = guard.depth;
+
+	/* Under a ban no stream can leave the kernel, and a seccomp filter may forbid the calls of a pass. */
+	if (!service_ban() && !(for_us && sign == LOAD_LOOKING_UP))
+		PROCESS_GUARDED(make_pass(for_us));
+	if (scan.found && !scan.handed_back && process_abandon_amid_loading(REASON_INLINE))
+		scan.handed_back = true;
+}
+
+/* The handler is set first, so an object that this pass misses is reported. */
+static enum reason find_obstacle(void)
+{
+	if (!scan.begun) {
+		loads_handler = on_load;
+		make_pass(false);
+		scan.begun = true;
+	}
+	return scan.found ? REASON_INLINE : REASON_NONE;
+}
+
+void scan_note_start(void)
+{
+	dl_iterate_phdr(read_state, &scan.start);
+	process_find_obstacle = find_obstacle;
+}
+
+void scan_expect_fork(void)
+{
+	if (!table_end || scan.begun || scan.start_is_clean)
+		return;
+
+	long page = sys(mmap, NULL, sizeof(bool), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	if (page > 0)
+		scan.start_is_clean = (_Atomic bool *)page;
+}
