@@ -21,7 +21,7 @@ struct share_cell {
 	_Atomic uint64_t pid_space; /* names the PID namespace of the next two */
 	_Atomic int32_t owner, peer; /* process ids */
 	_Atomic bool orphaned; /* an owner died on its link */
-	/* What newcomers that could not wait have left to the owner; see claim.h. */
+	/* What newcomers that could not wait, and may be gone by now, have left to the owner; see claim.h. */
 	_Atomic bool refused;
 	_Atomic uint8_t shutdowns;
 	_Atomic uint8_t overdue; /* as in fork_share */
@@ -85,7 +85,7 @@ static inline bool share_is_contested(const struct fork_share *share)
 {
 	const struct share_cell *cell = share->cell;
 
-	return share->loan || share->came_by || (cell && (cell->users > 1 || cell->pin));
+	return share->loan || share->came_by || (cell && (cell->users > 1 || cell->pin || cell->refused));
 }
 
 static inline bool share_lost_owner(const struct fork_share *share)
