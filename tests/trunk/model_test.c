@@ -158,7 +158,7 @@ static void a_frame_beyond_the_window_ends_the_trunk(void **state)
 {
 	(void)state;
 	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[MODEL_STREAMS - 1].handle),
-					     LINK_SMALLEST_WINDOW + 1, 0 });
+					     .length = LINK_SMALLEST_WINDOW + 1 });
 }
 
 static void credit_for_unwritten_bytes_ends_the_trunk(void **state)

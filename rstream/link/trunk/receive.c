@@ -43,7 +43,8 @@ static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t
 	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden, ring, offset,
 		  length);
 	self->hidden += length;
-	stream_link_show_hidden(self);
+	if (!(frame->flags & FRAME_MORE) || self->hidden >= link->window / 4)
+		stream_link_show_hidden(self);
 }
 
 /* False when the frame breaks a rule. One for a link that has gone is only late. */

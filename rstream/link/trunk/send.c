@@ -27,10 +27,10 @@ static void append(struct trunk *trunk, struct stream_link *self)
 {
 	struct byte_ring ring = { trunk->carrier->tx_ring, trunk->carrier->window };
 	size_t length = next_length(self);
+	unsigned flags = self->framed + length == self->to_show ? 0 : FRAME_MORE;
 
 	check_held(&trunk->lock);
-	trunk_frame_put(ring, trunk->appended,
-			(struct trunk_frame){ self->peer_tag, length, .consumed = self->to_credit });
+	trunk_frame_put(ring, trunk->appended, (struct trunk_frame){ self->peer_tag, length, flags, self->to_credit });
 	trunk->appended += sizeof(struct trunk_frame);
 	ring_copy(ring, trunk->appended, (struct byte_ring){ self->link.tx_ring, self->link.tx_size }, self->framed,
 		  length);
