@@ -36,12 +36,6 @@ void batch_close(void);
 /* In a fork child. */
 void batch_forget(void);
 
-static inline void batch_after_write(struct effort *effort)
-{
-	if (unlikely(transport_unsent()))
-		batch_consider(&(struct link){ .batches = true }, effort);
-}
-
 /* With the stream's lock. */
 static inline void batch_after_publish(const struct link *link, struct effort *effort)
 {

@@ -19,7 +19,11 @@ figure() {
 
 @test "streams share a trunk on rxd" {
 	# When frames are held does not depend on the transport, so one such case is enough.
-	cases_pass_on rxd unread bulk sleeps silent
+	cases_pass_on rxd unread bulk sleeps silent killed
+}
+
+@test "a killed peer's last bytes arrive on libfabric's tcp provider" {
+	cases_pass_on ofi:tcp killed
 }
 
 @test "5,000 busy streams take few descriptors, and little memory once idle" {

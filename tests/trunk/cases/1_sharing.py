@@ -65,9 +65,14 @@ def unread_streams_delay_no_other():
     length = 60_000  # together, several times what the trunk's ring holds
 
     def peer(socks):
-        pong(socks[0], ROUNDS)
+        # A stream that is not read at all would be handed back.
+        sips = ROUNDS // 20
+        for sip in range(sips):
+            pong(socks[0], 20)
+            for number, sock in enumerate(socks[1:]):
+                same(sock.recv(1), pattern(1, number + sip))
         for number, sock in enumerate(socks[1:]):
-            same(read_exactly(sock, length), pattern(length, number))
+            same(read_exactly(sock, length - sips), pattern(length - sips, number + sips))
         pong(socks[0], 1)
 
     with on_trunk(32, peer) as socks:

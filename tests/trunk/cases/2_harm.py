@@ -106,11 +106,18 @@ def lose_nothing(harm):
         harmed.wait()
         for number, sock in enumerate(socks):
             sock.sendall(pattern(later, mine + number + read + unread))
+        taken, waiting = read, socks
+        while waiting := [sock for sock in waiting if reason_of(sock) != "link-failed"]:
+            # A stream that is not read at all would be handed back before the trunk's watch could see anything.
+            for number, sock in enumerate(socks):
+                same(sock.recv(1), pattern(1, theirs + number + taken))
+            taken += 1
+            time.sleep(0.005)
         for sock in socks:
-            wait_until(lambda: reason_of(sock) == "link-failed")
             sock.sendall(b".")  # a shutdown changes the reason, so each end waits until the other has seen it
+        rest = read + unread + later - taken
         for number, sock in enumerate(socks):
-            same(read_exactly(sock, unread + later + 1), pattern(unread + later, theirs + number + read) + b".")
+            same(read_exactly(sock, rest + 1), pattern(rest, theirs + number + taken) + b".")
             sock.shutdown(socket.SHUT_WR)
         for sock, old in zip(socks, before):
             same(read_to_end(sock), b"")

@@ -1,0 +1,92 @@
+"""What a process wrote before it was killed is read before the reset."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+from harness import (
+    accept,
+    case,
+    connected,
+    dial,
+    echo,
+    heat,
+    kernel_bytes,
+    listen,
+    pattern,
+    read_exactly,
+    reap,
+    same,
+    spawn,
+)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_stopped(pid):
+    threads = Path(f"/proc/{pid}/task").glob("*/stat")
+    return all(stat.read_text().rpartition(") ")[2][0] == "T" for stat in threads)
+
+
+@case
+def killed_after_answers_that_needed_no_wait():
+    """The writer is slow, so each request is there when it looks. That must not pass for a stream of writes."""
+    rounds = 6
+
+    def peer(sock):
+        for _ in range(rounds):
+            time.sleep(0.03)
+            sock.sendall(read_exactly(sock, 8))
+        die()
+
+    with connected(peer, status=-signal.SIGKILL) as sock:
+        for turn in range(rounds):
+            sock.sendall(pattern(8, turn))
+            same(read_exactly(sock, 8), pattern(8, turn))
+
+
+def outlive(pieces, size):
+    """The reader is stopped, so it finds the bytes and the death together. Then it writes before it reads."""
+
+    def reader():
+        sock = accept(listener)
+        heat(sock)
+        before = kernel_bytes(sock)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for _ in range(3):
+            with contextlib.suppress(ConnectionError):
+                sock.send(b"?")
+        same(read_exactly(sock, pieces * size), pattern(pieces * size))
+        assert kernel_bytes(sock) < before + size
+
+    def writer():
+        sock = dial(listener.getsockname())
+        echo(sock)
+        while not is_stopped(survivor):
+            time.sleep(0.005)
+        for piece in range(pieces):
+            sock.sendall(pattern(size, piece * size))
+        die()
+
+    with listen() as listener:
+        survivor = spawn(reader)
+        reap(spawn(writer), -signal.SIGKILL)
+    os.kill(survivor, signal.SIGCONT)
+    reap(survivor)
+
+
+@case
+def killed_while_its_reader_is_stopped():
+    outlive(2, 5000)
+
+
+# On the bundled providers, the frames of a burst wait for each other.
+if os.environ.get("FABSOCK_TRANSPORT", "").startswith("ofi:"):
+
+    @case
+    def killed_after_a_burst():
+        outlive(10, 100)
