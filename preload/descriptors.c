@@ -179,3 +179,13 @@ HOOK(int, setsockopt, int fd, int level, int name, const void *value, socklen_t 
 {
 	return engine_setsockopt(fd, level, name, value, length);
 }
+
+HOOK(int, getsockname, int fd, struct sockaddr *address, socklen_t *length)
+{
+	return engine_getsockname(fd, address, length);
+}
+
+HOOK(int, getpeername, int fd, struct sockaddr *address, socklen_t *length)
+{
+	return engine_getpeername(fd, address, length);
+}

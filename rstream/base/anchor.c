@@ -102,12 +102,18 @@ bool anchor_lacks_counters(int fd)
 	return now.state != TCP_CLOSE && now.state != TCP_SYN_SENT && !now.segments[0] && !now.segments[1];
 }
 
+static bool passes_fence(int fd)
+{
+	return option(fd, IPPROTO_IP, IP_TTL, 0) == UINT8_MAX ||
+	       option(fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, 0) == UINT8_MAX;
+}
+
 bool anchor_has_rare_option(int fd)
 {
 	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) ||
 	       option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) ||
 	       option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 || option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
-	       sys(fcntl, fd, F_GETFL) & O_ASYNC;
+	       sys(fcntl, fd, F_GETFL) & O_ASYNC || passes_fence(fd);
 }
 
 uint64_t anchor_timeout(int fd, int which)
@@ -118,7 +124,7 @@ uint64_t anchor_timeout(int fd, int which)
 	return least(time.tv_sec, UINT32_MAX) * SECOND + time.tv_usec * MICROSECOND;
 }
 
-static struct linger linger_of(int fd)
+struct linger anchor_linger(int fd)
 {
 	struct linger linger = { 0 };
 
@@ -126,11 +132,12 @@ static struct linger linger_of(int fd)
 	return linger;
 }
 
-bool anchor_resets_on_close(int fd)
+bool anchor_count_received(int fd, uint64_t *count)
 {
-	struct linger linger = linger_of(fd);
+	struct counters now = counters(fd);
 
-	return linger.l_onoff && !linger.l_linger;
+	*count = now.received;
+	return now.state != TCP_CLOSE;
 }
 
 static uint64_t queue_length(int fd, unsigned long which)
@@ -271,17 +278,50 @@ bool anchor_disconnect(int fd)
 	return result == 0;
 }
 
+static void wait_while(bool (*condition)(int), int fd, uint64_t time)
+{
+	for (uint64_t deadline = clock_now() + time; condition(fd) && clock_left(deadline);)
+		sys(nanosleep, &(struct timespec){ .tv_nsec = 10 * MILLISECOND }, NULL);
+}
+
+static bool is_sending(int fd)
+{
+	return anchor_unsent(fd);
+}
+
+static bool is_open(int fd)
+{
+	return anchor_state(fd) != TCP_CLOSE;
+}
+
+/*
+ * A shutdown would show the peer a clean end. Behind a fence no keep-alive probe is answered, so the kernel resets the
+ * connection instead. It probes only when it has nothing to send.
+ */
+static void time_out(int fd)
+{
+	const struct keepalive hasty = { .on = true, .idle = 1, .interval = 1, .count = 1, .user_timeout = 1 };
+
+	anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
+	wait_while(is_sending, fd, SECOND / 2);
+	anchor_fence(fd, (int[2]){ 0 });
+	while (anchor_unread(fd) && anchor_discard(fd, anchor_unread(fd)) > 0)
+		continue;
+	anchor_set_keepalive(fd, &hasty);
+	wait_while(is_open, fd, 5 * SECOND / 2);
+}
+
 void anchor_abort(int fd, bool then_end)
 {
 	if (!anchor_disconnect(fd))
-		anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
-	if (then_end)
+		time_out(fd);
+	else if (then_end)
 		sys(shutdown, fd, SHUT_RDWR);
 }
 
 struct linger anchor_set_linger(int fd, struct linger linger)
 {
-	struct linger before = linger_of(fd);
+	struct linger before = anchor_linger(fd);
 
 	sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger);
 	return before;
@@ -293,6 +333,11 @@ bool anchor_fence(int fd, int saved[2])
 	saved[0] = option(fd, IPPROTO_IP, IP_MINTTL, 0);
 	saved[1] = option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, 0);
 	anchor_unfence(fd, (int[]){ UINT8_MAX, UINT8_MAX });
+	return anchor_is_fenced(fd);
+}
+
+bool anchor_is_fenced(int fd)
+{
 	return option(fd, IPPROTO_IP, IP_MINTTL, 0) == UINT8_MAX;
 }
 
@@ -421,6 +466,6 @@ void anchor_acknowledge(int fd)
 
 void anchor_close_at_once(int fd)
 {
-	if (linger_of(fd).l_linger)
+	if (anchor_linger(fd).l_linger)
 		sys(setsockopt, fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
 }

@@ -52,7 +52,9 @@ bool anchor_has_timed_out(int fd);
 bool anchor_is_retransmitting(int fd);
 /* Bytes that the peer's kernel has yet to acknowledge. */
 uint64_t anchor_unsent(int fd);
-bool anchor_resets_on_close(int fd);
+struct linger anchor_linger(int fd);
+/* All that the kernel has had for it, with one more for a FIN. False once the connection has ended. */
+bool anchor_count_received(int fd, uint64_t *count);
 
 /* Bytes that the program has ever read or written, from the kernel's counters. False unless it is established. */
 bool anchor_count_read(int fd, uint64_t *count);
@@ -71,12 +73,16 @@ uint32_t anchor_largest_window(int scratch_fd, uint32_t limit);
 
 /* Sends a reset and leaves the socket unconnected. False when the kernel refuses. */
 bool anchor_disconnect(int fd);
-/* Resets the connection for every holder. Without `then_end`, no later read shows a clean end. */
+/*
+ * Resets the connection for every holder, which takes up to 3 s where the kernel refuses anchor_disconnect.
+ * Without `then_end`, no later read shows a clean end.
+ */
 void anchor_abort(int fd, bool then_end);
 /* Returns what it was. */
 struct linger anchor_set_linger(int fd, struct linger linger);
 /* Has the kernel drop all that comes for the anchor, which the peer will send again. */
 bool anchor_fence(int fd, int saved[2]);
+bool anchor_is_fenced(int fd);
 void anchor_unfence(int fd, const int saved[2]);
 struct anchor_contact anchor_contact(int fd);
 /* The last two fields are read only where keep-alive is on. */

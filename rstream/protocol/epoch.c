@@ -250,6 +250,7 @@ static void take_unseen_read(struct epoch *epoch, uint64_t count, const struct l
 	if (epoch_overlap(epoch, link))
 		doom(epoch, FATE_RESETTING);
 	epoch->anchor_read += count;
+	epoch->read_unseen = !epoch->incoming.known && epoch->anchor_read > epoch->theirs.start;
 }
 
 static void take_close(struct epoch *epoch, const struct epoch_event *event, const struct link_view *link)
@@ -269,6 +270,7 @@ static void take_close(struct epoch *epoch, const struct epoch_event *event, con
 static void lose_patience(struct epoch *epoch, enum patience patience, const struct epoch_event *event)
 {
 	epoch->patience = most(epoch->patience, patience);
+	epoch->done.kept = false;
 	epoch->stop_delivered = event->delivered && epoch->done.flags & NOTICE_STOP;
 }
 
@@ -342,6 +344,11 @@ static void take_result(struct epoch *epoch, const struct epoch_event *event, co
 		break;
 	case EVENT_FENCED:
 		epoch->done.fence = epoch_wants_fence(epoch);
+		if (!event->flag)
+			doom(epoch, FATE_RESETTING);
+		break;
+	case EVENT_KEPT:
+		epoch->done.kept = true;
 		if (!event->flag)
 			doom(epoch, FATE_RESETTING);
 		break;
@@ -515,6 +522,11 @@ static void advance_rx(struct epoch *epoch, const struct link_view *link)
 		move_rx(epoch, RX_ON_LINK);
 	if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_BOUNDED && epoch->incoming.known)
 		move_rx(epoch, RX_BOUNDED);
+	if (epoch->read_unseen && epoch->incoming.known) {
+		epoch->read_unseen = false;
+		if (epoch->incoming.from < link->consumed)
+			doom(epoch, FATE_RESETTING);
+	}
 	if (heard(epoch, NOTICE_HOLDING) && is_past_start(epoch) && !epoch->urgency)
 		epoch->mine.flags |= NOTICE_ARRIVED;
 	if (epoch->urgency && (!said(epoch, NOTICE_STOP) || reports_consumption(epoch))) {
@@ -600,12 +612,19 @@ uint64_t epoch_landing(const struct epoch *epoch)
 	return end > epoch->anchor_read ? end - epoch->anchor_read : 0;
 }
 
-/* A broken stream keeps its fence until it is reset, or a replay that repeats bytes could be read in between. */
+/*
+ * On shared offsets a writer that dies sends a FIN, which must not be read ahead of its residue. A broken stream keeps
+ * its fence until it is reset, or that FIN or a replay that repeats bytes could be read in between.
+ */
 bool epoch_wants_fence(const struct epoch *epoch)
 {
-	if (epoch->escape != ESCAPE_FENCED || epoch->fate == FATE_RESET)
+	if (!epoch->escape || epoch->fate == FATE_RESET)
 		return false;
-	return epoch->rx < RX_BOUNDED || epoch_is_broken(epoch);
+	if (epoch->escape == ESCAPE_FENCED)
+		return epoch->rx < RX_BOUNDED || epoch_is_broken(epoch);
+	if (!epoch->shared_offsets || !has_readers(epoch))
+		return false;
+	return epoch_is_broken(epoch) ? epoch->done.fence : epoch->rx != RX_DONE && !heard(epoch, NOTICE_REPLAYING);
 }
 
 /* The anchor's own shutdown waits for the hand-back, or it would refuse a replay. */
@@ -620,11 +639,23 @@ unsigned epoch_shutdowns(const struct epoch *epoch)
 	return epoch->shutdowns_asked & ~epoch->done.shutdowns & possible;
 }
 
-/* TCP resets a connection that is closed with bytes unread, and the kernel does not see those on the link. */
+/* Nobody but this process can still bring some of its bytes to the anchor. */
+static bool holds_only_copy(const struct epoch *epoch)
+{
+	if (epoch->tx == TX_GONE)
+		return epoch->fate != FATE_RESET && epoch_is_broken(epoch);
+	return epoch->tx == TX_REPLAYING ||
+	       (!epoch->shared_offsets && said(epoch, NOTICE_STARTED) && !epoch_is_tx_done(epoch));
+}
+
+/*
+ * TCP resets a connection that is closed with bytes unread, and the kernel does not see those on the link. And a death
+ * that loses bytes must not show a clean end to whoever reads the peer's anchor past its library.
+ */
 bool epoch_resets_at_close(const struct epoch *epoch, const struct link_view *link)
 {
 	if (epoch->closing != CLOSING_AT_EXIT && epoch->closing != CLOSING_ORDERLY)
-		return false;
+		return holds_only_copy(epoch);
 	return epoch_is_broken(epoch) || !epoch_is_tx_done(epoch) || has_link_bytes(epoch, link);
 }
 
@@ -741,6 +772,9 @@ static unsigned due(const struct epoch *epoch, const struct link_view *link)
 		actions |= BIT(ACTION_PUBLISH_OWNERSHIP);
 	if (epoch->done.fence != epoch_wants_fence(epoch))
 		actions |= BIT(ACTION_FENCE);
+	if (epoch->done.fence && epoch->patience >= PATIENCE_UNWATCHED && !epoch->done.kept && !is_stranded(epoch) &&
+	    epoch->shared_offsets)
+		actions |= BIT(ACTION_KEEP);
 	if (must_reset(epoch))
 		actions |= BIT(ACTION_RESET);
 	if (has_news_to_tell(epoch) && !reset_awaits_replay(epoch))
@@ -808,7 +842,7 @@ struct read_plan epoch_plan(const struct epoch *epoch, const struct link_view *l
 		return (struct read_plan){ READ_ANCHOR, UINT64_MAX };
 	if (!is_past_start(epoch))
 		return (struct read_plan){ READ_ANCHOR, epoch->theirs.start - epoch->anchor_read };
-	if (link_is_next && !may_consume(epoch, link))
+	if (epoch->read_unseen || (link_is_next && !may_consume(epoch, link)))
 		return (struct read_plan){ READ_NOTHING, 0 };
 	if (link_is_next)
 		return (struct read_plan){ READ_LINK, unread(link) };

@@ -79,7 +79,7 @@ enum patience {
 /* The caller has gone on although the peer has yet to replay. */
 enum escape {
 	ESCAPE_NONE,
-	ESCAPE_EXACT, /* the replay will repeat nothing */
+	ESCAPE_EXACT, /* the replay will repeat nothing; on shared offsets a fence hides a death before it */
 	ESCAPE_FENCED, /* it might, so the anchor takes no packet until we know */
 };
 
@@ -127,6 +127,7 @@ enum epoch_event_kind {
 	EVENT_REPLAY_FAILED,
 	EVENT_LANDED,
 	EVENT_FENCED, /* flag: it could be done */
+	EVENT_KEPT, /* flag: it could be done */
 	EVENT_REFILLED,
 	EVENT_RESET,
 	EVENT_TOLD,
@@ -161,11 +162,12 @@ enum epoch_action {
 	ACTION_DISCARD, /* epoch_overlap bytes of the anchor: ANCHOR_READ */
 	ACTION_CHECK_LANDING, /* whether the anchor holds epoch_landing bytes: LANDED */
 	ACTION_FENCE, /* put it up or take it down, as epoch_wants_fence says: FENCED */
+	ACTION_KEEP, /* have another process see to the fence, once this one has gone or the epoch has ended: KEPT */
 	ACTION_REFILL, /* move all that can still be read into the anchor's own queue, with its end: REFILLED */
 	ACTION_RESET, /* RESET */
+	ACTION_PREPARE_CLOSE, /* have the anchor's close reset, or not, as epoch_resets_at_close says: CLOSE_PREPARED */
 	ACTION_TELL, /* send `mine`: TOLD */
 	ACTION_SHUT_DOWN, /* the directions in epoch_shutdowns: SHUT_DOWN */
-	ACTION_PREPARE_CLOSE, /* have the anchor's close reset, or not, as epoch_resets_at_close says: CLOSE_PREPARED */
 	ACTION_DETACH, /* let go of the peer: DETACHED */
 	ACTION_END,
 	ACTION_KINDS,
@@ -192,6 +194,7 @@ struct epoch {
 	uint64_t replayed, replay_end; /* ours */
 	uint64_t unpublished;
 	uint8_t shutdowns_asked;
+	bool read_unseen; /* a call has passed the library by, and may have had bytes of a replay whose bounds are unknown */
 
 	/* Both ends see the link's offsets themselves, so either can freeze them, and they outlive a death. */
 	bool shared_offsets;
@@ -203,7 +206,7 @@ struct epoch {
 		uint64_t consumed;
 		enum ownership ownership;
 		uint8_t shutdowns;
-		bool fence, reset_at_close, detached;
+		bool fence, kept, reset_at_close, detached;
 	} done;
 };
 

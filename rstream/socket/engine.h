@@ -31,6 +31,8 @@ int engine_dup(int fd);
 int engine_dup3(int fd, int target, int flags);
 int engine_fcntl(int fd, int command, long argument);
 int engine_ioctl(int fd, unsigned long request, void *argument);
+int engine_getsockname(int fd, struct sockaddr *address, socklen_t *length);
+int engine_getpeername(int fd, struct sockaddr *address, socklen_t *length);
 int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *length);
 int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t length);
 

@@ -7,12 +7,15 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/shm/shm.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/governing.h"
+#include "rstream/stream/keeper.h"
 #include "rstream/stream/refill.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
+#include "rstream/wait/service.h"
 #include "rstream/wait/spin.h"
 
 /* With more than this in the anchor's queue, a full window might not fit behind it. */
@@ -270,6 +273,18 @@ static bool check_landing(struct stream *stream, const struct link_view *view, s
 	return anchor_unread(stream->anchor.fd) >= epoch_landing(&stream->epoch);
 }
 
+/* What has come ahead of the fence is the writer's own replay, and not its death or its heir's bytes. */
+static bool is_exact_replay(struct stream *stream)
+{
+	bool ended = anchor_poll(stream->anchor.fd) & POLLRDHUP;
+
+	fetch_notice(stream);
+	if (epoch_wants_fence(&stream->epoch))
+		return !ended && shm_of(stream->link)->rx->tail & SHM_REPLAYED;
+	anchor_unfence(stream->anchor.fd, stream->attachment.minimum_hops);
+	return true;
+}
+
 static bool fence(struct stream *stream, const struct link_view *view, struct epoch_event *result)
 {
 	const struct epoch *epoch = &stream->epoch;
@@ -283,8 +298,16 @@ static bool fence(struct stream *stream, const struct link_view *view, struct ep
 	}
 	/* A replay that came in ahead of the fence would be read as it is. */
 	result->flag = anchor_fence(stream->anchor.fd, stream->attachment.minimum_hops) &&
-		       anchor_count_read(stream->anchor.fd, &received) &&
-		       received + anchor_unread(stream->anchor.fd) <= epoch->theirs.start;
+		       anchor_count_received(stream->anchor.fd, &received) && received <= epoch->theirs.start;
+	if (!result->flag && epoch->shared_offsets && anchor_is_fenced(stream->anchor.fd))
+		result->flag = is_exact_replay(stream);
+	return true;
+}
+
+static bool keep(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	*result = (struct epoch_event){ .kind = EVENT_KEPT, .flag = keeper_add(stream) };
 	return true;
 }
 
@@ -372,6 +395,7 @@ static action_function *const actions[ACTION_END] = {
 	[ACTION_DISCARD] = discard,
 	[ACTION_CHECK_LANDING] = check_landing,
 	[ACTION_FENCE] = fence,
+	[ACTION_KEEP] = keep,
 	[ACTION_REFILL] = refill,
 	[ACTION_RESET] = reset,
 	[ACTION_TELL] = tell,
@@ -527,6 +551,9 @@ void stream_stop_waiting(struct stream *stream, struct epoch_event event)
 	}
 	event.delivered = stream->attachment.peer && peer_will_hear(stream->attachment.peer);
 	stream_step_with(stream, event);
+	/* When all streams are given up, one keeper follows for those that stay open. */
+	if (event.kind == EVENT_ABANDON && (stream->closed || !service_is_abandoning() || !loop_is_this_thread()))
+		keeper_start();
 }
 
 static enum reason obstacle_in_anchor(const struct stream *stream)

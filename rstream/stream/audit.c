@@ -103,7 +103,7 @@ void audit_reads(struct stream *stream)
 
 	/* After an escape the epoch expects other readers. */
 	if (epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING || epoch->escape || epoch_is_broken(epoch) ||
-	    !link_unread(stream->link) || (epoch->rx != RX_BOUNDED && !stream->link->rx_sealed) ||
+	    !link_unread(stream->link) || (!epoch->urgency && epoch->rx != RX_BOUNDED && !stream->link->rx_sealed) ||
 	    !count_in_kernel(stream, RX, &count) || count <= epoch->anchor_read)
 		return;
 	stream_record(stream, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = count - epoch->anchor_read });

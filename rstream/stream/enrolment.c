@@ -5,10 +5,12 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/off_switch.h"
+#include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/dispatch.h"
+#include "rstream/stream/keeper.h"
 #include "rstream/stream/ready.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
@@ -137,6 +139,8 @@ static void attend(struct stream *stream)
 		stop_stream(stream);
 	if (is_switched_off(now))
 		stream_hand_back(stream, REASON_SWITCHED_OFF, URGENCY_GENTLE);
+	if (stream_is_engaged(stream) && space_is_exceeded())
+		stream_hand_back(stream, REASON_MEMORY, URGENCY_GENTLE);
 
 	uint64_t lease_due = lease_attend(stream, now);
 
@@ -165,6 +169,8 @@ static void attend(struct stream *stream)
 static void on_stream_job(struct job *job)
 {
 	attend(container_of(job, struct stream, job));
+	if (service_is_abandoning())
+		keeper_start();
 }
 
 static void on_stream_timer(struct timer *timer)
@@ -299,6 +305,8 @@ static void attend_all(void)
 		next = stream->next;
 		attend(stream);
 	}
+	if (service_is_abandoning())
+		keeper_start();
 }
 
 static void measure_link(struct stream *stream)
@@ -374,6 +382,7 @@ void enrolment_settle_closed(void)
 	settled = false;
 	if (service_post(&settling))
 		sys(futex, &settled, FUTEX_WAIT_PRIVATE, false, &patience);
+	keeper_start();
 }
 
 static bool listen_to_relatives(void)
@@ -387,6 +396,8 @@ static bool listen_to_relatives(void)
 
 static void on_close(void)
 {
+	keeper_start();
+	keeper_dismiss();
 	hidden_close(&relatives_fd);
 	sweeping = looking_for_unread = false;
 	counters_forget();
@@ -412,6 +423,7 @@ void enrolment_forget(void)
 	looking_for_unread = unread_job.posted = false;
 	sweep_timer.slot = unread_timer.slot = NULL;
 	shortcut_forget();
+	keeper_forget();
 	relatives_fd = -1;
 	settling.posted = false;
 	counters_forget();

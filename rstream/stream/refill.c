@@ -8,6 +8,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 
@@ -42,6 +43,13 @@ static void take_from_link(struct link *link, struct remains *remains)
 	}
 }
 
+static bool reserve(int fd, const struct link *link, struct remains *remains)
+{
+	remains->size = anchor_unread(fd) + link_unread(link) + 1;
+	remains->bytes = secret_pages_get(remains->size);
+	return remains->bytes;
+}
+
 /* All that is certain, in its order. False when bytes are missing. */
 static bool gather(struct stream *stream, struct remains *remains)
 {
@@ -49,15 +57,12 @@ static bool gather(struct stream *stream, struct remains *remains)
 	struct read_plan plan = stream_plan(stream);
 	bool before_start = plan.source == READ_ANCHOR && plan.limit != UINT64_MAX;
 
-	remains->size = anchor_unread(stream->anchor.fd) + link_unread(stream->link) + 1;
-	remains->bytes = pages_get(remains->size);
-	if (!remains->bytes)
+	if (!reserve(stream->anchor.fd, stream->link, remains))
 		return false;
 	if (plan.source == READ_ANCHOR)
 		take_from_anchor(stream->anchor.fd, remains,
 				 least(plan.limit, remains->size - 1 - link_unread(stream->link)));
-	/* After an escape, somebody else may have read some of those. */
-	if (before_start && remains->length < plan.limit && !epoch->escape)
+	if (before_start && remains->length < plan.limit)
 		return false;
 	if (before_start || plan.source == READ_LINK)
 		take_from_link(stream->link, remains);
@@ -145,36 +150,69 @@ static void await_arrival(int fd, size_t length)
 		sys(nanosleep, &(struct timespec){ .tv_nsec = 100 * MICROSECOND }, NULL);
 }
 
+/* After its FIN, the feeder's reset leaves the bytes and their clean end, and takes only the false peer's name away. */
+static void finish_feeding(int fd, int feeder, size_t length, bool clean)
+{
+	await_arrival(fd, length);
+	if (clean && (sys(shutdown, feeder, SHUT_WR) || !await(fd, POLLRDHUP)))
+		clean = false;
+	anchor_disconnect(feeder);
+	if (clean && await(fd, 0))
+		sys(getsockopt, fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
+}
+
+static void refill(int fd, struct remains *remains, bool clean, const int *minimum_hops)
+{
+	struct tuple tuple;
+	bool same_address = anchor_identify(fd, &tuple) && IN6_ARE_ADDR_EQUAL(&tuple.local, &tuple.peer);
+	union name name;
+	int listener = listen_beside(fd, &name), feeder = -1;
+
+	if (listener >= 0 && anchor_disconnect(fd)) {
+		if (minimum_hops)
+			anchor_unfence(fd, minimum_hops);
+		make_room(fd, remains->length);
+		feeder = reconnect(fd, listener, &name);
+	}
+	if (feeder < 0)
+		anchor_abort(fd, false);
+	else if (!(clean &= feed(feeder, remains)) || !same_address)
+		finish_feeding(fd, feeder, remains->length, clean);
+	hidden_close(&feeder);
+	hidden_close(&listener);
+	pages_put(remains->bytes, remains->size);
+}
+
+void refill_fenced(int fd, struct link *link, uint64_t start, const int minimum_hops[2])
+{
+	struct remains remains = { 0 };
+	uint64_t received;
+
+	if (reserve(fd, link, &remains)) {
+		take_from_anchor(fd, &remains, remains.size - 1 - link_unread(link));
+		if (anchor_count_received(fd, &received) && received == start)
+			take_from_link(link, &remains);
+	}
+	refill(fd, &remains, false, minimum_hops);
+}
+
 bool refill_anchor(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
-	unsigned events = anchor_poll(stream->anchor.fd);
+	int fd = stream->anchor.fd;
+	unsigned events = anchor_poll(fd);
 	bool whole = !epoch_is_broken(epoch) && !epoch->error && !(events & POLLERR);
+	struct remains remains = { 0 };
 
 	/* A killed process's FIN may be a moment behind the end of its channel. A relative of it may never send one. */
 	if (whole && !(events & POLLRDHUP) && !epoch->patience)
 		return false;
-
-	struct remains remains = { 0 };
-	union name name;
-	int listener = listen_beside(stream->anchor.fd, &name), feeder = -1;
-	bool clean = gather(stream, &remains) && whole && events & POLLRDHUP;
-
-	if (listener >= 0) {
-		anchor_disconnect(stream->anchor.fd);
-		make_room(stream->anchor.fd, remains.length);
-		feeder = reconnect(stream->anchor.fd, listener, &name);
-	}
-	if (feeder < 0) {
-		anchor_abort(stream->anchor.fd, false);
-	} else if (!feed(feeder, &remains) || !clean) {
-		await_arrival(stream->anchor.fd, remains.length);
-		anchor_set_linger(feeder, (struct linger){ .l_onoff = 1 });
-	}
-	hidden_close(&feeder);
-	hidden_close(&listener);
-	pages_put(remains.bytes, remains.size);
+	stream->anchor.refilled = true;
+	if (epoch->done.fence)
+		refill_fenced(fd, stream->link, epoch->theirs.start, stream->attachment.minimum_hops);
+	else
+		refill(fd, &remains, gather(stream, &remains) && whole && events & POLLRDHUP, NULL);
 	if (epoch->done.shutdowns & 1 << TX)
-		sys(shutdown, stream->anchor.fd, SHUT_WR);
+		sys(shutdown, fd, SHUT_WR);
 	return true;
 }

@@ -509,6 +509,14 @@ static void let_reader_finish(struct stream *stream)
 	}
 }
 
+static bool asks_for_reset(const struct stream *stream)
+{
+	struct linger own =
+		stream->epoch.done.reset_at_close ? stream->attachment.linger : anchor_linger(stream->anchor.fd);
+
+	return own.l_onoff && !own.l_linger;
+}
+
 static void close_epoch(struct stream *stream)
 {
 	bool heirs = stream->share.cell;
@@ -519,7 +527,7 @@ static void close_epoch(struct stream *stream)
 						       .heirs = heirs,
 						       .in_call = stream->waiting.closed_in_call ||
 								  anchor_unread(stream->anchor.fd),
-						       .flag = !heirs && anchor_resets_on_close(stream->anchor.fd) });
+						       .flag = !heirs && asks_for_reset(stream) });
 }
 
 static void finish_closing(struct stream *stream)
@@ -586,6 +594,8 @@ void stream_forget(struct stream *stream, int fd)
 	enum path path = stream->policy.best_path;
 	struct probe probe = stream->probe;
 	struct audit audit = stream->audit;
+	struct tuple tuple = stream->anchor.tuple;
+	bool refilled = stream->anchor.refilled;
 	uint64_t received = stream->bytes.link[RX], sent = stream->bytes.link[TX];
 
 	memset(stream, 0, offsetof(struct stream, kernel_calls));
@@ -597,6 +607,9 @@ void stream_forget(struct stream *stream, int fd)
 	stream->share = share;
 	stream->probe = probe;
 	stream->audit = audit;
+	stream->anchor.refilled = refilled;
+	if (refilled)
+		stream->anchor.tuple = tuple;
 	stream->policy.pin = pin;
 	stream->policy.eager = eager;
 	stream->policy.exclusive = exclusive;

@@ -69,6 +69,7 @@ struct anchor {
 	int fd; /* one of its descriptors; -1 once closed */
 	bool connector;
 	bool lingering; /* the program has no descriptor left, and `fd` is a hidden one */
+	_Atomic bool refilled; /* so the kernel no longer knows it by `tuple` */
 	bool nonblocking;
 	_Atomic bool tells_unread; /* TCP_INQ */
 	uint64_t timeout[2], user_timeout;

@@ -209,7 +209,8 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 	uint64_t due = timers_overdue(stream, now);
 
 	/* For its heirs, a closed stream that has escaped is watched no longer than it would have lingered. */
-	if (stream_is_engaged(stream) && stream->closed && stream->epoch.escape == ESCAPE_EXACT) {
+	if (stream_is_engaged(stream) && stream->closed && stream->epoch.escape == ESCAPE_EXACT &&
+	    !stream->epoch.done.fence) {
 		due = stream->timers.forced_since + LINGER;
 		if (now >= due)
 			stream_stop_waiting(stream,

@@ -12,7 +12,6 @@
 uint64_t timers_attend(struct stream *stream, uint64_t now);
 /* The same for a stream that is only idle, without touching its link's memory. 0 when it needs attending to. */
 uint64_t timers_skip_idle(const struct stream *stream, uint64_t now);
-#define timers_end_probe lease_end_probe
 /* The anchor has had an event. */
 void timers_anchor(struct stream *stream, uint32_t events);
 /* Any thread: a writer has found no room. */

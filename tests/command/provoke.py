@@ -14,6 +14,10 @@ libc.dlmopen.restype = ctypes.c_void_p
 kept = []
 
 
+def ignore_packets(sock):
+    sock.setsockopt(socket.IPPROTO_IP, 21, 254)  # IP_MINTTL
+
+
 def use_up_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     try:

@@ -46,6 +46,12 @@ broken_library() {
 @test "no-transport" { shows no-transport 'chatter(sock)' FABSOCK_TRANSPORT=ofi:tcp; }
 @test "memory" { shows memory 'chatter(sock)' FABSOCK_MEMORY=4K; }
 @test "idle" { shows idle 'heat(sock); hold()' FABSOCK_IDLE=1; }
+@test "unread" { shows unread 'heat(sock); sock.send(b"x"); hold()'; }
+@test "cut" { shows cut 'heat(sock); ignore_packets(sock); hold()'; }
+@test "inline" {
+	"${CC:-cc}" -O2 -shared -fPIC -D_GNU_SOURCE -I "$SOURCE" -DNUMBER=SYS_write "$SOURCE/tests/inline/calls.c" -o calls.so
+	shows inline 'heat(sock); ctypes.CDLL("./calls.so"); chatter(sock)'
+}
 @test "requested" { need_hooks && traces requested 'chatter(sock)' FABSOCK_TEST_CHURN=1000; }
 @test "descriptors" { reports descriptors 'use_up_descriptors(); exchange(sock, 1000)'; }
 @test "no-thread" { reports no-thread 'forbid_threads(); exchange(sock, 1000)'; }
@@ -226,8 +232,8 @@ both_ends_blame_nat() {
 }
 
 @test "no reason lacks a test" {
-	# The suites that have an RDMA device, user namespaces, two hosts, containers and the governor provoke these.
-	local elsewhere=(none memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof)
+	# The suites that have an RDMA device, gVisor, user namespaces, two hosts, containers and the governor provoke these.
+	local elsewhere=(none counters memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof)
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(need_hooks && )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
 		cat - <(printf '%s\n' "${elsewhere[@]}") | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"

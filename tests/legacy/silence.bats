@@ -4,7 +4,7 @@
 load ../rig/rig
 
 @test "silent peers, departures and counters on sockets" {
-	on sockets legacy/legacy silence.c departures.c counters.c
+	on sockets legacy/legacy silence.c departures.c counters.c proofs.c
 }
 
 @test "last words and timeouts on rxd" {

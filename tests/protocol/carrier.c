@@ -158,7 +158,7 @@ struct notice carrier_next_notice(struct end *end)
 	memmove(end->inbox, end->inbox + 1, sizeof end->inbox - sizeof first);
 	end->inbox_length--;
 	end->promised -= end->promised > 0;
-	return (struct notice){ first.flags, first.reason, first.start, first.consumed, first.from, first.to, 0 };
+	return (struct notice){ first.flags, first.reason, first.start, first.consumed, first.from, first.to };
 }
 
 void carrier_drop_notices(struct end *end)

@@ -104,8 +104,17 @@ static struct epoch_event fence(struct end *end)
 	socket->fenced = epoch_wants_fence(&end->epoch);
 	socket_flow(end);
 
-	bool in_time = socket_is_established(end) && socket->arrived <= end->epoch.theirs.start;
+	bool in_time = !socket->dead && (unsigned)socket->arrived + socket->fin <= end->epoch.theirs.start;
 
+	if (socket->fenced && !in_time && on_shm()) {
+		in_time = !socket_has_ended(end) && end->shm.rx->tail & SHM_REPLAYED;
+		/* The writer died just before the wait ran out. */
+		if (process_of(peer_of(end))->gone)
+			justify_reset(end);
+		fetch_notice(end);
+		socket->fenced = epoch_wants_fence(&end->epoch);
+		socket_flow(end);
+	}
 	return (struct epoch_event){ .kind = EVENT_FENCED, .flag = !socket->fenced || in_time };
 }
 
@@ -126,12 +135,51 @@ static bool gather(struct end *end, struct socket *remains)
 
 	if (plan.source == READ_ANCHOR)
 		take_from_anchor(end, remains, plan.limit);
-	if (before_start && remains->arrived < plan.limit && !epoch->escape)
+	if (before_start && remains->arrived < plan.limit)
 		return false;
 	while ((before_start || plan.source == READ_LINK) && link_unread(link))
 		remains->bytes[remains->arrived++] = link->rx_ring[link->consumed++ % WINDOW];
 	if (epoch->rx >= RX_SALVAGING && !epoch_is_broken(epoch))
 		take_from_anchor(end, remains, UINT64_MAX);
+	return true;
+}
+
+static void refill_fenced(struct end *end, uint64_t start)
+{
+	struct socket remains = { .dead = true, .error = ECONNRESET };
+	struct link *link = &end->shm.link;
+
+	justify_reset(end);
+	take_from_anchor(end, &remains, UINT64_MAX);
+	while (end->socket.arrived == start && !end->socket.dead && link_unread(link))
+		remains.bytes[remains.arrived++] = link->rx_ring[link->consumed++ % WINDOW];
+	socket_abort(end, false);
+	end->socket = remains;
+}
+
+bool driver_keep(struct end *end)
+{
+	struct link *link = &end->shm.link;
+	struct notice notice;
+
+	if (!end->keeping)
+		return false;
+	link->ops->fetch_notice(link, 0, &notice);
+	if (notice.flags & NOTICE_REPLAYING) {
+		end->socket.fenced = false;
+		socket_flow(end);
+	} else if (process_of(peer_of(end))->gone || world.channel_lost || notice.flags & NOTICE_GONE) {
+		link->consumed = link->ops->freeze_rx(link);
+		justify_reset(end);
+		if (link_claim(link, RX))
+			refill_fenced(end, end->start);
+		else
+			socket_abort(end, false);
+	} else {
+		return false;
+	}
+	end->keeping = false;
+	end->start = 0;
 	return true;
 }
 
@@ -205,8 +253,10 @@ static struct epoch_event act(struct end *end, enum epoch_action action)
 		return (struct epoch_event){ .kind = EVENT_LANDED };
 	case ACTION_FENCE:
 		return fence(end);
+	case ACTION_KEEP:
+		return (struct epoch_event){ .kind = EVENT_KEPT, .flag = true };
 	case ACTION_REFILL:
-		refill(end);
+		end->epoch.done.fence ? refill_fenced(end, epoch->theirs.start) : refill(end);
 		return (struct epoch_event){ .kind = EVENT_REFILLED };
 	case ACTION_RESET:
 		socket_abort(end, epoch->urgency < URGENCY_QUIET);
@@ -236,7 +286,6 @@ static void finish_step(struct end *end)
 /* Passes over what cannot be done now. False when that ends the step. */
 static bool find_action(struct end *end)
 {
-	end->escaped |= end->epoch.escape != ESCAPE_NONE;
 	for (; end->due & ~end->passed_over; end->passed_over |= 1U << next_action(end))
 		if (can_be_done(end, next_action(end)))
 			return end->stepping = true;
@@ -247,6 +296,10 @@ static bool find_action(struct end *end)
 /* What no longer matters is cleared, so that states which differ only there are one. */
 void driver_let_go(struct end *end)
 {
+	if (end->epoch.done.kept && end->socket.fenced) {
+		end->keeping = true;
+		end->start = end->epoch.theirs.start;
+	}
 	finish_step(end);
 	end->engaged = end->saw_hangup = end->lost_contact = false;
 	end->promised = 0;
@@ -257,8 +310,7 @@ void driver_let_go(struct end *end)
 static void end_epoch(struct end *end)
 {
 	require(epoch_final_reason(&end->epoch) != REASON_NONE, "an epoch ends without a reason");
-	require(!end->socket.fenced, "the fence outlives its epoch");
-	end->mended = end->epoch.contact == CONTACT_LOST;
+	require(!end->socket.fenced || end->epoch.done.kept, "the fence outlives its epoch");
 	end->ownership = OWNERSHIP_NONE;
 	driver_let_go(end);
 	if (end->closed && !end->has_relative && !end->outsider)

@@ -200,6 +200,27 @@ static void a_reason_that_only_the_peer_has_is_not_ours(void **state)
 	assert_int_equal(epoch_peers_reason(UINT32_MAX), REASON_PEER_LEFT);
 }
 
+static void an_unseen_write_resets_the_stream(void **state)
+{
+	struct epoch epoch = upgraded_epoch(true);
+
+	(void)state;
+	assert_true(give(&epoch, (struct epoch_event){ .kind = EVENT_WRITTEN_UNSEEN }, &busy) & 1U << ACTION_RESET);
+}
+
+static void an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes(void **state)
+{
+	(void)state;
+	for (uint64_t from = CONSUMED - 1; from <= CONSUMED; from++) {
+		struct epoch epoch = upgraded_epoch(false);
+
+		hear(&epoch, (struct notice){ REPLAYING, .start = START, .from = from, .to = RECEIVED }, &busy);
+		give(&epoch, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = 5 }, &busy);
+		assert_int_equal(epoch_is_broken(&epoch), from < CONSUMED);
+		assert_int_equal(epoch_plan(&epoch, &busy).source, READ_ANCHOR);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -211,6 +232,8 @@ int main(void)
 		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
 		cmocka_unit_test(a_writer_hears_its_reader_before_even_its_last_replay),
 		cmocka_unit_test(an_abrupt_close_replays_and_then_resets_and_then_tells),
+		cmocka_unit_test(an_unseen_write_resets_the_stream),
+		cmocka_unit_test(an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes),
 		cmocka_unit_test(a_failed_exec_does_not_undo_an_abandonment),
 		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
 		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),

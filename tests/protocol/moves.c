@@ -258,7 +258,7 @@ static bool close_socket(struct end *end, bool relative, bool linger)
 		return false;
 	end->closed = true;
 	end->has_relative = relative;
-	end->socket.resets_on_close = linger;
+	end->socket.resets_on_close |= linger;
 	if (linger)
 		justify_reset(end);
 	return step_with(end, (struct epoch_event){ .kind = EVENT_CLOSE, .heirs = relative, .flag = linger });
@@ -289,7 +289,6 @@ static bool inherit(struct end *end)
 	end->outsider = true;
 	if (end->ownership == OWNERSHIP_NONE)
 		return true;
-	end->escaped = true;
 	if (end->ownership == OWNERSHIP_HAZARD || process_of(peer_of(end))->gone) {
 		justify_reset(end);
 		socket_abort(end, false);
@@ -547,6 +546,7 @@ void world_begin(void)
 /* In the order of their ranks. */
 const struct move moves[] = {
 	INTERRUPTION(driver_act, DUE),
+	MOVE(driver_keep, DUE),
 	MOVE(look, DUE),
 	MOVE(greet, DUE),
 	MOVE(hear, DUE),

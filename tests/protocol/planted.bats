@@ -78,6 +78,15 @@ objects() {
 	objects fabric 'a byte is doubled' epoch_wants_fence 's/ || epoch_is_broken(epoch)//'
 }
 
+@test "no fence hides the FIN of a writer that is killed before its replay" {
+	objects shm 'the stream ends cleanly before its last byte|a byte is lost or out of order' epoch_wants_fence \
+		's/!epoch->shared_offsets || !has_readers(epoch)/true/'
+}
+
+@test "a writer on a fabric is killed without a reset" {
+	objects fabric 'the stream ends cleanly before its last byte' holds_only_copy 's/!epoch->shared_offsets/false/'
+}
+
 @test "a late credit is taken for a lie" {
 	objects fabric 'an honest peer is taken for a broken one' bounds_are_valid 's/from <= link->consumed/from == link->consumed/'
 }

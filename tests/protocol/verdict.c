@@ -3,24 +3,10 @@
 
 #include "tests/protocol/world.h"
 
-/*
- * The one accepted way to miss bytes. A reader goes on without the library although the writer is silent, the writer is
- * killed before it has replayed, and its kernel's FIN or its heir's next byte is read before we have dealt with that.
- */
-static bool was_out_of_reach(const struct end *end)
-{
-	return end->escaped && (end->outsider || !end->engaged) && process_of(peer_of(end))->killed && !end->mended;
-}
-
 void judge_byte(struct end *end, uint8_t byte)
 {
 	require(byte >= end->read, "a byte is doubled");
-	if (byte == end->read) {
-		end->read++;
-		return;
-	}
-	require(was_out_of_reach(end), "a byte is lost or out of order");
-	end->read_all = true;
+	require(byte == end->read++, "a byte is lost or out of order");
 }
 
 void judge_end_of_stream(struct end *end)
@@ -31,7 +17,7 @@ void judge_end_of_stream(struct end *end)
 	/* As in TCP, an error goes to one reader only, and that may be one in the library which has yet to return. */
 	if (end->saw_error || (end->epoch.escape && end->epoch.error && end->stepping))
 		return;
-	if (end->shut[RX] || was_out_of_reach(end))
+	if (end->shut[RX])
 		return;
 	require(end->read == peer->written, "the stream ends cleanly before its last byte");
 	require(peer->shut[TX] || peer->closed || peer->socket.dead, "the stream ends although its writer goes on");
@@ -70,7 +56,7 @@ static void judge_progress(const struct end *end)
 		return;
 	require(!end->engaged || !end->epoch.urgency || end->read_all, "a hand-back never ends");
 	require(!end->engaged || !end->closed, "a closed stream stays for ever");
-	if (!has_user || was_out_of_reach(end))
+	if (!has_user)
 		return;
 	require(end->read_all || (end->read == peer->written && !peer_has_finished), "a reader waits for ever");
 	require(end->written == scenario.bytes[number_of(end)] || end->write_failed || end->shut[TX],

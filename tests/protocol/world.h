@@ -59,6 +59,8 @@ struct end {
 	/* The driver. */
 	uint32_t due, passed_over;
 	uint8_t ownership;
+	bool keeping; /* a keeper watches its fence */
+	uint8_t start; /* for the keeper */
 	bool engaged, stepping, saw_hangup, lost_contact;
 
 	/* What has come to this end over a fabric, and what is on its way over the control channel. */
@@ -75,8 +77,6 @@ struct end {
 	bool read_all, write_failed, saw_error;
 
 	/* For the verdict. */
-	bool escaped; /* its reader went on before the peer had replayed */
-	bool mended; /* it has since dealt with the peer's death */
 	bool may_reset; /* something has happened that justifies a reset */
 };
 
@@ -188,6 +188,7 @@ void driver_step(struct end *end);
 void driver_step_with(struct end *end, struct epoch_event event);
 bool driver_act(struct end *end);
 void driver_let_go(struct end *end);
+bool driver_keep(struct end *end);
 
 /* transfer.c: the program's reads and writes. */
 bool read_byte(struct end *end);

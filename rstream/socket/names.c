@@ -1,0 +1,65 @@
+/* getsockname and getpeername, which go on giving the connection's own names after a refill (stream/refill.h). */
+#include <errno.h>
+#include <string.h>
+
+#include "rstream/base/sys.h"
+#include "rstream/socket/engine.h"
+#include "rstream/socket/libc.h"
+#include "rstream/socket/process.h"
+#include "rstream/socket/table.h"
+
+union name {
+	struct sockaddr_in four;
+	struct sockaddr_in6 six;
+};
+
+static bool find_refilled(int fd, struct tuple *tuple)
+{
+	struct sock *sock = table_lock_sock(fd);
+	bool refilled = sock && sock->stream.anchor.refilled;
+
+	if (refilled)
+		*tuple = sock->stream.anchor.tuple;
+	if (sock)
+		unlock(&sock->stream.lock);
+	return refilled;
+}
+
+/* Replaces the kernel's answer, if the anchor was refilled before it or meanwhile. */
+static int correct(int result, int fd, bool peer, struct sockaddr *address, socklen_t *length, socklen_t room)
+{
+	struct sock *sock = as_sock(table_find(fd));
+	union name name = { .six = { 0 } };
+	socklen_t size = sizeof name;
+	struct tuple tuple;
+	bool refilled = false;
+
+	if (sock && sock->stream.anchor.refilled && (!result || errno == ENOTCONN))
+		PROCESS_GUARDED(refilled = find_refilled(fd, &tuple));
+	if (likely(!refilled) || sys(getsockname, fd, &name, &size))
+		return result;
+	name.four.sin_port = htons(peer ? tuple.peer_port : tuple.local_port);
+	if (name.four.sin_family == AF_INET)
+		name.four.sin_addr.s_addr = (peer ? tuple.peer : tuple.local).s6_addr32[3];
+	else
+		name.six.sin6_addr = peer ? tuple.peer : tuple.local;
+	memcpy(address, &name, least(room, size));
+	*length = size;
+	return 0;
+}
+
+int engine_getsockname(int fd, struct sockaddr *address, socklen_t *length)
+{
+	socklen_t room = length && address ? *length : 0;
+	int result = REAL_AS(typeof(engine_getsockname), "getsockname")(fd, address, length);
+
+	return room ? correct(result, fd, false, address, length, room) : result;
+}
+
+int engine_getpeername(int fd, struct sockaddr *address, socklen_t *length)
+{
+	socklen_t room = length && address ? *length : 0;
+	int result = REAL_AS(typeof(engine_getpeername), "getpeername")(fd, address, length);
+
+	return room ? correct(result, fd, true, address, length, room) : result;
+}
