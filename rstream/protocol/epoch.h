@@ -194,7 +194,8 @@ struct epoch {
 	uint64_t replayed, replay_end; /* ours */
 	uint64_t unpublished;
 	uint8_t shutdowns_asked;
-	bool read_unseen; /* a call has passed the library by, and may have had bytes of a replay whose bounds are unknown */
+	bool read_unseen; /* a call has passed the library by, and may have had bytes of a replay whose bounds are
+			     unknown */
 
 	/* Both ends see the link's offsets themselves, so either can freeze them, and they outlive a death. */
 	bool shared_offsets;

@@ -10,6 +10,7 @@
 #include "rstream/link/shm/shm.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/mailbox.h"
+#include "rstream/stream/claim.h"
 #include "rstream/stream/governing.h"
 #include "rstream/stream/keeper.h"
 #include "rstream/stream/refill.h"
@@ -106,6 +107,7 @@ static bool publish_ownership(struct stream *stream, const struct link_view *vie
 {
 	result->kind = EVENT_OWNERSHIP_PUBLISHED;
 	share_set_ownership(&stream->share, epoch_ownership(&stream->epoch, view), stream->share.peer);
+	claim_catch_up(stream);
 	return true;
 }
 
@@ -447,6 +449,7 @@ static void end(struct stream *stream)
 	stream->phase = PHASE_COLD;
 	stream_owner.disengage(stream);
 	share_set_ownership(&stream->share, OWNERSHIP_NONE, 0);
+	claim_catch_up(stream);
 	if (next_transport) {
 		stream->policy.failed_transports |= 1U << stream->attachment.transport;
 		stream->policy.transport_reason = reason;
@@ -599,6 +602,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	/* Before the options are read: a call that changes one afterwards sees the flag. */
 	stream->kernel_calls |= CALLS_ENGAGED;
 	stream_read_options(stream);
+	cork_begin(stream);
 	stream_notify(stream);
 	stream_post(stream);
 	return REASON_NONE;
@@ -660,6 +664,8 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 
 void stream_peer_died(struct stream *stream)
 {
+	if (stream_is_engaged(stream) && stream->link->ops->take_staged)
+		stream->link->ops->take_staged(stream->link);
 	/* Its last notice may say that it left in good order. */
 	stream_step(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });

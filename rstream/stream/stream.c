@@ -15,6 +15,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/peer/remote/route.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/claim.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/thrift.h"
@@ -341,6 +342,7 @@ void stream_claim(struct stream *stream)
 	/* The lock stays held, so that no other thread touches the anchor before the owner has left its link. */
 	if (!share_claim(&stream->share))
 		anchor_abort(stream->anchor.fd, false);
+	claim_catch_up(stream);
 	stream->kernel_calls &= ~CALLS_UNCLAIMED;
 }
 
@@ -521,6 +523,7 @@ static void close_epoch(struct stream *stream)
 {
 	bool heirs = stream->share.cell;
 
+	cork_push(stream);
 	let_reader_finish(stream);
 	stream->timers.forced_since = clock_now();
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,

@@ -10,12 +10,15 @@
 #include "rstream/base/loop.h"
 #include "rstream/base/status.h"
 #include "rstream/link/link.h"
+#include "rstream/link/shm/filler.h"
 #include "rstream/peer/discovery.h"
 #include "rstream/protocol/epoch.h"
 #include "rstream/protocol/governor.h"
 #include "rstream/stream/audit.h"
+#include "rstream/stream/cork.h"
 #include "rstream/stream/fork_share.h"
 #include "rstream/stream/lease.h"
+#include "rstream/stream/overflow.h"
 #include "rstream/stream/probe.h"
 #include "rstream/stream/shortcut.h"
 #include "rstream/stream/unread.h"
@@ -138,6 +141,7 @@ struct stream {
 	uint64_t link_calls;
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
+	struct cork cork;
 
 	/* What a call on the anchor touches, with no lock. */
 	_Atomic uint64_t kernel_calls;
@@ -170,6 +174,8 @@ struct stream {
 	struct metering metering;
 	struct search search;
 	struct shortcut shortcut;
+	struct overflow overflow;
+	struct filler filler;
 
 	/* Valid while it is engaged. */
 	struct epoch epoch;
@@ -214,7 +220,7 @@ void stream_become_busy(struct stream *stream, uint64_t kernel_calls);
 /* No lock needed: counts bytes that took the anchor. True when they make the stream busy. */
 bool stream_warm(struct stream *stream, long bytes);
 
-/* Makes this process a user of a socket that it has not used since a fork. May wait for the owner. */
+/* Makes this process a user of a socket that it has not used since a fork. Waits without a limit; see claim.h. */
 void stream_claim(struct stream *stream);
 /* Starts a hand-back of both directions, and ends a search. */
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);

@@ -222,10 +222,7 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 static uint64_t watch_stay(struct stream *stream, uint64_t now)
 {
 	static uint64_t (*const watches[])(struct stream *, uint64_t) = {
-		watch_setup,
-		watch_window,
-		watch_delivery,
-		watch_churn,
+		watch_setup, watch_window, watch_delivery, watch_churn, cork_attend,
 	};
 	uint64_t due = NEVER;
 
