@@ -362,12 +362,45 @@ static long sleep_on_stream(struct round *round)
 	return result;
 }
 
+/* Whether a stream that was quiet has become ready since. */
+static bool look_again(struct place *place, struct pollfd *entry)
+{
+	if (!place->engaged || entry->revents & READABLE || !snapshot_changed(&place->snapshot))
+		return false;
+
+	struct stream *stream = &place->sock->stream;
+	unsigned before = (unsigned short)entry->revents;
+
+	/* The place keeps its snapshot, so a change that makes nothing ready still prevents a sleep. */
+	lock(&stream->lock);
+	if (stream_is_engaged(stream))
+		entry->revents |= ready_events(stream, (unsigned short)entry->events, &(struct snapshot){ 0 });
+	unlock(&stream->lock);
+	return (unsigned short)entry->revents != before;
+}
+
+/* An entry that was passed over may have been written to before a later one that is ready. */
+static void catch_up(struct round *round)
+{
+	for (bool news = true; news;) {
+		news = false;
+		for (nfds_t i = 0; i < round->request->count; i++)
+			news |= look_again(&round->places[i], &round->request->entries[i]);
+	}
+}
+
 /* Returns -EAGAIN when the entries must be looked at again. */
 static long serve(struct round *round, bool *spun)
 {
 	struct poll_request *request = round->request;
+
+	if (round->engaged > 1)
+		catch_up(round);
+
 	long result = look_at_kernel(round);
 
+	if (result > 0)
+		catch_up(round);
 	result = result < 0 ? result : count_ready(round);
 	request->served = true;
 	if (result)
