@@ -249,8 +249,10 @@ static struct sock *remove_socket(struct sock *sock, int fd)
 		stream_move(stream, other);
 	if (last && is_close_awaited(stream))
 		announce_close(stream, out_of_reach);
-	if (last)
+	if (last) {
 		stream_close(stream);
+		ticks_note_kernel_write();
+	}
 	return placeholder;
 }
 

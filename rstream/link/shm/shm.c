@@ -84,7 +84,7 @@ static void store_time(struct shm_time *time, uint64_t now)
 	store_release(&time->at, now);
 }
 
-static inline void date_write(struct shm_link *shm)
+static ALWAYS_INLINE void date_write(struct shm_link *shm)
 {
 	struct shm_direction *tx = shm->tx;
 	uint64_t offset = shm->link.written;
@@ -98,17 +98,6 @@ static inline void date_write(struct shm_link *shm)
 		store_time(&tx->oldest, now);
 	store_relaxed(&tx->newest_offset, offset);
 	store_time(&tx->newest, now);
-}
-
-/* The offset is stored first and loaded last, so a time is never taken for that of an earlier write. */
-struct write_time shm_time_of(struct link *link, uint64_t offset)
-{
-	struct shm_direction *rx = shm_of(link)->rx;
-	struct write_time newest = { load_acquire(&rx->newest.at), load_relaxed(&rx->newest.kernel_write) };
-
-	if (load_relaxed(&rx->newest_offset) <= offset)
-		return newest;
-	return (struct write_time){ load_relaxed(&rx->oldest.at), load_relaxed(&rx->oldest.kernel_write) };
 }
 
 static bool publish(struct link *link, size_t length)

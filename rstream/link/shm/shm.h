@@ -78,12 +78,24 @@ void shm_tuck_first_ring(struct shm_link *shm, void *memory, size_t offset, int 
 void shm_wipe(void *memory);
 /* Adds the doorbells of the peer's readers to those that are due, as a write would. */
 void shm_call_readers(struct link *link);
-/* When the byte at an offset was written, or the ring frozen there. It may be too early; 0 if the peer has not said. */
-struct write_time shm_time_of(struct link *link, uint64_t offset);
 
 static inline struct shm_link *shm_of(struct link *link)
 {
 	return container_of(link, struct shm_link, link);
+}
+
+/*
+ * When the byte at an offset was written, or the ring frozen there. It may be too early, and is 0 if the peer has not
+ * said. The newest offset is stored before its time and loaded after it, so no byte gets a later write's time.
+ */
+static inline struct write_time shm_time_of(struct link *link, uint64_t offset)
+{
+	struct shm_direction *rx = shm_of(link)->rx;
+	struct write_time newest = { load_acquire(&rx->newest.at), load_relaxed(&rx->newest.kernel_write) };
+
+	if (load_relaxed(&rx->newest_offset) <= offset)
+		return newest;
+	return (struct write_time){ load_relaxed(&rx->oldest.at), load_relaxed(&rx->oldest.kernel_write) };
 }
 
 /* Has the peer say when it writes, from now on. */

@@ -16,30 +16,53 @@ void order_note_news(struct watch *watch)
 		times->touched = times->delivered ?: ticks_next();
 }
 
+void order_note_control(struct watch *watch)
+{
+	struct stream *stream = &watch->sock->stream;
+	struct link *link = stream->link;
+
+	if (link->ops->shared_offsets)
+		shm_ask_for_times(link);
+	/* Bytes that are there already make a new watch ready now, and not when they were written. */
+	if (!watch->detached || watch->spent) {
+		link->ops->refresh_rx(link);
+		watch->received = link->received;
+		watch->times = (struct watch_times){ 0 };
+	}
+	if (!watch->times.touched &&
+	    (watch->event.events & WRITABLE || link_unread(link) || !stream_is_steady(stream, RX)))
+		watch->times.touched = ticks_next();
+}
+
 /* Whether it reports something that it would have reported without new bytes. */
 static bool was_ready(const struct watch *watch, const struct link *link, unsigned ready)
 {
-	return (watch->fresh || !(watch->event.events & EPOLLET)) &&
-	       (ready & ~(READABLE | EPOLLRDHUP) || link->consumed < watch->received);
+	return (ready & ~(READABLE | EPOLLRDHUP) || link->consumed < watch->received) &&
+	       (watch->fresh || !(watch->event.events & EPOLLET));
+}
+
+/* Of the first bytes, or the end, that the watch has not seen; 0 if that is not known. */
+static struct write_time time_of_news(const struct watch *watch, struct link *link)
+{
+	uint64_t offset = most(link->consumed, watch->received);
+
+	if (!link->ops->shared_offsets)
+		return (struct write_time){ .at = watch->times.delivered };
+	return link->received > offset || link->rx_sealed ? shm_time_of(link, offset) : (struct write_time){ 0 };
 }
 
 void order_date(struct watch *watch, unsigned ready)
 {
 	struct link *link = watch->sock->stream.link;
-	struct write_time written = { 0 };
+	uint64_t touched = watch->times.touched;
+	struct write_time time = { 0 };
 
-	if (link && ready & (READABLE | EPOLLRDHUP)) {
-		uint64_t offset = most(link->consumed, watch->received);
-
-		if (!link->ops->shared_offsets)
-			written.at = watch->times.delivered;
-		else if (link->received > offset || link->rx_sealed)
-			written = shm_time_of(link, offset);
-	}
-	if (!written.at || (watch->times.touched < written.at && watch->times.touched && was_ready(watch, link, ready)))
-		written = (struct write_time){ .at = watch->times.touched ?: ticks_next() };
-	watch->ready_at = written.at;
-	watch->kernel_write = written.kernel_write;
+	if (link && ready & (READABLE | EPOLLRDHUP))
+		time = time_of_news(watch, link);
+	if (!time.at || (was_ready(watch, link, ready) && touched && touched < time.at))
+		time = (struct write_time){ .at = touched ?: ticks_next() };
+	watch->ready_at = time.at;
+	watch->kernel_write = time.kernel_write;
 }
 
 /* Takes off the list's first watches, as far as they are in order. */

@@ -28,8 +28,10 @@ struct kernel_events {
 	int followed_at; /* the streams' events from here on were written after something on the kernel */
 };
 
-/* These need the socket's lock, and a set that is `ordered`. The first is for any news of a detached watch. */
+/* These three need the lock of the watch's socket, which is engaged. */
 void order_note_news(struct watch *watch);
+/* At epoll_ctl, when only the watch's events have been changed yet. */
+void order_note_control(struct watch *watch);
 /* Sets `ready_at` and `kernel_write` of a watch that has these events. */
 void order_date(struct watch *watch, unsigned ready);
 

@@ -26,6 +26,12 @@ static void init_locks(struct set *set)
 	set->descriptor_lock.rank = RANK_SET_DESCRIPTOR;
 }
 
+static void clear_lists(struct set *set)
+{
+	watch_list_clear(&set->hot);
+	watch_list_clear(&set->queue);
+}
+
 void set_add(int fd)
 {
 	struct set *set = table_reserve(fd) ? pool_get(&sets) : NULL;
@@ -39,7 +45,7 @@ void set_add(int fd)
 	waiter_init(&set->waiter, adopt);
 	set->file.kind = KIND_SET;
 	set->fd = fd;
-	set->hot_end = &set->hot;
+	clear_lists(set);
 	set->references = 1;
 	table_add(fd, &set->file);
 }
@@ -141,6 +147,26 @@ void set_prepare_first_wait(int fd)
 	set_release(set);
 }
 
+/* A set's only socket is spared the cost of keeping order, until there is a second. */
+void set_prepare_to_add(struct set *set, int fd)
+{
+	int first = 0;
+
+	if (load_relaxed(&set->ordered) || atomic_compare_exchange_strong(&set->first_added, &first, fd + 1) ||
+	    first == fd + 1)
+		return;
+	set->ordered = true;
+
+	struct sock *sock = table_lock_sock(first - 1);
+
+	if (!sock)
+		return;
+	for (struct watch *watch = sock->watches; watch; watch = watch->next)
+		if (watch->set == set && watch->detached)
+			order_note_news(watch);
+	stream_unlock(&sock->stream);
+}
+
 bool set_is_private(const struct set *set)
 {
 	const struct share_cell *cell = set->share.cell;
@@ -169,8 +195,9 @@ void set_expose(int fd)
 static void bury(struct set *set)
 {
 	lock(&set->harvest);
-	*set->hot_end = atomic_exchange(&set->incoming, NULL);
-	for (struct watch *watch = set->hot, *next; watch; watch = next) {
+	watch_list_join(&set->hot, &set->queue);
+	*set->hot.end = atomic_exchange(&set->incoming, NULL);
+	for (struct watch *watch = set->hot.first, *next; watch; watch = next) {
 		struct stream *stream = &watch->sock->stream;
 
 		next = watch->next_hot;
@@ -180,8 +207,7 @@ static void bury(struct set *set)
 			watch_free(watch);
 		unlock(&stream->lock);
 	}
-	set->hot = NULL;
-	set->hot_end = &set->hot;
+	clear_lists(set);
 	unlock(&set->harvest);
 }
 
@@ -236,11 +262,11 @@ void set_forget(struct set *set)
 	set->harvest = set->descriptor_lock = (struct lock){ 0 };
 	init_locks(set);
 	waiter_init(&set->waiter, adopt);
-	set->detached = set->sleepers = 0;
+	set->detached = set->overlapping = set->sleepers = 0;
 	set->inherited = set->unwaited = set->made_elsewhere = true;
 	set->share.user = false;
-	set->incoming = set->hot = NULL;
-	set->hot_end = &set->hot;
+	set->incoming = NULL;
+	clear_lists(set);
 }
 
 void set_forget_pools(void)

@@ -2,7 +2,8 @@
  * The program's epoll sets, and its registrations of sockets in them.
  *
  * While a stream is engaged its watches are detached: out of the kernel's set, and served by us. A detached watch is
- * hot, and looked at on every wait, or else armed, so that the peer or the stream makes it hot again.
+ * hot, and looked at on every wait, or else armed, so that the peer or the stream makes it hot again. One that
+ * is found ready waits in a queue, like the kernel's ready list, until a wait has room for it.
  */
 #pragma once
 
@@ -22,6 +23,8 @@ struct watch {
 	bool detached, hot, dead;
 	bool spent; /* a one-shot that has fired */
 	bool fresh; /* owes an edge for whatever is ready */
+	bool overlaps; /* detached, but also in the kernel's set, which may still hold an edge for it */
+	unsigned detached_at; /* in the set's count of moves */
 	uint32_t edges, room_edges;
 	uint64_t received;
 	struct watch_times times;
@@ -30,6 +33,7 @@ struct watch {
 	struct snapshot snapshot;
 	uint32_t last_active; /* in the set's count of waits */
 	bool unsure; /* the snapshot says nothing */
+	unsigned ready; /* these three as it joined the queue */
 	uint64_t ready_at, kernel_write;
 };
 
@@ -42,7 +46,10 @@ struct set {
 	/* Zeroed for each new set from here on. */
 	int fd; /* -1 once closed */
 	_Atomic unsigned references; /* the table's, each watch's, and each harvesting thread's */
-	_Atomic unsigned detached, sleepers;
+	_Atomic unsigned members, detached, overlapping; /* watches */
+	_Atomic unsigned sleepers;
+	_Atomic bool ordered; /* it has had two sockets, so their order matters */
+	_Atomic int first_added; /* that descriptor plus 1 */
 	_Atomic unsigned moves; /* of watches between the kernel and us */
 	_Atomic bool closed;
 	_Atomic bool exposed; /* somebody waits on it past our sight */
@@ -52,11 +59,41 @@ struct set {
 	struct fork_share share;
 	_Atomic uint32_t version;
 	struct watch *_Atomic incoming;
-	struct watch *hot, **hot_end;
+	struct watch_list hot, queue;
 	uint32_t waits;
 	uint64_t looked_at; /* when the kernel's set was last asked; 0 when it should be again */
+	uint64_t kernel_seen; /* in ticks: what was written through the kernel before this has been reported */
+	unsigned drained_at; /* `moves` when the kernel last gave all that it had */
 	bool kernel_first;
 };
+
+static inline void watch_list_clear(struct watch_list *list)
+{
+	*list = (struct watch_list){ NULL, &list->first };
+}
+
+static inline void watch_list_append(struct watch_list *list, struct watch *watch)
+{
+	watch->next_hot = NULL;
+	*list->end = watch;
+	list->end = &watch->next_hot;
+}
+
+/* `more` is of no use afterwards. */
+static inline void watch_list_join(struct watch_list *list, const struct watch_list *more)
+{
+	if (!more->first)
+		return;
+	*list->end = more->first;
+	list->end = more->end;
+}
+
+static inline void watch_list_remove(struct watch_list *list, struct watch **at, struct watch *next)
+{
+	*at = next;
+	if (!next)
+		list->end = at;
+}
 
 /* Our descriptors in a set carry this, and their number, in place of the program's data. It is no valid address. */
 #define SET_TAG UINT64_C(0xfab50c4b7e000000)
@@ -75,6 +112,8 @@ void set_expose(int fd);
 struct set *set_hold(int fd);
 /* Before the first wait on an inherited set. */
 void set_prepare_first_wait(int fd);
+/* Before a socket is added. */
+void set_prepare_to_add(struct set *set, int fd);
 void set_release(struct set *set);
 /* Whether no other process waits on it or has changed it. */
 bool set_is_private(const struct set *set);
@@ -86,6 +125,8 @@ void set_forget_pools(void);
 /* The rest needs the socket's lock. */
 int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event);
 void watch_heat(struct watch *watch);
+/* Ends an overlap. */
+void watch_leave_kernel(struct watch *watch);
 void watch_free(struct watch *watch);
 bool watches_use_descriptor(const struct sock *sock, int fd);
 /* Whether a set that a relative may wait on lacks a registration of this socket. */

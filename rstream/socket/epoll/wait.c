@@ -30,6 +30,8 @@ struct wait {
 	const sigset_t *mask;
 	unsigned hot_seen;
 	bool restless; /* a watch that could not be armed is ready */
+	struct watch_list reported; /* kept from the hot ones until the end, so that none is reported twice */
+	struct kernel_events kernel;
 };
 
 int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *event)
@@ -43,6 +45,10 @@ int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *even
 
 	guard_enter();
 	struct set *set = as_sock(file) ? set_hold(fd) : NULL;
+
+	if (set && operation == EPOLL_CTL_ADD)
+		set_prepare_to_add(set, target);
+
 	struct sock *sock = set ? table_lock_sock(target) : NULL;
 
 	if (sock) {
@@ -71,14 +77,7 @@ static void on_rung(void *owner, void *set)
 	unlock(&stream->lock);
 }
 
-static void append_hot(struct set *set, struct watch *watch)
-{
-	watch->next_hot = NULL;
-	*set->hot_end = watch;
-	set->hot_end = &watch->next_hot;
-}
-
-static void gather(struct set *set)
+static ALWAYS_INLINE void gather(struct set *set)
 {
 	if (waiter_has_mail(&set->waiter))
 		waiter_collect(&set->waiter, on_rung, set);
@@ -96,7 +95,7 @@ static void gather(struct set *set)
 		next = watch->next_hot;
 		watch->unsure = true;
 		watch->last_active = set->waits;
-		append_hot(set, watch);
+		watch_list_append(&set->hot, watch);
 	}
 }
 
@@ -114,7 +113,7 @@ static bool has_edge(const struct watch *watch, unsigned ready)
 }
 
 /* What the watch would report now. */
-static unsigned evaluate(struct watch *watch)
+static ALWAYS_INLINE unsigned evaluate(struct watch *watch)
 {
 	if (!watch->detached || watch->spent)
 		return 0;
@@ -133,18 +132,23 @@ static void forget_edges(struct watch *watch, unsigned ready)
 	const struct stream *stream = &watch->sock->stream;
 
 	watch->fresh = false;
+	watch->times = (struct watch_times){ 0 };
 	watch->edges = stream->waiting.edges;
 	watch->received = stream->link ? stream->link->received : 0;
 	if (ready & WRITABLE)
 		watch->room_edges = stream->waiting.room_edges;
 }
 
-static void report(struct wait *wait, struct watch *watch, unsigned ready)
+static ALWAYS_INLINE void report(struct wait *wait, struct watch *watch, unsigned ready)
 {
+	forget_edges(watch, ready);
 	wait->events[wait->count++] = (struct epoll_event){ ready, watch->event.data };
 	watch->last_active = wait->set->waits;
 	watch->spent = watch->event.events & EPOLLONESHOT;
-	watch->unsure = !(watch->event.events & EPOLLET);
+	watch->unsure = !(watch->event.events & EPOLLET) || watch->overlaps;
+	/* If it stays ready, its next turn is behind those that are ready now. */
+	if (watch->unsure)
+		watch->times.touched = ++ticks.last;
 }
 
 /* False when something happened meanwhile. */
@@ -154,74 +158,92 @@ static bool arm(struct watch *watch)
 	return !watch->detached || !snapshot_changed(&watch->snapshot);
 }
 
-enum watch_outcome { STAYS, REPORTED, LEAVES };
+/* Whether the kernel may still hold an edge for it. */
+static bool overlaps(struct watch *watch)
+{
+	if (likely(!watch->overlaps))
+		return false;
+	if ((int)(watch->set->drained_at - watch->detached_at) >= 0)
+		watch_leave_kernel(watch);
+	return watch->unsure = watch->overlaps;
+}
 
-static enum watch_outcome visit(struct wait *wait, struct watch *watch, bool cooling)
+enum watch_outcome { STAYS, FOUND, REPORTED, LEAVES };
+
+static enum watch_outcome rest(struct wait *wait, struct watch *watch, bool cooling)
+{
+	if (watch->detached && !watch->spent) {
+		forget_edges(watch, 0);
+		if (overlaps(watch) || !cooling || !arm(watch)) {
+			wait->restless |= cooling;
+			return STAYS;
+		}
+	}
+	watch->hot = false;
+	if (watch->dead)
+		watch_free(watch);
+	return LEAVES;
+}
+
+/* What to do with a watch that is ready. */
+enum errand { FIND, REPORT, REPORT_AS_FOUND };
+
+static ALWAYS_INLINE enum watch_outcome visit(struct wait *wait, struct watch *watch, enum errand errand, bool cooling)
 {
 	struct stream *stream = &watch->sock->stream;
-	enum watch_outcome verdict = STAYS;
+	enum watch_outcome verdict = errand == FIND ? FOUND : REPORTED;
 	bool biased = lock_enter_biased(&stream->lock);
 
 	if (!biased)
 		lock(&stream->lock);
-	unsigned ready = evaluate(watch);
 
-	if (ready && wait->count == wait->capacity) {
-		watch->unsure = wait->restless = true;
-	} else if (watch->detached && !watch->spent) {
-		forget_edges(watch, ready);
-		if (ready) {
-			report(wait, watch, ready);
-			verdict = REPORTED;
-		} else if (cooling && arm(watch)) {
-			verdict = LEAVES;
-		}
-		wait->restless |= cooling && verdict != LEAVES;
+	bool as_found = errand == REPORT_AS_FOUND && watch->detached && !snapshot_changed(&watch->snapshot);
+	unsigned ready = as_found ? watch->ready : evaluate(watch);
+
+	if (!ready) {
+		verdict = rest(wait, watch, cooling);
+	} else if (errand == FIND) {
+		watch->ready = ready;
+		order_date(watch, ready);
 	} else {
-		verdict = LEAVES;
-	}
-	if (verdict == LEAVES) {
-		watch->hot = false;
-		if (watch->dead)
-			watch_free(watch);
+		report(wait, watch, ready);
 	}
 	biased ? lock_leave_biased() : unlock(&stream->lock);
 	return verdict;
 }
 
-/* One pass over the hot watches. Those that are reported go to the back, so that all get their turn. */
-static void scan(struct wait *wait, bool cool_all)
+/* One pass over the hot watches, for those that were ready by a time. Returns the latest time among them. */
+static ALWAYS_INLINE uint64_t search(struct wait *wait, struct watch_list *found, uint64_t limit, bool cool_all)
 {
 	struct set *set = wait->set;
-	struct watch *reported = NULL, **reported_end = &reported, **at = &set->hot;
+	uint64_t latest = 0;
 
 	gather(set);
 	wait->hot_seen = 0;
-	while (*at && (cool_all || wait->count < wait->capacity)) {
+	for (struct watch **at = &set->hot.first; *at; wait->hot_seen++) {
 		struct watch *watch = *at, *next = watch->next_hot;
 		bool cooling = cool_all || set->waits - watch->last_active > HOT_WAITS;
-		enum watch_outcome verdict = cooling || watch->unsure || snapshot_changed(&watch->snapshot)
-						     ? visit(wait, watch, cooling)
-						     : STAYS;
+		enum watch_outcome verdict = STAYS;
 
-		wait->hot_seen++;
+		if (cooling || watch->unsure || snapshot_changed(&watch->snapshot))
+			verdict = load_relaxed(&set->ordered) || wait->count == wait->capacity
+					  ? visit(wait, watch, FIND, cooling)
+					  : visit(wait, watch, REPORT, cooling);
+		if (verdict == FOUND && watch->ready_at > limit) {
+			watch->unsure = true;
+			verdict = STAYS;
+		}
 		if (verdict == STAYS) {
 			at = &watch->next_hot;
 			continue;
 		}
-		*at = next;
-		if (!next)
-			set->hot_end = at;
-		if (verdict == REPORTED) {
-			*reported_end = watch;
-			reported_end = &watch->next_hot;
-		}
+		watch_list_remove(&set->hot, at, next);
+		if (verdict == FOUND)
+			latest = most(latest, watch->ready_at);
+		if (verdict != LEAVES)
+			watch_list_append(verdict == FOUND ? found : &wait->reported, watch);
 	}
-	if (reported) {
-		*reported_end = NULL;
-		*set->hot_end = reported;
-		set->hot_end = reported_end;
-	}
+	return latest;
 }
 
 static bool is_ours(const struct epoll_event *event)
@@ -242,21 +264,122 @@ static int sift(struct set *set, struct epoll_event *events, int count)
 	return kept;
 }
 
+/* Keeps the events that the kernel has put at the array's end. After a sleep, what woke us came first. */
+static void take_from_kernel(struct wait *wait, int found, bool slept)
+{
+	struct epoll_event *events = wait->events + wait->count;
+	int early = 0;
+
+	guard.touched_kernel = false;
+	if (found <= 0)
+		return;
+	while (early < found && !is_ours(&events[early]))
+		early++;
+	wait->kernel.at = wait->count;
+	wait->kernel.early = early < found || slept ? early : 0;
+	wait->kernel.count = sift(wait->set, events, found);
+	wait->count += wait->kernel.count;
+	if (wait->kernel.count)
+		wait->set->kernel_seen = ticks_next();
+}
+
+/* A second look in one wait would repeat the level-triggered events of the first. */
 static long look_at_kernel(struct wait *wait, uint64_t now)
 {
 	struct set *set = wait->set;
-	struct epoll_event *free = wait->events + wait->count;
 	int room = wait->capacity - wait->count;
-	long found, kept;
+	unsigned moves = set->moves;
+	long found;
 
+	if (wait->kernel.count)
+		return 0;
 	do {
-		found = sys(epoll_pwait, wait->fd, free, room, 0, NULL, 0);
-		kept = sift(set, free, found);
-	} while (found == room && !kept);
-	guard.touched_kernel = false;
-	set->looked_at = kept ? 0 : now;
-	wait->count += kept;
+		found = sys(epoll_pwait, wait->fd, wait->events + wait->count, room, 0, NULL, 0);
+		take_from_kernel(wait, found, false);
+	} while (found == room && !wait->kernel.count);
+	if (found < room)
+		set->drained_at = moves;
+	set->looked_at = wait->kernel.count ? 0 : now;
 	return found < 0 ? found : 0;
+}
+
+/* The watch's peer had written through the kernel just before, perhaps to one of this set's sockets. */
+static void let_kernel_go_first(struct wait *wait)
+{
+	struct set *set = wait->set;
+
+	if (load_relaxed(&set->members) == load_relaxed(&set->detached) || wait->kernel.followed_at <= wait->count)
+		return;
+
+	uint64_t now = ticks_next();
+
+	look_at_kernel(wait, clock_now());
+	wait->kernel.followed_at = wait->count;
+	set->kernel_seen = now;
+}
+
+static ALWAYS_INLINE void report_queue(struct wait *wait, enum errand errand)
+{
+	struct set *set = wait->set;
+
+	wait->restless = true;
+	ticks_next();
+	while (set->queue.first && wait->count < wait->capacity) {
+		struct watch *watch = set->queue.first, *next = watch->next_hot;
+
+		if (unlikely(watch->kernel_write > set->kernel_seen))
+			let_kernel_go_first(wait);
+		if (wait->count == wait->capacity)
+			break;
+
+		enum watch_outcome verdict = visit(wait, watch, errand, false);
+
+		watch_list_remove(&set->queue, &set->queue.first, next);
+		if (verdict != LEAVES)
+			watch_list_append(verdict == REPORTED ? &wait->reported : &set->hot, watch);
+	}
+}
+
+static __attribute__((noinline)) void report_found(struct wait *wait, struct watch_list *found, uint64_t latest)
+{
+	/* A watch that the first pass went by may have been written to before one that it found. */
+	search(wait, found, latest, false);
+	order_sort(found);
+	watch_list_join(&wait->set->queue, found);
+	report_queue(wait, REPORT_AS_FOUND);
+}
+
+static __attribute__((noinline)) void report_leftovers(struct wait *wait)
+{
+	report_queue(wait, REPORT);
+}
+
+static void scan(struct wait *wait, bool cool_all)
+{
+	struct watch_list found;
+
+	if (unlikely(wait->set->queue.first)) {
+		report_leftovers(wait);
+		if (wait->count == wait->capacity && !cool_all)
+			return;
+	}
+	watch_list_clear(&found);
+
+	uint64_t latest = search(wait, &found, NEVER, cool_all);
+
+	if (found.first)
+		report_found(wait, &found, latest);
+}
+
+/* The streams are scanned afterwards, as one may have been written to before what the kernel has. */
+static long look_and_scan(struct wait *wait, uint64_t now)
+{
+	int before = wait->count;
+	long error = look_at_kernel(wait, now);
+
+	if (wait->count > before && load_relaxed(&wait->set->members) > load_relaxed(&wait->set->detached))
+		scan(wait, false);
+	return error;
 }
 
 static void stop_sleeping(void *pointer)
@@ -302,7 +425,7 @@ static long doze(struct wait *wait)
 
 	if (!prepare_to_sleep(wait) || wait->count) {
 		set->waiter.asleep = set->sleepers > 0;
-		return 0;
+		return set->overlapping && !wait->count ? look_at_kernel(wait, clock_now()) : 0;
 	}
 	set->sleepers++;
 	unlock(&set->harvest);
@@ -311,8 +434,7 @@ static long doze(struct wait *wait)
 	lock(&set->harvest);
 	if (--set->sleepers == 0)
 		set->waiter.asleep = false;
-	wait->count = sift(set, wait->events, found);
-	guard.touched_kernel = false;
+	take_from_kernel(wait, found, true);
 	set->looked_at = wait->count ? 0 : clock_now();
 	progress_run();
 	return process_error_of_sleep(found, wait->mask);
@@ -323,6 +445,7 @@ static void leave_to_sleepers(struct wait *wait)
 {
 	struct wait nothing = { .set = wait->set };
 
+	watch_list_clear(&nothing.reported);
 	if (!prepare_to_sleep(&nothing))
 		waiter_ring(&wait->set->waiter);
 }
@@ -344,7 +467,7 @@ static long spin_for_events(struct wait *wait)
 		progress_run();
 		scan(wait, false);
 		if (!wait->count && spin.now > wait->set->looked_at && is_look_due(wait, spin.now))
-			error = look_at_kernel(wait, spin.now);
+			error = look_and_scan(wait, spin.now);
 	}
 	if (wait->count)
 		spin_won();
@@ -356,7 +479,7 @@ static long collect(struct wait *wait)
 {
 	struct set *set = wait->set;
 	uint64_t now = clock_now();
-	bool due = !wait->deadline || is_look_due(wait, now);
+	bool due = !wait->deadline || is_look_due(wait, now) || load_relaxed(&set->overlapping);
 	long error = 0;
 
 	if (due && set->kernel_first) {
@@ -372,7 +495,7 @@ static long collect(struct wait *wait)
 	if (due && wait->count == wait->capacity)
 		set->kernel_first = true;
 	else if (due)
-		error = look_at_kernel(wait, now);
+		error = look_and_scan(wait, now);
 	return error;
 }
 
@@ -400,17 +523,23 @@ static long harvest(struct wait *wait)
 
 	lock(&set->harvest);
 	set->waits++;
+	watch_list_clear(&wait->reported);
+	wait->kernel = (struct kernel_events){ .followed_at = INT_MAX };
+
 	unsigned moves = set->moves;
+	bool overlapping = load_relaxed(&set->overlapping);
 	long error = collect(wait);
 
 	if (!wait->count && !error && wait->deadline)
 		error = spin_for_events(wait);
 	while (!wait->count && !error && !guard.interrupted && set->detached && clock_left(wait->deadline)) {
 		error = doze(wait);
-		if (!wait->count)
-			scan(wait, false);
+		scan(wait, false);
 	}
-	if (unlikely(set->moves != moves))
+	watch_list_join(&set->hot, &wait->reported);
+	if (wait->kernel.count)
+		order_merge(wait->events, wait->count, &wait->kernel);
+	if (unlikely(set->moves != moves || overlapping))
 		merge_repeats(wait);
 	if (set->sleepers)
 		leave_to_sleepers(wait);

@@ -44,6 +44,19 @@ static void set_detached(struct watch *watch, bool detached)
 	watch->detached = detached;
 }
 
+static void set_overlap(struct watch *watch, bool overlaps)
+{
+	if (watch->overlaps != overlaps)
+		watch->set->overlapping += overlaps ? 1 : -1;
+	watch->overlaps = overlaps;
+}
+
+void watch_leave_kernel(struct watch *watch)
+{
+	tell_kernel(watch, EPOLL_CTL_DEL);
+	set_overlap(watch, false);
+}
+
 /* A change that a hot watch's snapshot must show. */
 static void refresh(struct watch *watch)
 {
@@ -70,6 +83,8 @@ static void unlink_watch(struct watch **at)
 	*at = watch->next;
 	unlock(&table_lock);
 	set_detached(watch, false);
+	set_overlap(watch, false);
+	watch->set->members--;
 	watch->dead = true;
 	watch->sock->stream.sequence++;
 	if (!watch->hot)
@@ -101,6 +116,7 @@ static struct watch *add(struct sock *sock, struct set *set, int fd)
 		return NULL;
 	*watch = (struct watch){ .next = sock->watches, .sock = sock, .set = set, .fd = fd };
 	set->references++;
+	set->members++;
 	lock(&table_lock);
 	sock->watches = watch;
 	unlock(&table_lock);
@@ -150,8 +166,8 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 
 	bool in_kernel = watch && !watch->detached && !watch->spent;
 
-	if (in_kernel)
-		tell_kernel(watch, EPOLL_CTL_DEL);
+	if (in_kernel || (watch && watch->overlaps))
+		watch_leave_kernel(watch);
 	if (operation == EPOLL_CTL_DEL) {
 		unlink_watch(at);
 	} else {
@@ -159,6 +175,8 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 		if (!watch)
 			return -ENOMEM;
 		watch->event = *event;
+		if (load_relaxed(&set->ordered))
+			order_note_control(watch);
 		set_detached(watch, true);
 		refresh(watch);
 	}
@@ -206,36 +224,46 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 	return result;
 }
 
-/* The kernel tells only whether the whole set has an event waiting. Room that comes between the two looks makes one. */
-static bool may_be_owed_room(struct watch *watch)
+static bool has_room(const struct watch *watch)
 {
-	struct set *set = watch->set;
+	int anchor = watch->sock->stream.anchor.fd;
 
-	if (!(watch->event.events & EPOLLET) || !(watch->event.events & WRITABLE) ||
-	    !(anchor_poll(watch->sock->stream.anchor.fd) & POLLOUT))
-		return true;
+	if (!(anchor_poll(anchor) & POLLOUT))
+		return false;
 	/* This takes the socket's lock, so the acknowledgement that made the room has also made its event. */
-	anchor_unread(watch->sock->stream.anchor.fd);
+	anchor_unread(anchor);
+	return true;
+}
+
+static bool is_quiet(struct set *set)
+{
 	lock(&set->descriptor_lock);
 	bool quiet = sys(ppoll, (&(struct pollfd){ .fd = set->fd, .events = POLLIN }), 1, &(struct timespec){ 0 }) == 0;
 
 	unlock(&set->descriptor_lock);
-	return !quiet;
+	return quiet;
 }
 
+/*
+ * An anchor that has room may have an edge for it waiting in the kernel, which tells only whether the whole set has
+ * any. If so the registration stays there too, until a wait has taken all that the kernel has.
+ */
 static void detach(struct watch *watch)
 {
-	bool owed = may_be_owed_room(watch);
+	bool had_room = watch->event.events & EPOLLET && watch->event.events & WRITABLE && has_room(watch);
 
+	set_overlap(watch, had_room && !is_quiet(watch->set));
 	/* In this order, a thread that enters epoll_wait now misses the socket in neither place. */
-	watch->set->moves++;
+	watch->detached_at = ++watch->set->moves;
+	watch->times = (struct watch_times){ 0 };
 	set_detached(watch, true);
 	refresh(watch);
-	watch->fresh = owed;
+	watch->fresh = !had_room;
 	watch->received = 0;
 	watch->edges = watch->sock->stream.waiting.edges;
 	watch->room_edges = watch->sock->stream.waiting.room_edges;
-	tell_kernel(watch, EPOLL_CTL_DEL);
+	if (!watch->overlaps)
+		tell_kernel(watch, EPOLL_CTL_DEL);
 }
 
 enum reason watches_engage(struct stream *stream)
@@ -278,8 +306,9 @@ void watches_disengage(struct stream *stream)
 	for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next) {
 		watch->set->moves++;
 		if (watch->detached && !watch->spent)
-			tell_kernel(watch, EPOLL_CTL_ADD);
+			tell_kernel(watch, watch->overlaps ? EPOLL_CTL_MOD : EPOLL_CTL_ADD);
 		set_detached(watch, false);
+		set_overlap(watch, false);
 	}
 }
 
@@ -287,9 +316,13 @@ void watches_notify(struct stream *stream)
 {
 	struct sock *sock = sock_of(stream);
 
-	for (struct watch *watch = sock->watches; watch; watch = watch->next)
-		if (watch->detached && !watch->spent)
-			watch_heat(watch);
+	for (struct watch *watch = sock->watches; watch; watch = watch->next) {
+		if (!watch->detached || watch->spent)
+			continue;
+		if (load_relaxed(&watch->set->ordered))
+			order_note_news(watch);
+		watch_heat(watch);
+	}
 	for (struct poller *poller = sock->pollers; poller; poller = poller->next)
 		waiter_ring(poller->waiter);
 }
@@ -351,7 +384,7 @@ void watches_drop(struct sock *sock, int fd)
 			continue;
 		}
 		/* A hidden copy may keep the anchor open, and with it a registration. */
-		if (stream_is_engaged(&sock->stream) && !watch->detached && is_ours(watch))
+		if (stream_is_engaged(&sock->stream) && (!watch->detached || watch->overlaps) && is_ours(watch))
 			tell_kernel(watch, EPOLL_CTL_DEL);
 		unlink_watch(at);
 	}
@@ -361,7 +394,7 @@ void watches_forget(struct sock *sock)
 {
 	sock->pollers = NULL;
 	for (struct watch *watch = sock->watches; watch; watch = watch->next)
-		watch->detached = watch->hot = false;
+		watch->detached = watch->overlaps = watch->hot = false;
 }
 
 void watches_forget_pool(void)
