@@ -44,7 +44,10 @@ static void refresh_rx(struct link *link)
 {
 	struct shm_direction *rx = shm_of(link)->rx;
 	uint64_t word = atomic_load(&rx->head), head = word & ~SHM_FROZEN;
+	bool sealed = word != head;
 
+	if (unlikely(sealed))
+		head = most(head, atomic_load(&rx->staged_end) & ~SHM_FROZEN);
 	if (unlikely(head < link->received || head - link->consumed > link->window))
 		link->state = LINK_CORRUPT;
 	if (unlikely(link->state != LINK_UP))
@@ -52,7 +55,7 @@ static void refresh_rx(struct link *link)
 	if (head != link->received)
 		link->rx_origin = load_relaxed(&rx->origin);
 	link->received = head;
-	link->rx_sealed |= word != head;
+	link->rx_sealed |= sealed;
 }
 
 static inline bool commit(struct link *link, _Atomic uint64_t *word, uint64_t *offset, size_t length, bool *frozen)
@@ -87,7 +90,7 @@ static void store_time(struct shm_time *time, uint64_t now)
 static ALWAYS_INLINE void date_write(struct shm_link *shm)
 {
 	struct shm_direction *tx = shm->tx;
-	uint64_t offset = shm->link.written;
+	uint64_t offset = shm->link.written - shm->link.staged;
 	bool follows = shm->wrote_at == ticks.last;
 	uint64_t now = shm->wrote_at = ticks_next();
 
@@ -109,14 +112,37 @@ static bool publish(struct link *link, size_t length)
 		date_write(shm);
 	if (shm->wants_times)
 		store_relaxed(&tx->consumed, link->consumed);
-	if (unlikely(!commit(link, &tx->head, &link->written, length, &link->tx_frozen)))
+
+	uint64_t head = link->written - link->staged;
+
+	if (unlikely(!commit(link, &tx->head, &head, link->staged + length, &link->tx_frozen)))
 		return false;
+	link->written = head;
+	link->staged = 0;
 	shm_call_readers(link);
 	/* The next commit waits for its bytes' cache line, which the reader has; so that is asked for early. */
 	if (link_room(link) > PREFETCH_AHEAD)
 		prefetch_for_write(link->tx_ring +
 				   ((link->written + PREFETCH_AHEAD - link->tx_origin) & (link->window - 1)));
 	return true;
+}
+
+static bool stage(struct link *link, size_t length)
+{
+	struct shm_link *shm = shm_of(link);
+	uint64_t end = link->written + length;
+
+	if (!commit(link, &shm->tx->staged_end, &shm->staged_end, end - shm->staged_end, &link->tx_frozen))
+		return false;
+	link->written = end;
+	link->staged += length;
+	return true;
+}
+
+static void freeze_head(struct shm_direction *direction)
+{
+	atomic_fetch_or(&direction->staged_end, SHM_FROZEN);
+	atomic_fetch_or(&direction->head, SHM_FROZEN);
 }
 
 static bool release(struct link *link, size_t length)
@@ -139,14 +165,14 @@ static void freeze_tx(struct link *link)
 		date_write(shm_of(link));
 		ticks_note_kernel_write();
 	}
-	atomic_fetch_or(&tx->head, SHM_FROZEN);
+	freeze_head(tx);
 	take_tail(link, atomic_fetch_or(&tx->tail, SHM_FROZEN));
 	link->tx_frozen = true;
 }
 
 static void seal_rx(struct link *link)
 {
-	atomic_fetch_or(&shm_of(link)->rx->head, SHM_FROZEN);
+	freeze_head(shm_of(link)->rx);
 	refresh_rx(link);
 	link->rx_sealed = true;
 }
@@ -212,20 +238,15 @@ static void close_link(struct link *link)
 					  offsetof(struct shm_header, directions));
 }
 
-static void fill(struct link *link, uint8_t *span, const uint8_t *bytes, size_t length)
-{
-	filler_copy(&shm_of(link)->filler, span, bytes, length);
-}
-
 static const struct link_ops operations = {
 	.piece = PIECE,
 	.shared_offsets = true,
 	.publish = publish,
+	.stage = stage,
 	.release = release,
 	.refresh_tx = refresh_tx,
 	.refresh_rx = refresh_rx,
 	.close = close_link,
-	.fill = fill,
 	.freeze_tx = freeze_tx,
 	.seal_rx = seal_rx,
 	.freeze_rx = freeze_rx,
@@ -259,6 +280,7 @@ void shm_wipe(void *memory)
 		store_relaxed(&direction->newest.at, 0);
 		store_relaxed(&direction->newest_offset, 0);
 		store_relaxed(&direction->consumed, 0);
+		store_relaxed(&direction->staged_end, 0);
 		store_relaxed(&direction->tail, 0);
 		store_relaxed(&direction->wants_times, 0);
 		store_relaxed(&direction->reader_doorbells, 0);

@@ -8,7 +8,6 @@
 #pragma once
 
 #include "rstream/link/link.h"
-#include "rstream/link/shm/filler.h"
 #include "rstream/link/shm/ticks.h"
 
 enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
@@ -35,6 +34,8 @@ struct shm_direction {
 	struct shm_time oldest, newest; /* of the last write that found the ring empty, and of the last of all */
 	_Atomic uint64_t newest_offset;
 	_Atomic uint64_t consumed; /* the other direction's tail, which saves its writer a cache miss */
+	/* Past the head while bytes are staged. It is frozen before the head, which then stands for the greater. */
+	_Alignas(64) _Atomic uint64_t staged_end;
 	_Alignas(128) _Atomic uint64_t tail;
 	_Alignas(128) _Atomic uint32_t reader_doorbells;
 	_Atomic uint32_t writer_doorbells;
@@ -59,7 +60,7 @@ struct shm_link {
 	uint32_t rewind_after, rewind_retry;
 	bool wants_times;
 	uint64_t dated_at, wrote_at; /* the last write that was given a time, and the last of all */
-	struct filler filler;
+	uint64_t staged_end; /* as we last stored it */
 	/* Called by `close`, with the memory. */
 	void (*dispose)(struct shm_link *shm, void *memory);
 };
