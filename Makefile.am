@@ -18,7 +18,9 @@ CLEANFILES =
 EXTRA_DIST = LICENSE docs .ci/packages scripts/check scripts/demo scripts/install-packages scripts/lint scripts/setup.bash
 
 # Every test speaks TAP: the C ones through cmocka, the rest through bats. None inherits an ignored signal, as from nohup.
-TAP_DRIVER = env --default-signal AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/build-aux/tap-driver.sh
+FAILED_RUNS ?= $(abs_top_srcdir)/failed-runs
+TAP_DRIVER = env --default-signal AM_TAP_AWK='$(AWK)' $(top_srcdir)/tests/run-and-keep '$(FAILED_RUNS)' \
+	$(SHELL) $(top_srcdir)/build-aux/tap-driver.sh
 TEST_EXTENSIONS = .bats
 LOG_DRIVER = $(TAP_DRIVER)
 BATS_LOG_DRIVER = $(TAP_DRIVER)
