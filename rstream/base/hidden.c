@@ -25,6 +25,13 @@ int hidden_floor(int top)
 	return top - top / SHARE;
 }
 
+static int mark(int fd)
+{
+	bitmap[fd / 64] |= UINT64_C(1) << fd % 64;
+	count++;
+	return fd;
+}
+
 static int copy_high(int fd)
 {
 	struct rlimit limit;
@@ -41,9 +48,7 @@ static int copy_high(int fd)
 		return -EMFILE;
 	crowded_from = limit.rlim_cur < CEILING + CEILING / SHARE ? floor - MARGIN : INT_MAX;
 	crowded_until = top;
-	bitmap[high / 64] |= UINT64_C(1) << high % 64;
-	count++;
-	return high;
+	return mark(high);
 }
 
 int hidden_adopt(long fd)
@@ -56,6 +61,12 @@ int hidden_adopt(long fd)
 
 	sys(close, fd);
 	return high;
+}
+
+int hidden_mark(long fd)
+{
+	check_held(&hidden_lock);
+	return fd >= 0 && fd < CEILING ? mark(fd) : hidden_adopt(fd);
 }
 
 int hidden_copy(int fd)

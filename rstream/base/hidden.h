@@ -20,7 +20,9 @@ extern struct lock hidden_lock;
 
 /* With hidden_lock: moves fd high and returns its new number, or closes it and returns -EMFILE. Errors pass through. */
 int hidden_adopt(long fd);
-/* A hidden duplicate of one of the program's descriptors, or -EMFILE. */
+/* With hidden_lock: hides fd for a moment where it is, for one that must not be closed under the lock. */
+int hidden_mark(long fd);
+/* A hidden duplicate of a descriptor, or -EMFILE. */
 int hidden_copy(int fd);
 /* Closes *fd if it is not negative, and sets it to -1. */
 void hidden_close(int *fd);

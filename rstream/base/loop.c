@@ -50,6 +50,11 @@ void loop_drop(int *fd, struct source *source)
 		return;
 	loop_unwatch(*fd);
 	hidden_close(fd);
+	loop_silence(source);
+}
+
+void loop_silence(struct source *source)
+{
 	for (int i = 0; i < batch_length; i++)
 		if (batch[i].data.ptr == source)
 			batch[i].data.ptr = NULL;

@@ -27,6 +27,8 @@ int loop_rewatch(int fd, uint32_t events, struct source *source);
 void loop_unwatch(int fd);
 /* Unwatches and closes a hidden descriptor, if it is not -1. The source is not called again, and may be freed. */
 void loop_drop(int *fd, struct source *source);
+/* The same for a source whose descriptor has been unwatched, and is closed otherwise. */
+void loop_silence(struct source *source);
 
 /* Schedules or moves a timer; NEVER cancels it. */
 void loop_schedule(struct timer *timer, uint64_t due);

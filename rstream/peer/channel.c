@@ -5,10 +5,10 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "rstream/base/hidden.h"
 #include "rstream/base/limits.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/foreign.h"
 
 enum { LONGEST_QUEUE = 16 * PEER_STREAMS };
 
@@ -108,25 +108,6 @@ long channel_send_with(struct channel *channel, const struct message *message, i
 	return sent < 0 ? sent : 0;
 }
 
-static long receive_local(struct channel *channel, int *fd)
-{
-	union control control = { 0 };
-	struct iovec part = { &channel->inbox, sizeof channel->inbox };
-	struct msghdr header = {
-		.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = CMSG_LEN(sizeof *fd)
-	};
-
-	lock(&hidden_lock);
-	long length = sys(recvmsg, channel->fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-
-	if (length >= 0 && control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof *fd)) {
-		memcpy(fd, CMSG_DATA(&control.header), sizeof *fd);
-		*fd = hidden_adopt(*fd);
-	}
-	unlock(&hidden_lock);
-	return length;
-}
-
 bool channel_has_read_ahead(const struct channel *channel)
 {
 	return channel->ahead_end - channel->ahead_first >= sizeof channel->inbox;
@@ -168,5 +149,6 @@ static long receive_remote(struct channel *channel)
 
 long channel_receive(struct channel *channel, int *fd)
 {
-	return channel->session ? receive_remote(channel) : receive_local(channel, fd);
+	return channel->session ? receive_remote(channel)
+				: foreign_receive(channel->fd, &channel->inbox, sizeof channel->inbox, fd);
 }

@@ -6,7 +6,9 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
-#include "rstream/peer/local.h"
+#include "rstream/base/space.h"
+#include "rstream/peer/fdinfo.h"
+#include "rstream/peer/foreign.h"
 
 /* A listener, or a search on another host, costs descriptors; so few searches have such a rendezvous at a time. */
 enum { BUCKETS = 4096, MOST_RENDEZVOUS = 16, ACCEPT_BATCH = 64 };
@@ -23,19 +25,14 @@ static struct discovery **bucket(uint16_t local_port, uint16_t peer_port)
 	return &buckets[(local_port * 31 + peer_port) % BUCKETS];
 }
 
-static bool is_trusted(struct peer *peer, const struct discovery *search)
-{
-	if (local_needs_witness(peer->who.uid, search->peer_uid))
-		return witness_vouches(peer, &search->tuple, search->began);
-	return local_may_speak(peer->who.uid, search->peer_uid);
-}
-
 static bool may_speak_for_peer(struct peer *peer, const struct discovery *search)
 {
+	if (!search->at_home)
+		return false;
 	if (peer->met)
 		return meeting_was_with(&search->meeting, peer);
 	if (!peer_is_remote(peer))
-		return search->local && search->peer_inode && is_trusted(peer, search);
+		return search->local && search->peer_inode && local_may_speak(peer->who.uid, search->peer_uid);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
 	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local) &&
 	       remote_is_current(peer->channel.session);
@@ -84,7 +81,7 @@ struct discovery *discovery_find(struct peer *peer, const struct message *messag
 	if (peer->met) {
 		struct meeting *meeting = after ? NULL : meeting_find(peer, message->inode, !from_connector);
 
-		return meeting ? search_of(meeting) : NULL;
+		return meeting && search_of(meeting)->at_home ? search_of(meeting) : NULL;
 	}
 
 	struct discovery *search = after ? after->next : *bucket(message->peer_port, message->local_port);
@@ -98,6 +95,45 @@ struct discovery *discovery_find(struct peer *peer, const struct message *messag
 			return search;
 	}
 	return NULL;
+}
+
+bool discovery_was_with(const struct discovery *search, const struct peer *peer)
+{
+	return search->holder == peer && search->holder_generation == peer->generation;
+}
+
+bool discovery_believes(struct discovery *search, struct peer *peer, const struct message *message)
+{
+	if (!discovery_takes_proof(peer) || discovery_was_with(search, peer))
+		return true;
+	if (!(message->flags & SEEK_SHOWS))
+		return false;
+	if (!proof_check(peer, search->peer_inode)) {
+		search->blame = REASON_UNPROVEN;
+		return false;
+	}
+	search->holder = peer;
+	search->holder_generation = peer->generation;
+	if (search->blame == REASON_UNPROVEN)
+		search->blame = REASON_NO_PEER;
+	return true;
+}
+
+static enum reason shortage(void)
+{
+	return space_has_room(MAILBOX_LARGEST) ? REASON_DESCRIPTORS : REASON_MEMORY;
+}
+
+bool discovery_admit(struct discovery *search, struct peer *peer, const struct message *seek, int *fd)
+{
+	if (peer->side == 1)
+		proof_take(peer, fd, seek->to);
+	if (!discovery_believes(search, peer, seek))
+		return false;
+	if (peer_admit(peer))
+		return true;
+	search->blame = shortage();
+	return false;
 }
 
 void discovery_blame(struct peer *peer, enum reason reason)
@@ -116,23 +152,18 @@ static bool has_rendezvous(const struct discovery *search)
 static void close_rendezvous(struct discovery *search)
 {
 	rendezvous_count -= has_rendezvous(search);
-	loop_drop(&search->listener, &search->source);
+	local_drop_listener(&search->listener, &search->source);
 	if (search->remote)
 		remote_search_stop(search->remote);
 	search->remote = NULL;
 }
 
-static bool admit(struct discovery *search, int fd, const struct ucred *who)
+static bool is_stranger(struct discovery *search, const struct ucred *who)
 {
 	if (local_may_speak(who->uid, search->peer_uid))
-		return true;
-	if (local_needs_witness(who->uid, search->peer_uid)) {
-		search->blame = REASON_UNPROVEN;
-		return true;
-	}
+		return false;
 	search->blame = REASON_STRANGER;
-	hidden_close(&fd);
-	return false;
+	return true;
 }
 
 /* The one who knocked speaks first. */
@@ -150,7 +181,9 @@ static void on_knock(struct source *source, uint32_t events)
 				close_rendezvous(search);
 			return;
 		}
-		if (admit(search, fd, &who))
+		if (is_stranger(search, &who))
+			local_turn_away(&fd);
+		else
 			peer_open_local(fd, &who, 1);
 	}
 }
@@ -158,8 +191,8 @@ static void on_knock(struct source *source, uint32_t events)
 static struct peer *known_peer(const struct ucred *who)
 {
 	for (struct peer *peer = peer_first(); peer && who->pid; peer = peer->next)
-		if (!peer_is_remote(peer) && !peer->met && peer->who.pid == who->pid && peer->who.uid == who->uid &&
-		    !peer->deaf)
+		if (discovery_takes_proof(peer) && (peer->admitted || peer->knocked) && peer->who.pid == who->pid &&
+		    peer->who.uid == who->uid && !peer->deaf)
 			return peer;
 	return NULL;
 }
@@ -172,15 +205,17 @@ static bool knock(struct discovery *search, struct peer **found)
 
 	if (fd == -EMFILE)
 		search->blame = REASON_DESCRIPTORS;
-	if (fd < 0 || !admit(search, fd, &who))
+	if (fd < 0 || is_stranger(search, &who)) {
+		foreign_hang_up(&fd);
 		return false;
+	}
 	*found = known_peer(&who);
 	if (*found)
-		hidden_close(&fd);
+		foreign_hang_up(&fd);
 	else
 		*found = peer_open_local(fd, &who, 0);
 	if (!*found)
-		search->blame = REASON_DESCRIPTORS;
+		search->blame = shortage();
 	return true;
 }
 
@@ -229,7 +264,7 @@ static unsigned list_known_peers(const struct discovery *search, struct peer **p
 	unsigned count = 0;
 
 	for (struct peer *peer = peer_first(); peer && count < DISCOVERY_ASKS - 1; peer = peer->next)
-		if (may_speak_for_peer(peer, search))
+		if (peer->admitted && may_speak_for_peer(peer, search))
 			peers[count++] = peer;
 	return count;
 }
@@ -282,12 +317,28 @@ static enum reason attempt_meeting(struct discovery *search, bool may_leave_host
 	return REASON_NONE;
 }
 
-enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uint64_t now,
-			      struct peer *peers[DISCOVERY_ASKS + 1])
+/* A stream whose peer could not be checked does not look for one. */
+static enum reason obstacle_to_proof(void)
+{
+	int error = fdinfo_open();
+
+	if (!error)
+		return REASON_NONE;
+	return error == -EMFILE || error == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
+}
+
+enum reason discovery_attempt(struct discovery *search, const struct local_socket *ours, bool may_leave_host,
+			      uint64_t now, struct peer *peers[DISCOVERY_ASKS + 1])
 {
 	bool early = search->attempts++ < 2;
 
 	memset(peers, 0, (DISCOVERY_ASKS + 1) * sizeof(struct peer *));
+
+	enum reason obstacle = search->at_home ? REASON_NONE : local_check_home(ours, search->began);
+
+	if (obstacle)
+		return obstacle == REASON_UPGRADING ? REASON_NONE : obstacle;
+	search->at_home = true;
 	locate_peer(search);
 	if (search->local && !search->peer_inode)
 		return REASON_NONE;
@@ -301,9 +352,7 @@ enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uin
 			return REASON_NONE;
 		return attempt_meeting(search, may_leave_host, now, known);
 	}
-
-	enum reason obstacle = search->local ? REASON_NONE : obstacle_to_other_host(search, may_leave_host);
-
+	obstacle = search->local ? obstacle_to_proof() : obstacle_to_other_host(search, may_leave_host);
 	if (obstacle)
 		return obstacle;
 
@@ -349,12 +398,14 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 		     void (*found)(struct discovery *, struct peer *))
 {
 	struct meeting meeting = search->meeting;
+	struct proof_entry shown = search->shown;
 	struct discovery **first = bucket(tuple->local_port, tuple->peer_port);
 
 	*search = (struct discovery){ .tuple = *tuple,
 				      .connector = connector,
 				      .found = found,
 				      .meeting = meeting,
+				      .shown = shown,
 				      .listed = true,
 				      .began = clock_now(),
 				      .blame = REASON_NO_PEER,

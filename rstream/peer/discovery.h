@@ -1,6 +1,7 @@
 /* A busy connection's search for the process at its other end. Service thread only. */
 #pragma once
 
+#include "rstream/peer/local.h"
 #include "rstream/peer/meet/meeting.h"
 #include "rstream/peer/peer.h"
 
@@ -15,9 +16,12 @@ struct discovery {
 	const struct syn_marks *(*marks)(struct discovery *search);
 
 	bool listed; /* between begin and end */
-	bool local; /* the peer's socket is in this network namespace */
+	bool at_home; /* our socket is known to be in this network namespace */
+	bool local; /* the peer's socket is too */
 	uint32_t peer_uid;
 	uint64_t peer_inode;
+	struct peer *holder; /* has proved that it holds that socket */
+	uint32_t holder_generation;
 	enum reason blame; /* why nobody has answered so far */
 	unsigned attempts;
 	uint64_t began;
@@ -27,7 +31,10 @@ struct discovery {
 	int listener;
 	struct remote_search *remote;
 	uint64_t opened_at, deferred_at;
-	struct meeting meeting; /* kept from one search to the next */
+
+	/* Kept from one search to the next. */
+	struct meeting meeting;
+	struct proof_entry shown; /* for the shortcut too, so any thread may use it with the stream's lock */
 };
 
 void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,
@@ -36,10 +43,16 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
  * Looks once more, and lists the peers that may hold the other end, ending with NULL. Returns why the search should
  * end, if it should.
  */
-enum reason discovery_attempt(struct discovery *search, bool may_leave_host, uint64_t now,
-			      struct peer *peers[DISCOVERY_ASKS + 1]);
+enum reason discovery_attempt(struct discovery *search, const struct local_socket *ours, bool may_leave_host,
+			      uint64_t now, struct peer *peers[DISCOVERY_ASKS + 1]);
 /* Lets go of everything that the search holds, if it has begun. */
 void discovery_end(struct discovery *search);
+
+/* Whether this peer needs a proof, and gives one, for each connection. */
+static inline bool discovery_takes_proof(const struct peer *peer)
+{
+	return !peer->met && !peer_is_remote(peer);
+}
 
 /* Names the connection, whose socket has this inode, in a message for this peer. */
 void discovery_describe(const struct discovery *search, const struct peer *peer, uint64_t inode,
@@ -52,8 +65,13 @@ void discovery_describe(const struct discovery *search, const struct peer *peer,
 enum deferral { DEFER_NOT, DEFER, DEFER_AND_ASK };
 enum deferral discovery_defer(struct discovery *search, struct peer *peer, const struct message *seek);
 
-/* The search that a message is about, if the sender may speak for the other end. With `after`, the next such one. */
+/* The search that a message is about, if the sender may hold the other end. With `after`, the next such one. */
 struct discovery *discovery_find(struct peer *peer, const struct message *message, struct discovery *after);
+/* Whether it has proved that it does. In this namespace that is looked for now, if the message says so. */
+bool discovery_believes(struct discovery *search, struct peer *peer, const struct message *message);
+bool discovery_was_with(const struct discovery *search, const struct peer *peer);
+/* The same for the first seek of a channel, which admits the peer. It may take *fd. */
+bool discovery_admit(struct discovery *search, struct peer *peer, const struct message *seek, int *fd);
 /* Gives a reason to the searches that this peer may have been the answer to. */
 void discovery_blame(struct peer *peer, enum reason reason);
 void discovery_forget(void);

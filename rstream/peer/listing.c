@@ -13,14 +13,11 @@
 /* The kernel ends a read between two lines when the buffer is larger than a page. */
 enum { BUFFER_SIZE = 128 << 10, REST_FACTOR = 4 };
 
-const char *listing_path(unsigned family)
-{
-	return family == LISTING_IPV4 ? "/proc/self/net/tcp" : "/proc/self/net/tcp6";
-}
-
 int listing_open(unsigned family)
 {
-	return HIDDEN(sys(openat, AT_FDCWD, listing_path(family), O_RDONLY | O_CLOEXEC));
+	const char *path = family == LISTING_IPV4 ? "/proc/thread-self/net/tcp" : "/proc/thread-self/net/tcp6";
+
+	return HIDDEN(sys(openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC));
 }
 
 bool listing_is_rested(const struct listing *listing)

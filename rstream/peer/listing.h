@@ -9,7 +9,7 @@ enum { LISTING_IPV4, LISTING_IPV6, LISTING_FAMILIES };
 struct listed_socket {
 	struct tuple tuple;
 	uint32_t state;
-	uint32_t uid; /* as the user namespace of whoever opened the file numbers it */
+	uint32_t uid; /* as our user namespace numbers it */
 	uint64_t inode;
 };
 
@@ -21,12 +21,10 @@ struct listing {
 	uint64_t rested_at;
 };
 
-const char *listing_path(unsigned family);
-/* Opens this process's file: a hidden descriptor, or a negative errno. */
+/* Opens this thread's file: a hidden descriptor, or a negative errno. */
 int listing_open(unsigned family);
 /* Reading walks all of the kernel's sockets, so it may take only a small share of the time. */
 bool listing_is_rested(const struct listing *listing);
-/* The descriptor may be shared with a stranger, who can then only make sockets go missing. */
 void listing_read(struct listing *listing, int fd);
 /* The socket that has these addresses and ports, or NULL. */
 const struct listed_socket *listing_find(const struct listing *listing, const struct tuple *tuple);

@@ -1,7 +1,6 @@
 #include "rstream/peer/local.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
@@ -14,14 +13,18 @@
 #include "rstream/base/limits.h"
 #include "rstream/base/random.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/fdinfo.h"
+#include "rstream/peer/foreign.h"
 #include "rstream/peer/listing.h"
+#include "rstream/protocol/message.h"
 
 enum { LOOPBACK_INDEX = 1, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
-/* A witness's port has its top bit set. */
-static const uint32_t CHANNEL_NAME_BITS = ~UINT32_C(0x8000);
+static const uint32_t CHANNEL_NAME_BITS = INT32_MAX;
 
 static struct lock diag_lock = LOCK_OF(RANK_DIAG);
-static int diag = -1;
+static int diag = -1; /* any socket, unless `has_diag` */
+static bool has_diag;
+static uint64_t home; /* its namespace; 0 before Linux 5.14 */
 static bool diag_works; /* it has found a TCP socket */
 static struct listing listings[LISTING_FAMILIES];
 static int listing_error;
@@ -63,21 +66,37 @@ static struct local_name stream_name(const struct tuple *tuple, bool connector)
 	return name;
 }
 
+static uint64_t namespace_of(int fd)
+{
+	uint64_t cookie = 0;
+
+	sys(getsockopt, fd, SOL_SOCKET, SO_NETNS_COOKIE, &cookie, &(socklen_t){ sizeof cookie });
+	return cookie;
+}
+
 int local_open(void)
 {
+	/* Where this is forbidden, /proc tells the same, more slowly. */
+	diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
+	has_diag = diag >= 0;
+
 	int scratch = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
 	if (scratch < 0)
 		return scratch;
 	window = anchor_largest_window(scratch, LINK_LARGEST_WINDOW);
-	hidden_close(&scratch);
-	/* Where this is forbidden, /proc tells the same, more slowly. */
-	diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
-	return diag == -EMFILE ? diag : 0;
+	home = namespace_of(scratch);
+	if (has_diag)
+		hidden_close(&scratch);
+	else
+		diag = scratch;
+	foreign_open(diag);
+	return 0;
 }
 
 void local_close(void)
 {
+	fdinfo_close();
 	hidden_close(&diag);
 	for (unsigned family = 0; family < LISTING_FAMILIES; family++)
 		listing_free(&listings[family]);
@@ -87,6 +106,8 @@ void local_forget(void)
 {
 	diag_lock = (struct lock)LOCK_OF(RANK_DIAG);
 	diag = -1;
+	fdinfo_forget();
+	foreign_forget();
 	memset(listings, 0, sizeof listings);
 }
 
@@ -100,7 +121,8 @@ uint32_t local_largest_window(void)
 	return window;
 }
 
-bool local_ask_kernel(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
+/* About the socket at the other end of this connection. */
+static bool ask_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 {
 	size_t skip = IN6_IS_ADDR_V4MAPPED(&tuple->peer) ? 12 : 0;
 	struct {
@@ -125,7 +147,7 @@ bool local_ask_kernel(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 	memcpy(request.body.id.idiag_src, tuple->peer.s6_addr + skip, 16 - skip);
 	memcpy(request.body.id.idiag_dst, tuple->local.s6_addr + skip, 16 - skip);
 	lock(&diag_lock);
-	bool answered = sys(sendto, diag, &request, sizeof request, 0, NULL, 0) >= 0 &&
+	bool answered = has_diag && sys(sendto, diag, &request, sizeof request, 0, NULL, 0) >= 0 &&
 			sys(recvfrom, diag, &answer, sizeof answer, 0, &sender, &(socklen_t){ sizeof sender }) >=
 				(long)sizeof answer;
 
@@ -144,8 +166,8 @@ static bool can_ask_diag(const struct tuple *tuple)
 {
 	struct tuple ours = tuple_reversed(tuple);
 
-	diag_works = diag_works || local_ask_kernel(&ours, &(uint32_t){ 0 }, &(uint64_t){ 0 });
-	return diag >= 0 && diag_works;
+	diag_works = diag_works || ask_diag(&ours, &(uint32_t){ 0 }, &(uint64_t){ 0 });
+	return has_diag && diag_works;
 }
 
 static void refresh_listing(unsigned family)
@@ -192,16 +214,61 @@ static bool is_to_this_host(const struct tuple *tuple)
 	       (IN6_IS_ADDR_V4MAPPED(peer) && peer->s6_addr[12] == IN_LOOPBACKNET);
 }
 
-bool local_find_peer(const struct tuple *tuple, uint64_t since, uint32_t *uid, uint64_t *inode)
+static bool find_by_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 {
 	struct tuple on_loopback = *tuple;
 
 	/* A socket that is bound to a device is found only under that device. */
 	on_loopback.scope = LOOPBACK_INDEX;
-	if (local_ask_kernel(tuple, uid, inode) ||
-	    (is_to_this_host(tuple) && local_ask_kernel(&on_loopback, uid, inode)))
-		return true;
-	return !can_ask_diag(tuple) && ask_listings(tuple, since, uid, inode);
+	return ask_diag(tuple, uid, inode) || (is_to_this_host(tuple) && ask_diag(&on_loopback, uid, inode));
+}
+
+static bool diag_finds(const struct local_socket *ours)
+{
+	struct tuple reversed = tuple_reversed(ours->tuple);
+	uint64_t inode;
+
+	return find_by_diag(&reversed, &(uint32_t){ 0 }, &inode) && inode == ours->inode;
+}
+
+bool local_ask_kernel(const struct local_socket *ours, uint32_t *uid, uint64_t *inode)
+{
+	return (home ? namespace_of(ours->fd) == home : diag_finds(ours)) && ask_diag(ours->tuple, uid, inode);
+}
+
+/* A service that was parked during a setns goes on with a thread in one namespace, and descriptors of another. */
+static bool is_thread_at_home(void)
+{
+	static THREAD_LOCAL uint64_t here;
+
+	if (!here) {
+		int scratch = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
+
+		here = namespace_of(scratch);
+		hidden_close(&scratch);
+	}
+	return !here || here == home;
+}
+
+enum reason local_check_home(const struct local_socket *ours, uint64_t since)
+{
+	struct tuple reversed = tuple_reversed(ours->tuple);
+	uint64_t inode;
+
+	if (home)
+		return namespace_of(ours->fd) == home && is_thread_at_home() ? REASON_NONE : REASON_NO_DIAG;
+	if (diag_finds(ours))
+		return REASON_NONE;
+	if (!ask_listings(&reversed, since, &(uint32_t){ 0 }, &inode))
+		return listing_error == -EMFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
+	if (!inode)
+		return REASON_UPGRADING;
+	return inode == ours->inode ? REASON_NONE : REASON_NO_DIAG;
+}
+
+bool local_find_peer(const struct tuple *tuple, uint64_t since, uint32_t *uid, uint64_t *inode)
+{
+	return find_by_diag(tuple, uid, inode) || (!can_ask_diag(tuple) && ask_listings(tuple, since, uid, inode));
 }
 
 enum reason local_why_unseen(const struct tuple *tuple)
@@ -213,25 +280,9 @@ enum reason local_why_unseen(const struct tuple *tuple)
 	return listing_error == -EMFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
 }
 
-/* In a user namespace, all users that it does not map look like one. */
-static bool some_users_are_unmapped(void)
-{
-	char map[64] = "";
-	int fd = HIDDEN(sys(openat, AT_FDCWD, "/proc/self/uid_map", O_RDONLY | O_CLOEXEC));
-	bool known = fd >= 0 && sys(read, fd, map, sizeof map - 1) >= 0;
-
-	hidden_close(&fd);
-	return known && !strstr(map, " 4294967295");
-}
-
 bool local_may_speak(uint32_t uid, uint32_t socket_uid)
 {
-	return uid == 0 || (uid == socket_uid && (uid != LOCAL_OVERFLOW_UID || !some_users_are_unmapped()));
-}
-
-bool local_needs_witness(uint32_t uid, uint32_t socket_uid)
-{
-	return uid == LOCAL_OVERFLOW_UID && uid == socket_uid && !local_may_speak(uid, socket_uid);
+	return uid == 0 || uid == socket_uid;
 }
 
 static struct local_name knocker_name(uint32_t number)
@@ -294,5 +345,30 @@ int local_knock(const struct tuple *tuple, bool connector, struct ucred *who)
 
 int local_accept(int listener, struct ucred *who)
 {
-	return with_credentials(HIDDEN(sys(accept4, listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)), who);
+	return with_credentials(foreign_accept(listener, local_turn_away), who);
+}
+
+void local_turn_away(int *fd)
+{
+	struct message message = { .version = MESSAGE_VERSION, .type = MESSAGE_UNPROVEN, .bytes = { 0 } };
+
+	sys(sendto, *fd, &message, sizeof message, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+	foreign_hang_up(fd);
+}
+
+void local_drop_listener(int *listener, struct source *source)
+{
+	int fd;
+
+	if (*listener < 0)
+		return;
+	sys(shutdown, *listener, SHUT_RD);
+	while ((fd = foreign_accept(*listener, local_turn_away)) >= 0)
+		local_turn_away(&fd);
+	loop_unwatch(*listener);
+	loop_silence(source);
+	if (fd == -EAGAIN || fd == -EINVAL)
+		hidden_close(listener);
+	else
+		foreign_close(listener);
 }

@@ -9,12 +9,16 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/pool.h"
+#include "rstream/peer/foreign.h"
+#include "rstream/peer/local.h"
 #include "rstream/peer/mailbox.h"
 
 /* More than an honest peer can have under way, so that its last word on each stream is heard before we act. */
 enum { READ_BATCH = 4 * PEER_STREAMS };
+/* Channels on this host. An honest process has one or two, and speaks as soon as it has knocked. */
+enum { MOST_UNPROVEN = 32, MOST_FOR_PROCESS = 8, MOST_FOR_USER = 512 };
 
-static const uint64_t UNUSED_LIFE = 2 * SECOND;
+static const uint64_t UNUSED_LIFE = 2 * SECOND, UNPROVEN_LIFE = SECOND;
 
 const struct peer_handlers *peer_handlers;
 static struct pool pool = POOL_OF(struct peer);
@@ -106,6 +110,15 @@ bool peer_is_clear(struct peer *peer)
 
 	unlock(&peer->lock);
 	return clear;
+}
+
+bool peer_is_ending(struct peer *peer)
+{
+	lock(&peer->lock);
+	bool ending = peer->channel.fd < 0 || peer->broken;
+
+	unlock(&peer->lock);
+	return ending;
 }
 
 static bool has_unheard_message(const struct peer *peer)
@@ -243,7 +256,8 @@ static bool receive(struct peer *peer, unsigned limit)
 		long length = channel_receive(&peer->channel, &fd);
 		bool understood = length > 0 && peer_handlers->hear(peer, &peer->channel.inbox.message, length, &fd);
 
-		hidden_close(&fd);
+		foreign_close(&fd);
+		peer->ignored |= !i && !length && peer->knocked && !peer->admitted;
 		/* A peer that left messages unread shows as a reset first; its own are still queued. */
 		if (understood || (length == -ECONNRESET && !peer->channel.session))
 			continue;
@@ -254,22 +268,50 @@ static bool receive(struct peer *peer, unsigned limit)
 	return true;
 }
 
+static bool is_unproven_caller(const struct peer *peer)
+{
+	return !peer->admitted && peer->side == 1;
+}
+
 static void end(struct peer *peer)
 {
 	unlink_peer(peer);
-	witness_dismiss(&peer->testimony);
 	trunk_set_close(&peer->trunks);
 	lock(&peer->lock);
-	loop_drop(&peer->channel.fd, &peer->source);
+	int fd = peer->channel.fd;
+
+	peer->channel.fd = -1;
+	proof_close(peer);
 	wishes_close(peer);
 	unlock(&peer->lock);
+	loop_unwatch(fd);
+	loop_silence(&peer->source);
+	if (peer_is_remote(peer))
+		hidden_close(&fd);
+	else if (is_unproven_caller(peer))
+		local_turn_away(&fd);
+	else
+		foreign_hang_up(&fd);
 	peer_handlers->lose(peer);
 	loop_post(&peer->job);
+}
+
+/* With no stream left, nobody rings the peer. */
+static void close_doorbell(struct peer *peer, struct doorbell *doorbell)
+{
+	lock(&peer->lock);
+	int theirs = doorbell->peer_fd;
+
+	doorbell->peer_fd = -1;
+	unlock(&peer->lock);
+	foreign_close(&theirs);
 }
 
 static void destroy(struct peer *peer)
 {
 	loop_schedule(&peer->timer, NEVER);
+	for (unsigned i = 0; i < PEER_DOORBELLS; i++)
+		close_doorbell(peer, &peer->doorbells[i]);
 	lock(&peer->lock);
 	peer->generation++;
 	mailbox_close(peer);
@@ -282,6 +324,12 @@ static void destroy(struct peer *peer)
 	count--;
 }
 
+/* A session's keys do not outlast its streams once the process has lost the key that they came from. */
+static bool is_worth_keeping(struct peer *peer)
+{
+	return !retiring && (!peer_is_remote(peer) || remote_is_current(peer->channel.session));
+}
+
 static void on_job(struct job *job)
 {
 	struct peer *peer = container_of(job, struct peer, job);
@@ -289,17 +337,17 @@ static void on_job(struct job *job)
 	lock(&peer->lock);
 	send_queued(peer);
 
-	bool broken = peer->broken, unused = !peer->streams, done = !peer->writing && retiring;
+	bool broken = peer->broken, unused = !peer->streams, flushed = !peer->writing;
 	bool keeps_time = peer->keeps_time |= unused;
 
 	unlock(&peer->lock);
-	if (peer->channel.fd >= 0 && (broken || (unused && done))) {
+	if (peer->channel.fd >= 0 && (broken || (unused && flushed && !is_worth_keeping(peer)))) {
 		/* The peer's last words may still settle some streams. */
 		receive(peer, READ_BATCH);
 		end(peer);
 	} else if (peer->channel.fd >= 0) {
 		if (keeps_time && (unused || !peer->timer.slot))
-			loop_schedule(&peer->timer, clock_now() + UNUSED_LIFE);
+			loop_schedule(&peer->timer, clock_now() + (peer->admitted ? UNUSED_LIFE : UNPROVEN_LIFE));
 	} else if (unused && !job->posted) {
 		destroy(peer);
 	}
@@ -353,7 +401,7 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 	if (!peer || loop_watch(fd, EPOLLIN, &peer->source)) {
 		if (peer)
 			pool_put(&pool, peer);
-		hidden_close(&fd);
+		foreign_close(&fd);
 		return NULL;
 	}
 	if (!peer->lock.rank)
@@ -361,6 +409,7 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 	lock(&peer->lock);
 	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
 	channel_open(&peer->channel, fd, session);
+	peer->proof.set = -1;
 	peer->job.run = on_job;
 	peer->trunks.tell = tell_of_trunk;
 	peer->timer.fire = on_timer;
@@ -375,19 +424,55 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 	return peer;
 }
 
+/* The oldest goes, so that those who say nothing keep nobody out. */
+static void make_room_for_caller(void)
+{
+	struct peer *oldest = NULL;
+	unsigned callers = 0;
+
+	for (struct peer *peer = first; peer; peer = peer->next) {
+		callers += is_unproven_caller(peer);
+		oldest = is_unproven_caller(peer) ? peer : oldest;
+	}
+	if (oldest && callers >= MOST_UNPROVEN)
+		end(oldest);
+}
+
 struct peer *peer_open_local(int fd, const struct ucred *who, int side)
 {
+	if (side == 1)
+		make_room_for_caller();
+
 	struct peer *peer = open_peer(fd, NULL);
 
-	if (!peer)
-		return NULL;
-	peer->who = *who;
-	peer->side = side;
-	if (side == 0 && !mailbox_create(peer)) {
-		end(peer);
-		return NULL;
+	if (peer) {
+		peer->who = *who;
+		peer->side = side;
 	}
 	return peer;
+}
+
+/* A process that this PID namespace does not show has the number 0. */
+static bool has_room_for(const struct ucred *who)
+{
+	unsigned of_process = 0, of_user = 0;
+
+	for (const struct peer *peer = first; peer; peer = peer->next) {
+		if (!peer->admitted || peer_is_remote(peer))
+			continue;
+		of_process += who->pid && peer->who.pid == who->pid;
+		of_user += peer->who.uid == who->uid;
+	}
+	return of_process < MOST_FOR_PROCESS && of_user < MOST_FOR_USER;
+}
+
+bool peer_admit(struct peer *peer)
+{
+	if (!has_room_for(&peer->who) || (peer->side == 0 && !mailbox_create(peer)))
+		return false;
+	peer->admitted = true;
+	loop_post(&peer->job);
+	return true;
 }
 
 struct peer *peer_open_remote(int fd, struct remote_session *session, const struct tuple *anchor)
@@ -399,6 +484,7 @@ struct peer *peer_open_remote(int fd, struct remote_session *session, const stru
 		return NULL;
 	}
 	peer->anchor = *anchor;
+	peer->admitted = true;
 	return peer;
 }
 

@@ -13,9 +13,9 @@
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
 #include "rstream/peer/meet/cpace.h"
+#include "rstream/peer/proof.h"
 #include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
-#include "rstream/peer/witness.h"
 #include "rstream/protocol/governor.h"
 
 struct slot {
@@ -46,7 +46,12 @@ struct peer {
 	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
 
 	struct ucred who; /* on this host */
-	struct testimony testimony; /* where a user namespace hides that */
+	/* It has proved that it holds the other end of some stream. Until then it is told nothing, and given nothing.
+	 */
+	bool admitted;
+	bool knocked; /* our knock has been sent */
+	bool ignored; /* and it has ended the channel without a word, as only another version does */
+	struct proof proof; /* in this network namespace */
 	struct tuple anchor; /* on another: of the stream that found it */
 	bool met; /* in the folder of FABSOCK_MEET; then `name` tells who it is, and its user says nothing */
 	bool apart; /* it has a key and a folder, but did not come to ours */
@@ -85,6 +90,8 @@ extern const struct peer_handlers *peer_handlers;
 /* Service thread only. Both take over the descriptor, and return NULL when they fail. */
 struct peer *peer_open_local(int fd, const struct ucred *who, int side);
 struct peer *peer_open_remote(int fd, struct remote_session *session, const struct tuple *anchor);
+/* For a local one, which is ended unless this comes soon. False if its process or its user has too many channels. */
+bool peer_admit(struct peer *peer);
 /* The peers that have not ended, by their `next`. */
 struct peer *peer_first(void);
 bool peer_none_left(void);
@@ -107,6 +114,8 @@ void peer_send_soon(struct peer *peer, const struct message *message);
 bool peer_send_with(struct peer *peer, const struct message *message, int fd);
 /* Whether it can take another stream now. */
 bool peer_is_clear(struct peer *peer);
+/* Whether its channel has ended, or will once what has come is heard. */
+bool peer_is_ending(struct peer *peer);
 /* Whether it has said something that is yet to be acted on. */
 bool peer_has_news(struct peer *peer);
 /* Whether its kernel has all that was sent, and it will read that before it replays. */

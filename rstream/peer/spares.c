@@ -9,34 +9,50 @@
 
 /* With so many that the peer has yet to map or to let go of, another would not help. */
 enum { MOST_AWAITED = 32 };
+/* Of each kind, for all peers together. The program needs mappings too, and may have only 65,530. */
+enum { MOST_MAPPED = 8192 };
 
 _Static_assert(sizeof(struct shm_header) <= SPARE_LABEL_AT &&
 		       SPARE_LABEL_AT + sizeof(struct spare_label) <= SPARE_FIRST_RING_AT,
 	       "the label lies behind the link's own header");
 
 static struct pool pool = POOL_OF(struct spare_link);
+/* Our own, and the borrowed. */
+static struct mapped {
+	_Atomic uint64_t count, bytes;
+} mapped[2];
 
-static struct spare_link *map(struct peer *peer, int fd, uint32_t window)
+static void count_off(bool borrowed, uint32_t window)
 {
-	struct spare_link *spare = fd < 0 ? NULL : pool_get(&pool);
+	mapped[borrowed].count--;
+	mapped[borrowed].bytes -= shm_size(window);
+}
+
+static struct spare_link *map(struct peer *peer, int fd, uint32_t window, bool borrowed)
+{
+	uint64_t count = ++mapped[borrowed].count, bytes = mapped[borrowed].bytes += shm_size(window);
+	struct spare_link *spare = fd < 0 || count > MOST_MAPPED || bytes > settings.memory ? NULL : pool_get(&pool);
 	char *memory = spare ? shared_map_rings(fd, shm_size(window)) : NULL;
 
 	if (!memory) {
 		if (spare)
 			pool_put(&pool, spare);
+		count_off(borrowed, window);
 		return NULL;
 	}
 	*spare = (struct spare_link){ .label = (struct spare_label *)(memory + SPARE_LABEL_AT),
 				      .memory = memory,
 				      .peer = peer,
 				      .generation = peer->generation,
-				      .window = window };
+				      .window = window,
+				      .borrowed = borrowed };
 	return spare;
 }
 
 static void unmap(struct spare_link *spare)
 {
 	shared_unmap_rings(spare->memory, shm_size(spare->window));
+	count_off(spare->borrowed, spare->window);
 	pool_put(&pool, spare);
 }
 
@@ -47,13 +63,12 @@ static struct spare_link *find(const struct spare_table *table, uint32_t number)
 
 static bool enter(struct spare_table *table, struct spare_link *spare, uint32_t number)
 {
-	if (number >= PEER_STREAMS || (table->count + 1) * shm_size(spare->window) > settings.memory ||
+	if (number >= PEER_STREAMS ||
 	    !pages_reserve(&table->by_number, &table->size, (number + 1) * sizeof(struct spare_link *)))
 		return false;
 	spare->number = number;
 	table->by_number[number] = spare;
 	table->end = most(table->end, number + 1);
-	table->count++;
 	return true;
 }
 
@@ -61,7 +76,6 @@ static void strike(struct spare_table *table, uint32_t number)
 {
 	table->by_number[number] = NULL;
 	table->lowest_free = least(table->lowest_free, number);
-	table->count--;
 }
 
 static void shelve(struct peer *peer, struct spare_link *spare)
@@ -119,7 +133,7 @@ static bool enter_own(struct peer *peer, struct spare_link *spare)
 static void add(struct peer *peer, uint32_t window)
 {
 	int fd = shared_create("fabsock-rings", shm_size(window));
-	struct spare_link *spare = map(peer, fd, window);
+	struct spare_link *spare = map(peer, fd, window, false);
 	bool sent = false;
 
 	if (spare && enter_own(peer, spare)) {
@@ -213,14 +227,14 @@ static bool take_new(struct peer *peer, const struct message *message, int fd)
 	if (!link_is_window(message->from))
 		return false;
 
-	struct spare_link *spare = peer->wishes ? map(peer, fd, message->from) : NULL;
+	struct spare_link *spare = peer->wishes ? map(peer, fd, message->from, true) : NULL;
 
 	lock(&peer->lock);
 	bool is_new = !find(&peer->spares.borrowed, message->number);
 	bool entered = spare && is_new && enter(&peer->spares.borrowed, spare, message->number);
 
 	if (entered)
-		spare->label->is_free = spare->borrowed = true;
+		spare->label->is_free = true;
 	else if (peer->wishes)
 		peer->wishes->lists[peer->side].is_full = true;
 	unlock(&peer->lock);
@@ -296,4 +310,5 @@ void spares_close(struct peer *peer)
 void spares_forget(void)
 {
 	pool = (struct pool)POOL_OF(struct spare_link);
+	mapped[0] = mapped[1] = (struct mapped){ 0 };
 }

@@ -35,7 +35,7 @@ struct spare_link {
 struct spare_table {
 	struct spare_link **by_number;
 	size_t size;
-	uint32_t end, count, lowest_free;
+	uint32_t end, lowest_free;
 };
 
 /* Under the peer's lock. */

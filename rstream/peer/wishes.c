@@ -108,7 +108,7 @@ static bool post(unsigned index, uint32_t ports)
 		return false;
 
 	struct wish_list *list = &peer->wishes->lists[peer->side];
-	bool posted = replace(list, ports, 0, entry_of(ports, WISH_OPEN));
+	bool posted = replace(list, ports, 0, entry_of(ports, WISH_UNPROVEN));
 
 	list->count += posted;
 	unlock(&peer->lock);
@@ -125,14 +125,40 @@ uint64_t wishes_post(uint64_t peers, uint32_t ports)
 	return posted;
 }
 
+static bool is_waiting(const struct wish_list *list, uint32_t ports)
+{
+	uint64_t entry = list->entries[entry_index(ports)];
+
+	return entry == entry_of(ports, WISH_OPEN) || entry == entry_of(ports, WISH_UNPROVEN);
+}
+
 uint64_t wishes_settled(uint64_t peers, uint32_t ports)
 {
 	uint64_t settled = 0;
 
 	for (; peers; peers &= peers - 1)
-		if (places[__builtin_ctzll(peers)].ours->entries[entry_index(ports)] != entry_of(ports, WISH_OPEN))
+		if (!is_waiting(places[__builtin_ctzll(peers)].ours, ports))
 			settled |= peers & -peers;
 	return settled;
+}
+
+bool wishes_is_challenged(unsigned index, uint32_t ports)
+{
+	return places[index].ours->entries[entry_index(ports)] == entry_of(ports, WISH_CHALLENGED);
+}
+
+void wishes_prove(unsigned index, uint32_t ports, struct proof_entry *shown, int socket)
+{
+	struct peer *peer = places[index].peer;
+
+	if (!proof_show(shown, peer, socket, wishes_is_challenged(index, ports)) || !(peer = lock_place(index)))
+		return;
+
+	struct wish_list *list = &peer->wishes->lists[peer->side];
+
+	if (!replace(list, ports, entry_of(ports, WISH_UNPROVEN), entry_of(ports, WISH_OPEN)))
+		replace(list, ports, entry_of(ports, WISH_CHALLENGED), entry_of(ports, WISH_OPEN));
+	unlock(&peer->lock);
 }
 
 struct peer *wishes_clear(unsigned index, uint32_t ports, uint32_t *spare)
@@ -164,7 +190,7 @@ bool wishes_are_waiting(void)
 int wishes_find(uint32_t ports)
 {
 	for (uint64_t peers = wish_peers; peers; peers &= peers - 1)
-		if (places[__builtin_ctzll(peers)].theirs->entries[entry_index(ports)] == entry_of(ports, WISH_OPEN))
+		if (is_waiting(places[__builtin_ctzll(peers)].theirs, ports))
 			return __builtin_ctzll(peers);
 	return -1;
 }
@@ -180,6 +206,16 @@ struct peer *wishes_hold_peer(unsigned index)
 
 	unlock(&peer->lock);
 	return held ? peer : NULL;
+}
+
+bool wishes_challenge(struct peer *peer, uint32_t ports)
+{
+	lock(&peer->lock);
+	bool challenged = peer->wishes && replace(&peer->wishes->lists[!peer->side], ports,
+						  entry_of(ports, WISH_UNPROVEN), entry_of(ports, WISH_CHALLENGED));
+
+	unlock(&peer->lock);
+	return challenged;
 }
 
 bool wishes_answer(struct peer *peer, uint32_t ports, uint32_t spare)

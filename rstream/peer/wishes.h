@@ -1,18 +1,22 @@
 /*
  * A table that two processes on one host share, in which the end that connected wishes for a link and the end that
  * accepted answers with a spare one (spares.h). No message is sent, and no thread woken. docs/formats/shm.md has the
- * layout. An entry proves nothing: each end checks for itself who holds the other socket.
+ * layout. An entry proves nothing: each end checks that the other holds the socket (proof.h).
  */
 #pragma once
 
 #include "rstream/base/common.h"
 
 struct peer;
+struct proof_entry;
 
 enum { WISH_ENTRIES = 2048, WISH_PEERS = 64 };
 
-/* The top half of an entry, above the ports. From WISH_ANSWERED on it counts the number of a spare. */
-enum { WISH_OPEN = 1, WISH_REVOKED, WISH_ANSWERED };
+/*
+ * The top half of an entry, above the ports. A wish is posted as UNPROVEN, may be CHALLENGED by the peer, and is OPEN
+ * once its socket is shown. From WISH_ANSWERED on it counts the number of a spare.
+ */
+enum { WISH_OPEN = 1, WISH_UNPROVEN, WISH_CHALLENGED, WISH_REVOKED, WISH_ANSWERED };
 
 /* The wishes of one side. Only that side fills or clears an entry. */
 struct wish_list {
@@ -45,8 +49,12 @@ void wishes_forget(void);
 
 /* The end that connected. Posts the wish with those of `peers` that have room, and returns them. */
 uint64_t wishes_post(uint64_t peers, uint32_t ports);
-/* No lock: those of `peers` where the wish is no longer open. */
+/* No lock: those of `peers` that have reacted to the wish. */
 uint64_t wishes_settled(uint64_t peers, uint32_t ports);
+/* No lock. */
+bool wishes_is_challenged(unsigned index, uint32_t ports);
+/* Shows the socket to that peer, and opens the wish. */
+void wishes_prove(unsigned index, uint32_t ports, struct proof_entry *shown, int socket);
 /* Clears the wish at one peer. If it had an answer, returns the peer with a hold; the spare is then ours to return. */
 struct peer *wishes_clear(unsigned index, uint32_t ports, uint32_t *spare);
 
@@ -55,6 +63,8 @@ bool wishes_are_waiting(void);
 int wishes_find(uint32_t ports);
 /* The peer with a hold, or NULL. */
 struct peer *wishes_hold_peer(unsigned index);
+/* Asks for the proof of a wish that lacks one. False if it has one. */
+bool wishes_challenge(struct peer *peer, uint32_t ports);
 /* These two with the peer's lock. They are false when the peer was first to clear the entry. */
 bool wishes_answer(struct peer *peer, uint32_t ports, uint32_t spare);
 bool wishes_revoke(struct peer *peer, uint32_t ports, uint32_t spare);

@@ -11,6 +11,8 @@ enum {
 	SEEK_INSISTS = 1 << 0, /* the stream's user has asked for a link */
 	SEEK_MEETS = 1 << 1, /* between hosts: the sender has a folder to meet in */
 	OFFER_GOVERNED = 1 << 2, /* either end may leave a link that does not pay */
+	SEEK_SHOWS = 1 << 3, /* in one namespace: the sender has put its socket into the set of proofs, if it can */
+	SEEK_BELIEVES = 1 << 4, /* in one namespace: it has found the receiver's there */
 };
 
 enum { FABRIC_ADDRESS_SIZE = 64 };
@@ -34,8 +36,8 @@ enum message_type {
 	MESSAGE_NOTICE,
 	MESSAGE_TRUNK, /* the trunk with this token has `from` bytes under way or delivered, or has ended for `reason`
 			*/
-	MESSAGE_CHALLENGE, /* same host: asks for a proof in the address family `number` */
-	MESSAGE_PROOF, /* same host: carries the sender's list of TCP sockets, with its witness in it */
+	MESSAGE_UNPROVEN, /* same host: the last word to one that has knocked, and is not admitted */
+	MESSAGE_KNOCK, /* same host: the first seek, which carries the set of proofs; `to` is its token */
 	MESSAGE_WISHES, /* same host: carries the table of wishes */
 	MESSAGE_SPARE, /* same host: carries the memory of spare link `number`, whose window is `from` */
 	MESSAGE_SPARE_GONE, /* spare link `number` will not be lent again */

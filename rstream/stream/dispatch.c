@@ -4,7 +4,6 @@
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/upgrade.h"
-#include "rstream/wait/progress.h"
 
 /* Returns the stream locked. */
 static struct stream *lock_addressee(struct peer *peer, uint64_t handle, bool any_generation)
@@ -73,10 +72,14 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 {
 	if (message->version != MESSAGE_VERSION) {
 		discovery_blame(peer, REASON_VERSION);
-		/* Any message of ours gives the peer the same reason. */
-		upgrade_decline(peer, message, REASON_VERSION);
+		/* Any message of ours gives the peer the same reason. One that has knocked gets its last word anyway.
+		 */
+		if (peer->admitted)
+			upgrade_decline(peer, message, REASON_VERSION);
 		return false;
 	}
+	if (!peer->admitted)
+		return length == sizeof *message && upgrade_admit(peer, message, fd);
 	if (length != sizeof *message)
 		return length >= offsetof(struct message, from) && reset_addressee(peer, message);
 
@@ -94,10 +97,6 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 		return true;
 	case MESSAGE_TRUNK:
 		trunk_hear(&peer->trunks, message);
-		return true;
-	case MESSAGE_CHALLENGE:
-	case MESSAGE_PROOF:
-		witness_hear(peer, message, *fd);
 		return true;
 	case MESSAGE_WISHES:
 		wishes_take(peer, *fd);
@@ -122,8 +121,8 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 
 static void lose(struct peer *peer)
 {
-	/* Its last bytes may still lie in the provider, and a reader must find them before it finds the break. */
-	progress_run();
+	if (peer->ignored)
+		discovery_blame(peer, REASON_VERSION);
 	for_each_stream(peer, stream_peer_died);
 }
 

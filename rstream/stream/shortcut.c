@@ -20,6 +20,8 @@ static const uint64_t ANSWER_PATIENCE = 5 * SECOND;
 
 /* Some service of this process is busy, so a new stream may have something to do at once. */
 static _Atomic bool any_eager;
+/* The place of the peer that last answered a wish, which is shown the next socket without having to ask. */
+static _Atomic unsigned last_answerer;
 
 enum next_step { STEP_NONE, STEP_SEARCH, STEP_ENGAGE };
 
@@ -73,6 +75,14 @@ static void refuse(struct spare_link *spare, uint64_t lender, enum reason reason
 	peer_release(peer);
 }
 
+void shortcut_withdraw_proof(struct stream *stream)
+{
+	bool has_answered = stream_is_engaged(stream) && stream->attachment.label && !stream->attachment.peer_handle;
+
+	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->shortcut.wished && !has_answered))
+		proof_withdraw(&stream->search.discovery.shown, stream->anchor.fd);
+}
+
 void shortcut_withdraw(struct stream *stream, enum reason reason)
 {
 	while (stream->shortcut.wished) {
@@ -82,6 +92,7 @@ void shortcut_withdraw(struct stream *stream, enum reason reason)
 		if (spare)
 			refuse(spare, lender, reason);
 	}
+	shortcut_withdraw_proof(stream);
 }
 
 static void stop_looking(struct stream *stream)
@@ -90,15 +101,14 @@ static void stop_looking(struct stream *stream)
 	shortcut_withdraw(stream, stream->closed ? REASON_CLOSED : REASON_PEER_LEFT);
 }
 
-/* The inode of the connection's other socket if this peer may speak for it, or 0. */
-static uint64_t vouch_for(const struct stream *stream, const struct peer *peer)
+/* The inode of the connection's other socket if this peer may hold it, or 0. */
+static uint64_t find_other_end(const struct stream *stream, const struct peer *peer)
 {
+	struct local_socket ours = { stream->anchor.fd, stream->anchor.inode, &stream->anchor.tuple };
 	uint32_t uid;
 	uint64_t inode;
 
-	if (!local_ask_kernel(&stream->anchor.tuple, &uid, &inode))
-		return 0;
-	return local_may_speak(peer->who.uid, uid) ? inode : 0;
+	return local_ask_kernel(&ours, &uid, &inode) && local_may_speak(peer->who.uid, uid) ? inode : 0;
 }
 
 static bool fits(const struct stream *stream, uint32_t window)
@@ -149,9 +159,10 @@ static enum reason obstacle_to_answer(struct stream *stream, const struct spare_
 	if (!stream_may_upgrade(stream))
 		return REASON_PEER_LEFT;
 
-	uint64_t inode = vouch_for(stream, spare->peer);
+	uint64_t inode = find_other_end(stream, spare->peer);
 
-	if (!inode || spare->label->inodes[0] != inode || spare->label->inodes[1] != stream->anchor.inode)
+	if (!inode || spare->label->inodes[0] != inode || spare->label->inodes[1] != stream->anchor.inode ||
+	    !proof_check(spare->peer, inode))
 		return REASON_STRANGER;
 	return peer_is_clear(spare->peer) && fits(stream, spare->window) ? REASON_NONE : REASON_PEER_LEFT;
 }
@@ -173,6 +184,8 @@ static void take_answer(struct stream *stream, unsigned index)
 		return;
 	}
 	stream->attachment.peer_handle = lender;
+	shortcut_withdraw_proof(stream);
+	store_relaxed(&last_answerer, index);
 	greet(stream);
 	peer_release(peer);
 }
@@ -185,11 +198,17 @@ static bool answer(struct stream *stream, struct peer *peer)
 	if (!stream_may_upgrade(stream) || !fits(stream, local_window()))
 		return false;
 
-	uint64_t inode = vouch_for(stream, peer);
-	struct spare_link *spare = inode ? spares_lend(peer, local_window()) : NULL;
+	uint64_t inode = find_other_end(stream, peer);
+
+	if (inode && wishes_challenge(peer, ports_of(stream)))
+		return true;
+	if (!inode || !proof_check(peer, inode))
+		return false;
+
+	struct spare_link *spare = spares_lend(peer, local_window());
 
 	if (!spare)
-		return inode;
+		return true;
 	spare->label->inodes[0] = stream->anchor.inode;
 	spare->label->inodes[1] = inode;
 	if (engage(stream, spare)) {
@@ -198,9 +217,15 @@ static bool answer(struct stream *stream, struct peer *peer)
 	}
 	/* Our notice is there first, so the peer can start as it engages. */
 	greet(stream);
-	if (stream_is_engaged(stream) && !spares_answer(spare, ports_of(stream)))
+	if (stream_is_engaged(stream) && !(proof_show(&stream->search.discovery.shown, peer, stream->anchor.fd, true) &&
+					   spares_answer(spare, ports_of(stream))))
 		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
 	return true;
+}
+
+static void prove_wish(struct stream *stream, unsigned index)
+{
+	wishes_prove(index, ports_of(stream), &stream->search.discovery.shown, stream->anchor.fd);
 }
 
 static void engage_with_peer(struct stream *stream)
@@ -208,8 +233,12 @@ static void engage_with_peer(struct stream *stream)
 	if (stream->anchor.connector) {
 		uint64_t settled = wishes_settled(stream->shortcut.wished, ports_of(stream));
 
-		for (; settled && stream->shortcut.wished; settled &= settled - 1)
-			take_answer(stream, __builtin_ctzll(settled));
+		for (; settled && stream->shortcut.wished; settled &= settled - 1) {
+			if (wishes_is_challenged(__builtin_ctzll(settled), ports_of(stream)))
+				prove_wish(stream, __builtin_ctzll(settled));
+			else
+				take_answer(stream, __builtin_ctzll(settled));
+		}
 		return;
 	}
 
@@ -264,6 +293,17 @@ static bool is_backing_off(const struct stream *stream)
 	return stream->policy.retry_at && clock_now() < stream->policy.retry_at;
 }
 
+/* A proof costs system calls, so only the likeliest peer gets one unasked. */
+static void wish(struct stream *stream)
+{
+	uint64_t posted = wishes_post(wish_peers & ~stream->shortcut.wished, ports_of(stream));
+	unsigned likeliest = load_relaxed(&last_answerer);
+
+	stream->shortcut.wished |= posted;
+	if (posted)
+		prove_wish(stream, posted >> likeliest & 1 ? likeliest : (unsigned)__builtin_ctzll(posted));
+}
+
 static bool has_partner(struct stream *stream, uint64_t heat)
 {
 	struct shortcut *shortcut = &stream->shortcut;
@@ -271,7 +311,7 @@ static bool has_partner(struct stream *stream, uint64_t heat)
 	if (!stream->anchor.connector)
 		return (heat >= shortcut->when.answer || shortcut->forced_looks) && wishes_find(ports_of(stream)) >= 0;
 	if (heat >= shortcut->when.wish || shortcut->taken || shortcut->forced_looks)
-		shortcut->wished |= wishes_post(wish_peers & ~shortcut->wished, ports_of(stream));
+		wish(stream);
 	return wishes_settled(shortcut->wished, ports_of(stream));
 }
 
@@ -395,6 +435,7 @@ void shortcut_leave_link(struct stream *stream)
 	if (stream->attachment.label)
 		stream->attachment.label->unwatched[stream->anchor.connector] = true;
 	stream->attachment.label = NULL;
+	shortcut_withdraw_proof(stream);
 }
 
 uint64_t shortcut_link_calls(const struct stream *stream)
@@ -406,6 +447,7 @@ void shortcut_close(struct stream *stream)
 {
 	struct shortcut *shortcut = &stream->shortcut;
 
+	shortcut_withdraw_proof(stream);
 	if (!shortcut->identified)
 		return;
 	stop_looking(stream);
@@ -423,8 +465,10 @@ void shortcut_find_handle(struct stream *stream)
 {
 	struct attachment *attachment = &stream->attachment;
 
-	if (attachment->label && !attachment->peer_handle)
-		attachment->peer_handle = attachment->label->handles[1];
+	if (!attachment->label || attachment->peer_handle)
+		return;
+	attachment->peer_handle = attachment->label->handles[1];
+	shortcut_withdraw_proof(stream);
 }
 
 /* Whether this end can do without an answer, and has left nothing in the anchor for the peer to sort out. */

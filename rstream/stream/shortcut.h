@@ -34,6 +34,8 @@ void shortcut_look(struct stream *stream, uint64_t kernel_calls);
 bool shortcut_force(struct stream *stream, uint64_t kernel_calls);
 /* Takes back the stream's wish, and declines any answer. */
 void shortcut_withdraw(struct stream *stream, enum reason reason);
+/* Takes its socket out of the set of proofs, unless a search, a wish or an answer still needs it there. */
+void shortcut_withdraw_proof(struct stream *stream);
 /* An epoch has ended in a way that says nothing against the next. */
 void shortcut_renew(struct stream *stream);
 /* Before its link is closed, and at the program's close. */

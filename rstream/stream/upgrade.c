@@ -46,10 +46,21 @@ static struct message message_about(const struct stream *stream, const struct pe
 	return message;
 }
 
-static void ask(struct stream *stream, struct peer *peer)
+/* A seek that `answers` one of the peer's says that it shows our socket, even if that failed, so that none follows. */
+static void ask(struct stream *stream, struct peer *peer, bool answers)
 {
+	struct discovery *discovery = &stream->search.discovery;
 	struct message seek = message_about(stream, peer, MESSAGE_SEEK);
+	bool knocks = !peer->admitted;
 
+	if (knocks && (peer->knocked || !proof_create(peer)))
+		return;
+	if (discovery_takes_proof(peer)) {
+		bool shown = proof_show(&discovery->shown, peer, stream->anchor.fd, answers || knocks);
+
+		seek.flags |=
+			(shown || answers ? SEEK_SHOWS : 0) | (discovery_was_with(discovery, peer) ? SEEK_BELIEVES : 0);
+	}
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
 	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
@@ -57,8 +68,13 @@ static void ask(struct stream *stream, struct peer *peer)
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
 		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);
-	if (peer_is_clear(peer))
+	if (knocks) {
+		seek.type = MESSAGE_KNOCK;
+		seek.to = peer->proof.token;
+		peer->knocked = peer_send_with(peer, &seek, peer->proof.set);
+	} else if (peer_is_clear(peer)) {
 		peer_send_soon(peer, &seek);
+	}
 }
 
 static struct stream *stream_of(struct discovery *search)
@@ -72,7 +88,7 @@ static void on_found(struct discovery *search, struct peer *peer)
 
 	lock(&stream->lock);
 	if (stream->phase == PHASE_SEEKING)
-		ask(stream, peer);
+		ask(stream, peer, false);
 	unlock(&stream->lock);
 }
 
@@ -123,9 +139,12 @@ static enum reason search_once(struct stream *stream, uint64_t now)
 		return end;
 	if (has_searched_enough(search, stream->heat, now))
 		return search->discovery.blame;
-	end = discovery_attempt(&search->discovery, may_leave_host(), now, peers);
+	end = discovery_attempt(
+		&search->discovery,
+		&(struct local_socket){ stream->anchor.fd, stream->anchor.inode, &stream->anchor.tuple },
+		may_leave_host(), now, peers);
 	for (struct peer **peer = peers; *peer; peer++)
-		ask(stream, *peer);
+		ask(stream, *peer, false);
 	if (now - search->began >= UNANSWERED_AFTER)
 		stream_explain(stream, search->discovery.blame);
 	return end;
@@ -152,6 +171,7 @@ void upgrade_end_search(struct stream *stream)
 {
 	stream->search.due = stream->search.retries = 0;
 	discovery_end(&stream->search.discovery);
+	shortcut_withdraw_proof(stream);
 }
 
 static void rule_out(struct stream *stream, unsigned index, enum reason reason)
@@ -285,6 +305,9 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 	if (!(link_is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from ||
 	    lacks_mailbox(peer))
 		return REASON_PEER_BROKEN;
+	/* A stream that engaged now would lose its peer at once, which on a fabric resets it. */
+	if (peer_is_ending(peer))
+		return REASON_UPGRADING;
 	if (peer->deaf)
 		return REASON_DESCRIPTORS;
 	if (index == settings.transport_count || !is_usable(stream, peer, index))
@@ -327,9 +350,11 @@ static void take_offer(struct stream *stream, struct peer *peer, const struct me
 static void answer_seek(struct stream *stream, struct peer *peer, const struct message *seek)
 {
 	enum deferral deferral = discovery_defer(&stream->search.discovery, peer, seek);
+	/* An offer, or a refusal, ends our search and with it our proof. So the peer must have seen that. */
+	bool is_believed = !discovery_takes_proof(peer) || seek->flags & SEEK_BELIEVES;
 
-	if (!stream->anchor.connector || deferral == DEFER_AND_ASK)
-		ask(stream, peer);
+	if (!stream->anchor.connector || deferral == DEFER_AND_ASK || !is_believed)
+		ask(stream, peer, true);
 	else if (deferral == DEFER_NOT && probe_settle(stream))
 		make_offer(stream, peer, seek);
 }
@@ -347,20 +372,47 @@ static struct stream *lock_seeking_stream(struct peer *peer, const struct messag
 	return NULL;
 }
 
-void upgrade_hear(struct peer *peer, const struct message *message, int fd)
+static void hear_holder(struct stream *stream, struct peer *peer, const struct message *message, int fd)
 {
-	struct stream *stream = lock_seeking_stream(peer, message);
-
-	if (!stream) {
-		if (message->type == MESSAGE_OFFER)
-			upgrade_decline(peer, message, REASON_UPGRADING);
-		return;
-	}
 	if (message->type == MESSAGE_OFFER)
 		take_offer(stream, peer, message, fd);
 	else if (message->type == MESSAGE_REFUSE)
 		give_up(stream, epoch_peers_reason(message->reason));
 	else
 		answer_seek(stream, peer, message);
+}
+
+void upgrade_hear(struct peer *peer, const struct message *message, int fd)
+{
+	struct stream *stream = lock_seeking_stream(peer, message);
+
+	if (stream && discovery_believes(&stream->search.discovery, peer, message))
+		hear_holder(stream, peer, message, fd);
+	else if (message->type == MESSAGE_OFFER)
+		upgrade_decline(peer, message, REASON_UPGRADING);
+	else if (stream && message->type == MESSAGE_SEEK && !(message->flags & SEEK_SHOWS))
+		ask(stream, peer, true);
+	if (stream)
+		stream_unlock(stream);
+}
+
+bool upgrade_admit(struct peer *peer, const struct message *message, int *fd)
+{
+	struct message seek = *message;
+
+	if (message->type != (peer->side == 1 ? MESSAGE_KNOCK : MESSAGE_SEEK) || peer_is_ending(peer))
+		return false;
+	seek.type = MESSAGE_SEEK;
+
+	struct stream *stream = lock_seeking_stream(peer, &seek);
+
+	if (!stream)
+		return false;
+
+	bool admitted = discovery_admit(&stream->search.discovery, peer, &seek, fd);
+
+	if (admitted)
+		answer_seek(stream, peer, &seek);
 	stream_unlock(stream);
+	return admitted;
 }

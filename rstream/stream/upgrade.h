@@ -10,3 +10,5 @@ void upgrade_end_search(struct stream *stream);
 /* With no lock: acts on a seek, a refusal or an offer. It drops the stream's lock while libfabric loads. */
 void upgrade_hear(struct peer *peer, const struct message *message, int fd);
 void upgrade_decline(struct peer *peer, const struct message *message, enum reason reason);
+/* For the first message of a peer that is yet to be admitted. It may take *fd. False when the channel must end. */
+bool upgrade_admit(struct peer *peer, const struct message *message, int *fd);

@@ -12,7 +12,7 @@ teardown() {
 # The server's descriptors, and its mappings of shared memory.
 holdings() {
 	find "/proc/$1/fd" -mindepth 1 ! -lname '*fabsock-status*' | wc -l
-	grep -cE 'memfd:(puppet|mailbox|fabsock-mailbox)' "/proc/$1/maps" || true
+	grep -cE 'memfd:(puppet|spare|mailbox|fabsock-mailbox)' "/proc/$1/maps" || true
 }
 
 holds() {
@@ -31,7 +31,7 @@ commit() {
 	[[ $faults ]]
 	for way in "${@:2}"; do
 		port=$(free_port)
-		start_preloaded "$way" FABSOCK_TRANSPORT=shm FABSOCK_UPGRADE_AFTER=0 \
+		start_preloaded "$way" FABSOCK_TRANSPORT=shm "${SETTING:-FABSOCK_UPGRADE_AFTER=0}" \
 			python3 "$BATS_TEST_DIRNAME/echo.py" "$port" "$way"
 		wait_for_port "$port"
 		[[ $way != epoll ]] || wait_until has_descriptors "$STARTED" '*eventpoll*'
@@ -56,12 +56,28 @@ commit() {
 	commit doorbells epoll poll
 }
 
-@test "an offer of unsafe memory is declined" {
+@test "an offer of unsafe memory, or without a proof, is declined" {
 	commit decline threads epoll
 }
 
 @test "floods and messages out of turn do no harm" {
 	commit no_harm threads epoll
+}
+
+@test "a proof of another socket, or from another channel, is refused" {
+	commit refusal epoll
+}
+
+@test "a process of the peer's own user can neither join a rendezvous nor hold it up" {
+	commit bystanders epoll
+}
+
+@test "a descriptor whose close blocks holds nothing up" {
+	commit no_hold_up epoll
+}
+
+@test "a process gets few channels, and all of them together no more spare links than one" {
+	SETTING=FABSOCK_MEMORY=2M commit limits epoll
 }
 
 @test "another user can neither join a rendezvous nor hold it up" {

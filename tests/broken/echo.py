@@ -1,6 +1,7 @@
 """echo.py PORT threads|epoll|poll: an echo server on loopback that waits in one of three ways."""
 
 import contextlib
+import os
 import selectors
 import socket
 import sys
@@ -38,6 +39,8 @@ def serve_with(selector, listener):
 
 
 server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+if "FABSOCK_UPGRADE_AFTER" not in os.environ:
+    server.setsockopt(0xFAB5, 4, 1)  # busy from the start
 if sys.argv[2] == "threads":
     serve_with_threads(server)
 serve_with(selectors.EpollSelector() if sys.argv[2] == "epoll" else selectors.PollSelector(), server)

@@ -4,15 +4,20 @@
  */
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include "rstream/base/hidden.h"
 #include "rstream/base/shared.h"
 #include "rstream/peer/local.h"
 #include "tests/broken/puppet.h"
 
-enum { STRANGER = 54321, STRANGERS_CALLS = 40, FLOOD = 5000 };
+enum { STRANGER = 54321, STRANGERS_CALLS = 40, FLOOD = 5000, CHANNELS = 12, SERVERS_MEMORY = 2 << 20 };
 
 static struct puppet good, bad;
 static pid_t server;
@@ -176,45 +181,60 @@ static void closing_the_doorbells(void)
 			shutdown(channel.doorbells[i], SHUT_RDWR);
 }
 
-static bool was_turned_away(int fd)
+/* It has been told nothing, and given nothing. */
+static bool was_turned_away(int call)
 {
-	char byte;
-	ssize_t length = recv(fd, &byte, 1, MSG_DONTWAIT);
+	struct message message;
+	int fd;
+	ssize_t length = wire_receive(call, &message, &fd);
 
-	expect(length <= 0);
-	return length == 0 || errno == ECONNRESET;
+	expect(fd < 0 && (length <= 0 || message.type == MESSAGE_UNPROVEN));
+	return length == 0 || (length < 0 && errno == ECONNRESET);
+}
+
+static bool knock_honestly(struct puppet *puppet)
+{
+	puppet_call(puppet);
+	puppet_make_set();
+	puppet_show(puppet);
+	return puppet_knock(puppet);
+}
+
+static void upgrade_on_new_channel(void)
+{
+	/* A knock that takes this machine a second is turned away too. */
+	await(knock_honestly(&bad));
+	puppet_upgrade(&bad);
 }
 
 /* The kernel notes the effective user at connect and listen. */
-static void stranger_knocking(void)
+static void knock_in_crowd(uid_t user)
 {
-	struct message seek = { .version = MESSAGE_VERSION, .type = MESSAGE_SEEK, .number = true };
 	int calls[STRANGERS_CALLS];
-	struct ucred who;
+	uid_t ours = geteuid();
 
 	puppet_connect(&bad);
-	wire_name(&seek, bad.anchor);
-	expect(seteuid(STRANGER) == 0);
+	expect(seteuid(user) == 0);
 	for (int i = 0; i < STRANGERS_CALLS; i++) {
-		await((calls[i] = local_knock(&bad.tuple, true, &who)) >= 0);
-		if (i % 2)
-			wire_send(calls[i], &seek, sizeof seek, -1);
+		puppet_call(&bad);
+		calls[i] = channel.fd;
+		if (i % 8 == 1)
+			puppet_seek(&bad, i % 16 == 1 ? MESSAGE_SEEK : MESSAGE_KNOCK, -1);
 	}
-	expect(seteuid(0) == 0);
-
-	/* With the stranger's calls still open, the socket's owner opens a new channel. */
-	close(channel.fd);
-	channel = (struct puppet_channel){ .fd = -1, .mailbox_size = channel.mailbox_size };
-	await((channel.fd = local_knock(&bad.tuple, true, &who)) >= 0);
-
-	int mailbox = shared_create("mailbox", channel.mailbox_size);
-
-	channel.mailbox = shared_map(mailbox, channel.mailbox_size);
-	puppet_say((struct message){ .type = MESSAGE_MAILBOX }, mailbox);
-	puppet_say(seek, -1);
-	puppet_upgrade(&bad);
+	expect(seteuid(ours) == 0);
+	upgrade_on_new_channel();
 	for (int i = 0; i < STRANGERS_CALLS; i++)
 		await(was_turned_away(calls[i]));
+}
+
+static void stranger_knocking(void)
+{
+	knock_in_crowd(STRANGER);
+}
+
+static void bystander_knocking(void)
+{
+	knock_in_crowd(geteuid());
 }
 
 static void stranger_listening(void)
@@ -231,6 +251,222 @@ static void stranger_listening(void)
 	await((call = local_accept(door, &who)) >= 0);
 	await(was_turned_away(call));
 	puppet_upgrade(&bad);
+}
+
+/* In a child, as the server does not knock twice at one process. */
+static void bystander_listening(void)
+{
+	struct ucred who;
+	int status, ready[2];
+
+	expect(pipe(ready) == 0);
+	if (!fork()) {
+		int door = local_listen(&bad.tuple, true);
+
+		close(ready[1]);
+		channel = (struct puppet_channel){ .fd = -1 };
+		await((channel.fd = local_accept(door, &who)) >= 0);
+		await(channel.set > 0);
+		puppet_show(&good);
+		puppet_seek(&bad, MESSAGE_SEEK, -1);
+		await(channel.ended);
+		_exit(channel.heard != 1 || channel.descriptors != 1);
+	}
+	close(ready[1]);
+	expect(read(ready[0], &status, 1) == 0);
+	puppet_connect(&bad);
+	expect(wait(&status) > 0 && status == 0);
+	puppet_upgrade(&bad);
+}
+
+static void expect_refusal(void (*commit)(void))
+{
+	puppet_connect(&bad);
+	puppet_call(&bad);
+	puppet_make_set();
+	commit();
+	expect(!puppet_knock(&bad) && !channel.descriptors);
+	upgrade_on_new_channel();
+}
+
+static void proof_of_another_socket(void)
+{
+	puppet_show(&good);
+}
+
+static void proof_in_the_servers_name(void)
+{
+	expect(wire_show(channel.set, bad.anchor, channel.token | UINT64_C(1) << 63));
+}
+
+static void proof_that_is_only_text(void)
+{
+	channel.set = memfd_create("text", 0);
+	dprintf(channel.set, "tfd: 3 events: 18 data: %" PRIx64 "  pos:0 ino:%" PRIx64 " sdev:8\n", channel.token,
+		anchor_inode(bad.anchor));
+}
+
+/* What somebody could do who had been shown the socket on a channel of his own. */
+static void proof_from_another_channel(void)
+{
+	struct puppet_channel other = channel;
+
+	puppet_show(&bad);
+	puppet_call(&bad);
+	channel.set = other.set;
+	channel.token = other.token;
+}
+
+static void proof_from_a_dead_channel_of_the_same_name(void)
+{
+	struct sockaddr_un own, door;
+	socklen_t own_length = sizeof own, door_length = sizeof door;
+
+	puppet_show(&bad);
+	expect(!getsockname(channel.fd, &own, &own_length) && !getpeername(channel.fd, &door, &door_length));
+	close(channel.fd);
+	channel.fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0);
+	expect(!bind(channel.fd, &own, own_length));
+	await(!connect(channel.fd, &door, door_length));
+}
+
+static void offer_without_proof(void)
+{
+	bad.is_unproven = true;
+	expect(!puppet_offer(&bad, PUPPET_WINDOW, puppet_make_memory(&bad, shm_size(PUPPET_WINDOW), true)));
+}
+
+/* Its last close waits for a reader that never comes, for longer than any wait of this program. */
+static int lingering_socket(void)
+{
+	static char bytes[1 << 16];
+	struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+	int listener = socket(AF_INET, SOCK_STREAM, 0), fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	expect(!bind(listener, &address, sizeof address) && !listen(listener, 1));
+	expect(!getsockname(listener, &address, &(socklen_t){ sizeof address }));
+	expect(!connect(fd, &address, sizeof address));
+	while (send(fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0)
+		continue;
+	anchor_set_linger(fd, (struct linger){ .l_onoff = 1, .l_linger = 600 });
+	return fd;
+}
+
+static void send_away(int socket, struct message message, int fd)
+{
+	message.version = MESSAGE_VERSION;
+	expect(wire_send(socket, &message, sizeof message, fd));
+	close(fd);
+}
+
+/* Nobody can change the option of a socket that is under way in another. */
+static int wrapped(int fd)
+{
+	int pair[2];
+
+	expect(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+	send_away(pair[0], (struct message){ 0 }, fd);
+	return pair[1];
+}
+
+static void lingering_socket_in_a_message(void)
+{
+	send_away(channel.fd, (struct message){ .type = MESSAGE_NOTICE }, lingering_socket());
+}
+
+static void lingering_socket_in_a_socket(void)
+{
+	send_away(channel.fd, (struct message){ .type = MESSAGE_NOTICE }, wrapped(lingering_socket()));
+}
+
+static void lingering_socket_in_a_doorbell(void)
+{
+	send_away(channel.fd, (struct message){ .type = MESSAGE_DOORBELL }, wrapped(lingering_socket()));
+	close(channel.fd);
+}
+
+static void lingering_socket_behind_the_last_word(void)
+{
+	unknown_message();
+	send_away(channel.fd, (struct message){ .type = MESSAGE_NOTICE }, wrapped(lingering_socket()));
+}
+
+static void lingering_socket_as_a_second_descriptor(void)
+{
+	struct {
+		struct cmsghdr header;
+		int fds[2];
+	} control = { { CMSG_LEN(sizeof control.fds), SOL_SOCKET, SCM_RIGHTS }, { good.anchor, lingering_socket() } };
+	struct iovec part = { &control, 1 };
+	struct msghdr header = {
+		.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control
+	};
+
+	expect(sendmsg(channel.fd, &header, 0) == 1);
+	close(control.fds[1]);
+}
+
+/* The server is stopped meanwhile, so that its reference is the last. */
+static void expect_no_hold_up(void (*commit)(void))
+{
+	expect(kill(server, SIGSTOP) == 0);
+	await(is_at_rest());
+	commit();
+	expect(kill(server, SIGCONT) == 0);
+	await(is_at_rest());
+	puppet_connect(&bad);
+	upgrade_on_new_channel();
+}
+
+static int spare_memory(void)
+{
+	int fd = shared_create("spare", shm_size(PUPPET_WINDOW)), copy = dup(fd);
+
+	hidden_close(&fd);
+	return copy;
+}
+
+static unsigned count_spares(void)
+{
+	char path[32], line[512];
+	unsigned count = 0;
+
+	snprintf(path, sizeof path, "/proc/%d/maps", server);
+
+	FILE *maps = fopen(path, "r");
+
+	expect(maps);
+	while (fgets(line, sizeof line, maps))
+		count += strstr(line, "memfd:spare") && strstr(line, " 00000000 ");
+	fclose(maps);
+	return count;
+}
+
+/* Each channel has a stream, so that it lasts, and brings as many spare links as FABSOCK_MEMORY has room for. */
+static void many_channels_with_many_spares(void)
+{
+	static struct puppet others[CHANNELS];
+	unsigned admitted = 0, room = SERVERS_MEMORY / shm_size(PUPPET_WINDOW);
+
+	for (struct puppet *other = others; other < others + CHANNELS; other++) {
+		puppet_bind(other, port);
+		puppet_connect(other);
+		if (!knock_honestly(other))
+			continue;
+		admitted++;
+		for (unsigned i = 0; i < room; i++)
+			send_away(channel.fd,
+				  (struct message){ .type = MESSAGE_SPARE, .number = i, .from = PUPPET_WINDOW },
+				  spare_memory());
+		puppet_upgrade(other);
+	}
+	expect(admitted > 1 && admitted <= 8);
+	expect(count_spares() == room);
+}
+
+static void expect_limits(void (*commit)(void))
+{
+	commit();
 }
 
 static void upgrade_and(void (*commit)(void))
@@ -320,6 +556,20 @@ static const struct fault {
 	FAULT(no_harm, flood_with_descriptors),
 	FAULT(no_harm, repeated_answers),
 	FAULT(no_harm, doorbells_that_nobody_has),
+	FAULT(decline, offer_without_proof),
+	FAULT(refusal, proof_of_another_socket),
+	FAULT(refusal, proof_in_the_servers_name),
+	FAULT(refusal, proof_that_is_only_text),
+	FAULT(refusal, proof_from_another_channel),
+	FAULT(refusal, proof_from_a_dead_channel_of_the_same_name),
+	FAULT(no_hold_up, lingering_socket_in_a_message),
+	FAULT(no_hold_up, lingering_socket_in_a_socket),
+	FAULT(no_hold_up, lingering_socket_in_a_doorbell),
+	FAULT(no_hold_up, lingering_socket_behind_the_last_word),
+	FAULT(no_hold_up, lingering_socket_as_a_second_descriptor),
+	FAULT(limits, many_channels_with_many_spares),
+	{ "bystanders", "bystander_knocking", expect_upgrade, bystander_knocking },
+	{ "bystanders", "bystander_listening", expect_upgrade, bystander_listening },
 	FAULT(upgrade, stranger_knocking),
 	FAULT(upgrade, stranger_listening),
 	{ "doorbells", "closing_the_doorbells", expect_end_of_channel, closing_the_doorbells },

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "rstream/base/shared.h"
 #include "rstream/peer/local.h"
 
 static const char text[] = "an echo";
@@ -36,7 +37,13 @@ void puppet_listen(void)
 	}
 	expect(length == sizeof message && message.type < MESSAGE_TYPES);
 	channel.last[message.type] = message;
-	if (message.type == MESSAGE_MAILBOX) {
+	channel.heard += message.type != MESSAGE_UNPROVEN;
+	channel.descriptors += fd >= 0;
+	if (message.type == MESSAGE_KNOCK) {
+		channel.last[MESSAGE_SEEK] = message;
+		channel.set = fd;
+		channel.token = message.to | UINT64_C(1) << 63;
+	} else if (message.type == MESSAGE_MAILBOX) {
 		expect(fstat(fd, &file) == 0);
 		channel.mailbox = map(fd, channel.mailbox_size = file.st_size);
 	} else if (message.type == MESSAGE_DOORBELL) {
@@ -85,6 +92,56 @@ void puppet_connect_and_open_channel(struct puppet *puppet)
 	puppet_connect(puppet);
 	await((channel.fd = local_accept(door, &who)) >= 0);
 	close(door);
+	await(channel.set > 0);
+	puppet_show(puppet);
+	puppet_seek(puppet, MESSAGE_SEEK, -1);
+	await(channel.mailbox);
+}
+
+void puppet_show(struct puppet *puppet)
+{
+	expect(wire_show(channel.set, puppet->anchor, channel.token) || errno == EEXIST);
+}
+
+void puppet_seek(struct puppet *puppet, enum message_type type, int fd)
+{
+	struct message seek = { .version = MESSAGE_VERSION, .type = type, .to = channel.token, .from = true };
+
+	wire_name(&seek, puppet->anchor);
+	seek.flags = SEEK_SHOWS;
+	wire_send(channel.fd, &seek, sizeof seek, fd);
+}
+
+void puppet_call(struct puppet *puppet)
+{
+	struct ucred who;
+
+	channel = (struct puppet_channel){ .fd = -1, .mailbox_size = channel.mailbox_size };
+	await((channel.fd = local_knock(&puppet->tuple, true, &who)) >= 0);
+}
+
+void puppet_make_set(void)
+{
+	uint32_t name;
+
+	expect(local_channel_name(channel.fd, true, &name));
+	channel.token = (uint64_t)name << 32 | (uint32_t)anchor_inode(channel.fd);
+	channel.set = epoll_create1(0);
+	expect(wire_show(channel.set, channel.fd, channel.token));
+}
+
+bool puppet_knock(struct puppet *puppet)
+{
+	puppet_seek(puppet, MESSAGE_KNOCK, channel.set);
+	await(channel.heard || channel.ended);
+	if (!channel.heard)
+		return false;
+
+	int mailbox = shared_create("mailbox", channel.mailbox_size);
+
+	channel.mailbox = map(mailbox, channel.mailbox_size);
+	puppet_say((struct message){ .type = MESSAGE_MAILBOX }, mailbox);
+	return true;
 }
 
 int puppet_make_memory(struct puppet *puppet, size_t size, bool sealed)
@@ -106,6 +163,9 @@ bool puppet_offer(struct puppet *puppet, uint32_t window, int memory_fd)
 	await(channel.last[MESSAGE_SEEK].peer_port == puppet->tuple.local_port);
 	wire_name(&offer, puppet->anchor);
 	offer.transport = channel.last[MESSAGE_SEEK].transports[0];
+	offer.flags = SEEK_SHOWS;
+	if (!puppet->is_unproven)
+		puppet_show(puppet);
 	puppet_say(offer, memory_fd);
 	await(channel.last[MESSAGE_ACCEPT].to == handle || channel.last[MESSAGE_DECLINE].to == handle);
 	puppet->peer_handle = channel.last[MESSAGE_ACCEPT].from;

@@ -24,6 +24,9 @@ enum { PUPPET_WINDOW = 64 << 10, UPGRADED = NOTICE_READY | NOTICE_STARTED };
 struct puppet_channel {
 	int fd;
 	bool ended;
+	int set; /* of proofs */
+	uint64_t token; /* the puppet's */
+	unsigned heard, descriptors;
 	uint8_t *mailbox;
 	size_t mailbox_size;
 	int doorbells[PEER_DOORBELLS];
@@ -32,6 +35,7 @@ struct puppet_channel {
 
 struct puppet {
 	int anchor;
+	bool is_unproven; /* it offers without showing the anchor */
 	struct tuple tuple;
 	uint64_t peer_handle;
 	uint8_t *memory;
@@ -47,6 +51,13 @@ void puppet_say(struct message message, int fd);
 void puppet_bind(struct puppet *puppet, uint16_t server_port);
 void puppet_connect(struct puppet *puppet);
 void puppet_connect_and_open_channel(struct puppet *puppet);
+/* The other way: these make a new channel the current one, and the last returns whether it is admitted. */
+void puppet_call(struct puppet *puppet);
+void puppet_make_set(void);
+bool puppet_knock(struct puppet *puppet);
+/* Proves that it holds the anchor, and says so with a seek. */
+void puppet_show(struct puppet *puppet);
+void puppet_seek(struct puppet *puppet, enum message_type type, int fd);
 int puppet_make_memory(struct puppet *puppet, size_t size, bool sealed);
 /* Waits to be asked, offers, and returns whether the server accepted. */
 bool puppet_offer(struct puppet *puppet, uint32_t window, int memory_fd);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include "rstream/base/anchor.h"
@@ -23,6 +24,12 @@ static inline void wire_name(struct message *message, int anchor)
 	message->local_port = tuple.local_port;
 	message->peer_port = tuple.peer_port;
 	message->inode = anchor_inode(anchor);
+}
+
+/* Puts a socket into a set of proofs. */
+static inline bool wire_show(int set, int socket, uint64_t token)
+{
+	return !epoll_ctl(set, EPOLL_CTL_ADD, socket, &(struct epoll_event){ .data.u64 = token });
 }
 
 /* Sends a descriptor with it, unless that is negative. */

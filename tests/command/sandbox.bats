@@ -55,11 +55,27 @@ server_says() {
 	PEER_ADDRESS=::ffff:127.0.0.1 is_accelerated "${PRIVATE[@]}"
 }
 
-@test "with private users, a process of another user than the socket's is not believed" {
+@test "with private users, a process that holds the socket is believed whatever its user" {
 	as_user 61001
 	run_peer server '' "${CONFINE[@]}" netlink "${PRIVATE[@]}"
-	run_peer client 'os.setuid(61002); chatter(sock)' env
+	run_peer client 'os.setuid(61002); heat(sock); hold()' env
+	wait_until grep -q holding client.log
+}
+
+@test "a peer that shows no socket is not believed" {
+	serve
+	start client env LD_PRELOAD= "${CLIENT[@]}" "
+import socket, struct, threading, time
+def knock():
+    ends = [(bytes(10) + bytes([255, 255, 127, 0, 0, 1]), port) for _, port in (sock.getsockname(), sock.getpeername())]
+    seek = struct.pack('<BBHIQQ16s16sQHH88xI', 2, 10, 0, 0, 0, 1, ends[0][0], ends[1][0],
+                       os.fstat(sock.fileno()).st_ino, ends[0][1], ends[1][1], 8)
+    while True:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
+            if not door.connect_ex('\0fabsock/' + ''.join(f'{host.hex()}{port:04x}' for host, port in ends)):
+                door.send(seek)
+            time.sleep(0.1)
+threading.Thread(target=knock, daemon=True).start()
+chatter(sock)"
 	wait_until server_says unproven
-	sleep 1
-	server_says unproven
 }

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "rstream/base/anchor.h"
@@ -14,6 +15,7 @@
 #include "rstream/base/shared.h"
 #include "rstream/link/shm/shm.h"
 #include "rstream/link/transport.h"
+#include "rstream/peer/fdinfo.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/peer.h"
 #include "rstream/stream/enrolment.h"
@@ -95,10 +97,21 @@ static void set_up_once(void)
 	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
 
 	fuzz_check(!bind(listener, (struct sockaddr *)&loopback, sizeof loopback) && !listen(listener, 1));
-	fuzz_check(!loop_open() && !local_open());
+	fuzz_check(!loop_open() && !local_open() && !fdinfo_open());
 }
 
-static void begin(bool connector, bool knocked)
+/* As if the channel had begun with a knock. */
+static void give_proof(struct peer *peer)
+{
+	struct stat socket;
+
+	fuzz_check(!fstat(peer_anchor, &socket));
+	peer->proof.set = HIDDEN(epoll_create1(0));
+	peer->proof.socket_device = minor(socket.st_dev);
+	fuzz_check(wire_show(peer->proof.set, peer_anchor, (uint64_t)!peer->side << 63));
+}
+
+static void begin(bool connector, bool knocked, bool unproven)
 {
 	struct sockaddr address;
 	int client = socket(AF_INET, SOCK_STREAM, 0), pair[2];
@@ -120,7 +133,13 @@ static void begin(bool connector, bool knocked)
 
 	fuzz_check(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, pair));
 	peer_channel = pair[1];
-	fuzz_check(peer_open_local(HIDDEN(pair[0]), &(struct ucred){ getpid(), geteuid(), getegid() }, !knocked));
+
+	struct peer *peer =
+		peer_open_local(HIDDEN(pair[0]), &(struct ucred){ getpid(), geteuid(), getegid() }, !knocked);
+
+	fuzz_check(peer && (unproven || peer_admit(peer)));
+	if (!unproven)
+		give_proof(peer);
 	run_loop();
 }
 
@@ -146,6 +165,7 @@ static void send_message(struct fuzz_input *input)
 	if (how & TRUE_NAME) {
 		wire_name(&message, peer_anchor);
 		message.transport = transport_code(&settings.transports[0]);
+		message.flags |= SEEK_SHOWS | SEEK_BELIEVES;
 	}
 	if (how & TRUE_HANDLE)
 		message.to = stream.attachment.handle;
@@ -261,7 +281,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 	int descriptors = count_hidden();
 
-	begin(role & 1, !(role & 2));
+	begin(role & 1, !(role & 2), role == UINT8_MAX);
 	for (int i = 0; i < MOST_STEPS && input.size; i++)
 		take_step(&input);
 	end();

@@ -6,6 +6,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/space.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/meet/visit.h"
 #include "rstream/peer/remote/handshake.h"
@@ -41,7 +42,7 @@ static void close_listener(void)
 	if (hall.listener.fd < 0)
 		return;
 	folder_unlink(hall.folder, &hall.listener.name, &hall.listener);
-	loop_drop(&hall.listener.fd, &knocks);
+	local_drop_listener(&hall.listener.fd, &knocks);
 	visits_end(NULL);
 }
 
@@ -194,8 +195,10 @@ static enum reason attend(struct meeting *meeting, uint64_t now)
 {
 	static const struct visit_host host = { find_waiting, on_proven };
 
-	if (meeting->guesses >= MEETING_GUESSES && !visits_include(meeting))
+	if (!visits_allow_guess(meeting) && !visits_include(meeting))
 		return REASON_WRONG_PROOF;
+	if (!space_allow(SPACE_HEAP))
+		return REASON_MEMORY;
 	if (!has_sodium(now) || !visits_prepare(&host))
 		return REASON_NO_SODIUM;
 

@@ -5,13 +5,17 @@
 #include <sys/epoll.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/foreign.h"
 
 /* Each holds a descriptor. Visitors cannot take the room of our own calls. */
 enum { MOST_CALLS = 8, MOST_VISITORS = 24 };
 
 static const uint64_t VISIT_TIMEOUT = 3 * SECOND, SHORTEST_STAY = 50 * MILLISECOND, FIRST_SHUN = 20 * MILLISECOND;
+
+/* For all connections together, or each new one would give its guesses anew. */
+enum { GUESSES_AT_ONCE = 256 };
+static const uint64_t GUESS_EVERY = 10 * SECOND;
 
 struct visit {
 	enum exchange_kind awaited; /* 0 when it is free */
@@ -19,6 +23,7 @@ struct visit {
 	struct source source;
 	struct timer timeout;
 	uint64_t began;
+	bool is_guess; /* it has had our answer, and has not confirmed */
 	struct meeting *meeting;
 	struct meeting_place place;
 	struct exchange exchange;
@@ -27,6 +32,17 @@ struct visit {
 static struct visit visits[MOST_CALLS + MOST_VISITORS];
 static struct meeting_identity identity;
 static const struct visit_host *host; /* set once there is an identity */
+static uint64_t forgiven_at; /* when the wrong proofs so far no longer count */
+
+static void count_wrong_proof(void)
+{
+	forgiven_at = most(forgiven_at, clock_now()) + GUESS_EVERY;
+}
+
+bool visits_allow_guess(const struct meeting *meeting)
+{
+	return meeting->guesses < MEETING_GUESSES && forgiven_at < clock_now() + GUESSES_AT_ONCE * GUESS_EVERY;
+}
 
 bool visits_prepare(const struct visit_host *wanted)
 {
@@ -40,7 +56,12 @@ static void end(struct visit *visit)
 	if (!visit->awaited)
 		return;
 	loop_schedule(&visit->timeout, NEVER);
-	loop_drop(&visit->fd, &visit->source);
+	if (visit->fd >= 0)
+		loop_unwatch(visit->fd);
+	loop_silence(&visit->source);
+	foreign_hang_up(&visit->fd);
+	if (visit->is_guess)
+		count_wrong_proof();
 	explicit_bzero(visit, sizeof *visit);
 }
 
@@ -108,9 +129,15 @@ static void become_channel(struct visit *visit)
 	struct peer *peer = peer_open_local(visit->fd, &who, !visit->meeting->connector);
 
 	visit->fd = -1;
-	if (peer) {
+	if (!peer)
+		return;
+	if (peer_admit(peer)) {
 		peer->met = true;
 		peer->name = visit->exchange.peer_name;
+	} else {
+		lock(&peer->lock);
+		peer_break(peer);
+		unlock(&peer->lock);
 	}
 }
 
@@ -139,12 +166,13 @@ static void hear_hello(struct visit *visit, const struct exchange_message *hello
 	struct exchange_message answer;
 
 	visit->meeting = meeting;
-	if (meeting && meeting->guesses < MEETING_GUESSES && make_setting(visit, &setting) &&
+	if (meeting && visits_allow_guess(meeting) && make_setting(visit, &setting) &&
 	    exchange_answer(&visit->exchange, &setting, hello, &answer) && say(visit, &answer)) {
 		/* A visitor that guessed wrong need not say so, so it counts until it has confirmed. */
 		meeting->guesses++;
 		meeting->blame = REASON_WRONG_PROOF;
 		visit->awaited = EXCHANGE_CONFIRMATION;
+		visit->is_guess = true;
 	} else {
 		end(visit);
 	}
@@ -156,6 +184,7 @@ static void hear_answer(struct visit *visit, const struct exchange_message *answ
 	struct meeting *meeting = visit->meeting;
 
 	if (!exchange_take_answer(&visit->exchange, &identity, answer)) {
+		count_wrong_proof();
 		meeting->guesses++;
 		meeting->blame = REASON_WRONG_PROOF;
 		meeting->shunned_until[visit->exchange.hello.head.slot] =
@@ -181,6 +210,7 @@ static void hear_confirmation(struct visit *visit, const struct exchange_message
 		return;
 	}
 	visit->meeting->guesses--;
+	visit->is_guess = false;
 	note_proof(visit);
 	finish(visit, confirmation->head.keep);
 }
@@ -199,23 +229,28 @@ static void turn_away(struct visit *visit, enum reason why)
 static void on_ready(struct source *source, uint32_t events)
 {
 	struct visit *visit = container_of(source, struct visit, source);
-	struct exchange_message message;
-	long length = sys(recvfrom, visit->fd, &message, sizeof message, MSG_TRUNC);
+	struct {
+		struct exchange_message message;
+		char excess;
+	} inbox;
+	int fd;
+	long length = foreign_receive(visit->fd, &inbox, sizeof inbox, &fd);
 
 	(void)events;
+	foreign_close(&fd);
 	if (length == -EAGAIN)
 		return;
 
-	enum reason fault = exchange_check(&message, length > 0 ? length : 0, visit->awaited);
+	enum reason fault = exchange_check(&inbox.message, length > 0 ? length : 0, visit->awaited);
 
 	if (fault)
 		turn_away(visit, fault);
 	else if (visit->awaited == EXCHANGE_HELLO)
-		hear_hello(visit, &message);
+		hear_hello(visit, &inbox.message);
 	else if (visit->awaited == EXCHANGE_ANSWER)
-		hear_answer(visit, &message);
+		hear_answer(visit, &inbox.message);
 	else
-		hear_confirmation(visit, &message);
+		hear_confirmation(visit, &inbox.message);
 }
 
 static void on_timeout(struct timer *timer)
@@ -228,7 +263,7 @@ static bool start(struct visit *visit, int fd, struct meeting_place place, enum 
 	if (visit)
 		end(visit);
 	if (!visit || loop_watch(fd, EPOLLIN, &visit->source)) {
-		hidden_close(&fd);
+		foreign_hang_up(&fd);
 		return false;
 	}
 	*visit = (struct visit){ awaited, fd, { on_ready }, { .fire = on_timeout }, clock_now(), .place = place };

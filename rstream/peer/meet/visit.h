@@ -15,6 +15,8 @@ struct visit_host {
 bool visits_prepare(const struct visit_host *host);
 /* Whether another call would be one too many for now. */
 bool visits_are_crowded(void);
+/* Whether this connection, and the process, can afford another wrong proof. */
+bool visits_allow_guess(const struct meeting *meeting);
 bool visits_include(const struct meeting *meeting);
 /* Ends those of a meeting; with NULL, those that have yet to say which they are for. */
 void visits_end(const struct meeting *meeting);
