@@ -10,6 +10,7 @@
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
+#include "rstream/peer/fdinfo.h"
 #include "rstream/peer/peer.h"
 #include "rstream/peer/remote/keyring.h"
 #include "rstream/socket/engine.h"
@@ -62,8 +63,10 @@ static void suspend(enum reason reason, bool vacate)
 {
 	service_suspend(reason, clock_now() + (vacate ? SHARED_EXIT_PATIENCE : OVERDUE_AFTER),
 			vacate ? STOP_OR_ABANDON : STOP_OR_PARK);
-	if (vacate)
+	if (vacate) {
 		status_table_hide();
+		fdinfo_give_up();
+	}
 }
 
 void process_suspend(enum reason reason, bool vacate)
@@ -183,6 +186,7 @@ static void fall_silent(enum reason reason)
 	if (!service_is_running() && !guard_in_handler())
 		fabric_unload();
 	keyring_wipe();
+	fdinfo_give_up();
 	log_trace(NULL, "every stream stays on the kernel: %s", reason_words(reason));
 	fault_stop();
 	table_open = false;

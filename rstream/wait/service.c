@@ -12,6 +12,7 @@
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/discovery.h"
+#include "rstream/peer/fdinfo.h"
 #include "rstream/peer/local.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/waiter.h"
@@ -383,6 +384,7 @@ void service_forget(void)
 	service = (typeof(service)){ .lock = LOCK_OF(RANK_SERVICE), .ban = service.ban };
 	lock_forget_bias();
 	waiters_forget();
+	fdinfo_forget();
 	if (!ran)
 		return;
 	nudge.posted = false;
