@@ -4,17 +4,13 @@
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 
-#include "rstream/base/sys.h"
 #include "tests/legacy/samples.h"
 
 enum { SIZE = 64, ROUNDS = 3000 };
 
-/* As from code that is made at run time: the call's number cannot be read off the program. */
-static __attribute__((noinline)) long unseen(long number, long a, const void *b, long c)
+static long unseen(long number, long a, const void *b, long c)
 {
-	volatile long hidden = number;
-
-	return sys_call(hidden, a, (long)b, c, 0, 0, 0);
+	return unseen_call(a, (long)b, c, 0, 0, 0, number);
 }
 
 static void read_unseen(int fd, uint64_t from, size_t length)

@@ -3,7 +3,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-#include "rstream/base/sys.h"
 #include "tests/legacy/samples.h"
 
 enum { TASTE = 1000, MANY = 12 };
