@@ -7,6 +7,7 @@
 #include "rstream/base/off_switch.h"
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/foreign.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/dispatch.h"
@@ -391,6 +392,7 @@ static bool listen_to_relatives(void)
 
 	on_until = 0;
 	relatives_fd = share_listen();
+	foreign_refuse_descriptors(relatives_fd);
 	return !loop_watch(relatives_fd, EPOLLIN, &source);
 }
 
