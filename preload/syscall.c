@@ -78,6 +78,10 @@ static long descriptor(long number, const long a[6])
 		return engine_fcntl(a[0], a[1], a[2]);
 	case SYS_ioctl:
 		return engine_ioctl(a[0], a[1], P(a[2]));
+	case SYS_getsockname:
+		return engine_getsockname(a[0], P(a[1]), P(a[2]));
+	case SYS_getpeername:
+		return engine_getpeername(a[0], P(a[1]), P(a[2]));
 	case SYS_getsockopt:
 		return engine_getsockopt(a[0], a[1], a[2], P(a[3]), P(a[4]));
 	case SYS_setsockopt:
