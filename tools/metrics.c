@@ -73,6 +73,12 @@ static void print_handbacks(const struct series *series)
 			print_sample(series, counts[reason], LABELS("reason", reason_name(reason)));
 }
 
+static void print_wrong_proofs(const struct series *series)
+{
+	if (series->process->has_facts)
+		print_sample(series, series->process->facts.totals.wrong_proofs, LABELS(NULL));
+}
+
 static void print_streams(const struct series *series)
 {
 	uint64_t counts[PATH_COUNT + 1][REASON_COUNT + 1] = { 0 };
@@ -105,6 +111,7 @@ static const struct {
 	{ "fabsock_bytes_total", "counter", "Bytes that the program has sent and received on each path.", print_bytes },
 	{ "fabsock_upgrades_total", "counter", "Times that a stream has moved to a link.", print_upgrades },
 	{ "fabsock_handbacks_total", "counter", "Times that a stream has left its link, and why.", print_handbacks },
+	{ "fabsock_wrong_proofs_total", "counter", "Wrong or unfinished proofs at a meeting.", print_wrong_proofs },
 	{ "fabsock_streams", "gauge", "Open streams, and why they are not on a faster path.", print_streams },
 	{ "fabsock_switched_off", "gauge", "1 while the process is switched off.", print_switch },
 	{ "fabsock_process_info", "gauge", "1 for each process that runs under fabsock.", print_info },

@@ -24,7 +24,8 @@ enum { STATUS_PATHS = 6, STATUS_REASONS = 96, STATUS_OBJECT_SIZE = 96 };
 struct status_totals {
 	uint64_t bytes[STATUS_PATHS]; /* of the stays on a link that have ended */
 	uint64_t upgrades[STATUS_PATHS];
-	uint64_t handbacks[STATUS_REASONS];
+	uint64_t handbacks[STATUS_REASONS - 1];
+	uint64_t wrong_proofs; /* in the folder of FABSOCK_MEET */
 };
 
 struct status_facts {
@@ -67,5 +68,5 @@ struct status_row {
 	uint64_t carried[STATUS_PATHS - 1]; /* by each path after the kernel, for all streams that have had this row */
 };
 
-_Static_assert((int)PATH_COUNT <= STATUS_PATHS && (int)REASON_COUNT <= STATUS_REASONS, "the totals are too small");
+_Static_assert((int)PATH_COUNT <= STATUS_PATHS && (int)REASON_COUNT < STATUS_REASONS, "the totals are too small");
 _Static_assert(sizeof(struct status_header) <= STATUS_HEADER_ROWS * sizeof(struct status_row), "the header is too big");

@@ -164,6 +164,15 @@ void status_table_enter(struct status_row *row, const struct transport *transpor
 	unlock(&table.lock);
 }
 
+void status_table_count_wrong_proof(void)
+{
+	lock(&table.lock);
+	status_record.facts.totals.wrong_proofs++;
+	if (table.mapped)
+		header()->facts.totals.wrong_proofs = status_record.facts.totals.wrong_proofs;
+	unlock(&table.lock);
+}
+
 void status_table_leave(struct status_row *row, enum path path, enum reason reason)
 {
 	struct status_totals *totals = &status_record.facts.totals;

@@ -15,6 +15,7 @@ struct status_row *status_table_get(uint64_t inode);
 void status_table_put(struct status_row **row);
 /* The row's stream has begun a stay on a link, unless it had already. */
 void status_table_enter(struct status_row *row, const struct transport *transport);
+void status_table_count_wrong_proof(void);
 /* It has let go of a link of this path, whether or not the stay began. */
 void status_table_leave(struct status_row *row, enum path path, enum reason reason);
 
