@@ -158,29 +158,47 @@ enum share_claim share_claim_until(struct fork_share *share, uint64_t deadline)
 	return SHARE_CLAIMED;
 }
 
-/* One wait tells of all the owner's sockets, or a poll over thousands of them would wait for each. */
-enum share_claim share_claim_briefly(struct fork_share *share)
+/* One wait tells of all the owner's sockets, or a call that concerns thousands of them would wait for each. */
+struct silent_owner {
+	_Atomic uint64_t name, until;
+};
+
+/* It counts its sleeps, so that time in which this process was stopped as well is not held against the owner. */
+static enum share_claim claim_within(struct fork_share *share, uint64_t patience, struct silent_owner *silent)
 {
-	static _Atomic uint64_t silent_owner, silent_until;
 	const struct share_cell *cell = share->cell;
+	enum share_claim claim = share_claim_until(share, 0);
 
-	if (!cell)
-		return share_claim_until(share, 0);
-
-	uint64_t now = clock_now();
-	bool silent = cell->owner_name == silent_owner && now < silent_until;
-	enum share_claim claim = share_claim_until(share, silent ? 0 : now + SHARE_PATIENCE);
-
+	if (claim != SHARE_STILL_OWNED)
+		return claim;
+	if (cell->owner_name == silent->name && clock_left(silent->until))
+		patience = 0;
+	for (uint64_t waited = 0; claim == SHARE_STILL_OWNED && waited < patience; waited += SHARE_RETRY)
+		claim = share_claim_until(share, clock_now() + SHARE_RETRY);
 	if (claim == SHARE_STILL_OWNED) {
-		silent_owner = cell->owner_name;
-		silent_until = clock_now() + SECOND;
+		silent->name = cell->owner_name;
+		silent->until = clock_now() + SECOND;
 	}
 	return claim;
 }
 
+enum share_claim share_claim_briefly(struct fork_share *share)
+{
+	static struct silent_owner silent;
+
+	return claim_within(share, SHARE_PATIENCE, &silent);
+}
+
 bool share_claim(struct fork_share *share)
 {
-	return share_claim_until(share, NEVER) == SHARE_CLAIMED;
+	static struct silent_owner silent;
+	enum share_claim claim = claim_within(share, SHARE_LONGEST_WAIT, &silent);
+
+	if (claim != SHARE_STILL_OWNED)
+		return claim == SHARE_CLAIMED;
+	/* The anchor repeats nothing to its reader then, and the owner's audit finds a write that came too early. */
+	share->cell->pin = REASON_SHARED;
+	return share->cell->ownership != OWNERSHIP_HAZARD;
 }
 
 void share_set_overdue(struct fork_share *share, enum direction direction, bool overdue)

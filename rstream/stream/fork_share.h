@@ -51,8 +51,9 @@ extern struct lock share_lock;
 bool share_reserve(size_t cells);
 void share_share(struct fork_share *share, bool used);
 
-/* How long an owner is awaited by a call that would not wait on TCP, and how often a longer wait looks again. */
-#define SHARE_PATIENCE (250 * MILLISECOND)
+/* How long an owner is awaited by a call that can do without it, and by one that cannot; and how often they look. */
+#define SHARE_PATIENCE (240 * MILLISECOND)
+#define SHARE_LONGEST_WAIT (5 * SECOND)
 #define SHARE_RETRY (20 * MILLISECOND)
 
 enum share_claim { SHARE_CLAIMED, SHARE_BYTES_LOST /* by the owner's death */, SHARE_STILL_OWNED };
@@ -61,7 +62,7 @@ enum share_claim { SHARE_CLAIMED, SHARE_BYTES_LOST /* by the owner's death */, S
 enum share_claim share_claim_until(struct fork_share *share, uint64_t deadline);
 /* The same for SHARE_PATIENCE, or not at all while the owner is known to be silent. */
 enum share_claim share_claim_briefly(struct fork_share *share);
-/* Without a limit. False when the owner's death lost bytes. */
+/* For a use out of our sight: ends after SHARE_LONGEST_WAIT. False when bytes are lost, or might come twice. */
 bool share_claim(struct fork_share *share);
 void share_leave(struct fork_share *share);
 void share_drop(struct fork_share *share);
