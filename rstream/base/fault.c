@@ -75,7 +75,7 @@ static int install(int number, struct sigaction action, sigaction_function *real
 	return real(number, &action, NULL);
 }
 
-static void install_both(sigaction_function *real)
+void fault_install(sigaction_function *real)
 {
 	uint64_t mask = begin_change();
 	struct sigaction action;
@@ -100,7 +100,7 @@ void fault_catch(sigaction_function *real)
 	uint64_t both = both_signals(), before = 0;
 
 	if (!real_sigaction)
-		install_both(real);
+		fault_install(real);
 	if (guard_sees_handlers)
 		sys(rt_sigprocmask, SIG_BLOCK, NULL, &before, sizeof before);
 	guard.faults = (struct fault_mask){ .caught = true,
@@ -194,7 +194,7 @@ void fault_before_exec(void)
 void fault_after_exec(void)
 {
 	if (is_ignored(&actions[0]) || is_ignored(&actions[1]))
-		install_both(real_sigaction);
+		fault_install(real_sigaction);
 }
 
 /* Whether the interrupted instruction caused it, and so will again. */

@@ -9,6 +9,8 @@
 
 #include "rstream/base/guard.h"
 
+/* The preload does this as it starts, so that an upgrade changes no disposition. */
+void fault_install(sigaction_function *real);
 /* Sets guard.faults.caught, with the handler installed and this thread's mask open to it. Not in a vfork child. */
 void fault_catch(sigaction_function *real);
 

@@ -10,6 +10,7 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/passing.h"
 #include "rstream/socket/process.h"
+#include "rstream/stream/claim.h"
 #include "rstream/wait/service.h"
 
 enum { LONGEST_TRANSFER = 0x7ffff000, PIECEWISE_FROM = 1 << 20 };
@@ -45,7 +46,12 @@ static bool wants_probe(const struct stream *stream, const struct transfer *tran
 
 static long serve_locked(struct stream *stream, struct transfer *transfer)
 {
-	stream_claim(stream);
+	bool empty_write = transfer->direction == TX && !transfer->total && !is_rare(transfer);
+	int error = empty_write ? 0 : claim_for_transfer(stream, transfer);
+
+	if (error)
+		return error;
+	transfer->watched = sock_of(stream)->watches;
 	if (is_rare(transfer))
 		stream_pin(stream, REASON_FEATURE);
 	else if (transfer->unchecked)
@@ -65,6 +71,7 @@ static long serve_slowly(int fd, struct transfer *transfer, struct passage *pass
 	long result = TRANSFER_BY_KERNEL;
 	int saved = errno;
 
+	io_catch_faults();
 	guard_enter();
 	struct sock *sock = table_lock_sock(fd);
 
@@ -153,7 +160,7 @@ static ALWAYS_INLINE size_t try_quickly(int fd, enum direction direction, void *
 	size_t moved = 0;
 
 	if (!sock || load_relaxed(&sock->stream.route[direction]) != ROUTE_LINK || !buffer ||
-	    unlikely(guard.depth | guard.vforked | load_relaxed(&guard_cancellation_used)))
+	    unlikely(guard.depth | guard.vforked | !guard.faults.caught | load_relaxed(&guard_cancellation_used)))
 		return 0;
 	guard_enter();
 	if (lock_enter_biased(&sock->stream.lock)) {
@@ -169,7 +176,7 @@ static ALWAYS_INLINE size_t try_quickly(int fd, enum direction direction, void *
 
 static ALWAYS_INLINE bool send_quickly(int fd, const void *buffer, size_t size, int flags)
 {
-	return size - 1 < TRANSFER_QUICK_LIMIT && !(flags & ~SEND_FLAGS) &&
+	return size - 1 < TRANSFER_QUICK_LIMIT && !(flags & (~SEND_FLAGS | MSG_MORE)) &&
 	       try_quickly(fd, TX, (void *)buffer, size, flags);
 }
 
@@ -183,17 +190,21 @@ static struct transfer describe(enum direction direction, const struct iovec *pa
 {
 	struct transfer transfer = { .direction = direction, .flags = flags, .parts = parts, .count = count };
 
-	for (size_t i = 0; parts && count <= IOV_MAX && i < count; i++) {
-		if (parts[i].iov_len > SSIZE_MAX || (parts[i].iov_len && !parts[i].iov_base && !(flags & MSG_TRUNC))) {
+	for (size_t i = 0; parts && i < count; i++) {
+		if (parts[i].iov_len > SSIZE_MAX) {
 			transfer.total = 0;
 			transfer.parts = NULL;
 			break;
 		}
 		transfer.total += least(parts[i].iov_len, LONGEST_TRANSFER);
 	}
-	if (count > IOV_MAX)
-		transfer.parts = NULL;
 	return transfer;
+}
+
+/* NULL for an array of the program's that the kernel will refuse. */
+static const struct iovec *checked(const struct iovec *parts, size_t count)
+{
+	return count <= IOV_MAX && io_can_read(parts, count * sizeof *parts) ? parts : NULL;
 }
 
 static bool is_foreign(int fd)
@@ -225,14 +236,14 @@ ssize_t engine_read(int fd, void *buffer, size_t size)
 /* Unlike recv, a read of nothing returns at once. */
 static bool is_empty(int fd, const struct iovec *parts, int count)
 {
-	return !is_foreign(fd) && !describe(RX, parts, count, 0).total;
+	return !is_foreign(fd) && !describe(RX, checked(parts, count), count, 0).total;
 }
 
 ssize_t engine_readv(int fd, const struct iovec *parts, int count)
 {
 	if (is_empty(fd, parts, count))
 		return REAL(readv)(fd, parts, count);
-	return IO_VECTOR(fd, RX, parts, count, 0, REAL(readv)(fd, parts, count));
+	return IO_VECTOR(fd, RX, checked(parts, count), count, 0, REAL(readv)(fd, parts, count));
 }
 
 static int flags_of_vector_call(int flags)
@@ -244,7 +255,7 @@ ssize_t engine_preadv2(int fd, const struct iovec *parts, int count, off_t offse
 {
 	if (offset != -1 || is_empty(fd, parts, count))
 		return REAL(preadv2)(fd, parts, count, offset, flags);
-	return IO_VECTOR(fd, RX, parts, count, flags_of_vector_call(flags),
+	return IO_VECTOR(fd, RX, checked(parts, count), count, flags_of_vector_call(flags),
 			 REAL(preadv2)(fd, parts, count, offset, flags));
 }
 
@@ -265,9 +276,14 @@ ssize_t engine_recvfrom(int fd, void *buffer, size_t size, int flags, struct soc
 			?: IO_VECTOR(fd, RX, &part, 1, flags,
 				     (by_kernel = true, REAL(recvfrom)(fd, buffer, size, flags, address, length)));
 
-	if (!by_kernel && result >= 0 && address && length)
-		*length = 0;
+	if (!by_kernel && result >= 0 && address && io_put(length, &(socklen_t){ 0 }, sizeof *length))
+		return libc_result(-EFAULT);
 	return result;
+}
+
+static const struct iovec *parts_of(const struct msghdr *message)
+{
+	return checked(message->msg_iov, message->msg_iovlen);
 }
 
 /* Of the options that ask for one, a link honours TCP_INQ alone. An end of stream counts as a byte there. */
@@ -288,29 +304,31 @@ static void add_control_messages(int fd, struct msghdr *message)
 	engine_ioctl(fd, FIONREAD, &unread);
 	if (!unread && !stream_is_steady(&sock->stream, RX) && engine_poll(&entry, 1, 0) > 0)
 		unread = 1;
-	memcpy(message->msg_control,
-	       &(struct cmsghdr){ .cmsg_len = CMSG_LEN(sizeof unread), .cmsg_level = SOL_TCP, .cmsg_type = TCP_CM_INQ },
-	       sizeof(struct cmsghdr));
-	memcpy(CMSG_DATA((struct cmsghdr *)message->msg_control), &unread, sizeof unread);
-	message->msg_controllen = least(room, CMSG_SPACE(sizeof unread));
+
+	struct cmsghdr header = { .cmsg_len = CMSG_LEN(sizeof unread), .cmsg_level = SOL_TCP, .cmsg_type = TCP_CM_INQ };
+
+	if (!io_put(message->msg_control, &header, sizeof header) &&
+	    !io_put((char *)message->msg_control + CMSG_LEN(0), &unread, sizeof unread))
+		message->msg_controllen = least(room, CMSG_SPACE(sizeof unread));
 }
 
 ssize_t engine_recvmsg(int fd, struct msghdr *message, int flags)
 {
 	bool by_kernel = false;
 
-	if (!message)
+	if (as_sock(table_find(fd)) && !io_can_read(message, sizeof *message))
 		return REAL(recvmsg)(fd, message, flags);
 
-	ssize_t result = IO_VECTOR(fd, RX, message->msg_iov, message->msg_iovlen, flags,
+	ssize_t result = IO_VECTOR(fd, RX, parts_of(message), message->msg_iovlen, flags,
 				   (by_kernel = true, REAL(recvmsg)(fd, message, flags)));
 
 	if (by_kernel && result >= 0)
 		passing_note_receipt(fd, message, flags);
 	if (!by_kernel && result >= 0) {
+		if (io_put(&message->msg_flags, &(int){ flags & MSG_CMSG_CLOEXEC }, sizeof message->msg_flags))
+			return libc_result(-EFAULT);
 		if (message->msg_name)
 			message->msg_namelen = 0;
-		message->msg_flags = flags & MSG_CMSG_CLOEXEC;
 		add_control_messages(fd, message);
 	}
 	return result;
@@ -328,14 +346,14 @@ ssize_t engine_write(int fd, const void *buffer, size_t size)
 
 ssize_t engine_writev(int fd, const struct iovec *parts, int count)
 {
-	return IO_VECTOR(fd, TX, parts, count, 0, REAL(writev)(fd, parts, count));
+	return IO_VECTOR(fd, TX, checked(parts, count), count, 0, REAL(writev)(fd, parts, count));
 }
 
 ssize_t engine_pwritev2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
 {
 	if (offset != -1)
 		return REAL(pwritev2)(fd, parts, count, offset, flags);
-	return IO_VECTOR(fd, TX, parts, count, flags_of_vector_call(flags),
+	return IO_VECTOR(fd, TX, checked(parts, count), count, flags_of_vector_call(flags),
 			 REAL(pwritev2)(fd, parts, count, offset, flags));
 }
 
@@ -355,23 +373,36 @@ ssize_t engine_sendto(int fd, const void *buffer, size_t size, int flags, const 
 {
 	struct iovec part = { (void *)buffer, size };
 
-	if (address && length > sizeof(struct sockaddr_storage))
+	if (address && !is_foreign(fd) && (length > sizeof(struct sockaddr_storage) || !io_can_read(address, length)))
 		return REAL(sendto)(fd, buffer, size, flags, address, length);
 	if (send_quickly(fd, buffer, size, flags))
 		return size;
 	return IO_VECTOR(fd, TX, &part, 1, flags, REAL(sendto)(fd, buffer, size, flags, address, length));
 }
 
+/* A message on any socket may carry one of ours. That alone is not worth a handler of faults. */
+static bool can_read_message(int fd, const struct msghdr *message)
+{
+	return is_foreign(fd) ? user_is_readable(message, sizeof *message) : io_can_read(message, sizeof *message);
+}
+
 ssize_t engine_sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	if (!message)
+	if (!can_read_message(fd, message))
 		return REAL(sendmsg)(fd, message, flags);
 	passing_note_send(fd, message);
 
 	int rare = message->msg_controllen ? MSG_OOB : 0;
 
-	return IO_VECTOR(fd, TX, message->msg_iov, message->msg_iovlen, flags | rare,
+	return IO_VECTOR(fd, TX, parts_of(message), message->msg_iovlen, flags | rare,
 			 REAL(sendmsg)(fd, message, flags));
+}
+
+static ssize_t put_length(struct mmsghdr *message, ssize_t result)
+{
+	if (result < 0)
+		return result;
+	return libc_result(io_put(&message->msg_len, &(unsigned){ result }, sizeof message->msg_len) ?: result);
 }
 
 int engine_sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
@@ -380,18 +411,17 @@ int engine_sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
 
 	count = least(count, IOV_MAX);
 	if (is_foreign(fd) || !messages || !count) {
-		for (unsigned i = 0; messages && i < count; i++)
+		for (unsigned i = 0; messages && i < count && can_read_message(fd, &messages[i].msg_hdr); i++)
 			passing_note_send(fd, &messages[i].msg_hdr);
 		return REAL(sendmmsg)(fd, messages, count, flags);
 	}
 	for (int saved = errno; sent < count; errno = saved) {
 		const struct msghdr *message = &messages[sent].msg_hdr;
-		ssize_t result = engine_sendmsg(fd, message, flags);
+		ssize_t result = put_length(&messages[sent], engine_sendmsg(fd, message, flags));
 
 		if (result < 0 && !sent)
 			return -1;
-		if (result >= 0)
-			messages[sent++].msg_len = result;
+		sent += result >= 0;
 		if (result < 0 || (size_t)result < describe(TX, message->msg_iov, message->msg_iovlen, 0).total)
 			count = sent;
 	}
@@ -421,7 +451,8 @@ int engine_recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
 {
 	unsigned received = 0;
 
-	if (is_foreign(fd) || !messages || !count || !clock_is_valid(timeout))
+	if (is_foreign(fd) || !messages || !count || (timeout && !io_can_read(timeout, sizeof *timeout)) ||
+	    !clock_is_valid(timeout))
 		return receive_many_by_kernel(fd, messages, count, flags, timeout);
 
 	uint64_t deadline = clock_deadline(timeout);
@@ -434,12 +465,12 @@ int engine_recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
 		return libc_result(-error);
 	for (int saved = errno; received < count && !(received && has_error(fd)); errno = saved) {
 		int own_flags = (flags & ~MSG_WAITFORONE) | (received && flags & MSG_WAITFORONE ? MSG_DONTWAIT : 0);
-		ssize_t result = engine_recvmsg(fd, &messages[received].msg_hdr, own_flags);
+		ssize_t result =
+			put_length(&messages[received], engine_recvmsg(fd, &messages[received].msg_hdr, own_flags));
 
 		if (result < 0 && !received)
 			return -1;
-		if (result >= 0)
-			messages[received++].msg_len = result;
+		received += result >= 0;
 		if (timeout)
 			*timeout = clock_timespec(clock_left(deadline));
 		if (result < 0 || (timeout && !timeout->tv_sec && !timeout->tv_nsec))

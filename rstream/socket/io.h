@@ -1,6 +1,8 @@
 /* What the read and write family shares: each call is served by the stream, or made on the anchor and counted. */
 #pragma once
 
+#include "rstream/base/fault.h"
+#include "rstream/socket/libc.h"
 #include "rstream/socket/table.h"
 #include "rstream/stream/transfer.h"
 
@@ -15,6 +17,27 @@ struct passage {
 	size_t wanted;
 	bool peeking;
 };
+
+/* Outside the guard, before a user_copy for a call on one of our sockets. */
+static inline void io_catch_faults(void)
+{
+	if (unlikely(!guard.faults.caught) && !table_in_vfork_child())
+		fault_catch(REAL(sigaction));
+}
+
+/* The same, and then whether the kernel could read this argument. */
+static inline bool io_can_read(const void *argument, size_t size)
+{
+	io_catch_faults();
+	return user_is_readable(argument, size);
+}
+
+/* Stores a result where the program has asked for it. Returns 0 or -EFAULT. */
+static inline int io_put(void *to, const void *from, size_t size)
+{
+	io_catch_faults();
+	return to && user_copy(to, from, size) ? 0 : -EFAULT;
+}
 
 /* True, with *result and errno as libc would set them, when the stream has served the call. Else it has a passage. */
 bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_t *result);

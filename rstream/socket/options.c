@@ -9,10 +9,12 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
+#include "rstream/socket/io.h"
 #include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/borrowed.h"
+#include "rstream/stream/claim.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"
@@ -20,7 +22,8 @@
 
 enum { IOCTL_TYPE_SOCKET = 0x89 };
 
-/* Runs `act` on the socket's stream, claimed and locked. Returns its result, or `otherwise`. */
+/* Runs `act` on the socket's stream, locked, and claimed unless its owner is silent. Returns its result, or
+ * `otherwise`. */
 static long with_stream(int fd, long (*act)(struct stream *, long), long argument, long otherwise)
 {
 	if (!as_sock(table_find(fd)))
@@ -32,7 +35,7 @@ static long with_stream(int fd, long (*act)(struct stream *, long), long argumen
 	struct sock *sock = table_lock_sock(fd);
 
 	if (sock) {
-		stream_claim(&sock->stream);
+		claim_briefly(&sock->stream);
 		otherwise = act(&sock->stream, argument);
 		stream_unlock(&sock->stream);
 	}
@@ -64,6 +67,8 @@ static long shut_down(struct stream *stream, long how)
 {
 	if (stream_is_engaged(stream))
 		return stream_shutdown(stream, how);
+	if (!claim_for_shutdown(stream, how))
+		return 0;
 	/* The lock keeps an upgrade from beginning only until the anchor shows the shutdown. */
 	if (!stream->policy.pin && (stream->phase == PHASE_SEEKING || stream->heat))
 		stream->policy.pin = stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
@@ -98,6 +103,8 @@ static long count_unread(struct stream *stream, long otherwise)
 {
 	struct snapshot snapshot;
 
+	if (!claim_briefly(stream))
+		return 0;
 	if (!stream_is_engaged(stream))
 		return otherwise;
 	if (link_needs_progress(stream->link) && batch_before_empty_call()) {
@@ -130,10 +137,8 @@ int engine_ioctl(int fd, unsigned long request, void *argument)
 	if (known == FIONREAD && argument) {
 		int unread = with_stream(fd, count_unread, -1, -1);
 
-		if (unread >= 0) {
-			memcpy(argument, &unread, sizeof unread);
-			return 0;
-		}
+		if (unread >= 0)
+			return libc_result(io_put(argument, &unread, sizeof unread));
 	}
 
 	int result = REAL(ioctl)(fd, request, argument);
@@ -210,13 +215,14 @@ static bool is_harmless_option(int level, int name, const void *value, socklen_t
 {
 	int number = 0;
 
-	if (level == SOL_SOCKET && name == SO_RCVLOWAT && value && length >= sizeof number) {
+	if (level == SOL_SOCKET && name == SO_RCVLOWAT && length >= sizeof number &&
+	    io_can_read(value, sizeof number)) {
 		memcpy(&number, value, sizeof number);
 		return number == 0 || number == 1;
 	}
 	/* Packets with the highest hop limit would pass the peer's fence. */
 	if (((level == IPPROTO_IP && name == IP_TTL) || (level == IPPROTO_IPV6 && name == IPV6_UNICAST_HOPS)) &&
-	    value && length)
+	    length && io_can_read(value, 1))
 		return *(const uint8_t *)value != UINT8_MAX;
 	if (level == SOL_SOCKET)
 		return is_harmless_socket_option(name);
@@ -312,15 +318,8 @@ static bool has_value(int fd, int level, int name, const void *value, socklen_t 
 	socklen_t size = length;
 
 	return value && length >= sizeof(int) && length <= sizeof now &&
-	       !sys(getsockopt, fd, level, name, now, &size) && size == length && !memcmp(now, value, length);
-}
-
-static bool matters_to_link(int level, int name)
-{
-	if (level == IPPROTO_TCP)
-		return name == TCP_USER_TIMEOUT || name == TCP_INQ;
-	return level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVTIMEO_NEW ||
-				       name == SO_SNDTIMEO_NEW || name == SO_SNDBUF || name == SO_SNDBUFFORCE);
+	       !sys(getsockopt, fd, level, name, now, &size) && size == length && io_can_read(value, length) &&
+	       !memcmp(now, value, length);
 }
 
 /* A window is fixed for an epoch, so a smaller send buffer takes a new one. */
@@ -333,6 +332,66 @@ static long follow_option(struct stream *stream, long unused)
 	if (anchor_fitting_window(stream->anchor.fd) < stream->link->window)
 		stream_hand_back(stream, REASON_UPGRADING, URGENCY_GENTLE);
 	return unused;
+}
+
+static long follow_send_buffer(struct stream *stream, long unused)
+{
+	stream->overflow = (struct overflow){ .chosen = true };
+	return follow_option(stream, unused);
+}
+
+static void follow_timeout(struct stream *stream, enum direction direction, bool negative)
+{
+	bool changed = negative != (share_overdue(&stream->share) >> direction & 1);
+
+	if (changed)
+		share_set_overdue(&stream->share, direction, negative);
+	/* The connections in a listener's queue keep what they have, and accept could not tell them from later ones. */
+	if (changed && anchor_state(stream->anchor.fd) == TCP_LISTEN && anchor_poll(stream->anchor.fd) & POLLIN)
+		stream_pin(stream, REASON_FEATURE);
+	follow_option(stream, 0);
+}
+
+static long follow_receive_timeout(struct stream *stream, long negative)
+{
+	follow_timeout(stream, RX, negative);
+	return 0;
+}
+
+static long follow_send_timeout(struct stream *stream, long negative)
+{
+	follow_timeout(stream, TX, negative);
+	return 0;
+}
+
+static long follow_cork(struct stream *stream, long on)
+{
+	stream->cork.on = on;
+	if (!on)
+		cork_push(stream);
+	return 0;
+}
+
+/* The kernel has taken the value, so it can be read. A timeout begins with its seconds. */
+static void follow(int fd, int level, int name, const void *value)
+{
+	int64_t seconds;
+	int on;
+
+	if (level == IPPROTO_TCP && name == TCP_CORK) {
+		memcpy(&on, value, sizeof on);
+		with_stream(fd, follow_cork, on, 0);
+	} else if (level == IPPROTO_TCP && (name == TCP_USER_TIMEOUT || name == TCP_INQ)) {
+		with_stream(fd, follow_option, 0, 0);
+	} else if (level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE)) {
+		with_stream(fd, follow_send_buffer, 0, 0);
+	} else if (level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_RCVTIMEO_NEW)) {
+		memcpy(&seconds, value, sizeof seconds);
+		with_stream(fd, follow_receive_timeout, seconds < 0, 0);
+	} else if (level == SOL_SOCKET && (name == SO_SNDTIMEO || name == SO_SNDTIMEO_NEW)) {
+		memcpy(&seconds, value, sizeof seconds);
+		with_stream(fd, follow_send_timeout, seconds < 0, 0);
+	}
 }
 
 struct option_call {
@@ -353,6 +412,9 @@ static long call_unborrowed(struct stream *stream, long pointer)
 		call->result = borrowed_get(stream, call->fd, call->level, call->name, call->value, call->length);
 	if (!call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_INFO)
 		counters_add_link(stream, call->value, *call->length);
+	if (call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_NODELAY &&
+	    memcmp(call->value, &(int){ 0 }, sizeof(int)) != 0)
+		cork_push(stream);
 	return true;
 }
 
@@ -377,8 +439,8 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 			     ? libc_result(call.result)
 			     : REAL(setsockopt)(fd, level, name, value, length);
 
-	if (result == 0 && matters_to_link(level, name))
-		with_stream(fd, follow_option, 0, 0);
+	if (result == 0)
+		follow(fd, level, name, value);
 	return result;
 }
 
@@ -414,15 +476,14 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 		if (with_stream(fd, call_unborrowed, (long)&call, 0))
 			return libc_result(call.result);
 	}
-	if (sock && value && length && *length >= sizeof own) {
-		if (level == SOL_FABSOCK)
-			own = with_stream(fd, get_own, name, -1);
-		else if (level == SOL_SOCKET && name == SO_ERROR && sock->stream.kernel_calls & CALLS_SLOW)
-			own = with_stream(fd, take_error, -1, -1);
-	}
+
+	bool error_is_ours = sock && level == SOL_SOCKET && name == SO_ERROR && sock->stream.kernel_calls & CALLS_SLOW;
+
+	if (sock && (error_is_ours || level == SOL_FABSOCK) && io_can_read(length, sizeof *length) &&
+	    *length >= sizeof own)
+		own = error_is_ours ? with_stream(fd, take_error, -1, -1) : with_stream(fd, get_own, name, -1);
 	if (own < 0)
 		return REAL(getsockopt)(fd, level, name, value, length);
-	memcpy(value, &own, sizeof own);
-	*length = sizeof own;
-	return 0;
+	return libc_result(io_put(value, &own, sizeof own)
+				   ?: io_put(length, &(socklen_t){ sizeof own }, sizeof *length));
 }

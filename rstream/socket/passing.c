@@ -73,7 +73,7 @@ static uint32_t far_end(int channel)
 static bool is_only_holder(struct stream *stream)
 {
 	return !stream->policy.pin && !service_ban() && !guard.vforked && !stream->share.cell &&
-	       !share_obstacle(&stream->share, stream->anchor.fd);
+	       !share_overdue(&stream->share) && !share_obstacle(&stream->share, stream->anchor.fd);
 }
 
 static void note_sent(int fd, const struct parcel *parcel)

@@ -128,6 +128,9 @@ ssize_t engine_sendfile(int fd, int source, off_t *offset, size_t count)
 	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &passing };
 
 	process_escape(source, REASON_FEATURE);
+	if (offset && may_be_on_link(fd) &&
+	    (!io_can_read(offset, sizeof *offset) || io_put(offset, offset, sizeof *offset)))
+		return libc_result(-EFAULT);
 	if (may_be_on_link(fd))
 		require(is_plain_file(source) && (!offset || *offset >= 0) && count <= SSIZE_MAX, fd);
 	else
@@ -173,6 +176,7 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 
 	for (;;) {
 		struct transfer transfer = { .direction = sending ? TX : RX,
+					     .flags = sending && flags & SPLICE_F_MORE ? MSG_MORE : 0,
 					     .total = count,
 					     .move = sending ? read_pipe : write_pipe,
 					     .context = &passing };

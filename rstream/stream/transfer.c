@@ -36,22 +36,30 @@ static void advance(struct transfer *transfer, size_t bytes)
 		transfer->skip -= transfer->parts++->iov_len;
 }
 
-/* Copies between a span and the program's buffers, and advances. */
-static void copy(struct link *link, struct transfer *transfer, uint8_t *span, size_t length)
+/* A null pointer is refused even where no handler of ours would catch the fault. */
+static bool copy_piece(struct stream *stream, const struct transfer *transfer, uint8_t *span, size_t length)
+{
+	uint8_t *base = transfer->parts->iov_base;
+
+	if (transfer->direction == TX)
+		return base && transfer_fill(stream, span, base + transfer->skip, length);
+	return transfer->flags & MSG_TRUNC || (base && user_copy(base + transfer->skip, span, length));
+}
+
+/* Copies between a span and the program's buffers, and advances. False after a fault. */
+static bool copy(struct stream *stream, struct transfer *transfer, uint8_t *span, size_t length)
 {
 	advance(transfer, 0);
 	while (length) {
-		uint8_t *buffer = (uint8_t *)transfer->parts->iov_base + transfer->skip;
 		size_t piece = least(length, transfer->parts->iov_len - transfer->skip);
 
-		if (transfer->direction == TX)
-			link_fill(link, span, buffer, piece);
-		else if (!(transfer->flags & MSG_TRUNC))
-			memcpy(buffer, span, piece);
+		if (!copy_piece(stream, transfer, span, piece))
+			return false;
 		advance(transfer, piece);
 		span += piece;
 		length -= piece;
 	}
+	return true;
 }
 
 static uint8_t *span_at(const struct link *link, const struct transfer *transfer, uint64_t offset, size_t *length)
@@ -59,12 +67,14 @@ static uint8_t *span_at(const struct link *link, const struct transfer *transfer
 	return transfer->direction == TX ? link_tx_span(link, offset, length) : link_rx_span(link, offset, length);
 }
 
-/* Moves up to `length` bytes at this offset of the link, across its ring's wrap. Returns the count or a negative errno.
+/*
+ * Moves up to `length` bytes at this offset of the link, across its ring's wrap. Returns the count or a negative errno.
+ * As in the kernel, a piece with a fault in it does not count at all.
  */
-static long exchange(struct link *link, uint64_t offset, struct transfer *transfer, size_t length)
+static long exchange(struct stream *stream, uint64_t offset, struct transfer *transfer, size_t length)
 {
 	size_t first = length, second;
-	uint8_t *span = span_at(link, transfer, offset, &first);
+	uint8_t *span = span_at(stream->link, transfer, offset, &first);
 
 	if (transfer->move) {
 		long moved = transfer->move(transfer, span, first);
@@ -73,11 +83,17 @@ static long exchange(struct link *link, uint64_t offset, struct transfer *transf
 		advance(transfer, moved > 0 ? moved : 0);
 		return moved;
 	}
-	copy(link, transfer, span, first);
+
+	size_t done = transfer->done;
+
 	second = length - first;
-	if (second)
-		copy(link, transfer, span_at(link, transfer, offset + first, &second), length - first);
-	return length;
+	if (copy(stream, transfer, span, first) &&
+	    (!second ||
+	     copy(stream, transfer, span_at(stream->link, transfer, offset + first, &second), length - first)))
+		return length;
+	transfer->done = done;
+	transfer->ended = true;
+	return -EFAULT;
 }
 
 static int starve(struct stream *stream)
@@ -89,14 +105,33 @@ static int starve(struct stream *stream)
 	return -EAGAIN;
 }
 
-static int send_on_link(struct stream *stream, struct transfer *transfer)
+/* Loopback shows a write of up to one segment whole. A longer one goes in pieces, which the peer reads meanwhile. */
+static bool is_one_segment(const struct transfer *transfer)
+{
+	return transfer->total <= CORK_SEGMENT;
+}
+
+static bool is_corked(const struct stream *stream, const struct transfer *transfer)
+{
+	return stream->cork.on || transfer->flags & MSG_MORE;
+}
+
+/* `rest` is what the transfer will be once the piece counts. */
+static bool commit_piece(struct stream *stream, const struct transfer *rest, size_t length)
+{
+	struct link *link = stream->link;
+	bool hidden = is_corked(stream, rest) ? !cork_is_full(link, length) : is_one_segment(rest) && left(rest);
+
+	return unlikely(hidden) ? link->ops->stage(link, length) : link->ops->publish(link, length);
+}
+
+static int send_pieces(struct stream *stream, struct transfer *transfer)
 {
 	struct link *link = stream->link;
 
-	stream->reads_in_a_row = 0;
 	while (left(transfer) && !transfer->ended) {
 		struct transfer next = *transfer;
-		size_t length = least(left(transfer), link->ops->piece);
+		size_t length = is_one_segment(transfer) ? left(transfer) : least(left(transfer), link->ops->piece);
 
 		if (link_room(link) < length || link->written >= link->refresh_at)
 			link->ops->refresh_tx(link);
@@ -104,7 +139,7 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 			return AGAIN;
 		/* A small write goes whole or not at all, so that those of several threads do not mingle. */
 		if (link_room(link) < least(left(transfer), link->window / (transfer->done ? 8 : 4)))
-			return starve(stream);
+			return -EAGAIN;
 		length = least(length, link_room(link));
 		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length)) {
 			stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE,
@@ -113,11 +148,11 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 			return AGAIN;
 		}
 
-		long moved = exchange(link, link->written, &next, length);
+		long moved = exchange(stream, link->written, &next, length);
 
 		if (moved < 0)
 			return moved;
-		if (moved && !link->ops->publish(link, moved)) {
+		if (moved && !commit_piece(stream, &next, moved)) {
 			/* What came from a pipe cannot be put back. */
 			if (transfer->move)
 				*transfer = next;
@@ -131,6 +166,31 @@ static int send_on_link(struct stream *stream, struct transfer *transfer)
 	return FINISHED;
 }
 
+static bool makes_room(struct stream *stream, struct transfer *transfer)
+{
+	struct overflow_write write = { transfer->done, left(transfer), &transfer->deadline, transfer->watched };
+
+	return !transfer_may_wait(stream, transfer) && overflow_make_room(stream, write);
+}
+
+static int send_on_link(struct stream *stream, struct transfer *transfer)
+{
+	bool first = !stream->link->staged;
+	size_t before = transfer->done;
+	int result = send_pieces(stream, transfer);
+
+	stream->reads_in_a_row = 0;
+	if (unlikely(stream->link->staged) && transfer->done > before) {
+		if (is_corked(stream, transfer) && !cork_is_full(stream->link, 0))
+			cork_hold(stream, first);
+		else
+			cork_push(stream);
+	}
+	if (result != -EAGAIN)
+		return result;
+	return makes_room(stream, transfer) ? AGAIN : starve(stream);
+}
+
 /* Reads what the link holds. */
 static int receive_on_link(struct stream *stream, struct transfer *transfer)
 {
@@ -141,7 +201,7 @@ static int receive_on_link(struct stream *stream, struct transfer *transfer)
 	while (left(transfer) && !transfer->ended && link_unread(link) > peeked) {
 		size_t length = least(least(left(transfer), link->ops->piece), link_unread(link) - peeked);
 		struct transfer before = *transfer;
-		long moved = exchange(link, link->consumed + peeked, transfer, length);
+		long moved = exchange(stream, link->consumed + peeked, transfer, length);
 
 		if (moved <= 0)
 			return moved;
@@ -209,6 +269,7 @@ static long take_from_anchor(struct stream *stream, struct transfer *transfer, u
 	long taken = transfer->move ? splice_from_anchor(stream, transfer, limit)
 				    : call_anchor(stream, transfer, limit, transfer->flags & (MSG_PEEK | MSG_TRUNC));
 
+	transfer->ended |= taken == -EFAULT;
 	if (taken <= 0)
 		return taken;
 	advance(transfer, taken);
@@ -252,7 +313,7 @@ static void peek_past_anchor(struct stream *stream, struct transfer *transfer, s
 {
 	if (plan.source == READ_LINK || transfer->done == plan.limit)
 		receive_on_link(stream, transfer);
-	if (plan.source == READ_LINK && stream->epoch.rx == RX_SALVAGING && left(transfer))
+	if (plan.source == READ_LINK && stream->epoch.rx == RX_SALVAGING && left(transfer) && !transfer->ended)
 		take_from_anchor(stream, transfer, UINT64_MAX);
 }
 
@@ -288,8 +349,10 @@ static int receive_from_next_source(struct stream *stream, struct transfer *tran
 		peek_past_anchor(stream, transfer, plan);
 	else if (plan.source == READ_LINK)
 		taken = receive_on_link(stream, transfer) ?: -EAGAIN;
+	if (transfer->ended && transfer->done == before)
+		return transfer->move ? taken : -EFAULT;
 	if (transfer->ended)
-		return transfer->done > before ? FINISHED : taken;
+		return FINISHED;
 	if (transfer->done > before || taken == AGAIN)
 		return transfer->flags & MSG_PEEK ? -EAGAIN : AGAIN;
 	stream_save_error(stream, taken);
@@ -306,7 +369,7 @@ static int receive_carefully(struct stream *stream, struct transfer *transfer)
 		before = transfer->done;
 		receive_from_next_source(stream, transfer);
 	}
-	return result;
+	return transfer->ended && result == AGAIN ? FINISHED : result;
 }
 
 static int receive_steadily(struct stream *stream, struct transfer *transfer)

@@ -1,9 +1,9 @@
 /* Reading and writing a stream that is, or may come to be, on a link. With the stream's lock. */
 #pragma once
 
-#include <string.h>
 #include <sys/uio.h>
 
+#include "rstream/base/user_copy.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/wait/batch.h"
@@ -23,6 +23,7 @@ struct transfer {
 	long (*move)(struct transfer *transfer, void *span, size_t length);
 	void *context;
 	uint64_t deadline; /* 0 until it first waits */
+	bool watched; /* the socket is in an epoll set */
 	bool unchecked; /* nobody has made sure that `move` can do the job, as the stream seemed cold */
 	bool piecewise; /* so long that it should not wait in the kernel, where it could not upgrade */
 	bool waited;
@@ -36,6 +37,14 @@ long transfer_run(struct stream *stream, struct transfer *transfer);
 bool transfer_may_wait(const struct stream *stream, const struct transfer *transfer);
 /* Of SO_RCVTIMEO or SO_SNDTIMEO, counted from the first time that this is asked. */
 uint64_t transfer_deadline(const struct stream *stream, struct transfer *transfer);
+
+/* Copies the program's bytes into a span of the outgoing ring. False after a fault. */
+static inline bool transfer_fill(struct stream *stream, uint8_t *span, const void *bytes, size_t length)
+{
+	if (unlikely(length >= FILLER_SHORTEST) && stream->link->ops->shared_offsets)
+		return filler_copy(&stream->filler, span, bytes, length);
+	return user_copy(span, bytes, length);
+}
 
 /* What follows each piece that the link has carried. */
 static inline void transfer_account(struct stream *stream, enum direction direction, size_t bytes)
@@ -70,10 +79,9 @@ static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void 
 
 	uint8_t *span = link_tx_span(link, link->written, &fits);
 
-	if (unlikely(fits < length || link->state != LINK_UP))
+	if (unlikely(fits < length || link->state != LINK_UP || stream->cork.on))
 		return false;
-	link_fill(link, span, bytes, length);
-	if (unlikely(!link->ops->publish(link, length)))
+	if (unlikely(!transfer_fill(stream, span, bytes, length) || !link->ops->publish(link, length)))
 		return false;
 	stream->reads_in_a_row = 0;
 	transfer_account(stream, TX, length);
@@ -118,8 +126,7 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 
 	if (unlikely(!length || fits < length || length > TRANSFER_QUICK_LIMIT || link->rx_sealed))
 		return 0;
-	memcpy(bytes, span, length);
-	if (unlikely(!link->ops->release(link, length)))
+	if (unlikely(!user_copy(bytes, span, length) || !link->ops->release(link, length)))
 		return 0;
 	stream->reads_in_a_row++;
 	transfer_account(stream, RX, length);

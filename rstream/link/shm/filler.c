@@ -1,13 +1,9 @@
 #include "rstream/link/shm/filler.h"
 
-#include <string.h>
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "rstream/base/clock.h"
 #include "rstream/base/common.h"
 #include "rstream/base/limits.h"
+#include "rstream/base/user_copy.h"
 
 /* The trials begin once the ring's pages are there. The least of several discounts an interruption. */
 enum { ROUND = 512, FIRST_TRIAL = 32, TRIALS = 3, VERDICT = FIRST_TRIAL + FILL_WAYS * TRIALS };
@@ -39,37 +35,25 @@ void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64
 	filler->cost[way] = least(filler->cost[way], time * COST_UNIT / length);
 }
 
-/* Whole cache lines only. AArch64 cores notice such a run of stores by themselves. */
-static void stream_lines(uint8_t *to, const uint8_t *from, size_t length)
+bool filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length)
 {
-#ifdef __SSE2__
-	for (size_t at = 0; at < length; at += sizeof(__m128i))
-		_mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
-	/* Unlike all other stores, these could be passed by the one that publishes them. */
-	_mm_sfence();
-#else
-	memcpy(to, from, length);
-#endif
+	if (way == FILL_CACHED)
+		return user_copy(to, from, length);
+
+	size_t head = least(length, -(uintptr_t)to % CACHE_LINE), lines = (length - head) / CACHE_LINE * CACHE_LINE;
+
+	return user_copy(to, from, head) && user_copy(to + head + lines, from + head + lines, length - head - lines) &&
+	       user_copy_streaming(to + head, from + head, lines);
 }
 
-void filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length)
-{
-	size_t head = way == FILL_CACHED ? length : least(length, -(uintptr_t)to % CACHE_LINE);
-	size_t lines = (length - head) / CACHE_LINE * CACHE_LINE;
-
-	memcpy(to, from, head);
-	if (head == length)
-		return;
-	memcpy(to + head + lines, from + head + lines, length - head - lines);
-	stream_lines(to + head, from + head, lines);
-}
-
-void filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length)
+bool filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length)
 {
 	struct fill_plan plan = filler_plan(filler);
 	uint64_t began = plan.timed ? clock_now() : 0;
 
-	filler_copy_by(plan.way, to, from, length);
+	if (!filler_copy_by(plan.way, to, from, length))
+		return false;
 	if (plan.timed)
 		filler_note(filler, plan.way, length, clock_now() - began);
+	return true;
 }

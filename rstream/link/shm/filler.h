@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { FILLER_SHORTEST = 8 << 10 };
 enum fill_way { FILL_CACHED, FILL_STREAMING, FILL_WAYS };
 
 /* Zeroed at first. */
@@ -27,6 +28,6 @@ struct fill_plan {
 struct fill_plan filler_plan(struct filler *filler);
 void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64_t time);
 
-/* When it returns, the stores are ordered before any later one. */
-void filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length);
-void filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length);
+/* When it returns, the stores are ordered before any later one. False after a fault, as for user_copy. */
+bool filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length);
+bool filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length);
