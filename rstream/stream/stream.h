@@ -220,7 +220,7 @@ void stream_become_busy(struct stream *stream, uint64_t kernel_calls);
 /* No lock needed: counts bytes that took the anchor. True when they make the stream busy. */
 bool stream_warm(struct stream *stream, long bytes);
 
-/* Makes this process a user of a socket that it has not used since a fork. Waits without a limit; see claim.h. */
+/* Makes this process a user of a socket that it has not used since a fork. May wait 5 s; see claim.h for less. */
 void stream_claim(struct stream *stream);
 /* Starts a hand-back of both directions, and ends a search. */
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);

@@ -10,7 +10,7 @@ compile() {
 setup_file() {
 	cd "$BATS_FILE_TMPDIR" || return
 	compile -c "$SOURCE"/tests/protocol/{carrier,driver,model_test,moves,search,tcp,transfer,verdict}.c \
-		"$SOURCE"/rstream/link/shm/{filler,shm}.c
+		"$SOURCE"/rstream/link/shm/shm.c
 }
 
 # objects MEDIUM COMPLAINT FUNCTION EDIT: applies the sed command EDIT within FUNCTION.
