@@ -11,6 +11,7 @@
 #include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
+#include "util/payload_copy.h"
 
 /* Loopback needs microseconds, unless a firewall is in the way. */
 static const uint64_t LOOPBACK_PATIENCE = 100 * MILLISECOND;
@@ -38,7 +39,7 @@ static void take_from_link(struct link *link, struct remains *remains)
 	for (size_t length; (length = link_unread(link)); link->consumed += length) {
 		const uint8_t *span = link_rx_span(link, link->consumed, &length);
 
-		memcpy(remains->bytes + remains->length, span, length);
+		payload_copy(remains->bytes + remains->length, span, length);
 		remains->length += length;
 	}
 }
