@@ -41,3 +41,9 @@ load ../rig/rig
 	PRELOAD=$jemalloc:$PRELOAD on shm legacy/legacy constructors forks_while daemon handler_writes cancel_in
 	PRELOAD=$PRELOAD:$jemalloc on shm legacy/legacy constructors forks_while daemon handler_writes cancel_in
 }
+
+@test "no fabric leaves a stream's bytes to core dumps or children" {
+	for transport in sockets rxd ofi:tcp; do
+		on "$transport" legacy/legacy wiped_bytes
+	done
+}
