@@ -61,7 +61,7 @@ next_stream_is() {
 	done
 }
 
-@test "a process that gives up root keeps root's key, until it sees the file change" {
+@test "a process that gives up root loses root's key, until its group may read the file" {
 	export FABSOCK_TRANSPORT=sockets
 	serve_on_another_host
 	as_nobody
@@ -71,12 +71,11 @@ next_stream_is() {
 	start_preloaded client FABSOCK_KEY_FILE="$PUBLIC/key" "${CLIENT[@]}" \
 		"import encodings.idna; os.chdir('$PUBLIC'); os.setgid(61001); os.setuid(61001)$ON_ORDER"
 	echo >>orders
-	# Each of these comes after the handshake. That user may be unable to reach the provider in the build's folder.
-	wait_until says "$STARTED" 'no-libfabric|no-provider|none'
-	rm key
-	fabsock keygen key
-	cp key "$PUBLIC/key"
+	wait_until says "$STARTED" unreadable-key
+	chgrp 61001 "$PUBLIC/key"
+	chmod 440 "$PUBLIC/key"
 	sleep 1
 	echo >>orders
-	wait_until says "$STARTED" unreadable-key
+	# Each of these comes after the handshake. That user may be unable to reach the provider in the build's folder.
+	wait_until says "$STARTED" 'no-libfabric|no-provider|none'
 }
