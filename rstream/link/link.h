@@ -98,8 +98,6 @@ struct link_ops {
 	/* Frees the link, whatever its state. */
 	void (*close)(struct link *link);
 
-	/* Copies LINK_LONG_PIECE bytes or more into a span of the outgoing ring. */
-	void (*fill)(struct link *link, uint8_t *span, const uint8_t *bytes, size_t length);
 	/* Makes the outgoing ring hold so many more bytes, which the window allows. False without memory. */
 	bool (*grow)(struct link *link, size_t length);
 	/* The peer has died: adds what it had staged to `received`. Shared memory does that when it is sealed. */
@@ -124,16 +122,6 @@ static inline struct link_view link_view(const struct link *link)
 {
 	return (struct link_view){ link->written, link->acked,	 link->received,  link->consumed,  link->window,
 				   link->state,	  link->failure, link->tx_frozen, link->rx_sealed, link->rx_frozen };
-}
-
-enum { LINK_LONG_PIECE = 8 << 10 };
-
-static inline void link_fill(struct link *link, uint8_t *span, const void *bytes, size_t length)
-{
-	if (unlikely(length >= LINK_LONG_PIECE) && link->ops->fill)
-		link->ops->fill(link, span, bytes, length);
-	else
-		memcpy(span, bytes, length);
 }
 
 /* Whether it moves only while a thread of this process drives it. */
