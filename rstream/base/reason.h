@@ -25,7 +25,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(PORT, "port", "its ports are outside FABSOCK_PORTS")                                                         \
 	X(SLOW_READER, "slow-reader", "the reader left a full window unread, and the kernel buffers more")             \
 	X(IDLE, "idle", "it has been idle")                                                                            \
-	X(MEMORY, "memory", "ring memory ran out: see FABSOCK_MEMORY")                                                 \
+	X(MEMORY, "memory", "ring memory ran out: see FABSOCK_MEMORY and ulimit -v")                                   \
 	X(DESCRIPTORS, "descriptors", "descriptors ran short: raise RLIMIT_NOFILE (ulimit -n)")                        \
 	X(NO_THREAD, "no-thread", "the process may not start a thread")                                                \
 	X(PRIVILEGES, "privileges", "the process made a call that an extra thread would disturb")                      \

@@ -190,6 +190,8 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	/* The reader needs these bytes first, and no later write will push them out. */
 	if (queued)
 		anchor_push(stream->anchor.fd);
+	if (stream->epoch.shared_offsets)
+		store_relaxed(&shm_of(stream->link)->tx->notice[SHM_NOTICE_DESCRIPTOR], stream->anchor.fd);
 	announce_start(stream, result->count);
 	return true;
 }

@@ -22,11 +22,13 @@ static const uint64_t LOOK_EVERY = 50 * MILLISECOND;
 
 struct fenced_anchor {
 	int fd, channel;
+	int writer, writers_socket; /* its process, and the keeper's copy of its socket or -1 */
 	uint64_t inode, channel_inode;
 	int minimum_hops[2]; /* the program's */
 	uint64_t start, sealed_head;
 	void *memory; /* a second mapping of the link, which `shm` reads */
 	struct shm_link shm;
+	bool writer_connected;
 	bool watched_here; /* until this program has gone */
 };
 
@@ -67,10 +69,13 @@ bool keeper_add(struct stream *stream)
 	int channel = attachment->peer ? attachment->peer->channel.fd : -1;
 	struct fenced_anchor anchor = { stream->anchor.fd,
 					channel,
+					attachment->peer ? attachment->peer->who.pid : 0,
+					-1,
 					stream->anchor.inode,
 					anchor_inode(channel),
 					{ attachment->minimum_hops[0], attachment->minimum_hops[1] },
 					stream->epoch.theirs.start,
+					.writer_connected = !stream->anchor.connector,
 					.watched_here = stream->epoch.patience != PATIENCE_ABANDONED };
 
 	lock(&list.lock);
@@ -100,6 +105,47 @@ static bool has_replayed(struct fenced_anchor *anchor)
 	return notice_of(anchor) & NOTICE_REPLAYING || anchor->shm.rx->head != anchor->sealed_head;
 }
 
+/*
+ * Where the kernel lets us have the writer's socket, we can replay for it after its death. That spares the anchor a
+ * refill, which would fail a read that is waiting. A seccomp filter may kill for the attempt.
+ */
+static void copy_writers_socket(struct fenced_anchor *anchor)
+{
+	struct tuple ours, theirs;
+	long process = anchor->writer > 0 && !sys(prctl, PR_GET_SECCOMP) ? sys(pidfd_open, anchor->writer, 0) : -1;
+	int fd = process < 0 ? -1
+			     : (int)sys(pidfd_getfd, process, (int)anchor->shm.rx->notice[SHM_NOTICE_DESCRIPTOR], 0);
+
+	sys(close, process);
+	if (fd >= 0 && anchor_identify(anchor->fd, &ours) && anchor_identify(fd, &theirs) &&
+	    ours.local_port == theirs.peer_port && ours.peer_port == theirs.local_port && anchor_is_tcp(fd))
+		anchor->writers_socket = fd;
+	else
+		sys(close, fd);
+}
+
+static bool replay_for_writer(struct fenced_anchor *anchor)
+{
+	struct link *link = &anchor->shm.link;
+	int fd = anchor->writers_socket;
+	uint64_t written;
+
+	/* An heir of the writer may have written since. */
+	if (fd < 0 || !anchor_count_written(fd, anchor->writer_connected, &written, &(uint64_t){ 0 }) ||
+	    written != anchor->start)
+		return false;
+	for (size_t length; (length = link_unread(link)); link->consumed += length) {
+		const uint8_t *span = link_rx_span(link, link->consumed, &length);
+
+		if (anchor_replay(fd, span, length) != (long)length) {
+			anchor_abort(anchor->fd, false);
+			break;
+		}
+	}
+	anchor_unfence(anchor->fd, anchor->minimum_hops);
+	return true;
+}
+
 static void salvage(struct fenced_anchor *anchor)
 {
 	struct link *link = &anchor->shm.link;
@@ -110,7 +156,8 @@ static void salvage(struct fenced_anchor *anchor)
 		return;
 	}
 	link->consumed = consumed;
-	refill_fenced(anchor->fd, link, anchor->start, anchor->minimum_hops);
+	if (!replay_for_writer(anchor))
+		refill_fenced(anchor->fd, link, anchor->start, anchor->minimum_hops);
 }
 
 /* Returns whether it needs no more watching. */
@@ -157,6 +204,7 @@ static void keep(int farewell)
 
 			if (!(replaced && anchor->watched_here) && !settle(anchor, farewell < 0))
 				continue;
+			sys(close, anchor->writers_socket);
 			sys(close, anchor->fd);
 			*anchor = list.anchors[--list.count];
 		}
@@ -198,7 +246,12 @@ static bool spawn(int farewell)
 	int status = -1;
 
 	if (!child) {
-		long keeper = close_the_rest(farewell) ? sys(clone, 0) : -ENOMEM;
+		bool closed = close_the_rest(farewell);
+
+		for (size_t i = 0; i < list.count; i++)
+			copy_writers_socket(&list.anchors[i]);
+
+		long keeper = closed ? sys(clone, 0) : -ENOMEM;
 
 		if (!keeper)
 			keep(farewell);

@@ -1,7 +1,7 @@
 /*
  * A keeper is a small process that watches fenced anchors in place of this one, which is about to exec, exit or give up
  * its thread. Their writers are silent, and have left bytes in shared memory. When a writer replays them, the keeper
- * takes the fence down; when it dies, the keeper moves them into the anchor. Then the keeper ends.
+ * takes the fence down; when it dies, the keeper replays them itself or refills the anchor. Then the keeper ends.
  */
 #pragma once
 
