@@ -8,7 +8,7 @@
 #include "rstream/socket/process.h"
 #include "rstream/socket/table.h"
 
-union name {
+union socket_name {
 	struct sockaddr_in four;
 	struct sockaddr_in6 six;
 };
@@ -29,7 +29,7 @@ static bool find_refilled(int fd, struct tuple *tuple)
 static int correct(int result, int fd, bool peer, struct sockaddr *address, socklen_t *length, socklen_t room)
 {
 	struct sock *sock = as_sock(table_find(fd));
-	union name name = { .six = { 0 } };
+	union socket_name name = { .six = { 0 } };
 	socklen_t size = sizeof name;
 	struct tuple tuple;
 	bool refilled = false;
