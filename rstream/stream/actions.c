@@ -191,7 +191,7 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	if (queued)
 		anchor_push(stream->anchor.fd);
 	if (stream->epoch.shared_offsets)
-		store_relaxed(&shm_of(stream->link)->tx->notice[SHM_NOTICE_DESCRIPTOR], stream->anchor.fd);
+		store_relaxed(&shm_of(stream->link)->tx->notice[SHM_NOTICE_TO + 1], stream->anchor.fd);
 	announce_start(stream, result->count);
 	return true;
 }
