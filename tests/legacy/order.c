@@ -279,6 +279,16 @@ SCENARIO(epoll_keeps_the_order_between_a_link_and_the_kernel)
 	expect_still_fast(1);
 }
 
+SCENARIO(the_kernel_does_not_pass_streams_that_did_not_fit)
+{
+	open_streams(4, 3);
+	skip_on_fabrics();
+	int set = watch_all(EPOLLIN | EPOLLET);
+
+	check_order(set, 1, 0, "CABD", "CABD");
+	expect_still_fast(3);
+}
+
 SCENARIO(an_end_of_stream_keeps_its_place)
 {
 	open_streams(3, 3);

@@ -125,8 +125,8 @@ void set_forget_pools(void);
 /* The rest needs the socket's lock. */
 int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event);
 void watch_heat(struct watch *watch);
-/* Ends an overlap. */
-void watch_leave_kernel(struct watch *watch);
+/* With the harvest's lock too. Ends the overlap if the kernel's set has been drained since it began. */
+void watch_review_overlap(struct watch *watch);
 void watch_free(struct watch *watch);
 bool watches_use_descriptor(const struct sock *sock, int fd);
 /* Whether a set that a relative may wait on lacks a registration of this socket. */

@@ -117,13 +117,15 @@ static ALWAYS_INLINE unsigned evaluate(struct watch *watch)
 {
 	if (!watch->detached || watch->spent)
 		return 0;
+	if (unlikely(watch->overlaps))
+		watch_review_overlap(watch);
 
 	unsigned ready = ready_events(&watch->sock->stream, watch->event.events & 0xffff, &watch->snapshot);
 
 	if (!watch->detached)
 		return 0;
 	watches_note_look(watch->sock, watch->event.events, ready);
-	watch->unsure = false;
+	watch->unsure = watch->overlaps;
 	return !(watch->event.events & EPOLLET) || has_edge(watch, ready) ? ready : 0;
 }
 
@@ -158,23 +160,13 @@ static bool arm(struct watch *watch)
 	return !watch->detached || !snapshot_changed(&watch->snapshot);
 }
 
-/* Whether the kernel may still hold an edge for it. */
-static bool overlaps(struct watch *watch)
-{
-	if (likely(!watch->overlaps))
-		return false;
-	if ((int)(watch->set->drained_at - watch->detached_at) >= 0)
-		watch_leave_kernel(watch);
-	return watch->unsure = watch->overlaps;
-}
-
 enum watch_outcome { STAYS, FOUND, REPORTED, LEAVES };
 
 static enum watch_outcome rest(struct wait *wait, struct watch *watch, bool cooling)
 {
 	if (watch->detached && !watch->spent) {
 		forget_edges(watch, 0);
-		if (overlaps(watch) || !cooling || !arm(watch)) {
+		if (watch->overlaps || !cooling || !arm(watch)) {
 			wait->restless |= cooling;
 			return STAYS;
 		}
@@ -474,7 +466,7 @@ static long spin_for_events(struct wait *wait)
 	return error;
 }
 
-/* Everything that is ready now. The kernel and the streams take turns at going first, in case the array fills. */
+/* Everything that is ready now. If the array fills, the kernel has its turn once the queue is served. */
 static long collect(struct wait *wait)
 {
 	struct set *set = wait->set;
@@ -482,7 +474,9 @@ static long collect(struct wait *wait)
 	bool due = !wait->deadline || is_look_due(wait, now) || load_relaxed(&set->overlapping);
 	long error = 0;
 
-	if (due && set->kernel_first) {
+	if (unlikely(set->kernel_first) && set->queue.first)
+		report_leftovers(wait);
+	if (due && set->kernel_first && wait->count < wait->capacity) {
 		error = look_at_kernel(wait, now);
 		due = set->kernel_first = false;
 	}

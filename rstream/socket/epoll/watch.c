@@ -51,10 +51,22 @@ static void set_overlap(struct watch *watch, bool overlaps)
 	watch->overlaps = overlaps;
 }
 
-void watch_leave_kernel(struct watch *watch)
+static void leave_kernel(struct watch *watch)
 {
 	tell_kernel(watch, EPOLL_CTL_DEL);
 	set_overlap(watch, false);
+}
+
+void watch_review_overlap(struct watch *watch)
+{
+	const struct stream *stream = &watch->sock->stream;
+	/* The kernel drops an edge that is no longer true of the anchor, though the link may have room. */
+	bool full = !(anchor_poll(stream->anchor.fd) & POLLOUT);
+
+	if (full)
+		watch->room_edges = stream->waiting.room_edges - 1;
+	if (full || (int)(watch->set->drained_at - watch->detached_at) >= 0)
+		leave_kernel(watch);
 }
 
 /* A change that a hot watch's snapshot must show. */
@@ -167,7 +179,7 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 	bool in_kernel = watch && !watch->detached && !watch->spent;
 
 	if (in_kernel || (watch && watch->overlaps))
-		watch_leave_kernel(watch);
+		leave_kernel(watch);
 	if (operation == EPOLL_CTL_DEL) {
 		unlink_watch(at);
 	} else {
