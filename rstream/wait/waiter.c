@@ -6,6 +6,7 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/foreign.h"
 
 static struct lock list_lock = LOCK_OF(RANK_WAITER_LIST);
 static struct waiter *open_waiters;
@@ -96,6 +97,7 @@ static bool make_doorbell(struct peer *peer, struct doorbell *doorbell)
 		hidden_close(&doorbell->unsent);
 		return false;
 	}
+	foreign_refuse_descriptors(doorbell->fd);
 	peer_flush(peer);
 	return true;
 }
