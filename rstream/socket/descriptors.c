@@ -65,6 +65,7 @@ static void add_accepted(int listener_fd, int fd)
 	bool eager = listener && listener->stream.policy.eager,
 	     rare = listener && listener->stream.policy.pin == REASON_FEATURE;
 	uint32_t window = listener ? listener->stream.policy.largest_window : 0;
+	unsigned overdue = listener ? share_overdue(&listener->stream.share) : 0;
 	struct queue_limits limits = eager ? listener->stream.policy.limits : QUEUE_LIMITS_DEFAULT;
 
 	if (listener)
@@ -73,12 +74,13 @@ static void add_accepted(int listener_fd, int fd)
 	struct sock *sock = table_add_socket(fd, false);
 
 	cover_inherit(listener_fd, sock);
-	if (!sock || likely(!eager && !rare && !window))
+	if (!sock || likely(!eager && !rare && !window && !overdue))
 		return;
 	lock(&sock->stream.lock);
 	sock->stream.policy.eager = eager;
 	sock->stream.policy.largest_window = window;
 	sock->stream.policy.limits = limits;
+	sock->stream.share.overdue = overdue;
 	if (rare)
 		sock->stream.policy.pin = REASON_FEATURE;
 	if (eager)

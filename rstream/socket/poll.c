@@ -12,6 +12,7 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
+#include "rstream/stream/claim.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
@@ -26,6 +27,7 @@ struct place {
 	struct sock *sock;
 	bool engaged; /* held, and answered by us; else one of the stream's `kernel_calls` if `counted` */
 	bool counted;
+	bool unclaimed; /* a relative has yet to hand it back, so nothing is ready */
 	uint64_t ticket;
 	struct snapshot snapshot;
 	struct poller poller;
@@ -45,7 +47,7 @@ struct round {
 	struct poll_request *request;
 	struct place *places;
 	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
-	size_t placed, engaged, others, doorbell_room;
+	size_t placed, engaged, unclaimed, others, doorbell_room;
 	struct spare *spare;
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
@@ -162,7 +164,7 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 
 	struct stream *stream = &place->sock->stream;
 
-	stream_claim(stream);
+	place->unclaimed = !claim_briefly(stream);
 	entry->revents =
 		stream_is_engaged(stream) ? ready_events(stream, (unsigned short)entry->events, &place->snapshot) : 0;
 	place->engaged = stream_is_engaged(stream);
@@ -178,14 +180,14 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 /* Sorts the entries into ours and the kernel's, and answers ours. */
 static void take_places(struct round *round)
 {
-	round->placed = round->engaged = round->others = 0;
+	round->placed = round->engaged = round->unclaimed = round->others = 0;
 	for (nfds_t i = 0; i < round->request->count; i++, round->placed++) {
 		struct pollfd *entry = &round->request->entries[i];
 		struct place *place = &round->places[i];
 		struct file *file = table_peek(entry->fd);
 
 		place->sock = as_sock(file);
-		place->engaged = place->counted = false;
+		place->engaged = place->counted = place->unclaimed = false;
 		place->poller.waiter = NULL;
 		if (as_set(file) && !as_set(file)->exposed)
 			set_expose(entry->fd);
@@ -194,8 +196,10 @@ static void take_places(struct round *round)
 		if (place->sock && !place->counted &&
 		    (entry->events & READABLE || place->sock->stream.kernel_calls & CALLS_SLOW))
 			place_slowly(place, entry);
-		round->kernel[i] = (struct pollfd){ place->engaged ? -1 : entry->fd, entry->events, 0 };
+		round->kernel[i] =
+			(struct pollfd){ place->engaged || place->unclaimed ? -1 : entry->fd, entry->events, 0 };
 		round->engaged += place->engaged;
+		round->unclaimed += place->unclaimed;
 		round->others += round->kernel[i].fd >= 0;
 	}
 }
@@ -389,6 +393,16 @@ static void catch_up(struct round *round)
 	}
 }
 
+static long sleep_on_others(struct round *round)
+{
+	struct poll_request *request = round->request;
+	long error =
+		sleep_in_poll(round->kernel, request->count, request->mask, request->deadline, leave_places, round);
+
+	progress_run();
+	return process_error_of_sleep(error, request->mask);
+}
+
 /* Returns -EAGAIN when the entries must be looked at again. */
 static long serve(struct round *round, bool *spun)
 {
@@ -418,9 +432,24 @@ static long serve(struct round *round, bool *spun)
 	if (guard.interrupted || (!*spun && spin_for_change(round)))
 		return -EAGAIN;
 	*spun = true;
+	if (unlikely(!round->engaged))
+		return sleep_on_others(round) ?: -EAGAIN;
 	result = round->engaged == 1 && !round->others && !request->mask ? sleep_on_stream(round)
 									 : sleep_for_change(round);
 	return result ?: -EAGAIN;
+}
+
+/* Nothing tells us when a relative has let go. */
+static long serve_for_a_while(struct round *round, bool *spun)
+{
+	struct poll_request *request = round->request;
+	uint64_t deadline = request->deadline;
+
+	request->deadline = least(deadline, clock_now() + SHARE_RETRY);
+	long result = serve(round, spun);
+
+	request->deadline = deadline;
+	return result || !clock_left(deadline) ? result : -EAGAIN;
 }
 
 long poll_run(struct poll_request *request)
@@ -445,9 +474,9 @@ long poll_run(struct poll_request *request)
 			pthread_testcancel();
 		guard_enter();
 		take_places(&round);
-		if (round.engaged) {
+		if (round.engaged || round.unclaimed) {
 			batch_before_wait();
-			result = serve(&round, &spun);
+			result = unlikely(round.unclaimed) ? serve_for_a_while(&round, &spun) : serve(&round, &spun);
 			batch_after_wait(result);
 		} else {
 			request->served = false;

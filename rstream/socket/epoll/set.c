@@ -5,6 +5,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/stream/claim.h"
 
 static struct pool sets = POOL_OF(struct set);
 
@@ -88,7 +89,8 @@ static void for_each_member(struct set *set, void (*act)(struct stream *, struct
 
 static void begin_leaving(struct stream *stream, struct set *set)
 {
-	stream_claim(stream);
+	if (!claim_briefly(stream))
+		set->inherited = true;
 	if (share_lost_owner(&stream->share))
 		watches_restore(sock_of(stream), set);
 	if (stream_is_engaged(stream))
@@ -113,7 +115,9 @@ struct set *set_hold(int fd)
 
 	/* Waiting on a socket is using it, and those that are engaged here were never taken out of this set. */
 	if (set && unlikely(load_relaxed(&set->inherited)) && atomic_exchange(&set->inherited, false)) {
-		share_claim(&set->share);
+		/* An owner that is stopped puts its watches back when it goes on. If it dies, the next call does. */
+		if (share_claim_briefly(&set->share) == SHARE_STILL_OWNED)
+			set->inherited = true;
 		set_hand_back_members(set);
 	}
 	return set;

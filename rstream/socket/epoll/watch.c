@@ -8,6 +8,7 @@
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/libc.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/claim.h"
 
 static struct pool watches = POOL_OF(struct watch);
 
@@ -210,7 +211,7 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 	if (changes ? !event : operation != EPOLL_CTL_DEL)
 		return event ? -EINVAL : -EFAULT;
 	if (changes)
-		stream_claim(stream);
+		claim_briefly(stream);
 	/* The set's other users would not know of this watch, and would leave it in the kernel at an upgrade. */
 	if (operation == EPOLL_CTL_ADD && (set->made_elsewhere || share_is_contested(&set->share)) &&
 	    stream->share.cell)
