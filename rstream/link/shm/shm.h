@@ -51,7 +51,7 @@ struct shm_header {
 };
 
 /* The words of a notice. */
-enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, SHM_NOTICE_TO };
+enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, SHM_NOTICE_TO, SHM_NOTICE_DESCRIPTOR };
 
 struct shm_link {
 	struct link link;
