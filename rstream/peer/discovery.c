@@ -141,7 +141,7 @@ void discovery_blame(struct peer *peer, enum reason reason)
 	for (size_t i = 0; i < BUCKETS; i++)
 		for (struct discovery *search = buckets[i]; search; search = search->next)
 			if (may_speak_for_peer(peer, search))
-				search->blame = reason;
+				search->blame = search->meeting.blame = reason;
 }
 
 static bool has_rendezvous(const struct discovery *search)

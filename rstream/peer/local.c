@@ -106,7 +106,6 @@ void local_forget(void)
 {
 	diag_lock = (struct lock)LOCK_OF(RANK_DIAG);
 	diag = -1;
-	fdinfo_forget();
 	foreign_forget();
 	memset(listings, 0, sizeof listings);
 }

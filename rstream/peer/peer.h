@@ -83,6 +83,8 @@ struct peer_handlers {
 	bool (*hear)(struct peer *peer, const struct message *message, size_t length, int *fd);
 	/* The peer will say no more. */
 	void (*lose)(struct peer *peer);
+	/* Some process has given a wrong proof at a meeting. This one may be called with a stream's lock. */
+	void (*count_wrong_proof)(void);
 };
 
 extern const struct peer_handlers *peer_handlers;

@@ -3,6 +3,7 @@
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/status_table.h"
 #include "rstream/stream/upgrade.h"
 
 /* Returns the stream locked. */
@@ -126,4 +127,4 @@ static void lose(struct peer *peer)
 	for_each_stream(peer, stream_peer_died);
 }
 
-const struct peer_handlers dispatch_handlers = { hear, lose };
+const struct peer_handlers dispatch_handlers = { hear, lose, status_table_count_wrong_proof };

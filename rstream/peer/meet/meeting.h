@@ -22,7 +22,7 @@ struct meeting {
 	enum secret_source source;
 	struct meeting_secret secret;
 	unsigned guesses; /* that others have had, or are having */
-	enum reason blame; /* what the last visitor did wrong */
+	enum reason blame; /* what the last visitor, or the channel that it led to, did wrong */
 	bool proven;
 	struct cpace_point peer_name; /* these two once it is proven */
 	uint64_t token;

@@ -37,6 +37,7 @@ static uint64_t forgiven_at; /* when the wrong proofs so far no longer count */
 static void count_wrong_proof(void)
 {
 	forgiven_at = most(forgiven_at, clock_now()) + GUESS_EVERY;
+	peer_handlers->count_wrong_proof();
 }
 
 bool visits_allow_guess(const struct meeting *meeting)

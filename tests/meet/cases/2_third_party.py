@@ -1,9 +1,12 @@
 """A third process that can write the folder keeps a stream on the kernel at worst."""
 
 import os
+import re
 import select
 import socket
 import struct
+import subprocess
+import time
 
 import pods
 from harness import Cue, case, reap, same, spawn
@@ -11,11 +14,13 @@ from scenes import (
     FOLDER,
     answer_all,
     becomes_fast,
+    chat,
     dial,
     keep_off,
     listen,
     names,
     serve,
+    servers_reason,
     stays_slow,
     until,
     waiting_name,
@@ -51,6 +56,10 @@ def last_word(sock):
     return data
 
 
+def waiting():
+    return [name for name in names() if "." in name]
+
+
 def lonely_server():
     """Returns a client that has yet to grow busy, and the name under which its server waits for it."""
     listener = listen()
@@ -78,22 +87,42 @@ def displace(name, stand_in):
     return made
 
 
-@case
-def guesses_at_the_server_are_limited():
-    sock = keep_off(dial(serve()[0]))
-    name, answered = waiting_name(sock), 0
+def guess(name):
+    """Returns how many of its wrong proofs were answered."""
+    answered = 0
     for _ in range(20):
         try:
             guesser = call(name)
             guesser.send(message(HELLO, name))
-            if not last_word(guesser):
+            if last_word(guesser)[:4] != b"FSMT":
                 continue
         except (FileNotFoundError, ConnectionError):
             continue
         answered += 1
         guesser.send(message(CONFIRMATION, name))
         same(last_word(guesser), b"")
-    same(answered, 8)
+    return answered
+
+
+@case
+def guesses_at_all_connections_together_are_limited_and_counted():
+    port, server = serve()
+    answered, began = 0, time.monotonic()
+    for _ in range(40):
+        with keep_off(dial(port)) as sock:
+            until(lambda: chat(sock) or waiting() or servers_reason(sock) == "wrong-proof", "a name, or a refusal")
+            answered += sum(guess(name) for name in waiting())
+        until(lambda: not waiting(), "an empty folder")
+    assert 256 <= answered <= 257 + (time.monotonic() - began) / 10, answered
+    pods.enter("HUB", as_user=False)
+    metrics = subprocess.check_output([os.environ["FABSOCK"], "metrics", str(server)], text=True)
+    same(re.findall(r"^fabsock_wrong_proofs_total.* (\d+)$", metrics, re.MULTILINE), [str(answered)])
+
+
+@case
+def guesses_at_the_server_are_limited():
+    sock = keep_off(dial(serve()[0]))
+    same(guess(waiting_name(sock)), 8)
     stays_slow(sock, None, "wrong-proof")
 
 
