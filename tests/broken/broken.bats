@@ -60,6 +60,10 @@ commit() {
 	commit decline threads epoll
 }
 
+@test "an offer is not accepted on a channel that is about to end" {
+	commit stopped epoll
+}
+
 @test "floods and messages out of turn do no harm" {
 	commit no_harm threads epoll
 }

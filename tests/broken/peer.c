@@ -336,6 +336,28 @@ static void offer_without_proof(void)
 	expect(!puppet_offer(&bad, PUPPET_WINDOW, puppet_make_memory(&bad, shm_size(PUPPET_WINDOW), true)));
 }
 
+/* The channel has been unused for too long when the server goes on, so it ends as the offer is read. */
+static void offer_to_a_stopped_server(void)
+{
+	struct message offer = { .type = MESSAGE_OFFER, .number = PUPPET_WINDOW, .from = 1 };
+
+	puppet_connect(&bad);
+	await(knock_honestly(&bad));
+	wire_name(&offer, bad.anchor);
+	offer.transport = channel.last[MESSAGE_SEEK].transports[0];
+	/* Between two of its attempts, so that the search is still on afterwards. */
+	usleep(300 * 1000);
+	puppet_echo_on_anchor(&bad);
+	expect(kill(server, SIGSTOP) == 0);
+	usleep(2100 * 1000);
+	puppet_say(offer, puppet_make_memory(&bad, shm_size(PUPPET_WINDOW), true));
+	expect(kill(server, SIGCONT) == 0);
+	await(channel.ended || channel.last[MESSAGE_ACCEPT].to);
+	for (int i = 0; i < 100; i++)
+		puppet_listen();
+	expect(!channel.ended || !channel.last[MESSAGE_ACCEPT].to);
+}
+
 /* Its last close waits for a reader that never comes, for longer than any wait of this program. */
 static int lingering_socket(void)
 {
@@ -464,7 +486,7 @@ static void many_channels_with_many_spares(void)
 	expect(count_spares() == room);
 }
 
-static void expect_limits(void (*commit)(void))
+static void expect_nothing_more(void (*commit)(void))
 {
 	commit();
 }
@@ -567,7 +589,8 @@ static const struct fault {
 	FAULT(no_hold_up, lingering_socket_in_a_doorbell),
 	FAULT(no_hold_up, lingering_socket_behind_the_last_word),
 	FAULT(no_hold_up, lingering_socket_as_a_second_descriptor),
-	FAULT(limits, many_channels_with_many_spares),
+	{ "limits", "many_channels_with_many_spares", expect_nothing_more, many_channels_with_many_spares },
+	{ "stopped", "offer_to_a_stopped_server", expect_nothing_more, offer_to_a_stopped_server },
 	{ "bystanders", "bystander_knocking", expect_upgrade, bystander_knocking },
 	{ "bystanders", "bystander_listening", expect_upgrade, bystander_listening },
 	FAULT(upgrade, stranger_knocking),

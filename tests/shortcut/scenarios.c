@@ -23,7 +23,7 @@ static const uint64_t PATIENCE = 30 * SECOND;
 
 static uint16_t port;
 static pid_t server;
-static uid_t server_user; /* 0 for ours */
+static uid_t server_user, forger; /* 0 for ours */
 
 /* A change of user unties a child from its parent. */
 static void become(uid_t user)
@@ -287,7 +287,24 @@ static void server_dies(void)
 	}
 }
 
-/* A peer of another user forges a wish for a connection that is not its own. */
+/* A wish is shown to the peer that answered last, so here the right one has to ask each time. */
+static void servers_take_turns(void)
+{
+	uint16_t ports[2] = { port };
+
+	start_server();
+	ports[1] = port;
+	for (int i = 0; i < 2; i++)
+		for (int kept = dial(FAMILY_IPV4, ports[i]); !trip(kept, ECHO);)
+			continue;
+	for (uint64_t deadline = clock_now() + PATIENCE, turn = 0, streak = 0; streak < IN_A_ROW; turn++) {
+		CHECK(clock_left(deadline));
+		port = ports[turn % 2];
+		streak = live(LIFE) >= LIFE - 4 ? streak + 1 : 0;
+	}
+}
+
+/* A peer forges a wish for a connection that is not its own. */
 struct forgery {
 	_Atomic uint32_t asked, done, ports;
 };
@@ -320,7 +337,8 @@ static bool has_answer(const struct wish_table *table)
 
 static _Noreturn void forge_wish(struct forgery *forgery)
 {
-	become(NOBODY);
+	if (forger)
+		become(forger);
 	get_acquainted();
 
 	int kept = dial(FAMILY_IPV4, port);
@@ -384,7 +402,7 @@ static void forge_answer(const struct mappings *links, int near, int far, uint16
 	fill_table(table, (uint64_t)WISH_ANSWERED << 32 | wish_ports(local_port_of(near), far_port));
 }
 
-/* Our one peer runs as another user. The words are written here, in the memory that it could write them to. */
+/* Our one peer is the forger. The words are written here, in the memory that it could write them to. */
 static void answer_of_stranger_is_refused(void)
 {
 	uint16_t own_port;
@@ -392,7 +410,7 @@ static void answer_of_stranger_is_refused(void)
 	int listener = listen_on(FAMILY_IPV4, &own_port), kept;
 
 	kill(server, SIGKILL);
-	server_user = NOBODY;
+	server_user = forger;
 	start_server();
 	for (kept = dial(FAMILY_IPV4, port); !trip(kept, ECHO);)
 		continue;
@@ -436,13 +454,15 @@ int main(int count, char **arguments)
 		{ "pool", quiet_pool_moves },
 		{ "server-heirs", server_hands_streams_on },
 		{ "client-heirs", client_hands_streams_on },
+		{ "turns", servers_take_turns },
 		{ "death", server_dies },
 		{ "forged-answer", answer_of_stranger_is_refused },
 		{ "forged-wish", stranger_gets_no_answer },
 	};
 
 	isolate_network();
-	for (size_t i = 0; count == 2 && i < ARRAY_LENGTH(scenarios); i++) {
+	forger = count == 3 ? NOBODY : 0;
+	for (size_t i = 0; count >= 2 && i < ARRAY_LENGTH(scenarios); i++) {
 		if (strcmp(arguments[1], scenarios[i].name) != 0)
 			continue;
 		start_server();
@@ -450,5 +470,5 @@ int main(int count, char **arguments)
 		kill(server, SIGKILL);
 		return 0;
 	}
-	fail("usage: scenarios NAME");
+	fail("usage: scenarios NAME [as-another-user]");
 }

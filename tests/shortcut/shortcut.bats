@@ -15,6 +15,7 @@ tester() {
 }
 
 @test "short connections take turns on a few links, which are unmapped once idle" { scenario reuse; }
+@test "short connections to two servers in turn are fast" { scenario turns; }
 @test "a pool of quiet connections moves" { scenario pool; }
 @test "connections of one request start no thread" { scenario single; }
 @test "a threshold that the user has set holds for each stream" { scenario cold FABSOCK_UPGRADE_AFTER=128; }
@@ -24,6 +25,11 @@ tester() {
 
 @test "a peer of another user can neither wish nor answer for a connection that is not its own" {
 	setpriv --reuid 12345 true || skip "it needs a second user"
+	run -0 preloaded "$BUILD/tests/shortcut/scenarios" forged-wish as-another-user
+	run -0 preloaded "$BUILD/tests/shortcut/scenarios" forged-answer as-another-user
+}
+
+@test "nor can a peer of the same user" {
 	scenario forged-wish
 	scenario forged-answer
 }
