@@ -286,7 +286,7 @@ static void end(struct peer *peer)
 	unlock(&peer->lock);
 	loop_unwatch(fd);
 	loop_silence(&peer->source);
-	if (peer_is_remote(peer))
+	if (peer_is_remote(peer) || peer->kept)
 		hidden_close(&fd);
 	else if (is_unproven_caller(peer))
 		local_turn_away(&fd);

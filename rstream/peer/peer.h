@@ -43,6 +43,7 @@ struct peer {
 	bool broken; /* any thread may ask for its end */
 	bool writing; /* the channel has more than its socket would take */
 	_Atomic bool receiving; /* a message may have been read and not yet acted on */
+	_Atomic bool kept; /* a keeper (stream/keeper.h) has a copy of the channel, which must not be shut down */
 	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
 
 	struct ucred who; /* on this host */
