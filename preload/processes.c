@@ -30,6 +30,8 @@ __attribute__((constructor)) static void start(void)
 
 	scan_note_start();
 	engine_start();
+	if (table_open && serves_process())
+		fault_install(REAL(sigaction));
 	if (!sees_every_call)
 		process_abandon(REASON_DIRECT);
 	else if (serves_process())
