@@ -111,9 +111,10 @@ static bool is_one_segment(const struct transfer *transfer)
 	return transfer->total <= CORK_SEGMENT;
 }
 
+/* Unlike a cork, MSG_MORE holds the rest of a long write only until the first segment is acknowledged. */
 static bool is_corked(const struct stream *stream, const struct transfer *transfer)
 {
-	return stream->cork.on || transfer->flags & MSG_MORE;
+	return stream->cork.on || (transfer->flags & MSG_MORE && is_one_segment(transfer));
 }
 
 /* `rest` is what the transfer will be once the piece counts. */
