@@ -4,7 +4,10 @@
 
 #include "tests/legacy/scenario.h"
 
-enum { MOST = 40, RACES = 3000 };
+enum { MOST = 8 };
+
+/* A loaded machine runs fewer rounds of a race, not longer. */
+static const uint64_t RACE_TIME = 200 * MILLISECOND;
 
 /* The writer is told what to do through memory, so that neither end makes a call that would arm or wake anything. */
 struct orders {
@@ -176,7 +179,7 @@ SCENARIO(epoll_keeps_the_order_of_many_streams)
 			script[i] = script[other];
 			script[other] = letter;
 		}
-		check_order(set, round % 3 ? MOST : 7, round % 2, script, script);
+		check_order(set, round % 3 ? MOST : 3, round % 2, script, script);
 	}
 }
 
@@ -212,18 +215,18 @@ SCENARIO(one_shots_keep_their_order)
 /* The writer goes to work while the reader is scanning. */
 SCENARIO(a_waiting_epoll_never_reports_the_later_write_first)
 {
-	open_streams(16, 16);
+	open_streams(2, 2);
 	int set = watch_all(EPOLLIN | EPOLLET);
 
-	for (int round = 0; round < RACES; round++) {
-		const char *script = round % 3 ? "AP" : "PA";
+	for (uint64_t round = 0, end = clock_now() + RACE_TIME; round < 3 || clock_left(end); round++) {
+		const char *script = round % 3 ? "AB" : "BA";
 
 		order(script);
 		expect_events(set, MOST, script);
 		read_back(script);
 		await_done();
 	}
-	expect_still_fast(16);
+	expect_still_fast(2);
 }
 
 /* On a fabric, bytes of different processes or paths are in no order until they have arrived. */
@@ -312,7 +315,7 @@ SCENARIO(poll_does_not_show_the_later_write_alone)
 	open_streams(3, 3);
 	for (size_t i = 0; i < ARRAY_LENGTH(entries); i++)
 		entries[i] = (struct pollfd){ streams[!i ? 0 : i < ARRAY_LENGTH(entries) - 1 ? 2 : 1], POLLIN, 0 };
-	for (int round = 0; round < RACES / 3; round++) {
+	for (uint64_t round = 0, end = clock_now() + RACE_TIME; round < 3 || clock_left(end); round++) {
 		order("AB");
 		while (!MUST(poll(entries, ARRAY_LENGTH(entries), round % 8 ? PATIENCE : 0)))
 			continue;

@@ -47,6 +47,7 @@ void set_add(int fd)
 	set->file.kind = KIND_SET;
 	set->fd = fd;
 	clear_lists(set);
+	set->kernel_seen = ticks_next();
 	set->references = 1;
 	table_add(fd, &set->file);
 }

@@ -18,6 +18,9 @@
 /* A watch that has been quiet for so many waits is armed, and costs nothing until it is rung. */
 enum { HOT_WAITS = 16 };
 
+/* A write through the kernel has arrived so many ticks after it began, or was meant for somebody else. */
+enum { LONGEST_KERNEL_WRITE = 1 << 21 };
+
 /* The longest that busy streams keep the kernel's descriptors waiting. */
 static const uint64_t LOOK_EVERY = 20 * MICROSECOND;
 
@@ -275,6 +278,11 @@ static void take_from_kernel(struct wait *wait, int found, bool slept)
 		wait->set->kernel_seen = ticks_next();
 }
 
+static bool has_kernel_sockets(const struct set *set)
+{
+	return load_relaxed(&set->members) > load_relaxed(&set->detached);
+}
+
 /* A second look in one wait would repeat the level-triggered events of the first. */
 static long look_at_kernel(struct wait *wait, uint64_t now)
 {
@@ -285,6 +293,8 @@ static long look_at_kernel(struct wait *wait, uint64_t now)
 
 	if (wait->kernel.count)
 		return 0;
+	if (has_kernel_sockets(set))
+		set->kernel_seen = most(set->kernel_seen, ticks_next() - LONGEST_KERNEL_WRITE);
 	do {
 		found = sys(epoll_pwait, wait->fd, wait->events + wait->count, room, 0, NULL, 0);
 		take_from_kernel(wait, found, false);
@@ -300,7 +310,7 @@ static void let_kernel_go_first(struct wait *wait)
 {
 	struct set *set = wait->set;
 
-	if (load_relaxed(&set->members) == load_relaxed(&set->detached) || wait->kernel.followed_at <= wait->count)
+	if (!has_kernel_sockets(set) || wait->kernel.followed_at <= wait->count)
 		return;
 
 	uint64_t now = ticks_next();
@@ -350,11 +360,11 @@ static void scan(struct wait *wait, bool cool_all)
 {
 	struct watch_list found;
 
-	if (unlikely(wait->set->queue.first)) {
+	if (unlikely(wait->set->queue.first))
 		report_leftovers(wait);
-		if (wait->count == wait->capacity && !cool_all)
-			return;
-	}
+	/* The queue must run empty now and then, for the kernel to have its turn. */
+	if (wait->count == wait->capacity && !cool_all)
+		return;
 	watch_list_clear(&found);
 
 	uint64_t latest = search(wait, &found, NEVER, cool_all);
@@ -369,7 +379,7 @@ static long look_and_scan(struct wait *wait, uint64_t now)
 	int before = wait->count;
 	long error = look_at_kernel(wait, now);
 
-	if (wait->count > before && load_relaxed(&wait->set->members) > load_relaxed(&wait->set->detached))
+	if (wait->count > before && has_kernel_sockets(wait->set))
 		scan(wait, false);
 	return error;
 }
