@@ -200,8 +200,8 @@ static long close_around_hidden(unsigned first, unsigned last, int flags)
 
 static long close_range_guarded(unsigned first, unsigned last, int flags)
 {
-	/* Where the kernel lacks the call, the descriptors stay open and must stay known. */
-	long result = sys(close_range, UINT_MAX, UINT_MAX, 0);
+	/* Where the kernel lacks the call, the descriptors stay open and must stay known. gVisor refuses UINT_MAX. */
+	long result = sys(close_range, INT_MAX, INT_MAX, 0);
 	unsigned known_end = table_in_vfork_child() ? 0 : table_end;
 
 	for (unsigned fd = first; !result && fd <= last && fd < known_end; fd++) {
