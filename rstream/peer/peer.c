@@ -148,6 +148,15 @@ bool peer_will_hear(struct peer *peer)
 	return delivered;
 }
 
+bool peer_has_hung_up(struct peer *peer)
+{
+	lock(&peer->lock);
+	bool gone = peer->channel.fd < 0 || anchor_poll(peer->channel.fd) & POLLHUP;
+
+	unlock(&peer->lock);
+	return gone;
+}
+
 bool peer_is_unreachable(const struct peer *peer)
 {
 	return peer->channel.session && anchor_is_retransmitting(peer->channel.fd);

@@ -123,6 +123,8 @@ bool peer_is_ending(struct peer *peer);
 bool peer_has_news(struct peer *peer);
 /* Whether its kernel has all that was sent, and it will read that before it replays. */
 bool peer_will_hear(struct peer *peer);
+/* Any thread: whether a channel on this host has ended, though the service thread may not have seen that yet. */
+bool peer_has_hung_up(struct peer *peer);
 /* Whether the network has stopped delivering to it. Service thread only. */
 bool peer_is_unreachable(const struct peer *peer);
 void peer_release(struct peer *peer);
