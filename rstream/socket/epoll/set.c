@@ -152,17 +152,9 @@ void set_prepare_first_wait(int fd)
 	set_release(set);
 }
 
-/* A set's only socket is spared the cost of keeping order, until there is a second. */
-void set_prepare_to_add(struct set *set, int fd)
+static void begin_order(const struct set *set, int fd)
 {
-	int first = 0;
-
-	if (load_relaxed(&set->ordered) || atomic_compare_exchange_strong(&set->first_added, &first, fd + 1) ||
-	    first == fd + 1)
-		return;
-	set->ordered = true;
-
-	struct sock *sock = table_lock_sock(first - 1);
+	struct sock *sock = table_lock_sock(fd);
 
 	if (!sock)
 		return;
@@ -170,6 +162,13 @@ void set_prepare_to_add(struct set *set, int fd)
 		if (watch->set == set && watch->detached)
 			order_note_news(watch);
 	stream_unlock(&sock->stream);
+}
+
+void set_begin_order(struct set *set, int fd)
+{
+	set->ordered = true;
+	begin_order(set, set->lone_fd);
+	begin_order(set, fd);
 }
 
 bool set_is_private(const struct set *set)

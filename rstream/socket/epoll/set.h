@@ -21,6 +21,7 @@ struct watch {
 	int fd;
 	struct epoll_event event;
 	bool detached, hot, dead;
+	bool listens;
 	bool spent; /* a one-shot that has fired */
 	bool fresh; /* owes an edge for whatever is ready */
 	bool overlaps; /* detached, but also in the kernel's set, which may still hold an edge for it */
@@ -46,10 +47,10 @@ struct set {
 	/* Zeroed for each new set from here on. */
 	int fd; /* -1 once closed */
 	_Atomic unsigned references; /* the table's, each watch's, and each harvesting thread's */
-	_Atomic unsigned members, detached, overlapping; /* watches */
+	_Atomic unsigned members, detached, overlapping; /* watches; those of listeners are no members */
 	_Atomic unsigned sleepers;
-	_Atomic bool ordered; /* it has had two sockets, so their order matters */
-	_Atomic int first_added; /* that descriptor plus 1 */
+	_Atomic bool ordered; /* it has had two members at once, so their order matters */
+	_Atomic int lone_fd; /* of the last member that had no other beside it */
 	_Atomic unsigned moves; /* of watches between the kernel and us */
 	_Atomic bool closed;
 	_Atomic bool exposed; /* somebody waits on it past our sight */
@@ -112,8 +113,8 @@ void set_expose(int fd);
 struct set *set_hold(int fd);
 /* Before the first wait on an inherited set. */
 void set_prepare_first_wait(int fd);
-/* Before a socket is added. */
-void set_prepare_to_add(struct set *set, int fd);
+/* After this descriptor has become a second member. Until then the set is spared the cost of keeping order. */
+void set_begin_order(struct set *set, int fd);
 void set_release(struct set *set);
 /* Whether no other process waits on it or has changed it. */
 bool set_is_private(const struct set *set);

@@ -48,16 +48,16 @@ int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *even
 
 	guard_enter();
 	struct set *set = as_sock(file) ? set_hold(fd) : NULL;
-
-	if (set && operation == EPOLL_CTL_ADD)
-		set_prepare_to_add(set, target);
-
 	struct sock *sock = set ? table_lock_sock(target) : NULL;
 
 	if (sock) {
+		bool ordered = load_relaxed(&set->ordered);
+
 		result = watch_control(sock, set, operation, target, event);
 		guard.touched_kernel |= !stream_is_engaged(&sock->stream);
 		stream_unlock(&sock->stream);
+		if (!ordered && unlikely(load_relaxed(&set->members) > 1))
+			set_begin_order(set, target);
 	} else if (operation == EPOLL_CTL_ADD && fd != target) {
 		table_pin(target, REASON_EPOLL);
 	}

@@ -97,7 +97,7 @@ static void unlink_watch(struct watch **at)
 	unlock(&table_lock);
 	set_detached(watch, false);
 	set_overlap(watch, false);
-	watch->set->members--;
+	watch->set->members -= !watch->listens;
 	watch->dead = true;
 	watch->sock->stream.sequence++;
 	if (!watch->hot)
@@ -121,7 +121,18 @@ static bool is_ours(const struct watch *watch)
 	return !watch->set->closed && !watch->set->inherited;
 }
 
-static struct watch *add(struct sock *sock, struct set *set, int fd)
+/* The kernel is asked only about a socket that was not accepted, has carried nothing and awaits no connect. */
+static bool is_listener(const struct stream *stream, uint32_t events)
+{
+	int listens = 0;
+
+	if (stream->anchor.connector && !stream_is_engaged(stream) && !load_relaxed(&stream->heat) &&
+	    !(events & WRITABLE))
+		sys(getsockopt, stream->anchor.fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){ sizeof listens });
+	return listens;
+}
+
+static struct watch *add(struct sock *sock, struct set *set, int fd, uint32_t events)
 {
 	struct watch *watch = pool_get(&watches);
 
@@ -129,7 +140,9 @@ static struct watch *add(struct sock *sock, struct set *set, int fd)
 		return NULL;
 	*watch = (struct watch){ .next = sock->watches, .sock = sock, .set = set, .fd = fd };
 	set->references++;
-	set->members++;
+	watch->listens = is_listener(&sock->stream, events);
+	if (!watch->listens && set->members++ == 0)
+		set->lone_fd = fd;
 	lock(&table_lock);
 	sock->watches = watch;
 	unlock(&table_lock);
@@ -160,7 +173,7 @@ static int control_in_kernel(struct sock *sock, struct set *set, int operation, 
 			unlink_watch(at);
 		return 0;
 	}
-	watch = watch ?: add(sock, set, fd);
+	watch = watch ?: add(sock, set, fd, event->events);
 	if (!watch) {
 		stream_pin(&sock->stream, REASON_MEMORY);
 		return 0;
@@ -184,7 +197,7 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 	if (operation == EPOLL_CTL_DEL) {
 		unlink_watch(at);
 	} else {
-		watch = watch ?: add(sock, set, fd);
+		watch = watch ?: add(sock, set, fd, event->events);
 		if (!watch)
 			return -ENOMEM;
 		watch->event = *event;
