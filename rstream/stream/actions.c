@@ -191,7 +191,7 @@ static bool count_written(struct stream *stream, const struct link_view *view, s
 	if (queued)
 		anchor_push(stream->anchor.fd);
 	if (stream->epoch.shared_offsets)
-		store_relaxed(&shm_of(stream->link)->tx->notice[SHM_NOTICE_TO + 1], stream->anchor.fd);
+		store_relaxed(&shm_of(stream->link)->tx->notice[SHM_NOTICE_DESCRIPTOR], stream->anchor.fd);
 	announce_start(stream, result->count);
 	return true;
 }
@@ -545,8 +545,17 @@ void stream_step_with(struct stream *stream, struct epoch_event event)
 	stream_step(stream);
 }
 
+/* The service thread may be late with that news. On shared memory the link has all that the peer has said. */
+static bool has_died_unnoticed(const struct stream *stream)
+{
+	return stream_is_engaged(stream) && stream->epoch.shared_offsets && stream->epoch.contact == CONTACT_GREETED &&
+	       stream->attachment.peer && peer_has_hung_up(stream->attachment.peer);
+}
+
 void stream_stop_waiting(struct stream *stream, struct epoch_event event)
 {
+	if (!guard.vforked && has_died_unnoticed(stream))
+		stream_peer_died(stream);
 	stream_step(stream);
 	if (!stream_is_engaged(stream))
 		return;

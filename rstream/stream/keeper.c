@@ -83,8 +83,10 @@ bool keeper_add(struct stream *stream)
 		     pages_reserve(&list.anchors, &list.size, (list.count + 1) * sizeof anchor) &&
 		     map_again(&anchor, shm_of(stream->link));
 
-	if (added)
+	if (added) {
 		list.anchors[list.count++] = anchor;
+		attachment->peer->kept = true;
+	}
 	unlock(&list.lock);
 	return added;
 }
@@ -113,7 +115,8 @@ static void copy_writers_socket(struct fenced_anchor *anchor)
 {
 	struct tuple ours, theirs;
 	long process = anchor->writer > 0 && !sys(prctl, PR_GET_SECCOMP) ? sys(pidfd_open, anchor->writer, 0) : -1;
-	int fd = process < 0 ? -1 : (int)sys(pidfd_getfd, process, (int)anchor->shm.rx->notice[SHM_NOTICE_TO + 1], 0);
+	int fd = process < 0 ? -1
+			     : (int)sys(pidfd_getfd, process, (int)anchor->shm.rx->notice[SHM_NOTICE_DESCRIPTOR], 0);
 
 	sys(close, process);
 	if (fd >= 0 && anchor_identify(anchor->fd, &ours) && anchor_identify(fd, &theirs) &&
