@@ -340,6 +340,8 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 		return obstacle == REASON_UPGRADING ? REASON_NONE : obstacle;
 	search->at_home = true;
 	locate_peer(search);
+	if ((search->local || meeting_is_wanted()) && foreign_is_overwhelmed())
+		return REASON_DESCRIPTORS;
 	if (search->local && !search->peer_inode)
 		return REASON_NONE;
 	if (!search->local && meeting_is_wanted()) {

@@ -84,7 +84,8 @@ static void close_elsewhere(int *fd)
 
 	sys(setsockopt, *fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
 	failed_closer = false;
-	if (++closers > MOST_CLOSERS || !cookie || !start_closer(number))
+	closers++;
+	if (!cookie || !start_closer(number))
 		replace(number);
 	while (!failed_closer && option_of(*fd, SO_COOKIE) != cookie)
 		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);
@@ -107,14 +108,21 @@ static bool stays_empty(int fd)
 }
 
 /* Even a file that cannot block may be large, so it is not let go of under hidden_lock. */
-void foreign_close(int *fd)
+bool foreign_close(int *fd)
 {
-	if (*fd < 0)
-		*fd = -1;
-	else if (is_memory(*fd) || stays_empty(*fd) || foreign_is_epoll_set(*fd))
-		close_here(fd);
-	else
+	bool may_block = *fd >= 0 && !is_memory(*fd) && !stays_empty(*fd) && !foreign_is_epoll_set(*fd);
+
+	if (may_block)
 		close_elsewhere(fd);
+	else if (*fd >= 0)
+		close_here(fd);
+	*fd = -1;
+	return may_block;
+}
+
+bool foreign_is_overwhelmed(void)
+{
+	return closers >= MOST_CLOSERS;
 }
 
 /* Closes the low number only if that is not the file's last. */
@@ -190,9 +198,13 @@ long foreign_receive(int from, void *bytes, size_t size, int *fd)
 		/* The peer's close may be reported first. */
 		while (sys(recvfrom, from, bytes, length, MSG_DONTWAIT) == -ECONNRESET)
 			continue;
-	if (low >= 0 && (option_of(low, SO_DOMAIN) || foreign_is_epoll_set(low)))
-		*fd = move_high(&low);
-	foreign_close(&low);
+	if (low < 0)
+		return length;
+	/* Closing any copy of another kind of file may wait for a FUSE server. Nobody keeps such a one. */
+	if (!option_of(low, SO_DOMAIN) && !foreign_is_epoll_set(low))
+		*fd = low;
+	else if ((*fd = move_high(&low)) < 0)
+		foreign_close(&low);
 	return length;
 }
 
@@ -217,7 +229,8 @@ void foreign_hang_up(int *fd)
 		int brought;
 
 		length = foreign_receive(*fd, &(char){ 0 }, 1, &brought);
-		foreign_close(&brought);
+		if (foreign_close(&brought))
+			break;
 	}
 	if (is_drained(*fd))
 		hidden_close(fd);

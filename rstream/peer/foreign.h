@@ -13,15 +13,17 @@ void foreign_open(int stand_in);
 void foreign_forget(void);
 
 /*
- * One message, as recv gives it. *fd is -1 unless it brought memory, a socket or an epoll set, and -EMFILE if there was
- * no room for that. A message with several descriptors gives -EPROTO, and stays where it is.
+ * One message, as recv gives it. *fd is -1 unless it brought a descriptor, and -EMFILE if there was no room for that. A
+ * message with several gives -EPROTO, and stays where it is.
  */
 long foreign_receive(int from, void *bytes, size_t size, int *fd);
 /* A descriptor or a negative errno. `turn_away` closes a call for which there is no room. */
 int foreign_accept(int listener, void (*turn_away)(int *fd));
 
-/* For what foreign_receive has given, or anything else that may hold the worst. */
-void foreign_close(int *fd);
+/* For what foreign_receive has given, or anything else that may hold the worst. True if that took a thread. */
+bool foreign_close(int *fd);
+/* So many threads are stuck in a close that no new channel may be opened on this host. */
+bool foreign_is_overwhelmed(void);
 /* For a connected socket that only this process reads. */
 void foreign_hang_up(int *fd);
 /* Any thread: has the kernel refuse descriptors that are sent to this socket, if it can (Linux 6.16). */

@@ -18,7 +18,7 @@
 #include "rstream/peer/listing.h"
 #include "rstream/protocol/message.h"
 
-enum { LOOPBACK_INDEX = 1, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
+enum { LOOPBACK_INDEX = 1, BACKLOG = 64, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
 static const uint32_t CHANNEL_NAME_BITS = INT32_MAX;
 
 static struct lock diag_lock = LOCK_OF(RANK_DIAG);
@@ -330,7 +330,7 @@ int local_listen(const struct tuple *tuple, bool connector)
 	struct local_name name = stream_name(tuple, connector);
 	int fd = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
-	return unless_failed(fd, sys(bind, fd, &name.address, name.length) ?: sys(listen, fd, 64));
+	return unless_failed(fd, sys(bind, fd, &name.address, name.length) ?: sys(listen, fd, BACKLOG));
 }
 
 int local_knock(const struct tuple *tuple, bool connector, struct ucred *who)
@@ -357,13 +357,16 @@ void local_turn_away(int *fd)
 
 void local_drop_listener(int *listener, struct source *source)
 {
-	int fd;
+	int fd = -EMFILE;
 
 	if (*listener < 0)
 		return;
 	sys(shutdown, *listener, SHUT_RD);
-	while ((fd = foreign_accept(*listener, local_turn_away)) >= 0)
-		local_turn_away(&fd);
+	for (int i = 0; i < 2 * BACKLOG && fd != -EAGAIN && fd != -EINVAL; i++) {
+		fd = foreign_accept(*listener, local_turn_away);
+		if (fd >= 0)
+			local_turn_away(&fd);
+	}
 	loop_unwatch(*listener);
 	loop_silence(source);
 	if (fd == -EAGAIN || fd == -EINVAL)

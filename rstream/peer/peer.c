@@ -265,7 +265,9 @@ static bool receive(struct peer *peer, unsigned limit)
 		long length = channel_receive(&peer->channel, &fd);
 		bool understood = length > 0 && peer_handlers->hear(peer, &peer->channel.inbox.message, length, &fd);
 
-		foreign_close(&fd);
+		/* No honest peer makes us start a thread, so others have their turn first. */
+		if (foreign_close(&fd) && understood)
+			return !foreign_is_overwhelmed();
 		peer->ignored |= !i && !length && peer->knocked && !peer->admitted;
 		/* A peer that left messages unread shows as a reset first; its own are still queued. */
 		if (understood || (length == -ECONNRESET && !peer->channel.session))

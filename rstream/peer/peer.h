@@ -66,12 +66,12 @@ struct peer {
 	uint32_t slots_used, first_free;
 	uint32_t streams; /* slots in use, and holds */
 	uint64_t unused_since;
-	bool keeps_time; /* its timer is set, or its job is about to see to that */
-
 	int side; /* of the mailbox: 0 at the end that knocked */
+	bool keeps_time; /* its timer is set, or its job is about to see to that */
+	bool deaf; /* we could not keep one of the peer's doorbells */
+
 	struct mailbox *mailbox;
 	struct doorbell doorbells[PEER_DOORBELLS];
-	bool deaf; /* we could not keep one of the peer's doorbells */
 
 	struct wish_table *wishes;
 	unsigned wish_index;

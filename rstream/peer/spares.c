@@ -1,5 +1,7 @@
 #include "rstream/peer/spares.h"
 
+#include <string.h>
+
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
@@ -18,7 +20,7 @@ _Static_assert(sizeof(struct shm_header) <= SPARE_LABEL_AT &&
 
 static struct pool pool = POOL_OF(struct spare_link);
 /* Our own, and the borrowed. */
-static struct mapped {
+static struct {
 	_Atomic uint64_t count, bytes;
 } mapped[2];
 
@@ -30,8 +32,11 @@ static void count_off(bool borrowed, uint32_t window)
 
 static struct spare_link *map(struct peer *peer, int fd, uint32_t window, bool borrowed)
 {
-	uint64_t count = ++mapped[borrowed].count, bytes = mapped[borrowed].bytes += shm_size(window);
-	struct spare_link *spare = fd < 0 || count > MOST_MAPPED || bytes > settings.memory ? NULL : pool_get(&pool);
+	mapped[borrowed].count++;
+	mapped[borrowed].bytes += shm_size(window);
+
+	bool fits = mapped[borrowed].count <= MOST_MAPPED && mapped[borrowed].bytes <= settings.memory;
+	struct spare_link *spare = fd >= 0 && fits ? pool_get(&pool) : NULL;
 	char *memory = spare ? shared_map_rings(fd, shm_size(window)) : NULL;
 
 	if (!memory) {
@@ -310,5 +315,5 @@ void spares_close(struct peer *peer)
 void spares_forget(void)
 {
 	pool = (struct pool)POOL_OF(struct spare_link);
-	mapped[0] = mapped[1] = (struct mapped){ 0 };
+	memset(mapped, 0, sizeof mapped);
 }

@@ -365,6 +365,8 @@ static int lingering_socket(void)
 	struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
 	int listener = socket(AF_INET, SOCK_STREAM, 0), fd = socket(AF_INET, SOCK_STREAM, 0);
 
+	setsockopt(listener, SOL_SOCKET, SO_RCVBUF, &(int){ 1 }, sizeof(int));
+	setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){ 1 }, sizeof(int));
 	expect(!bind(listener, &address, sizeof address) && !listen(listener, 1));
 	expect(!getsockname(listener, &address, &(socklen_t){ sizeof address }));
 	expect(!connect(fd, &address, sizeof address));
@@ -429,15 +431,33 @@ static void lingering_socket_as_a_second_descriptor(void)
 }
 
 /* The server is stopped meanwhile, so that its reference is the last. */
-static void expect_no_hold_up(void (*commit)(void))
+static void commit_unheard(void (*commit)(void))
 {
 	expect(kill(server, SIGSTOP) == 0);
 	await(is_at_rest());
 	commit();
 	expect(kill(server, SIGCONT) == 0);
 	await(is_at_rest());
+}
+
+static void expect_no_hold_up(void (*commit)(void))
+{
+	commit_unheard(commit);
 	puppet_connect(&bad);
 	upgrade_on_new_channel();
+}
+
+static void more_lingering_sockets_than_threads(void)
+{
+	for (int i = 0; i < 80; i++)
+		lingering_socket_in_a_socket();
+}
+
+static void expect_hang_up(void (*commit)(void))
+{
+	commit_unheard(commit);
+	await(channel.ended);
+	puppet_echo_on_anchor(&good);
 }
 
 static int spare_memory(void)
@@ -589,6 +609,7 @@ static const struct fault {
 	FAULT(no_hold_up, lingering_socket_in_a_doorbell),
 	FAULT(no_hold_up, lingering_socket_behind_the_last_word),
 	FAULT(no_hold_up, lingering_socket_as_a_second_descriptor),
+	{ "no_hold_up", "more_lingering_sockets_than_threads", expect_hang_up, more_lingering_sockets_than_threads },
 	{ "limits", "many_channels_with_many_spares", expect_nothing_more, many_channels_with_many_spares },
 	{ "stopped", "offer_to_a_stopped_server", expect_nothing_more, offer_to_a_stopped_server },
 	{ "bystanders", "bystander_knocking", expect_upgrade, bystander_knocking },
