@@ -16,12 +16,13 @@ need_gvisor() {
 @test "a preloaded program runs under gVisor, and its busy stream stays on the kernel" {
 	need_gvisor
 	run -0 sandboxed "$FABSOCK" run --report -- python3 -c '
-import socket
+import ctypes, socket
 listener = socket.create_server(("127.0.0.1", 0))
 ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
 for number in range(1500):
     ends[number % 2].sendall(message := b"%8d" % number)
-    assert ends[1 - number % 2].recv(8, socket.MSG_WAITALL) == message'
+    assert ends[1 - number % 2].recv(8, socket.MSG_WAITALL) == message
+assert ctypes.CDLL(None).close_range(100, 200, 0) == 0'
 	assert_contains "$output" " 2 counters: "
 }
 
