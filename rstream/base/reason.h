@@ -51,10 +51,10 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(SWITCHED_OFF, "switched-off", "the process was switched off: run fabsock on")                                \
 	X(PEER_OFF, "peer-off", "the peer's process was switched off")                                                 \
 	X(NAT, "nat", "address translation lies between its ends")                                                     \
-	X(NO_DIAG, "no-diag", "the peer is on this host, but neither sock_diag nor /proc says whose its socket is")    \
+	X(NO_DIAG, "no-diag", "nothing shows who holds the peer's socket: no /proc, or another network namespace")     \
 	X(NO_NETLINK, "no-netlink", "AF_NETLINK is denied, so its route is unknown: set FABSOCK_NETWORKS")             \
-	X(SANDBOX, "sandbox", "a sandbox denies AF_UNIX sockets, eventfd, epoll or memfd_create")                      \
-	X(UNPROVEN, "unproven", "this user namespace hides who the peer is, and the peer has not proved it")           \
+	X(SANDBOX, "sandbox", "a sandbox denies AF_UNIX sockets, connect, eventfd, epoll or memfd_create")             \
+	X(UNPROVEN, "unproven", "a process has claimed the other end, but has not proved that it holds it")            \
 	X(KEY_OWNER, "key-owner", "the key file belongs to neither the process's user nor root")                       \
 	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")                                   \
 	X(BULK, "bulk", "it moves bulk between hosts without RDMA, which the kernel does better")                      \
