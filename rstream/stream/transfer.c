@@ -397,8 +397,13 @@ static int receive_steadily(struct stream *stream, struct transfer *transfer)
 static int send_carefully(struct stream *stream, struct transfer *transfer)
 {
 	if (epoch_is_broken(&stream->epoch)) {
+		/* An error that we have taken off the anchor is due to the first write too. It stays for the reader. */
+		int error = stream->epoch.fate == FATE_RESET ? 0 : stream->epoch.error;
+
 		stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
-		return transfer->done ? FINISHED : TRANSFER_BY_KERNEL;
+		if (transfer->done)
+			return FINISHED;
+		return error ? -error : TRANSFER_BY_KERNEL;
 	}
 	if (stream->epoch.error)
 		return transfer->done ? FINISHED : take_error(stream);
