@@ -22,8 +22,9 @@ figure() {
 	cases_pass_on rxd unread bulk sleeps silent killed
 }
 
-@test "a killed peer's last bytes arrive on libfabric's tcp provider" {
+@test "a killed peer's last bytes arrive on libfabric's tcp provider, and on shm" {
 	cases_pass_on ofi:tcp killed
+	cases_pass_on shm killed
 }
 
 @test "5,000 busy streams take few descriptors, and little memory once idle" {

@@ -1,26 +1,33 @@
-"""What a process wrote before it was killed is read before the reset."""
+"""What a process wrote before it was killed is read before the end or the reset."""
 
 import contextlib
 import os
+import select
 import signal
 import time
 from pathlib import Path
 
 from harness import (
+    Cue,
     accept,
     case,
     connected,
     dial,
     echo,
     heat,
+    interposed,
     kernel_bytes,
     listen,
     pattern,
     read_exactly,
+    read_to_end,
     reap,
     same,
     spawn,
 )
+
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
+TRANSPORT = os.environ.get("FABSOCK_TRANSPORT", "")
 
 
 def die():
@@ -85,8 +92,55 @@ def killed_while_its_reader_is_stopped():
 
 
 # On the bundled providers, the frames of a burst wait for each other.
-if os.environ.get("FABSOCK_TRANSPORT", "").startswith("ofi:"):
+if TRANSPORT.startswith("ofi:"):
 
     @case
     def killed_after_a_burst():
         outlive(10, 100)
+
+
+@contextlib.contextmanager
+def service_thread_held(pid):
+    """As on a machine so loaded that the thread does not get to run."""
+    (thread,) = {int(name) for name in os.listdir(f"/proc/{pid}/task")} - {pid}
+    same(interposed.ptrace(PTRACE_SEIZE, thread, None, None), 0)
+    same(interposed.ptrace(PTRACE_INTERRUPT, thread, None, None), 0)
+    os.waitpid(thread, WAIT_FOR_THREADS)
+    yield
+    same(interposed.ptrace(PTRACE_DETACH, thread, None, None), 0)
+
+
+def killed_while_the_readers_service_thread_is_late():
+    """The reader's hand-back for good gives up waiting, and must not take a dead peer for a slow one."""
+    fast, held, dead, left = Cue(), Cue(), Cue(), Cue()
+
+    def reader():
+        sock = accept(listener)
+        heat(sock)
+        fast.give()
+        dead.wait()
+        interposed.fdopen(os.dup(sock.fileno()), b"r")
+        left.give()
+        same(read_to_end(sock), b"last")
+
+    def writer():
+        sock = dial(listener.getsockname())
+        echo(sock)
+        held.wait()
+        sock.sendall(b"last")
+        die()
+
+    with listen() as listener:
+        survivor, victim = spawn(reader), spawn(writer)
+    fast.wait()
+    with service_thread_held(survivor):
+        held.give()
+        reap(victim, -signal.SIGKILL)
+        dead.give()
+        # The thread may have been stopped with a lock that the reader needs.
+        select.select([left.reader], [], [], 3)
+    reap(survivor)
+
+
+if TRANSPORT == "shm":
+    case(killed_while_the_readers_service_thread_is_late)
