@@ -18,7 +18,7 @@
 #define STATUS_MAGIC "fabsock-record\x01\x7f"
 
 enum { STATUS_VERSION = 2, STATUS_ROWS = 1 << 16, STATUS_HEADER_ROWS = 24, STATUS_SHARDS = 16 };
-enum { STATUS_PATHS = 6, STATUS_REASONS = 96, STATUS_OBJECT_SIZE = 96 };
+enum { STATUS_PATHS = 6, STATUS_REASONS = 96, STATUS_OBJECT_SIZE = 64 };
 
 /* Since the process began. */
 struct status_totals {
