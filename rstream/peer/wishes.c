@@ -187,12 +187,22 @@ bool wishes_are_waiting(void)
 	return false;
 }
 
+/* A process with two channels wishes on both, and shows its socket on one at a time. */
 int wishes_find(uint32_t ports)
 {
-	for (uint64_t peers = wish_peers; peers; peers &= peers - 1)
-		if (is_waiting(places[__builtin_ctzll(peers)].theirs, ports))
-			return __builtin_ctzll(peers);
-	return -1;
+	int unproven = -1;
+	bool awaited = false;
+
+	for (uint64_t peers = wish_peers; peers; peers &= peers - 1) {
+		int index = __builtin_ctzll(peers);
+		uint64_t entry = places[index].theirs->entries[entry_index(ports)];
+
+		if (entry == entry_of(ports, WISH_OPEN))
+			return index;
+		unproven = entry == entry_of(ports, WISH_UNPROVEN) ? index : unproven;
+		awaited |= entry == entry_of(ports, WISH_CHALLENGED);
+	}
+	return awaited ? -1 : unproven;
 }
 
 struct peer *wishes_hold_peer(unsigned index)
@@ -208,11 +218,11 @@ struct peer *wishes_hold_peer(unsigned index)
 	return held ? peer : NULL;
 }
 
-bool wishes_challenge(struct peer *peer, uint32_t ports)
+bool wishes_challenge(struct peer *peer, uint32_t ports, uint32_t state)
 {
 	lock(&peer->lock);
-	bool challenged = peer->wishes && replace(&peer->wishes->lists[!peer->side], ports,
-						  entry_of(ports, WISH_UNPROVEN), entry_of(ports, WISH_CHALLENGED));
+	bool challenged = peer->wishes && replace(&peer->wishes->lists[!peer->side], ports, entry_of(ports, state),
+						  entry_of(ports, WISH_CHALLENGED));
 
 	unlock(&peer->lock);
 	return challenged;

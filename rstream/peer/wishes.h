@@ -58,13 +58,13 @@ void wishes_prove(unsigned index, uint32_t ports, struct proof_entry *shown, int
 /* Clears the wish at one peer. If it had an answer, returns the peer with a hold; the spare is then ours to return. */
 struct peer *wishes_clear(unsigned index, uint32_t ports, uint32_t *spare);
 
-/* The end that accepted. No lock: whether any peer wishes for anything, and the first that wishes for this, or -1. */
+/* The end that accepted. No lock: whether any peer wishes for anything, and one that wishes for this, or -1. */
 bool wishes_are_waiting(void);
 int wishes_find(uint32_t ports);
 /* The peer with a hold, or NULL. */
 struct peer *wishes_hold_peer(unsigned index);
-/* Asks for the proof of a wish that lacks one. False if it has one. */
-bool wishes_challenge(struct peer *peer, uint32_t ports);
+/* Asks for the proof of a wish. False unless that is in this state. */
+bool wishes_challenge(struct peer *peer, uint32_t ports, uint32_t state);
 /* These two with the peer's lock. They are false when the peer was first to clear the entry. */
 bool wishes_answer(struct peer *peer, uint32_t ports, uint32_t spare);
 bool wishes_revoke(struct peer *peer, uint32_t ports, uint32_t spare);

@@ -200,10 +200,15 @@ static bool answer(struct stream *stream, struct peer *peer)
 
 	uint64_t inode = find_other_end(stream, peer);
 
-	if (inode && wishes_challenge(peer, ports_of(stream)))
-		return true;
-	if (!inode || !proof_check(peer, inode))
+	if (!inode)
 		return false;
+	if (wishes_challenge(peer, ports_of(stream), WISH_UNPROVEN))
+		return true;
+	/* The peer may have shown its socket to another since. */
+	if (!proof_check(peer, inode)) {
+		wishes_challenge(peer, ports_of(stream), WISH_OPEN);
+		return true;
+	}
 
 	struct spare_link *spare = spares_lend(peer, local_window());
 

@@ -330,7 +330,7 @@ static void fill_table(struct wish_table *table, uint64_t entry)
 static bool has_answer(const struct wish_table *table)
 {
 	for (int i = 0; i < 2 * WISH_ENTRIES; i++)
-		if (table->lists[i % 2].entries[i / 2] >> 32 != WISH_OPEN)
+		if (table->lists[i % 2].entries[i / 2] >> 32 >= WISH_REVOKED)
 			return true;
 	return false;
 }
