@@ -400,6 +400,31 @@ bool watches_include(const struct sock *sock, const struct set *set)
 	return false;
 }
 
+/* The kernel keeps a registration while any descriptor of the socket is open, here or in a relative. */
+static bool outlasts_descriptor(const struct watch *watch)
+{
+	lock(&table_lock);
+	bool open_here = watch->sock->file.descriptors;
+
+	unlock(&table_lock);
+	return open_here || (watch->detached && watch->set->share.cell && watch->sock->stream.share.cell);
+}
+
+/* A lasting watch finds its stream engaged only if the hand-back has given up waiting for the peer. */
+static void settle_with_kernel(struct watch *watch)
+{
+	bool in_kernel = !watch->detached || watch->overlaps;
+
+	if (!outlasts_descriptor(watch)) {
+		/* A hidden copy may keep the anchor open, and with it a registration. */
+		if (in_kernel)
+			tell_kernel(watch, EPOLL_CTL_DEL);
+	} else if (watch->detached && !watch->spent) {
+		tell_kernel(watch, in_kernel ? EPOLL_CTL_MOD : EPOLL_CTL_ADD);
+		watch->set->moves++;
+	}
+}
+
 void watches_drop(struct sock *sock, int fd)
 {
 	for (struct watch **at = &sock->watches; *at;) {
@@ -409,9 +434,8 @@ void watches_drop(struct sock *sock, int fd)
 			at = &watch->next;
 			continue;
 		}
-		/* A hidden copy may keep the anchor open, and with it a registration. */
-		if (stream_is_engaged(&sock->stream) && (!watch->detached || watch->overlaps) && is_ours(watch))
-			tell_kernel(watch, EPOLL_CTL_DEL);
+		if (stream_is_engaged(&sock->stream) && is_ours(watch))
+			settle_with_kernel(watch);
 		unlink_watch(at);
 	}
 }

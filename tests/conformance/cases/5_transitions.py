@@ -285,3 +285,20 @@ def socket_put_under_an_open_file():
         sock.sendall(b"TWO")
         time.sleep(0.3)
         interposed.fclose(file)
+
+
+@case
+def epoll_keeps_a_duplicate_that_is_closed_while_the_peer_is_stopped():
+    def peer(sock):
+        sock.sendall(b"!")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        same(sock.recv(1), b"")
+
+    with connected(peer) as sock, select.epoll() as ready:
+        copy = os.dup(sock.fileno())
+        ready.register(copy, select.EPOLLIN)
+        os.waitpid(sock.peer_pid, os.WUNTRACED)
+        os.close(copy)
+        os.kill(sock.peer_pid, signal.SIGCONT)
+        same(ready.poll(5), [(copy, select.EPOLLIN)])
+        same(sock.recv(1), b"!")
