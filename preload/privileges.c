@@ -9,6 +9,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/fdinfo.h"
 
 /* Each takes at most three integers or pointers. */
 #define UNTHREADED_HOOK(name)                                                                                          \
@@ -31,6 +32,7 @@ UNTHREADED_HOOK(capset)
 
 HOOK(int, chroot, const char *path)
 {
+	IF_ACTIVE(fdinfo_keep());
 	return CONFINING(NEXT(chroot)(path));
 }
 

@@ -8,6 +8,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/fdinfo.h"
 
 enum { NOT_OURS = -5003, LAST_ERRNO = 4095 };
 
@@ -222,6 +223,7 @@ static long privilege(long number, const long a[6])
 		return WITHOUT_THREAD(raw(number, a));
 	case SYS_chroot:
 	case SYS_landlock_restrict_self:
+		IF_ACTIVE(fdinfo_keep());
 		return CONFINING(raw(number, a));
 	case SYS_unshare:
 		return preload_namespace_call(number, a[0], 0, (int)a[0]);
