@@ -8,7 +8,7 @@
 #define SO_BUF_LOCK 72
 #endif
 
-static const uint64_t READER_PATIENCE = 2 * MILLISECOND, LONGEST_WRITE = 20 * MILLISECOND, PAUSE = 250 * MILLISECOND;
+static const uint64_t LONGEST_WRITE = 20 * MILLISECOND, PAUSE = 250 * MILLISECOND;
 
 static int option(const struct stream *stream, int name)
 {
@@ -70,7 +70,7 @@ bool overflow_make_room(struct stream *stream, struct overflow_write write)
 		return false;
 	}
 	*write.deadline = *write.deadline ?: now + LONGEST_WRITE;
-	ready_await(stream, TX, least(now + READER_PATIENCE, *write.deadline));
+	ready_await(stream, TX, *write.deadline);
 	if (!stream_is_steady(stream, TX))
 		return true;
 	stream->link->ops->refresh_tx(stream->link);

@@ -99,7 +99,7 @@ path_of() {
 
 @test "without the setting nothing is asked of the kernel, and nothing is loaded" {
 	unset FABSOCK_MEET
-	passes settings unset
+	FABSOCK_KEY_FILE=/nonexistent/key passes settings unset
 }
 
 @test "containers with all their own namespaces meet, and status shows it" {
