@@ -62,7 +62,7 @@ struct link {
 	enum link_state state;
 	enum reason failure; /* why it is LINK_DOWN */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
-	bool tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
+	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
 	bool batches; /* its frames may wait for others to share a system call (rstream/wait/batch.h) */
 
 	/* Words that the peer itself moves from `received` and from `acked`. They may be loaded with no lock. */
@@ -120,8 +120,9 @@ struct link_ops {
 
 static inline struct link_view link_view(const struct link *link)
 {
-	return (struct link_view){ link->written, link->acked,	 link->received,  link->consumed,  link->window,
-				   link->state,	  link->failure, link->tx_frozen, link->rx_sealed, link->rx_frozen };
+	return (struct link_view){ link->written,   link->acked,     link->received, link->consumed,
+				   link->window,    link->state,     link->failure,  link->durable,
+				   link->tx_frozen, link->rx_sealed, link->rx_frozen };
 }
 
 /* Whether it moves only while a thread of this process drives it. */

@@ -17,6 +17,7 @@ struct link_view {
 	uint32_t window;
 	enum link_state state;
 	enum reason failure; /* why it is down */
+	bool durable; /* all that the peer writes arrives even if it dies; on a link that is down, all has */
 	bool tx_frozen; /* takes no more of our bytes */
 	bool rx_sealed; /* takes no more of the peer's, so `received` is final */
 	bool rx_frozen; /* no longer tells the peer what we consume */
