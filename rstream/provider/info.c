@@ -14,7 +14,7 @@
 
 enum { DEFAULT_LINGER = 5000, MOST_VECTORS = 1024 };
 
-const struct library linked_library = { fi_getinfo, fi_fabric, fi_dupinfo, fi_freeinfo, false };
+const struct library linked_library = { fi_getinfo, fi_fabric, fi_dupinfo, fi_freeinfo, calloc, free, false };
 
 static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
 		    const struct fi_info *hints, struct fi_info **info);
@@ -40,7 +40,8 @@ static bool copy_address(void **to, size_t *length, const void *from, size_t fro
 {
 	union address address;
 
-	return !from || (address_parse(&address, from, from_length) && address_store(&address, to, length));
+	return !from || (address_parse(&address, from, from_length) &&
+			 library_store_address(&linked_library, &address, to, length));
 }
 
 /* Our fabrics are named CORE:FABRIC. A hint may give CORE alone. */

@@ -40,7 +40,7 @@ static struct fi_info *describe_request(const struct rstream_listener *listener,
 		return NULL;
 	info->handle = &request->fid;
 	if (address_parse(&peer, request->core_info->dest_addr, request->core_info->dest_addrlen))
-		address_store(&peer, &info->dest_addr, &info->dest_addrlen);
+		library_store_address(&linked_library, &peer, &info->dest_addr, &info->dest_addrlen);
 	return info;
 }
 
@@ -126,7 +126,9 @@ static int set_name(struct fid *fid, void *name, size_t length)
 		return -FI_EOPBADSTATE;
 	if (!address_parse(&address, name, length))
 		return -FI_EINVAL;
-	return address_store(&address, &listener->info->src_addr, &listener->info->src_addrlen) ? 0 : -FI_ENOMEM;
+	return library_store_address(&linked_library, &address, &listener->info->src_addr, &listener->info->src_addrlen)
+		       ? 0
+		       : -FI_ENOMEM;
 }
 
 static int get_name(struct fid *fid, void *name, size_t *length)

@@ -18,10 +18,13 @@ struct fi_info *choice_hints(const struct library *library, const char *provider
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
 	hints->domain_attr->control_progress = hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
-	if (provider && !(hints->fabric_attr->prov_name = strdup(provider))) {
+	if (!provider)
+		return hints;
+	if (!(hints->fabric_attr->prov_name = library->calloc(1, strlen(provider) + 1))) {
 		library->freeinfo(hints);
 		return NULL;
 	}
+	stpcpy(hints->fabric_attr->prov_name, provider);
 	return hints;
 }
 
@@ -53,7 +56,7 @@ static struct fi_info *choose_at(const struct library *library, const char *prov
 	if (!hints)
 		return NULL;
 	hints->addr_format = local->any.sa_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
-	if (address_store(local, &hints->src_addr, &hints->src_addrlen) &&
+	if (library_store_address(library, local, &hints->src_addr, &hints->src_addrlen) &&
 	    !library->getinfo(LIBRARY_API_VERSION, NULL, NULL, 0, hints, &offers)) {
 		for (const struct fi_info *offer = offers; offer && !chosen; offer = offer->next)
 			if (choice_is_usable(offer) && owns(offer, local) &&

@@ -37,13 +37,13 @@ static int add_queue(struct domain *domain)
 		.wait_obj = domain->wait ? FI_WAIT_SET : FI_WAIT_FD,
 		.wait_set = domain->wait,
 	};
-	struct queue *queue = calloc(1, sizeof *queue);
+	struct queue *queue = domain->library.calloc(1, sizeof *queue);
 	int error = queue ? fi_cq_open(domain->fid, &attributes, &queue->cq, NULL) : -ENOBUFS;
 
 	if (!error && (error = watch(domain, &queue->cq->fid, &queue->fd)))
 		fi_close(&queue->cq->fid);
 	if (error) {
-		free(queue);
+		domain->library.free(queue);
 		return error;
 	}
 	queue->next = domain->queues;
@@ -137,7 +137,7 @@ void domain_close(struct domain *domain)
 	if (domain->passive)
 		fi_close(&domain->passive->fid);
 	rings_drop_spares(&domain->pool);
-	for (struct queue *queue; (queue = domain->queues); free(queue)) {
+	for (struct queue *queue; (queue = domain->queues); domain->library.free(queue)) {
 		domain->queues = queue->next;
 		fi_close(&queue->cq->fid);
 	}
@@ -150,7 +150,7 @@ void domain_close(struct domain *domain)
 	if (domain->fabric)
 		fi_close(&domain->fabric->fid);
 	domain->library.freeinfo(domain->info);
-	free(domain->by_tag);
+	domain->library.free(domain->by_tag);
 }
 
 static int start_listening(struct domain *domain, struct fid_pep *passive)
@@ -173,7 +173,7 @@ static int listen_on(struct domain *domain, uint16_t port)
 	struct fid_pep *passive;
 
 	address_set_port(&address, port);
-	if (!address_store(&address, &domain->info->src_addr, &domain->info->src_addrlen))
+	if (!library_store_address(&domain->library, &address, &domain->info->src_addr, &domain->info->src_addrlen))
 		return -ENOBUFS;
 
 	int error = fi_passive_ep(domain->fabric, domain->info, &passive, NULL);

@@ -3,6 +3,8 @@
 
 #include <rdma/fabric.h>
 
+#include "rstream/link/fabric/address.h"
+
 #define LIBRARY_API_VERSION FI_VERSION(1, 17)
 
 struct library {
@@ -11,5 +13,11 @@ struct library {
 	int (*fabric)(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context);
 	struct fi_info *(*dupinfo)(const struct fi_info *info);
 	void (*freeinfo)(struct fi_info *info);
+	/* The heap that `freeinfo` returns to. Links use no other, since the program's may be for one thread only. */
+	void *(*calloc)(size_t count, size_t size);
+	void (*free)(void *memory);
 	bool bundled; /* `getinfo` and `fabric` are those of one of our own providers */
 };
+
+/* Replaces an address of an fi_info with a copy of this one. False without memory. */
+bool library_store_address(const struct library *library, const union address *address, void **field, size_t *length);

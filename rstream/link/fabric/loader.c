@@ -135,6 +135,8 @@ static bool load_libfabric(void)
 		.fabric = dlvsym(handle, "fi_fabric", "FABRIC_1.1"),
 		.dupinfo = dlvsym(handle, "fi_dupinfo", "FABRIC_1.3"),
 		.freeinfo = dlvsym(handle, "fi_freeinfo", "FABRIC_1.3"),
+		.calloc = calloc,
+		.free = free,
 	};
 
 	if (!found.getinfo || !found.fabric || !found.dupinfo || !found.freeinfo)
