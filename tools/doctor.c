@@ -15,12 +15,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "rstream/base/crypto.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/fabric/loader.h"
-#include "rstream/peer/remote/crypto.h"
 #include "rstream/peer/remote/key.h"
 #include "rstream/peer/remote/route.h"
 #include "tools/command.h"

@@ -38,6 +38,7 @@ static const char usage[] = "Usage: fabsock run [OPTION...] [--] COMMAND [ARGUME
 			    "  --networks LIST        accelerate only these peers: 10.0.0.0/8,!10.0.0.7\n"
 			    "  --ports LIST           accelerate only these ports: 6379,8000-8999,!8080\n"
 			    "  --side-ports RANGE     ports for side channels between hosts: 27000-27099\n"
+			    "  --encrypt on|off       off at both ends leaves trunks plain (default on)\n"
 			    "  --key-file FILE        the key that hosts share (see fabsock keygen)\n"
 			    "  --log                  trace decisions on stderr\n"
 			    "  --log-file FILE        trace decisions at the end of FILE\n"
@@ -62,6 +63,7 @@ static const struct option options[] = {
 	{ "log-file", required_argument, NULL, FIRST_SETTING + 10 },
 	{ "log", no_argument, NULL, FIRST_SETTING + 11 },
 	{ "require", no_argument, NULL, FIRST_SETTING + 12 },
+	{ "encrypt", required_argument, NULL, FIRST_SETTING + 13 },
 	{ "report", no_argument, NULL, 'r' },
 	{ "help", no_argument, NULL, 'h' },
 	{ 0 },

@@ -7,6 +7,8 @@
 
 /* More than BLAKE2b or the key file's parser uses. */
 enum { USED_STACK = 4096 };
+/* More than a cipher uses for a key or for plain bytes. */
+enum { CIPHER_STACK = 1536 };
 
 bool secret_mark(void *pages, size_t size)
 {
@@ -36,6 +38,28 @@ __attribute__((noinline)) void secret_end(void)
 
 	explicit_bzero(used, sizeof used);
 	unlock(&pool_lock);
+}
+
+__attribute__((noinline)) void secret_wipe_traces(void)
+{
+	char used[CIPHER_STACK];
+
+	explicit_bzero(used, sizeof used);
+	/* A caller expects none of these to be kept. */
+#if defined(__x86_64__)
+	__asm__ volatile(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n xorps %%xmm\\n, %%xmm\\n\n .endr"
+			 :
+			 :
+			 : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",
+			   "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+#elif defined(__aarch64__)
+	__asm__ volatile(".irp n, 0,1,2,3,4,5,6,7,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+			 "movi v\\n\\().16b, #0\n .endr"
+			 :
+			 :
+			 : "v0", "v1", "v2", "v3", "v4", "v5", "v6", "v7", "v16", "v17", "v18", "v19", "v20", "v21",
+			   "v22", "v23", "v24", "v25", "v26", "v27", "v28", "v29", "v30", "v31");
+#endif
 }
 
 void secret_copy(void *to, const void *from, size_t size)

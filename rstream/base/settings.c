@@ -196,6 +196,7 @@ static const struct setting {
 	{ "FABSOCK_PORTS", "a list of up to 64 ports from 1 to 65535, such as 6379, 8000-8999, !8080",
 	  .read = read_ports },
 	{ "FABSOCK_SIDE_PORTS", "one range of ports from 1 to 65535, such as 27000-27099", .read = read_side_ports },
+	{ "FABSOCK_ENCRYPT", SWITCH, .on = &settings.encrypt },
 	{ "FABSOCK_KEY_FILE", PATH, .path = settings.key_file },
 	{ "FABSOCK_MEET", PATH, .path = settings.meet },
 	{ "FABSOCK_LOG_FILE", PATH, .path = settings.log_file },
@@ -204,6 +205,7 @@ static const struct setting {
 	{ "FABSOCK_CONFIG", PATH, .path = settings.config },
 	{ "FABSOCK_REPORT", "only what fabsock run --report sets it to", .read = read_report },
 	{ "FABSOCK_TEST_IWARP", SWITCH, .on = &settings.test_iwarp },
+	{ "FABSOCK_TEST_CHACHA", SWITCH, .on = &settings.test_chacha },
 	{ "FABSOCK_TEST_SHORTCUT", SWITCH, .on = &settings.test_shortcut },
 	{ "FABSOCK_TEST_CHURN", "a number of microseconds from 0 to 2147483647", .number = &settings.test_churn },
 	{ "FABSOCK_TEST_JITTER", "a number from 0 to 2147483647", .number = &sys_jitter },
@@ -445,6 +447,7 @@ static void set_defaults(void)
 	settings.upgrade_after = 128;
 	settings.spin = 50;
 	settings.idle = 30;
+	settings.encrypt = true;
 	settings.memory = UINT64_C(4) << 30;
 	default_key_file();
 }

@@ -38,11 +38,13 @@ struct settings {
 	uint32_t idle; /* FABSOCK_IDLE, seconds without traffic before a stream gives up its link; 30 */
 	uint64_t memory; /* FABSOCK_MEMORY, bytes of rings in this process; 4G */
 	bool require; /* FABSOCK_REQUIRE */
+	bool encrypt; /* FABSOCK_ENCRYPT; on. A trunk is plain only if both ends turn it off */
 	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; both 0 for any port */
 	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */
 	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
-	/* These three count only in a checked build. */
+	/* These four count only in a checked build. */
 	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */
+	bool test_chacha; /* FABSOCK_TEST_CHACHA: act as if the CPU had no AES */
 	bool test_shortcut; /* FABSOCK_TEST_SHORTCUT: a busy stream tries a shortcut for a while before it searches */
 	uint32_t test_churn; /* FABSOCK_TEST_CHURN: hand back within so many microseconds, and never back off */
 	struct network networks[MAX_NETWORKS]; /* FABSOCK_NETWORKS */

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "rstream/base/check.h"
-#include "rstream/peer/remote/crypto.h"
+#include "rstream/base/crypto.h"
 
 #define DOMAIN "CPaceRistretto255"
 

@@ -4,9 +4,9 @@
  */
 #pragma once
 
+#include "rstream/base/crypto.h"
 #include "rstream/base/reason.h"
 #include "rstream/peer/meet/cpace.h"
-#include "rstream/peer/remote/crypto.h"
 
 enum { EXCHANGE_VERSION = 1, SECRET_SIZE = 16 };
 

@@ -1,16 +1,12 @@
 /* The key file: the secret that hosts share. The format is in docs/formats/key-file.md. */
 #pragma once
 
-#include "rstream/base/common.h"
+#include "rstream/base/crypto.h"
 #include "rstream/base/reason.h"
 
 #define KEY_LABEL "fabsock-key-1"
 
-enum { KEY_SIZE = 32, KEY_TEXT_SIZE = sizeof KEY_LABEL + 2 * KEY_SIZE + 1, KEY_FILE_LIMIT = 4096, MOST_KEYS = 8 };
-
-struct key {
-	uint8_t bytes[KEY_SIZE];
-};
+enum { KEY_TEXT_SIZE = sizeof KEY_LABEL + 2 * KEY_SIZE + 1, KEY_FILE_LIMIT = 4096, MOST_KEYS = 8 };
 
 struct keyring {
 	unsigned count;
