@@ -155,6 +155,18 @@ enum reason opener_open(struct domain *domain, const struct transport *transport
 	return why;
 }
 
+enum reason opener_create(struct domain **domain, size_t size, const struct transport *transport,
+			  const union address *local, int wait_set)
+{
+	*domain = calloc(1, size);
+
+	enum reason why = *domain ? opener_open(*domain, transport, local, wait_set) : REASON_MEMORY;
+
+	if (why)
+		free(*domain);
+	return why;
+}
+
 void opener_unload(void)
 {
 	lock(&opening);
