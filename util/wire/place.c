@@ -163,13 +163,23 @@ int places_on_interfaces(const struct query *query, struct places *places)
 	struct ifaddrs *all;
 
 	places->count = 0;
-	if (family < 0 || read_addresses(query, &source, &destination, &family) || getifaddrs(&all))
+	if (family < 0 || read_addresses(query, &source, &destination, &family))
 		return -FI_ENODATA;
-	if (source.any.sa_family && !address_is_wildcard(&source))
-		find_interface(all, &source, places);
-	else
-		list_interfaces(all, family, places);
-	freeifaddrs(all);
+
+	bool named = source.any.sa_family && !address_is_wildcard(&source);
+
+	if (!getifaddrs(&all)) {
+		if (named)
+			find_interface(all, &source, places);
+		else
+			list_interfaces(all, family, places);
+		freeifaddrs(all);
+	} else if (named) {
+		/* Without AF_NETLINK the interface is unknown, but bind needs only the address. */
+		places->list[places->count++] = (struct local_place){ .fabric = "ip", .domain = "any" };
+	} else {
+		return -FI_ENODATA;
+	}
 	for (unsigned i = 0; i < places->count; i++) {
 		if (source.any.sa_family)
 			places->list[i].source = source;

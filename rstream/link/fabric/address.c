@@ -1,6 +1,5 @@
 #include "rstream/link/fabric/address.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static bool is_v4(const union address *address)
@@ -62,16 +61,4 @@ bool address_is_loopback(const union address *address)
 	if (is_v4(address))
 		return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 	return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
-}
-
-bool address_store(const union address *address, void **field, size_t *length)
-{
-	void *copy = malloc(address_length(address));
-
-	if (!copy)
-		return false;
-	free(*field);
-	*length = address_length(address);
-	*field = memcpy(copy, address, *length);
-	return true;
 }

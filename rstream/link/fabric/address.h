@@ -20,5 +20,3 @@ uint16_t address_port(const union address *address);
 void address_set_port(union address *address, uint16_t port);
 bool address_same_host(const union address *a, const union address *b);
 bool address_is_loopback(const union address *address);
-/* Replaces an address in an fi_info, which owns it. */
-bool address_store(const union address *address, void **field, size_t *length);

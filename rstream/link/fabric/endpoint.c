@@ -10,13 +10,13 @@
 static bool grow_tags(struct domain *domain)
 {
 	uint32_t slots = most(2 * domain->tag_slots, 16);
-	struct endpoint **table = calloc(slots, sizeof(struct endpoint *)), *endpoint;
+	struct endpoint **table = domain->library.calloc(slots, sizeof(struct endpoint *)), *endpoint;
 
 	if (!table)
 		return false;
 	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
 		table[endpoint->own.tag & (slots - 1)] = endpoint;
-	free(domain->by_tag);
+	domain->library.free(domain->by_tag);
 	domain->by_tag = table;
 	domain->tag_slots = slots;
 	return true;
@@ -43,7 +43,7 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 	if (!window_size_is_valid(window))
 		return -EINVAL;
 	if ((error = choose_tag(domain, &own->tag)) || (error = domain_find_queue(domain, &endpoint->queue)) ||
-	    (error = rings_get(&domain->pool, window, &endpoint->rings)))
+	    (error = rings_get(&domain->pool, &domain->library, window, &endpoint->rings)))
 		return error;
 	/* A stock provider without a NIC would copy inline bytes to the heap, where a core dump finds them. */
 	if (!domain->library.bundled && !domain->pins_memory)
@@ -97,8 +97,8 @@ int endpoint_connect(struct endpoint *endpoint, const union address *peer)
 	if (!info)
 		return error;
 	address_set_port(&local, 0);
-	if ((!info->src_addr || address_store(&local, &info->src_addr, &info->src_addrlen)) &&
-	    address_store(peer, &info->dest_addr, &info->dest_addrlen))
+	if ((!info->src_addr || library_store_address(&domain->library, &local, &info->src_addr, &info->src_addrlen)) &&
+	    library_store_address(&domain->library, peer, &info->dest_addr, &info->dest_addrlen))
 		error = create(endpoint, info);
 	domain->library.freeinfo(info);
 	greeting_encode(&endpoint->own, greeting);

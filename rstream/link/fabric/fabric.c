@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 
@@ -27,10 +26,10 @@ struct fabric_link {
 
 /* A transport, opened for one local address. */
 struct port {
+	struct domain domain; /* first, for opener_create */
 	struct port *next;
 	struct transport transport;
 	union address local;
-	struct domain domain;
 };
 
 /* Only the service thread changes the list of ports, so it alone may read it without the lock. */
@@ -154,8 +153,10 @@ static const struct link_ops operations = {
 
 static void destroy_link(struct fabric_link *self)
 {
+	const struct domain *domain = self->endpoint.domain;
+
 	endpoint_close(&self->endpoint);
-	free(self);
+	domain->library.free(self);
 }
 
 static struct domain *find_domain(const struct transport *transport, const struct tuple *anchor)
@@ -193,13 +194,14 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 	if (!open_wait_set())
 		return REASON_DESCRIPTORS;
 
-	struct port *port = calloc(1, sizeof *port);
-	enum reason why = port ? opener_open(&port->domain, transport, &local, fabric.wait_set) : REASON_MEMORY;
+	struct domain *domain;
+	enum reason why = opener_create(&domain, sizeof(struct port), transport, &local, fabric.wait_set);
 
-	if (why) {
-		free(port);
+	if (why)
 		return why;
-	}
+
+	struct port *port = container_of(domain, struct port, domain);
+
 	port->transport = *transport;
 	port->local = local;
 	port->domain.trailing_send |= CHECKED_BUILD && settings.test_iwarp;
@@ -246,7 +248,7 @@ static int follow(struct endpoint *endpoint, const struct tuple *anchor, const s
 static struct fabric_link *create_link(const struct link_request *request, enum reason *why)
 {
 	struct domain *domain = fabric.halted ? NULL : find_domain(request->transport, request->anchor);
-	struct fabric_link *self = domain ? malloc(sizeof *self) : NULL;
+	struct fabric_link *self = domain ? domain->library.calloc(1, sizeof *self) : NULL;
 
 	if (!self) {
 		*why = domain ? REASON_MEMORY : REASON_NO_PROVIDER;
@@ -254,7 +256,7 @@ static struct fabric_link *create_link(const struct link_request *request, enum 
 	}
 	if ((*why = opener_reason(domain, endpoint_open(&self->endpoint, domain, request->window,
 							request->limits ? *request->limits : QUEUE_LIMITS_DEFAULT)))) {
-		free(self);
+		domain->library.free(self);
 		return NULL;
 	}
 	self->owner = request->owner;
@@ -345,7 +347,7 @@ static void close_ports(bool all)
 		if ((all || port->domain.broken) && !port->domain.endpoint_count) {
 			*place = port->next;
 			domain_close(&port->domain);
-			free(port);
+			port->domain.library.free(port);
 		} else {
 			place = &port->next;
 		}

@@ -1,7 +1,6 @@
 #include "rstream/link/fabric/rings.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -31,22 +30,23 @@ static void destroy(struct rings *rings)
 	if (rings->local)
 		fi_close(&rings->local->fid);
 	munmap(rings->rx, mapped_size(rings->window));
-	free(rings);
+	rings->library->free(rings);
 }
 
-static int create(struct rings_pool *pool, uint32_t window, struct rings **created)
+static int create(struct rings_pool *pool, const struct library *library, uint32_t window, struct rings **created)
 {
-	struct rings *rings = calloc(1, sizeof *rings);
+	struct rings *rings = library->calloc(1, sizeof *rings);
 
 	if (rings)
 		rings->rx = mmap(NULL, mapped_size(window), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (!rings || rings->rx == MAP_FAILED) {
-		free(rings);
+		library->free(rings);
 		return -ENOBUFS;
 	}
 	/* After a fork, copy-on-write would part our pages from the ones that the NIC uses. */
 	sys(madvise, rings->rx, mapped_size(window), MADV_DONTFORK);
 	sys(madvise, rings->rx, mapped_size(window), MADV_DONTDUMP);
+	rings->library = library;
 	rings->window = window;
 	rings->tx = rings->rx + window;
 	rings->sent_words = (uint32_t *)(rings->tx + window);
@@ -83,7 +83,7 @@ static struct rings *take_spare(struct rings_pool *pool, uint32_t window)
 static int try_get(struct rings_pool *pool, uint32_t window, struct rings **result)
 {
 	struct rings *rings = take_spare(pool, window);
-	int error = rings ? 0 : create(pool, window, &rings);
+	int error = rings ? 0 : create(pool, library, window, &rings);
 
 	if (error)
 		return error;
@@ -95,7 +95,7 @@ static int try_get(struct rings_pool *pool, uint32_t window, struct rings **resu
 	return error;
 }
 
-int rings_get(struct rings_pool *pool, uint32_t window, struct rings **rings)
+int rings_get(struct rings_pool *pool, const struct library *library, uint32_t window, struct rings **rings)
 {
 	int error = try_get(pool, window, rings);
 

@@ -4,11 +4,13 @@
 #include <rdma/fi_domain.h>
 
 #include "rstream/base/common.h"
+#include "rstream/link/fabric/library.h"
 
 enum { RINGS_WORDS = 64 };
 
 struct rings {
 	struct rings *next;
+	const struct library *library; /* whose heap holds this */
 	uint32_t window;
 	uint8_t *rx, *tx;
 	uint32_t *sent_words, *received_words; /* RINGS_WORDS of each, behind tx */
@@ -25,7 +27,7 @@ struct rings_pool {
 };
 
 /* Returns 0, -ENOBUFS without memory, or what the registration returned. */
-int rings_get(struct rings_pool *pool, uint32_t window, struct rings **rings);
+int rings_get(struct rings_pool *pool, const struct library *library, uint32_t window, struct rings **rings);
 /* The endpoint that used them must be closed. */
 void rings_put(struct rings_pool *pool, struct rings *rings);
 void rings_drop_spares(struct rings_pool *pool);
