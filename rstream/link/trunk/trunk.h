@@ -6,11 +6,13 @@
 #pragma once
 
 #include "rstream/link/link.h"
+#include "rstream/link/trunk/keys.h"
 #include "rstream/protocol/message.h"
 
 /* The trunks to one peer. Zeroed, with `tell` set, it is ready for use. */
 struct trunk_set {
 	struct trunk *first;
+	struct trunk_keying keying;
 	void (*tell)(struct trunk_set *set, const struct message *message); /* over the control channel */
 };
 
