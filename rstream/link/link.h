@@ -63,7 +63,8 @@ struct link {
 	enum reason failure; /* why it is LINK_DOWN */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
-	bool batches; /* its frames may wait for others to share a system call (rstream/wait/batch.h) */
+	bool congested; /* it waits its turn on a full trunk, and has no room until its owner is told */
+	bool batches; /* its frames may wait in the kernel for others to share a packet (rstream/wait/batch.h) */
 
 	/* Words that the peer itself moves from `received` and from `acked`. They may be loaded with no lock. */
 	const _Atomic uint64_t *head, *tail;
@@ -78,8 +79,8 @@ struct link_ops {
 	bool shared_offsets;
 
 	/*
-	 * Sends the next `length` bytes of tx_ring, at once or when credits allow, and adds them to `written`. False,
-	 * with nothing changed, when the direction is frozen or the link is not up.
+	 * Sends the next `length` bytes of tx_ring, and adds them to `written`. False, with none of them sent, when the
+	 * direction is frozen, the link is not up, or they were not reserved and a trunk has no room for them.
 	 */
 	bool (*publish)(struct link *link, size_t length);
 	/*
@@ -100,6 +101,11 @@ struct link_ops {
 
 	/* Makes the outgoing ring hold so many more bytes, which the window allows. False without memory. */
 	bool (*grow)(struct link *link, size_t length);
+	/*
+	 * Returns how many of these bytes the next publish or stage has room for; 0 gives that room back. If none, the
+	 * link is congested, unless the peer has taken nothing for so long that the stream should leave.
+	 */
+	size_t (*reserve)(struct link *link, size_t length);
 	/* The peer has died: adds what it had staged to `received`. Shared memory does that when it is sealed. */
 	void (*take_staged)(struct link *link);
 	/* Once both ends' handles are known, and before any byte. Idempotent. */
@@ -144,6 +150,11 @@ static inline bool link_claim(struct link *link, bool outgoing)
 	return link->ops->claim ? link->ops->claim(link, outgoing) : outgoing;
 }
 
+static inline size_t link_reserve(struct link *link, size_t length)
+{
+	return link->ops->reserve ? link->ops->reserve(link, length) : length;
+}
+
 static inline bool link_is_window(uint64_t window)
 {
 	return window >= LINK_SMALLEST_WINDOW && window <= LINK_WINDOW && !(window & (window - 1));
@@ -151,7 +162,7 @@ static inline bool link_is_window(uint64_t window)
 
 static inline size_t link_room(const struct link *link)
 {
-	return link->window - (link->written - link->acked);
+	return unlikely(link->congested) ? 0 : link->window - (link->written - link->acked);
 }
 
 static inline size_t link_unread(const struct link *link)
@@ -162,7 +173,7 @@ static inline size_t link_unread(const struct link *link)
 /* A writer that found the window full is woken once no more than this is outstanding. */
 static inline bool link_is_roomy(const struct link *link, uint64_t outstanding)
 {
-	return link->window - outstanding >= link->window / 3;
+	return link->window - outstanding >= link->window / 3 && !link->congested;
 }
 
 /* Whether the outgoing ring, as it is, holds so many more bytes. */
