@@ -200,6 +200,16 @@ long anchor_discard(int fd, size_t length)
 	return sys(recvfrom, fd, unused, least(length, sizeof unused), MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
 }
 
+long anchor_peek(int fd, void *bytes, size_t length)
+{
+	return sys(recvfrom, fd, bytes, length, MSG_PEEK | MSG_DONTWAIT, NULL, NULL);
+}
+
+void anchor_take_error(int fd)
+{
+	option(fd, SOL_SOCKET, SO_ERROR, 0);
+}
+
 unsigned anchor_poll(int fd)
 {
 	struct pollfd entry = { fd, POLLIN | POLLRDNORM | POLLPRI | POLLOUT | POLLWRNORM | POLLRDHUP, 0 };

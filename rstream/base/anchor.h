@@ -62,6 +62,9 @@ bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *que
 uint64_t anchor_unread(int fd);
 /* Drops up to 64 KiB of them. Returns the count or a negative errno. */
 long anchor_discard(int fd, size_t length);
+/* Returns the count or a negative errno. */
+long anchor_peek(int fd, void *bytes, size_t length);
+void anchor_take_error(int fd);
 unsigned anchor_poll(int fd);
 
 /* Sends what Nagle, a cork or MSG_MORE holds back. */

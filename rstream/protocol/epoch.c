@@ -59,13 +59,25 @@ static bool is_past_start(const struct epoch *epoch)
 	return heard(epoch, NOTICE_STARTED) && epoch->anchor_read >= epoch->theirs.start;
 }
 
+static uint64_t incoming_prefix(const struct epoch *epoch)
+{
+	return epoch->incoming.prefixed ? PREFIX_SIZE : 0;
+}
+
+static uint64_t read_past_start(const struct epoch *epoch)
+{
+	return is_past_start(epoch) ? epoch->anchor_read - epoch->theirs.start : 0;
+}
+
 /*
  * The link offset at which the anchor stands. A read may overtake the news of a whole epoch and take replayed bytes
  * unawares; nothing was consumed from the link then, so `from` is 0 even before it is stated.
  */
 static uint64_t anchor_position(const struct epoch *epoch)
 {
-	return is_past_start(epoch) ? epoch->incoming.from + (epoch->anchor_read - epoch->theirs.start) : 0;
+	uint64_t prefix = incoming_prefix(epoch);
+
+	return is_past_start(epoch) ? epoch->incoming.from + most(read_past_start(epoch), prefix) - prefix : 0;
 }
 
 /* The link holds bytes that the program has not had, from there or from a replay. */
@@ -74,18 +86,29 @@ static bool has_link_bytes(const struct epoch *epoch, const struct link_view *li
 	return epoch->rx != RX_DONE && link->received > most(link->consumed, anchor_position(epoch));
 }
 
-/* Bytes that the program has had and that the anchor has yet to repeat. */
+/* Bytes of the anchor that are not for the program: a prefix, and then those that it has had from the link. */
 uint64_t epoch_overlap(const struct epoch *epoch, const struct link_view *link)
 {
-	uint64_t position = anchor_position(epoch);
+	uint64_t position = anchor_position(epoch), prefix = incoming_prefix(epoch);
 
-	return epoch->rx == RX_BOUNDED && link->consumed > position ? link->consumed - position : 0;
+	if (epoch->rx != RX_BOUNDED)
+		return 0;
+	return prefix - least(prefix, read_past_start(epoch)) + most(link->consumed, position) - position;
 }
 
+uint64_t epoch_received_apart(const struct epoch *epoch, const struct link_view *link)
+{
+	bool replayed = epoch->shared_offsets ? heard(epoch, NOTICE_REPLAYING) : epoch->incoming.known;
+
+	return replayed ? epoch->incoming.from - incoming_prefix(epoch) : link->consumed;
+}
+
+/* A writer on a fabric that dies before its replay is in the anchor resets that. */
 bool epoch_knows_end(const struct epoch *epoch)
 {
 	if (epoch->rx == RX_BOUNDED)
-		return heard(epoch, NOTICE_REPLAYED) || epoch->incoming.from == epoch->incoming.to;
+		return !epoch->shared_offsets || heard(epoch, NOTICE_REPLAYED) ||
+		       epoch->incoming.from == epoch->incoming.to;
 	return epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING;
 }
 
@@ -143,6 +166,10 @@ static void leave(struct epoch *epoch, enum reason reason, enum urgency urgency)
 	if (!epoch->reason)
 		epoch->reason = reason;
 	epoch->urgency = most(epoch->urgency, urgency);
+	/* A closed anchor would answer a prefix with a reset, and a reader past our sight would take it for data. */
+	if (!epoch->shared_offsets &&
+	    (reason == REASON_UNREAD || (reason == REASON_CLOSED && urgency >= URGENCY_QUIET)))
+		epoch->mine.flags |= NOTICE_BARE;
 }
 
 static void doom(struct epoch *epoch, enum fate fate)
@@ -161,7 +188,10 @@ static bool bounds_are_valid(const struct epoch *epoch, uint32_t their_flags, ui
 			     const struct link_view *link)
 {
 	if (epoch->incoming.known)
-		return from == epoch->incoming.from && to == epoch->incoming.to;
+		return from == epoch->incoming.from && !(their_flags & NOTICE_PREFIXED) == !epoch->incoming.prefixed &&
+		       (epoch->incoming.bare ? to >= link->received : to == epoch->incoming.to);
+	if (their_flags & NOTICE_PREFIXED && (!from || epoch->shared_offsets))
+		return false;
 	if (to && !(their_flags & NOTICE_STARTED))
 		return false;
 	return from <= link->consumed && to >= link->received && to - from <= link->window;
@@ -172,6 +202,7 @@ static void take_bounds(struct epoch *epoch, uint64_t from, uint64_t to)
 	epoch->incoming.from = from;
 	epoch->incoming.to = to;
 	epoch->incoming.known = true;
+	epoch->incoming.prefixed = heard(epoch, NOTICE_PREFIXED);
 }
 
 static bool notice_is_valid(const struct epoch *epoch, const struct notice *notice, const struct link_view *link)
@@ -186,11 +217,26 @@ static bool notice_is_valid(const struct epoch *epoch, const struct notice *noti
 		return false;
 	if (notice->flags & NOTICE_REPLAYING)
 		return bounds_are_valid(epoch, notice->flags, notice->from, notice->to, link);
-	return !(notice->flags & NOTICE_REPLAYED);
+	return !(notice->flags & (NOTICE_REPLAYED | NOTICE_PREFIXED));
 }
 
-static void take_notice(struct epoch *epoch, const struct notice *notice, const struct link_view *link)
+/* A prefix and the notices come by different ways, so either may be the older. */
+static struct notice merged(const struct notice *known, struct notice notice)
 {
+	if (!(notice.flags & NOTICE_REPLAYING)) {
+		notice.from = known->from;
+		notice.to = known->to;
+	}
+	notice.flags |= known->flags;
+	notice.consumed = most(notice.consumed, known->consumed);
+	notice.reason = notice.reason ?: known->reason;
+	return notice;
+}
+
+static void take_notice(struct epoch *epoch, const struct notice *told, const struct link_view *link)
+{
+	struct notice whole = epoch->incoming.found ? merged(&epoch->theirs, *told) : *told, *notice = &whole;
+
 	if (!notice_is_valid(epoch, notice, link)) {
 		distrust(epoch);
 		return;
@@ -198,6 +244,26 @@ static void take_notice(struct epoch *epoch, const struct notice *notice, const 
 	epoch->theirs = *notice;
 	if (heard(epoch, NOTICE_REPLAYING))
 		take_bounds(epoch, notice->from, notice->to);
+}
+
+static void take_prefix(struct epoch *epoch, struct notice notice, const struct link_view *link)
+{
+	notice.flags |= NOTICE_REPLAYING | NOTICE_PREFIXED;
+	notice.start = epoch->theirs.start;
+	notice.tag = epoch->theirs.tag;
+	epoch->incoming.found = true;
+	take_notice(epoch, &notice, link);
+}
+
+/* With a clean end and nothing before it, the writer had nothing to replay. */
+static void take_bare_replay(struct epoch *epoch, bool empty, const struct link_view *link)
+{
+	if (!empty)
+		epoch->incoming.bare = true;
+	else if (unread(link))
+		doom(epoch, FATE_BROKEN);
+	else
+		take_bounds(epoch, link->consumed, link->consumed);
 }
 
 static void take_frozen_rx(struct epoch *epoch, uint64_t from, const struct link_view *link)
@@ -211,7 +277,6 @@ static void take_frozen_rx(struct epoch *epoch, uint64_t from, const struct link
 static void take_frozen_tx(struct epoch *epoch, const struct link_view *link)
 {
 	bool reader_spoke = heard(epoch, NOTICE_STOP);
-	bool reader_died_silent = epoch->contact == CONTACT_LOST && !reader_spoke;
 
 	epoch->mine.from = link->acked;
 	if (reader_spoke && !epoch->shared_offsets)
@@ -220,9 +285,18 @@ static void take_frozen_tx(struct epoch *epoch, const struct link_view *link)
 	epoch->replayed = epoch->mine.from;
 	epoch->replay_end = epoch->mine.to + epoch->unpublished;
 	move_tx(epoch, TX_FROZEN, 0);
-	/* A dead reader on a fabric may have consumed any part of the residue, for an heir that reads on. */
-	if (reader_died_silent && !epoch->shared_offsets && epoch->mine.from != epoch->mine.to)
-		doom(epoch, FATE_BROKEN);
+	/* A reader that has given credit knows of our start, and so knows where to look. */
+	if (epoch->shared_offsets || !epoch->mine.from || heard(epoch, NOTICE_BARE))
+		return;
+	epoch->prefix_left = PREFIX_SIZE;
+	epoch->prefix = (struct prefix){ .flags = epoch->mine.flags,
+					 .reason = epoch->reason,
+					 .consumed = epoch->mine.consumed,
+					 .from = epoch->mine.from,
+					 .to = epoch->mine.to };
+	/* An answer with no prefix needs the channel, and this may be the only way that is left. */
+	if (epoch->reason != REASON_CLOSED)
+		epoch->prefix.flags &= ~NOTICE_BARE;
 }
 
 static void take_death(struct epoch *epoch, enum reason reason)
@@ -231,6 +305,7 @@ static void take_death(struct epoch *epoch, enum reason reason)
 	if (epoch->reason == REASON_LINK_FAILED && reason == REASON_PEER_DIED)
 		epoch->reason = REASON_NONE;
 	epoch->contact = CONTACT_LOST;
+	epoch->link_given_up |= reason != REASON_PEER_DIED;
 	leave(epoch, reason, URGENCY_GENTLE);
 }
 
@@ -271,7 +346,9 @@ static void lose_patience(struct epoch *epoch, enum patience patience, const str
 {
 	epoch->patience = most(epoch->patience, patience);
 	epoch->done.kept = false;
-	epoch->stop_delivered = event->delivered && epoch->done.flags & NOTICE_STOP;
+	if (!epoch->shared_offsets)
+		epoch->mine.flags |= NOTICE_BARE;
+	epoch->stop_delivered = event->delivered && epoch->done.flags & NOTICE_BARE;
 }
 
 static void take_exit(struct epoch *epoch, const struct epoch_event *event)
@@ -325,16 +402,32 @@ static void take_result(struct epoch *epoch, const struct epoch_event *event, co
 		else
 			move_tx(epoch, TX_ON_LINK, NOTICE_STARTED);
 		break;
+	case EVENT_PREFIX_FOUND:
+		take_prefix(epoch, *event->notice, link);
+		break;
+	case EVENT_BARE_REPLAY_FOUND:
+		take_bare_replay(epoch, event->flag, link);
+		break;
+	case EVENT_ANCHOR_FAILED:
+		epoch->anchor_failed = true;
+		break;
+	case EVENT_ERROR_CLEARED:
+		epoch->error = 0;
+		move_rx(epoch, RX_SALVAGING);
+		break;
 	case EVENT_TX_FROZEN:
 		take_frozen_tx(epoch, link);
 		break;
 	case EVENT_REPLAY_CLAIMED:
 		if (!event->flag)
 			epoch->replayed = epoch->mine.to;
-		move_tx(epoch, TX_REPLAYING, NOTICE_REPLAYING);
+		move_tx(epoch, TX_REPLAYING, NOTICE_REPLAYING | (epoch->prefix_left ? NOTICE_PREFIXED : 0));
 		break;
 	case EVENT_REPLAYED:
-		epoch->replayed += event->count;
+		if (epoch->prefix_left)
+			epoch->prefix_left -= event->count;
+		else
+			epoch->replayed += event->count;
 		break;
 	case EVENT_REPLAY_FAILED:
 		move_tx(epoch, TX_GONE, NOTICE_GONE);
@@ -443,6 +536,10 @@ static void take_event(struct epoch *epoch, const struct epoch_event *event, con
 	case EVENT_EXEC_FAILED:
 		take_failed_exec(epoch, event->flag);
 		break;
+	case EVENT_IMPATIENT:
+		if (!epoch->shared_offsets && epoch->urgency)
+			epoch->mine.flags |= NOTICE_BARE;
+		break;
 	case EVENT_OVERDUE:
 		if (epoch->urgency == URGENCY_FORCED)
 			lose_patience(epoch, PATIENCE_OVER, event);
@@ -474,7 +571,7 @@ static void advance_tx(struct epoch *epoch)
 		move_tx(epoch, TX_ON_LINK, 0);
 	if (epoch->tx == TX_FROZEN && epoch_is_broken(epoch))
 		move_tx(epoch, TX_GONE, NOTICE_GONE);
-	if (epoch->tx == TX_REPLAYING && epoch->replayed == epoch->replay_end)
+	if (epoch->tx == TX_REPLAYING && epoch->replayed == epoch->replay_end && !epoch->prefix_left)
 		move_tx(epoch, TX_REPLAYED, NOTICE_REPLAYED);
 	if (epoch->tx == TX_REPLAYING && epoch->fate == FATE_RESET)
 		move_tx(epoch, TX_GONE, NOTICE_GONE);
@@ -489,9 +586,30 @@ static bool anchor_suffices(const struct epoch *epoch, const struct link_view *l
 	       !epoch_overlap(epoch, link);
 }
 
+/*
+ * On a fabric, when the writer will say no more, or nothing more comes by the link: a replay would begin with the byte
+ * that is due, and a death would reset the anchor.
+ */
+static bool needs_no_word(const struct epoch *epoch, const struct link_view *link)
+{
+	bool may_bring_bytes = link->durable && !epoch->link_given_up;
+
+	if (epoch->shared_offsets || epoch_is_broken(epoch))
+		return false;
+	if (epoch->contact == CONTACT_LOST && epoch->escape == ESCAPE_EXACT)
+		return true;
+	if (!heard(epoch, NOTICE_STARTED))
+		return epoch->contact == CONTACT_LOST;
+	return (epoch->contact == CONTACT_LOST || link->state == LINK_DOWN) && !link->received && !may_bring_bytes;
+}
+
 static bool may_finish_rx(const struct epoch *epoch, const struct link_view *link)
 {
 	switch (epoch->rx) {
+	case RX_READY:
+	case RX_CATCHING_UP:
+	case RX_ON_LINK:
+		return needs_no_word(epoch, link);
 	case RX_ON_ANCHOR:
 		return epoch->urgency || epoch->incoming.known;
 	case RX_BOUNDED:
@@ -514,17 +632,52 @@ static bool reports_consumption(const struct epoch *epoch)
 	return !epoch->shared_offsets && epoch->rx < RX_BOUNDED;
 }
 
+/* The writer has died, its link has brought all that it wrote, and its kernel has reset the anchor only as we asked. */
+static bool has_outlived_writer(const struct epoch *epoch, const struct link_view *link)
+{
+	return link->durable && link->state == LINK_DOWN && epoch->rx == RX_ON_LINK && epoch->anchor_failed &&
+	       epoch->contact == CONTACT_LOST && !heard(epoch, NOTICE_STOP | NOTICE_GONE) && !epoch_is_broken(epoch) &&
+	       !epoch->escape;
+}
+
+/* On a fabric: whether it can no longer be known what the anchor lacks or repeats. */
+static bool has_lost_track(const struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->shared_offsets || epoch_knows_end(epoch) || !no_replay_will_come(epoch))
+		return false;
+	if (heard(epoch, NOTICE_GONE) || epoch->incoming.bare || epoch->escape == ESCAPE_FENCED)
+		return true;
+	if (epoch->rx != RX_ON_LINK)
+		return epoch->error || epoch->link_given_up;
+	if (link->durable && !epoch->link_given_up && !heard(epoch, NOTICE_STOP))
+		return false;
+	return epoch->anchor_failed && !has_outlived_writer(epoch, link);
+}
+
+/* A replay with no prefix begins at 0, unless the writer has heard our wish for none. */
+static void place_bare_replay(struct epoch *epoch, const struct link_view *link)
+{
+	if (epoch->shared_offsets || epoch->rx != RX_ON_LINK || epoch->incoming.known || epoch->read_unseen)
+		return;
+	epoch->incoming.bare |= read_past_start(epoch) > 0;
+	if (epoch->incoming.bare && (!said(epoch, NOTICE_BARE) || !link->consumed))
+		take_bounds(epoch, 0, link->received);
+}
+
 static void advance_rx(struct epoch *epoch, const struct link_view *link)
 {
 	if (epoch->rx == RX_READY && heard(epoch, NOTICE_STARTED))
 		move_rx(epoch, RX_CATCHING_UP);
 	if (epoch->rx == RX_CATCHING_UP && is_past_start(epoch))
 		move_rx(epoch, RX_ON_LINK);
+	place_bare_replay(epoch, link);
+	if (epoch->incoming.known && epoch->incoming.bare && !heard(epoch, NOTICE_REPLAYING))
+		epoch->incoming.to = link->received;
 	if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_BOUNDED && epoch->incoming.known)
 		move_rx(epoch, RX_BOUNDED);
 	if (epoch->read_unseen && epoch->incoming.known) {
 		epoch->read_unseen = false;
-		if (epoch->incoming.from < link->consumed)
+		if (epoch->incoming.from < link->consumed || epoch->incoming.prefixed)
 			doom(epoch, FATE_RESETTING);
 	}
 	if (heard(epoch, NOTICE_HOLDING) && is_past_start(epoch) && !epoch->urgency)
@@ -533,7 +686,7 @@ static void advance_rx(struct epoch *epoch, const struct link_view *link)
 		epoch->mine.flags |= NOTICE_STOP;
 		epoch->mine.consumed = link->consumed;
 	}
-	if (no_replay_will_come(epoch) && !epoch->shared_offsets && !epoch_knows_end(epoch))
+	if (has_lost_track(epoch, link))
 		doom(epoch, FATE_BROKEN);
 	/* Whoever reads past our sight would not discard them. */
 	if (epoch->escape && epoch_overlap(epoch, link))
@@ -607,7 +760,7 @@ enum ownership epoch_ownership(const struct epoch *epoch, const struct link_view
 
 uint64_t epoch_landing(const struct epoch *epoch)
 {
-	uint64_t end = epoch->theirs.start + (epoch->incoming.to - epoch->incoming.from);
+	uint64_t end = epoch->theirs.start + incoming_prefix(epoch) + (epoch->incoming.to - epoch->incoming.from);
 
 	return end > epoch->anchor_read ? end - epoch->anchor_read : 0;
 }
@@ -699,13 +852,18 @@ static unsigned due_to_freeze_rx(const struct epoch *epoch, const struct link_vi
 
 static unsigned due_for_replay_in(const struct epoch *epoch, const struct link_view *link)
 {
+	if (has_outlived_writer(epoch, link))
+		return BIT(ACTION_CLEAR_ERROR);
+	if (!epoch->shared_offsets && epoch->rx == RX_ON_LINK && !epoch_is_broken(epoch) && !epoch->escape &&
+	    !epoch->incoming.bare && !epoch->anchor_failed && !epoch->read_unseen)
+		return BIT(ACTION_FIND_REPLAY);
 	if (epoch->rx != RX_BOUNDED || epoch->fate >= FATE_RESETTING)
 		return 0;
 	if (no_replay_will_come(epoch) && !epoch_knows_end(epoch) && !epoch_is_broken(epoch))
 		return BIT(ACTION_CLAIM_SALVAGE);
 	/* Until the writer has claimed its replay, what the anchor brings may be from the heir of a dead one. */
 	if (epoch_overlap(epoch, link))
-		return heard(epoch, NOTICE_REPLAYING) ? BIT(ACTION_DISCARD) : 0;
+		return heard(epoch, NOTICE_REPLAYING) || !epoch->shared_offsets ? BIT(ACTION_DISCARD) : 0;
 	return anchor_suffices(epoch, link) ? BIT(ACTION_CHECK_LANDING) : 0;
 }
 
@@ -857,8 +1015,8 @@ struct read_plan epoch_plan(const struct epoch *epoch, const struct link_view *l
 
 bool epoch_blames_transport(unsigned reason)
 {
-	return reason == REASON_NO_LIBFABRIC || reason == REASON_NO_PROVIDER || reason == REASON_MEMLOCK ||
-	       reason == REASON_LINK_FAILED;
+	return reason == REASON_NO_LIBFABRIC || reason == REASON_NO_SODIUM || reason == REASON_NO_PROVIDER ||
+	       reason == REASON_MEMLOCK || reason == REASON_LINK_FAILED;
 }
 
 enum reason epoch_peers_reason(unsigned reason)

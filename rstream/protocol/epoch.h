@@ -4,6 +4,7 @@
  *
  * The writer's bytes lie in this order: the anchor up to `start`; the link; the anchor again, beginning with the replay
  * of link offsets [from, to). The reader prefers the link, and discards from the replay what it has had already.
+ * On a fabric the anchor itself says where the replay begins: at 0, or where a prefix ahead of it says.
  *
  * The caller gives each event to epoch_step, which answers with the actions that are due. It carries out the lowest of
  * them, and reports the result as the event that the action names. One that cannot be done now is passed over until
@@ -14,9 +15,13 @@
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
 #include "rstream/protocol/link_view.h"
-#include "rstream/protocol/notice.h"
+#include "rstream/protocol/prefix.h"
 
 enum direction { RX, TX };
+
+#ifndef PREFIX_SIZE /* the model checker's is shorter */
+#define PREFIX_SIZE sizeof(struct prefix)
+#endif
 
 enum tx_state {
 	TX_ON_ANCHOR,
@@ -113,6 +118,7 @@ enum epoch_event_kind {
 	EVENT_EXIT, /* heirs, delivered: by exit or exec, after as long a wait as there can be */
 	EVENT_EXEC_FAILED, /* flag: only that exec forced the hand-back */
 	/* From the clock. */
+	EVENT_IMPATIENT, /* the peer is slow to answer, and the hand-back may have to go on without it */
 	EVENT_OVERDUE, /* delivered */
 	EVENT_ABANDON, /* reason, delivered */
 	/* The results of actions. */
@@ -121,6 +127,10 @@ enum epoch_event_kind {
 	EVENT_SALVAGE_CLAIMED, /* flag: by us */
 	EVENT_READ_COUNTED, /* count */
 	EVENT_WRITTEN_COUNTED, /* count; flag: the anchor's queue is too long for a replay to fit behind it */
+	EVENT_PREFIX_FOUND, /* notice */
+	EVENT_BARE_REPLAY_FOUND, /* flag: it is empty, since the anchor has its clean end */
+	EVENT_ANCHOR_FAILED, /* with no replay in it */
+	EVENT_ERROR_CLEARED,
 	EVENT_TX_FROZEN,
 	EVENT_REPLAY_CLAIMED, /* flag: by us */
 	EVENT_REPLAYED, /* count */
@@ -156,9 +166,12 @@ enum epoch_action {
 	ACTION_CLAIM_SALVAGE, /* SALVAGE_CLAIMED */
 	ACTION_COUNT_READ, /* once no thread waits on the anchor alone: READ_COUNTED */
 	ACTION_COUNT_WRITTEN, /* between two writes: WRITTEN_COUNTED */
+	ACTION_FIND_REPLAY, /* look at the anchor's next bytes: PREFIX_FOUND, BARE_REPLAY_FOUND or ANCHOR_FAILED */
+	ACTION_CLEAR_ERROR, /* take the anchor's error, and drop it: ERROR_CLEARED */
 	ACTION_FREEZE_TX, /* unless epoch_is_hurried, after the notices that have come are heard: TX_FROZEN */
 	ACTION_CLAIM_REPLAY, /* REPLAY_CLAIMED, or REPLAY_FAILED if the anchor is no longer there */
-	ACTION_REPLAY, /* send [replayed, replay_end) on the anchor: REPLAYED or REPLAY_FAILED */
+	ACTION_REPLAY, /* send the last `prefix_left` bytes of `prefix`, or else [replayed, replay_end): REPLAYED or
+			  REPLAY_FAILED */
 	ACTION_DISCARD, /* epoch_overlap bytes of the anchor: ANCHOR_READ */
 	ACTION_CHECK_LANDING, /* whether the anchor holds epoch_landing bytes: LANDED */
 	ACTION_FENCE, /* put it up or take it down, as epoch_wants_fence says: FENCED */
@@ -190,8 +203,12 @@ struct epoch {
 	struct {
 		uint64_t from, to;
 		bool known;
+		bool prefixed, found; /* `found` in the anchor, ahead of the notice */
+		bool bare; /* the anchor has bytes with no prefix, so they begin at 0 unless we have asked for that */
 	} incoming; /* the peer's replay */
 	uint64_t replayed, replay_end; /* ours */
+	struct prefix prefix; /* the caller adds the tag */
+	uint8_t prefix_left;
 	uint64_t unpublished;
 	uint8_t shutdowns_asked;
 	bool read_unseen; /* a call has passed the library by, and may have had bytes of a replay whose bounds are
@@ -199,6 +216,8 @@ struct epoch {
 
 	/* Both ends see the link's offsets themselves, so either can freeze them, and they outlive a death. */
 	bool shared_offsets;
+	bool anchor_failed;
+	bool link_given_up; /* a durable one is waited for no longer */
 	bool stop_delivered; /* as of the last event that said */
 
 	/* What the caller has carried out. */
@@ -237,6 +256,9 @@ bool epoch_knows_end(const struct epoch *epoch);
 /* Whoever asked for the hand-back may go on, although the epoch has not ended. */
 bool epoch_is_settled(const struct epoch *epoch);
 bool epoch_is_hurried(const struct epoch *epoch);
+
+/* Bytes that the link has brought and the anchor has not, less those of a prefix; it may wrap. */
+uint64_t epoch_received_apart(const struct epoch *epoch, const struct link_view *link);
 
 /* The arguments of actions. */
 enum ownership epoch_ownership(const struct epoch *epoch, const struct link_view *link);

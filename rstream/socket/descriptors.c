@@ -30,7 +30,7 @@ static bool made_room(int fd)
 	bool short_of_room = fd < 0 ? errno == EMFILE && hidden_next(0) >= 0 : hidden_crowded_by(fd);
 
 	if (unlikely(short_of_room) && is_tracking())
-		process_vacate();
+		process_vacate(fd < 0);
 	return short_of_room && fd < 0 && is_tracking();
 }
 

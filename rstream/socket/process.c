@@ -25,9 +25,11 @@
 #include "rstream/wait/service.h"
 
 /* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
-static const uint64_t EXIT_PATIENCE = 250 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
+static const uint64_t EXIT_PATIENCE = 50 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
 
 enum reason (*process_find_obstacle)(void);
+
+static const uint64_t VACATE_PATIENCE = 500 * MILLISECOND;
 
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
@@ -92,7 +94,7 @@ static void bequeath(void)
 		for_each_stream(force, REASON_SHARED);
 		for_each_stream(await_release, NEVER);
 	}
-	service_suspend(REASON_SHARED, clock_now() + EXIT_PATIENCE, STOP_OR_ABANDON);
+	service_suspend(REASON_SHARED, clock_now() + OVERDUE_AFTER / 2, STOP_OR_ABANDON);
 	service_resume();
 }
 
@@ -128,10 +130,17 @@ void process_resume(void)
 		PROCESS_GUARDED(resume());
 }
 
-void process_vacate(void)
+static void vacate(bool urgently)
 {
-	process_suspend(REASON_DESCRIPTORS, true);
-	process_resume();
+	status_table_hide();
+	fdinfo_give_up();
+	service_retire(REASON_DESCRIPTORS, urgently ? VACATE_PATIENCE : 0);
+}
+
+void process_vacate(bool urgently)
+{
+	if (is_active() && !table_in_vfork_child())
+		PROCESS_GUARDED(vacate(urgently));
 }
 
 static void pin(struct stream *stream, uint64_t reason)
@@ -218,6 +227,7 @@ static void await_exit(struct stream *stream, uint64_t began)
 {
 	if (stream_is_engaged(stream))
 		stream_await_release(stream, began + (has_heirs(stream) ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE));
+	stream_await_own_part(stream, began + SHARED_EXIT_PATIENCE);
 }
 
 /* A relative that may never turn up is not worth a reset now: it finds the mark of hazard, and resets then. */
@@ -250,7 +260,7 @@ static bool settle(void)
 	}
 
 	/* Streams that the program has closed, and messages that are queued, are the service thread's to finish. */
-	bool stopped = service_suspend(REASON_CLOSED, most(began + EXIT_PATIENCE, clock_now() + EXIT_PATIENCE / 5),
+	bool stopped = service_suspend(REASON_CLOSED, clock_now() + EXIT_PATIENCE,
 				       STOP_OR_STAY);
 
 	service_resume();

@@ -29,8 +29,8 @@ void process_suspend(enum reason reason, bool vacate);
 void process_resume(void);
 /* As process_suspend, for a process that is about to vanish unseen: its child needs every stream on the kernel. */
 void process_bequeath(void);
-/* Gives up every hidden descriptor, for now. */
-void process_vacate(void);
+/* Begins to give up every hidden descriptor, for now. Only `urgently` waits for that, and not for long. */
+void process_vacate(bool urgently);
 /* Puts every stream, present and future, on the kernel. */
 void process_abandon(enum reason reason);
 /* The same, for a thread that may hold the dynamic linker's lock. False if this thread is in no state to do so. */

@@ -2,10 +2,13 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <netinet/tcp.h>
+#include <string.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
+#include "rstream/base/random.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/shm/shm.h"
 #include "rstream/link/transport.h"
@@ -204,9 +207,49 @@ static bool must_hear_first(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 
-	return !epoch->shared_offsets && stream->link->acked != stream->link->written && !epoch_is_hurried(epoch) &&
-	       stream->attachment.peer && peer_has_news(stream->attachment.peer) &&
-	       !(anchor_poll(stream->anchor.fd) & POLLHUP);
+	return !epoch->shared_offsets && stream->link->written && !epoch_is_hurried(epoch) && stream->attachment.peer &&
+	       peer_has_news(stream->attachment.peer) && !(anchor_poll(stream->anchor.fd) & POLLHUP);
+}
+
+/* Bytes with no prefix may be a sign of a call that passed the writer's library by, so they wait for its notice a
+ * while. */
+static bool find_replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	const struct epoch *epoch = &stream->epoch;
+	int fd = stream->anchor.fd;
+	unsigned events = anchor_poll(fd);
+	struct prefix prefix;
+	uint64_t received;
+	long length = events & POLLIN && anchor_unread(fd) ? anchor_peek(fd, &prefix, sizeof prefix) : 0;
+
+	if (length <= 0 && !(events & POLLRDHUP))
+		return false;
+	if (length <= 0) {
+		anchor_count_received(fd, &received);
+		/* The kernel counts a FIN as a byte. */
+		result->flag = received == epoch->anchor_read + 1;
+		result->kind = result->flag ? EVENT_BARE_REPLAY_FOUND : EVENT_ANCHOR_FAILED;
+		return result->flag || events & POLLHUP;
+	}
+	bool matches = view->consumed && !memcmp(&prefix, &epoch->theirs.tag, least(length, sizeof prefix.tag));
+
+	if (matches && length == sizeof prefix) {
+		stream->attachment.found = (struct notice){ prefix.flags, prefix.reason, .consumed = prefix.consumed,
+							    .from = prefix.from, .to = prefix.to };
+		*result = (struct epoch_event){ .kind = EVENT_PREFIX_FOUND, .notice = &stream->attachment.found };
+		return true;
+	}
+	/* A prefix that is cut short can be followed only by a reset. */
+	result->kind = matches && anchor_state(fd) == TCP_CLOSE ? EVENT_ANCHOR_FAILED : EVENT_BARE_REPLAY_FOUND;
+	return epoch->urgency && (!matches || events & POLLRDHUP);
+}
+
+static bool clear_error(struct stream *stream, const struct link_view *view, struct epoch_event *result)
+{
+	(void)view;
+	anchor_take_error(stream->anchor.fd);
+	result->kind = EVENT_ERROR_CLEARED;
+	return true;
 }
 
 static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
@@ -224,7 +267,8 @@ static bool freeze_tx(struct stream *stream, const struct link_view *view, struc
 static bool claim_replay(struct stream *stream, const struct link_view *view, struct epoch_event *result)
 {
 	(void)view;
-	if (stream->epoch.replayed != stream->epoch.replay_end && !still_has_anchor(stream))
+	if ((stream->epoch.replayed != stream->epoch.replay_end || stream->epoch.prefix_left) &&
+	    !still_has_anchor(stream))
 		result->kind = EVENT_REPLAY_FAILED;
 	else if (!audit_writes(stream))
 		result->kind = EVENT_WRITTEN_UNSEEN;
@@ -237,8 +281,12 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 {
 	struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
-	size_t length = epoch->replay_end - epoch->replayed;
-	const uint8_t *bytes = link_tx_span(link, epoch->replayed, &length);
+	size_t length = epoch->prefix_left ?: epoch->replay_end - epoch->replayed;
+
+	epoch->prefix.tag = epoch->mine.tag;
+
+	const uint8_t *bytes = epoch->prefix_left ? (const uint8_t *)(&epoch->prefix + 1) - length
+						  : link_tx_span(link, epoch->replayed, &length);
 	long sent = anchor_replay(stream->anchor.fd, bytes, length);
 	bool retrying = stream->attachment.replay_refused;
 
@@ -252,7 +300,8 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 	stream_save_error(stream, sent);
 	audit_count(&stream->audit, TX, sent > 0 ? sent : 0);
 	/* A killed reader's kernel sent a FIN, where with these bytes unread it would have sent a reset. */
-	if (sent > 0 && epoch->reason == REASON_PEER_DIED && anchor_poll(stream->anchor.fd) & POLLERR)
+	if (sent > 0 && epoch->reason == REASON_PEER_DIED && epoch->shared_offsets &&
+	    anchor_poll(stream->anchor.fd) & POLLERR)
 		stream_save_error(stream, -ECONNRESET);
 	*result = (struct epoch_event){ .kind = sent < 0 ? EVENT_REPLAY_FAILED : EVENT_REPLAYED, .count = sent };
 	return true;
@@ -393,6 +442,8 @@ static action_function *const actions[ACTION_END] = {
 	[ACTION_CLAIM_SALVAGE] = claim_salvage,
 	[ACTION_COUNT_READ] = count_read,
 	[ACTION_COUNT_WRITTEN] = count_written,
+	[ACTION_FIND_REPLAY] = find_replay,
+	[ACTION_CLEAR_ERROR] = clear_error,
 	[ACTION_FREEZE_TX] = freeze_tx,
 	[ACTION_CLAIM_REPLAY] = claim_replay,
 	[ACTION_REPLAY] = replay,
@@ -423,9 +474,11 @@ static void leave_link(struct stream *stream)
 	const struct epoch *epoch = &stream->epoch;
 	struct link *link = stream->link;
 
+	struct link_view view = link_view(link);
+
 	stream_report(stream);
-	stream->bytes.link[TX] += epoch->mine.from;
-	stream->bytes.link[RX] += epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : link->consumed;
+	stream->bytes.link[TX] += epoch->mine.from - (epoch->mine.flags & NOTICE_PREFIXED ? PREFIX_SIZE : 0);
+	stream->bytes.link[RX] += epoch_received_apart(epoch, &view);
 	stream_notify(stream); /* while the futex in the link's memory is still there */
 	shortcut_leave_link(stream);
 	stream->link = NULL;
@@ -474,8 +527,14 @@ static void end(struct stream *stream)
 static uint64_t fingerprint(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
-	const uint8_t parts[] = { epoch->theirs.flags, epoch->tx,     epoch->rx,	 epoch->fate,
-				  epoch->urgency,      epoch->escape, epoch->error != 0, epoch->done.detached };
+	const uint8_t parts[] = { (uint8_t)epoch->theirs.flags,
+				  epoch->tx,
+				  epoch->rx,
+				  epoch->fate,
+				  epoch->urgency,
+				  epoch->escape,
+				  epoch->error != 0,
+				  epoch->done.detached };
 	uint64_t all = 0;
 
 	for (size_t i = 0; i < ARRAY_LENGTH(parts); i++)
@@ -589,6 +648,8 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	if (!probe_settle(stream))
 		return REASON_UPGRADING;
 	stream->epoch = epoch_new(link->ops->shared_offsets);
+	if (!stream->epoch.shared_offsets)
+		stream->epoch.mine.tag = random_number();
 	if (!share_set_ownership(&stream->share, stream->epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;
 	*attachment = (struct attachment){ .handle = peer_take_slot(peer, stream), .transport = transport };

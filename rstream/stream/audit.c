@@ -106,6 +106,9 @@ void audit_reads(struct stream *stream)
 	    !link_unread(stream->link) || (!epoch->urgency && epoch->rx != RX_BOUNDED && !stream->link->rx_sealed) ||
 	    !count_in_kernel(stream, RX, &count) || count <= epoch->anchor_read)
 		return;
+	/* FIONREAD stops at an urgent byte. */
+	if (anchor_poll(stream->anchor.fd) & POLLPRI)
+		return;
 	stream_record(stream, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = count - epoch->anchor_read });
 	leave_for_good(stream, REASON_INLINE);
 }

@@ -86,7 +86,9 @@ static uint64_t sent_on_link(struct stream *stream)
 
 	if (!stream->link)
 		return past;
-	return past + (epoch->tx >= TX_FROZEN ? epoch->mine.from : stream->link->written - counters_queued(stream));
+	if (epoch->tx < TX_FROZEN)
+		return past + stream->link->written - counters_queued(stream);
+	return past + epoch->mine.from - (epoch->mine.flags & NOTICE_PREFIXED ? PREFIX_SIZE : 0);
 }
 
 /* Bytes that only the link has brought. A replay may reach the anchor ahead of its notice, or behind it. */
@@ -99,10 +101,13 @@ static uint64_t received_on_link(const struct stream *stream, const uint8_t *inf
 		return past;
 	memcpy(&on_anchor, info + BYTES_RECEIVED, sizeof on_anchor);
 
+	struct link_view view = link_view(stream->link);
 	uint64_t replayed = most(on_anchor, epoch->theirs.start) - epoch->theirs.start;
-	uint64_t ahead = most(stream->link->received, replayed) - replayed;
+	int64_t ahead = (int64_t)(view.received - replayed);
+	int64_t apart =
+		epoch->incoming.known && epoch->rx != RX_SALVAGING ? (int64_t)epoch_received_apart(epoch, &view) : 0;
 
-	return past + most(ahead, epoch->theirs.flags & NOTICE_REPLAYING ? epoch->incoming.from : 0);
+	return past + (ahead > apart ? ahead : apart);
 }
 
 static uint64_t add(uint8_t *info, size_t offset, size_t size, uint64_t more, uint64_t lowest)

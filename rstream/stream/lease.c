@@ -110,9 +110,13 @@ static uint64_t clear(struct stream *stream, uint64_t now)
 	return silence < own_idle ? now + least(own_idle - silence, LOOK_AGAIN) : begin_probe(stream, now, true);
 }
 
+/* A dead peer's reset may have been lost, and its kernel answers a probe with another. */
 static bool is_leased(const struct stream *stream)
 {
-	return stream_is_engaged(stream) && !stream->epoch.urgency;
+	const struct epoch *epoch = &stream->epoch;
+
+	return stream_is_engaged(stream) &&
+	       (!epoch->urgency || (epoch->contact == CONTACT_LOST && !epoch_knows_end(epoch)));
 }
 
 static uint64_t await_answer(struct stream *stream, uint64_t now)

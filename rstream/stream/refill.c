@@ -159,7 +159,7 @@ static void finish_feeding(int fd, int feeder, size_t length, bool clean)
 		clean = false;
 	anchor_disconnect(feeder);
 	if (clean && await(fd, 0))
-		sys(getsockopt, fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
+		anchor_take_error(fd);
 }
 
 static void refill(int fd, struct remains *remains, bool clean, const int *minimum_hops)

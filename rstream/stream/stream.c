@@ -25,7 +25,7 @@
 
 enum { MOST_DOUBLINGS = 8 };
 
-static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = 250 * MILLISECOND;
+static const uint64_t FIRST_BACK_OFF = 100 * MILLISECOND, CLOSE_PATIENCE = SECOND;
 static const uint64_t WAKE_UP_TIME = 200 * MICROSECOND, AWAIT_TICK = 20 * MILLISECOND,
 		      FREEZE_PATIENCE = 100 * MILLISECOND;
 
@@ -533,14 +533,35 @@ static void close_epoch(struct stream *stream)
 						       .flag = !heirs && asks_for_reset(stream) });
 }
 
+/* The peer need not answer. A relative that reads on needs only that the peer's kernel has our notice. */
+static bool owes_peer_nothing(struct stream *stream)
+{
+	struct peer *peer = stream->attachment.peer;
+
+	if (!stream_is_engaged(stream))
+		return true;
+	return epoch_is_tx_done(&stream->epoch) &&
+	       (!stream->share.cell || !stream->link->consumed || !peer || peer_will_hear(peer));
+}
+
+void stream_await_own_part(struct stream *stream, uint64_t deadline)
+{
+	while (!owes_peer_nothing(stream) && clock_left(deadline))
+		await_event(stream, least(deadline, clock_now() + MILLISECOND));
+}
+
+static void leave_at_once(struct stream *stream)
+{
+	stream_await_own_part(stream, clock_now() + CLOSE_PATIENCE);
+	stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+}
+
 static void finish_closing(struct stream *stream)
 {
 	if (stream_is_engaged(stream))
 		close_epoch(stream);
-	if (stream_is_engaged(stream) && !linger(stream)) {
-		stream_await_release(stream, clock_now() + CLOSE_PATIENCE);
-		stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
-	}
+	if (stream_is_engaged(stream) && !linger(stream))
+		leave_at_once(stream);
 	if (stream_is_engaged(stream))
 		anchor_close_at_once(stream->anchor.fd);
 	else if (stream->anchor.lingering)

@@ -53,12 +53,13 @@ struct attachment {
 	uint64_t reported; /* bytes */
 	struct linger linger; /* the program's, while ours resets the anchor at its close */
 	int minimum_hops[2]; /* the program's, while the anchor is fenced */
+	struct notice found; /* in a prefix */
 	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
 };
 
 /* When things happened in an epoch, and when they are due. Zeroed as it begins. */
 struct stream_timers {
-	uint64_t began, forced_since, suspect_since, active_at;
+	uint64_t began, quiet_since, forced_since, suspect_since, active_at;
 	uint64_t starved_since, starved_acked;
 	uint64_t traffic; /* written + consumed at active_at */
 	uint64_t calm_until; /* nothing is to be done before, but to notice traffic */
@@ -229,6 +230,8 @@ void stream_hand_back(struct stream *stream, enum reason reason, enum urgency ur
  * which waits for a silent peer only for a time, and may then leave the stream engaged.
  */
 bool stream_await_release(struct stream *stream, uint64_t deadline);
+/* The same, but only until its own bytes are in the anchor. */
+void stream_await_own_part(struct stream *stream, uint64_t deadline);
 /* The first half of stream_pin, so that many streams can wait at once. */
 void stream_begin_pin(struct stream *stream, enum reason reason);
 /* Puts the stream on the kernel for good, and waits until it is there. */

@@ -14,6 +14,7 @@ enum { SEEMINGLY_UNREAD = 4096 };
 static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND;
 static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
+static const uint64_t NOTICE_PATIENCE = 8 * SECOND, LOOK_FOR_DELIVERY = 250 * MILLISECOND;
 static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
 static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND;
 
@@ -150,12 +151,17 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 	const struct epoch *epoch = &stream->epoch;
 	uint64_t since = stream->timers.suspect_since;
 
-	if (!since || epoch->contact == CONTACT_LOST || epoch_knows_end(epoch))
+	/* On a fabric a silent peer is no more than that, until the anchor has failed or holds bytes that have no
+	 * place. */
+	if (!since && (epoch->incoming.bare || epoch->anchor_failed))
+		since = stream->timers.suspect_since = now;
+	if (!since || (epoch->contact == CONTACT_LOST && epoch->shared_offsets) || epoch->link_given_up ||
+	    epoch_is_broken(epoch) || epoch_knows_end(epoch))
 		return NEVER;
 	if (now < since + SUSPECT_PATIENCE)
 		return since + SUSPECT_PATIENCE;
-	if (epoch->urgency && anchor_poll(stream->anchor.fd) & POLLHUP &&
-	    anchor_state(stream->anchor.fd) == TCP_CLOSE && now > since + (epoch->shared_offsets ? 0 : LINGER))
+	if (epoch->urgency && (epoch->incoming.bare || anchor_state(stream->anchor.fd) == TCP_CLOSE) &&
+	    now > since + (epoch->shared_offsets ? 0 : NOTICE_PATIENCE))
 		stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
 	else
 		leave(stream, anchor_poll(stream->anchor.fd) & POLLRDHUP ? REASON_CLOSED : REASON_PEER_LEFT);
@@ -202,6 +208,28 @@ uint64_t timers_overdue(struct stream *stream, uint64_t now)
 		peer->silent = true;
 	stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_OVERDUE });
 	return now + SUSPECT_PATIENCE;
+}
+
+/* In good time before anybody gives up waiting, so that the peer's kernel has the wish for an exact replay by then. */
+static uint64_t watch_silence(struct stream *stream, uint64_t now)
+{
+	const struct epoch *epoch = &stream->epoch;
+	struct peer *peer = stream->attachment.peer;
+
+	if (epoch->shared_offsets || epoch->urgency < URGENCY_QUIET)
+		return NEVER;
+	if (epoch->escape == ESCAPE_FENCED && peer && !epoch_is_broken(epoch)) {
+		if (peer_will_hear(peer))
+			stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_OVERDUE });
+		return now + LOOK_FOR_DELIVERY;
+	}
+	if (epoch->mine.flags & NOTICE_BARE)
+		return NEVER;
+	stream->timers.quiet_since = stream->timers.quiet_since ?: now;
+	if (now < stream->timers.quiet_since + OVERDUE_AFTER / 2)
+		return stream->timers.quiet_since + OVERDUE_AFTER / 2;
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_IMPATIENT });
+	return NEVER;
 }
 
 static uint64_t watch_leaving(struct stream *stream, uint64_t now)
@@ -255,6 +283,8 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 	stream_step(stream);
 	if (stream_is_engaged(stream))
 		due = least(due, watch_leaving(stream, now));
+	if (stream_is_engaged(stream))
+		due = least(due, watch_silence(stream, now));
 	if (!stream_is_engaged(stream))
 		return NEVER;
 	stream->timers.calm_until = due;

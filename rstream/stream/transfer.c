@@ -126,6 +126,12 @@ static bool commit_piece(struct stream *stream, const struct transfer *rest, siz
 	return unlikely(hidden) ? link->ops->stage(link, length) : link->ops->publish(link, length);
 }
 
+static int leave_link(struct stream *stream, enum reason why)
+{
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = why, .urgency = URGENCY_GENTLE });
+	return AGAIN;
+}
+
 static int send_pieces(struct stream *stream, struct transfer *transfer)
 {
 	struct link *link = stream->link;
@@ -142,15 +148,16 @@ static int send_pieces(struct stream *stream, struct transfer *transfer)
 		if (link_room(link) < least(left(transfer), link->window / (transfer->done ? 8 : 4)))
 			return -EAGAIN;
 		length = least(length, link_room(link));
-		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length)) {
-			stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE,
-								    .reason = REASON_MEMORY,
-								    .urgency = URGENCY_GENTLE });
-			return AGAIN;
-		}
+		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length))
+			return leave_link(stream, REASON_MEMORY);
+		length = link_reserve(link, length);
+		if (unlikely(!length))
+			return link->congested ? -EAGAIN : leave_link(stream, REASON_SLOW_READER);
 
 		long moved = exchange(stream, link->written, &next, length);
 
+		if (unlikely(moved <= 0))
+			link_reserve(link, 0);
 		if (moved < 0)
 			return moved;
 		if (moved && !commit_piece(stream, &next, moved)) {

@@ -25,6 +25,8 @@ static struct {
 	struct lock lock; /* over starting and ending */
 	pthread_t thread;
 	bool joinable, resident;
+	bool retiring; /* one of the suspensions ends with the thread */
+	uint64_t retire_by;
 	_Atomic bool bias_wanted;
 	_Atomic int thread_id;
 	_Atomic bool open; /* its descriptors exist, even while the thread is parked */
@@ -140,6 +142,9 @@ static void *run(void *unused)
 	sys(prctl, PR_SET_NAME, "fabsock");
 	if (serve())
 		finish();
+	service.suspensions -= service.retiring;
+	service.retiring = false;
+	service.retire_by = 0;
 	service.parking = false;
 	service.running = false;
 	unlock(&service.lock);
@@ -312,6 +317,24 @@ bool service_suspend(enum reason reason, uint64_t deadline, enum stop_mode mode)
 		abandon_here();
 	unlock(&service.lock);
 	return true;
+}
+
+void service_retire(enum reason reason, uint64_t patience)
+{
+	lock(&service.lock);
+	if (service.running && !service.retiring) {
+		service.retiring = true;
+		service.stop_reason = reason;
+		service.suspensions++;
+		loop_post(&nudge);
+	}
+	if (service.retiring && patience && !service.retire_by)
+		service.retire_by = clock_now() + patience;
+
+	uint64_t deadline = patience ? service.retire_by : 0;
+
+	unlock(&service.lock);
+	await_thread(deadline);
 }
 
 void service_pause(enum reason reason)

@@ -36,6 +36,8 @@ enum stop_mode {
 
 /* Hands every stream back and ends the thread, which cannot start again until service_resume. False if it runs on. */
 bool service_suspend(enum reason reason, uint64_t deadline, enum stop_mode mode);
+/* Has the thread hand every stream back and then end, however long the peers take. Waits so long at most, once. */
+void service_retire(enum reason reason, uint64_t patience);
 /* Only keeps streams from growing busy, until a resume of its own. */
 void service_pause(enum reason reason);
 void service_resume(void);

@@ -56,7 +56,7 @@ matches() {
 
 @test "status filters, adds up, and shows queue, age and memory" {
 	serve
-	hold 'heat(sock); sock.sendall(MESSAGE); quiet = socket.create_connection(address); exchange(quiet, 1)'
+	hold 'heat(sock); quiet = socket.create_connection(address); exchange(quiet, 1)'
 	matches 4 --port "1-9,$PORT" --program python3
 	matches 0 --port 1
 	matches 0 --program python
@@ -64,11 +64,23 @@ matches() {
 	matches 2 --reason Not-Busy,idle
 	run -2 fabsock status --reason slow
 	assert_contains "$output" slow-reader
-	fabsock status --json --path shm "$STARTED" | jq -e '.[0] | .queue == 1000 and .memory >= 8192 and .age > 0 and .age < 600'
+	fabsock status --json --path shm "$STARTED" | jq -e '.[0] | .queue == 0 and .memory >= 8192 and .age > 0 and .age < 600'
 	fabsock status --json --summary "$SERVER" "$STARTED" |
 		jq -e 'map([.streams, .path, .reason]) == [[2, "shm", "none"], [2, "kernel", "not-busy"]] and .[1].kernel_bytes == 4000'
 	run -0 fabsock status --summary "$SERVER"
 	[[ ${lines[2]} =~ ^\ +1\ kernel\ .*not-busy:\  ]]
+}
+
+queues() {
+	fabsock status --json --path shm "$STARTED" | jq -e '.[0].queue >= 1000'
+}
+
+@test "status shows the bytes that wait on a link" {
+	serve
+	# Bytes that nobody reads go to the kernel, so the client stays one answer behind.
+	start_preloaded client "${CLIENT[@]}" 'heat(sock); sock.sendall(MESSAGE); import time
+while True: exchange(sock, 1); time.sleep(0.02)'
+	wait_until queues
 }
 
 @test "status lists processes with their version and settings, from the file too" {

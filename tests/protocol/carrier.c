@@ -38,7 +38,14 @@ static bool release(struct link *link, size_t length)
 
 static void refresh_state(struct link *link)
 {
-	if (owner_of(link)->link_down)
+	struct end *end = owner_of(link), *writer = peer_of(end);
+
+	bool has_all = end->delivered == writer->shm.link.written && !world.link_cut;
+
+	if (link->state == LINK_UP &&
+	    ((writer->left_link && has_all) || (end->link_down && !(has_all && process_of(writer)->gone))))
+		link->durable = false;
+	if (end->link_down)
 		link->state = LINK_DOWN;
 }
 
@@ -70,7 +77,9 @@ void carrier_open(void)
 		if (on_shm())
 			shm_open_link(&end->shm, &memory, WINDOW, (int)number_of(end));
 		else
-			*link = (struct link){ .ops = &fabric, .window = WINDOW, .state = LINK_UP };
+			*link = (struct link){
+				.ops = &fabric, .window = WINDOW, .state = LINK_UP, .durable = scenario.durable
+			};
 		link->tx_ring = end->ring;
 		link->rx_ring = peer_of(end)->ring;
 	}
@@ -158,7 +167,7 @@ struct notice carrier_next_notice(struct end *end)
 	memmove(end->inbox, end->inbox + 1, sizeof end->inbox - sizeof first);
 	end->inbox_length--;
 	end->promised -= end->promised > 0;
-	return (struct notice){ first.flags, first.reason, first.start, first.consumed, first.from, first.to };
+	return (struct notice){ first.flags, first.reason, first.start, first.consumed, first.from, first.to, 0 };
 }
 
 void carrier_drop_notices(struct end *end)

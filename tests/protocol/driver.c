@@ -20,6 +20,11 @@ void driver_record(struct end *end, struct epoch_event event)
 
 	end->due = epoch_step(epoch, &event, &view);
 	coverage.events |= UINT64_C(1) << event.kind;
+	if (!on_shm() && process_of(peer_of(end))->killed && world.link_cut)
+		justify_reset(end);
+	/* A reader that has asked for no prefix needs the channel. */
+	if (epoch->mine.flags & NOTICE_BARE && (world.channel_lost || world.channel_silent))
+		justify_reset(end);
 	/* A freeze may be followed by another move at once. */
 	if (event.kind == EVENT_TX_FROZEN) {
 		coverage.tx_moves[tx] |= 1 << TX_FROZEN;
@@ -51,6 +56,8 @@ static bool is_anchor_whole(const struct end *end)
 	return !epoch_is_broken(&end->epoch) && !end->epoch.error && !end->socket.error;
 }
 
+static bool can_find_replay(const struct end *end);
+
 static bool can_be_done(const struct end *end, enum epoch_action action)
 {
 	const struct epoch *epoch = &end->epoch;
@@ -61,7 +68,9 @@ static bool can_be_done(const struct end *end, enum epoch_action action)
 	case ACTION_COUNT_WRITTEN:
 		return socket_is_established(end);
 	case ACTION_FREEZE_TX:
-		return !end->promised || link->acked == link->written || epoch_is_hurried(epoch);
+		return !end->promised || !link->written || epoch_is_hurried(epoch);
+	case ACTION_FIND_REPLAY:
+		return can_find_replay(end);
 	case ACTION_REPLAY:
 		return !peer_of(end)->socket.jammed || end->socket.dead;
 	case ACTION_DISCARD:
@@ -75,14 +84,45 @@ static bool can_be_done(const struct end *end, enum epoch_action action)
 	}
 }
 
+static bool can_find_replay(const struct end *end)
+{
+	const struct socket *socket = &end->socket;
+
+	if (!socket_unread(end))
+		return socket->fin || socket->dead;
+	return socket->bytes[socket->read] == PREFIX_BYTE || end->epoch.urgency;
+}
+
+static void find_replay(struct end *end)
+{
+	const struct socket *socket = &end->socket;
+	struct wire_notice prefix = peer_of(end)->prefix;
+	struct notice notice = { prefix.flags, prefix.reason, 0, prefix.consumed, prefix.from, prefix.to, 0 };
+
+	if (!socket_unread(end))
+		driver_record(end,
+			      (struct epoch_event){ .kind = socket->fin ? EVENT_BARE_REPLAY_FOUND : EVENT_ANCHOR_FAILED,
+						    .flag = true });
+	else if (socket->bytes[socket->read] == PREFIX_BYTE)
+		driver_record(end, (struct epoch_event){ .kind = EVENT_PREFIX_FOUND, .notice = &notice });
+	else
+		driver_record(end, (struct epoch_event){ .kind = EVENT_BARE_REPLAY_FOUND });
+}
+
 static struct epoch_event replay(struct end *end)
 {
-	int result = socket_send(end, end->ring[end->epoch.replayed % WINDOW]);
+	const struct prefix *prefix = &end->epoch.prefix;
+
+	if (end->epoch.prefix_left)
+		end->prefix = (struct wire_notice){ prefix->flags,    prefix->reason, 0,
+						    prefix->consumed, prefix->from,   prefix->to };
+
+	int result = socket_send(end, end->epoch.prefix_left ? PREFIX_BYTE : end->ring[end->epoch.replayed % WINDOW]);
 
 	driver_save_error(end, result);
 	if (result)
 		return (struct epoch_event){ .kind = EVENT_REPLAY_FAILED };
-	if (end->epoch.reason == REASON_PEER_DIED && end->socket.error)
+	if (end->epoch.reason == REASON_PEER_DIED && on_shm() && end->socket.error)
 		driver_save_error(end, -ECONNRESET);
 	return (struct epoch_event){ .kind = EVENT_REPLAYED, .count = 1 };
 }
@@ -215,6 +255,7 @@ static struct epoch_event act_on_link(struct end *end, enum epoch_action action)
 		return (struct epoch_event){ .kind = EVENT_SALVAGE_CLAIMED, .flag = link_claim(link, RX) };
 	case ACTION_FREEZE_TX:
 		link_freeze_tx(link);
+		end->left_link = scenario.durable;
 		return (struct epoch_event){ .kind = EVENT_TX_FROZEN };
 	case ACTION_CLAIM_REPLAY:
 		return (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = link_claim(link, TX) };
@@ -245,6 +286,12 @@ static struct epoch_event act(struct end *end, enum epoch_action action)
 		return (struct epoch_event){ .kind = EVENT_WRITTEN_COUNTED,
 					     .count = end->written,
 					     .flag = scenario.crowded && outgoing->read != outgoing->sent };
+	case ACTION_FIND_REPLAY:
+		find_replay(end);
+		return (struct epoch_event){ .kind = EVENT_LOOK };
+	case ACTION_CLEAR_ERROR:
+		end->socket.error = 0;
+		return (struct epoch_event){ .kind = EVENT_ERROR_CLEARED };
 	case ACTION_REPLAY:
 		return replay(end);
 	case ACTION_DISCARD:

@@ -20,6 +20,7 @@ static const struct scenario small[] = {
 	{ MEDIUM_FABRIC, { 2, 0 }, .disturbances = 1, .crowded = true },
 	{ MEDIUM_FABRIC, { 1, 1 }, .disturbances = 1, .preemptions = 1, .upgraded = true },
 	{ MEDIUM_FABRIC, { 1, 0 }, .disturbances = 2, .upgraded = true },
+	{ MEDIUM_FABRIC, { 2, 1 }, .disturbances = 1, .upgraded = true, .durable = true },
 	{ MEDIUM_TRUNK, { 1, 0, 1, 0 }, .upgraded = true },
 };
 
@@ -53,6 +54,7 @@ static void follow_runs(enum medium medium, unsigned count)
 	while (count--) {
 		scenario = (struct scenario){ .medium = medium, .crowded = search_random(2) };
 		scenario.upgraded = search_random(2);
+		scenario.durable = medium == MEDIUM_FABRIC && search_random(2);
 		scenario.disturbances = 1 + search_random(MOST_DISTURBANCES);
 		for (unsigned end = 0; end < end_count(); end++)
 			scenario.bytes[end] = search_random(MOST_BYTES + 1);

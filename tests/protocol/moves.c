@@ -39,7 +39,8 @@ static bool greet(struct end *end)
 
 static bool hear(struct end *end)
 {
-	if (!can_step(end) || !end->inbox_length || end->epoch.contact == CONTACT_OFFERED)
+	if (!can_step(end) || !end->inbox_length || (world.channel_silent && !end->promised) ||
+	    end->epoch.contact == CONTACT_OFFERED)
 		return false;
 
 	struct notice notice = carrier_next_notice(end);
@@ -57,7 +58,7 @@ static bool see_channel_end(struct end *end)
 {
 	bool ended = world.channel_lost || process_of(peer_of(end))->gone;
 
-	return ended && can_step(end) && !end->lost_contact && !end->inbox_length &&
+	return ended && !world.channel_silent && can_step(end) && !end->lost_contact && !end->inbox_length &&
 	       lose_contact(end, REASON_PEER_DIED);
 }
 
@@ -67,6 +68,9 @@ static bool see_link_fail(struct end *end)
 	bool closed = scenario.medium == MEDIUM_TRUNK ? process_of(peer)->gone : !peer->engaged;
 
 	if (on_shm() || !can_step(end) || end->link_down || !(closed || world.link_cut))
+		return false;
+	/* A durable link ends after its last byte. */
+	if (scenario.durable && !world.link_cut && end->delivered != peer->shm.link.written)
 		return false;
 	end->link_down = true;
 	return look(end);
@@ -101,18 +105,30 @@ static bool see_hangup(struct end *end)
 
 static bool suspect_peer(struct end *end)
 {
-	if (!can_step(end) || !socket_has_ended(end) || end->lost_contact || epoch_knows_end(&end->epoch))
+	const struct epoch *epoch = &end->epoch;
+	bool stray = !on_shm() && epoch->rx == RX_ON_LINK && socket_unread(end);
+
+	if (!can_step(end) || !(socket_has_ended(end) || stray) || (end->lost_contact && on_shm()) ||
+	    epoch->link_given_up || epoch_is_broken(epoch) || epoch_knows_end(epoch))
 		return false;
-	if (end->epoch.urgency && end->socket.dead)
-		return lose_contact(end, REASON_CLOSED);
-	return hand_back(end, REASON_CLOSED, URGENCY_GENTLE);
+	if (!epoch->urgency || !(end->socket.dead || epoch->incoming.bare))
+		return !epoch->urgency && hand_back(end, REASON_CLOSED, URGENCY_GENTLE);
+	if (!on_shm())
+		justify_reset(end);
+	return lose_contact(end, REASON_CLOSED);
+}
+
+static bool grow_impatient(struct end *end)
+{
+	return !on_shm() && end->epoch.urgency >= URGENCY_QUIET && !(end->epoch.mine.flags & NOTICE_BARE) &&
+	       step_with(end, (struct epoch_event){ .kind = EVENT_IMPATIENT });
 }
 
 static bool can_promise_delivery(const struct end *end)
 {
 	const struct end *peer = peer_of(end);
 
-	return !on_shm() && !world.channel_lost && peer->engaged && peer->epoch.tx < TX_FROZEN;
+	return !on_shm() && !world.channel_lost && !world.channel_silent && peer->engaged && peer->epoch.tx < TX_FROZEN;
 }
 
 /* The driver takes a step first, so this applies only where a step would change nothing. */
@@ -203,7 +219,7 @@ static bool leave_gently(struct end *end)
 
 static bool leave_quietly(struct end *end)
 {
-	return is_free(end) && end->epoch.urgency < URGENCY_QUIET && hand_back(end, REASON_CLOSED, URGENCY_QUIET);
+	return is_free(end) && end->epoch.urgency < URGENCY_QUIET && hand_back(end, REASON_IDLE, URGENCY_QUIET);
 }
 
 static bool force(struct end *end)
@@ -211,7 +227,7 @@ static bool force(struct end *end)
 	if (!is_free(end) || end->outsider)
 		return false;
 	end->program = PROGRAM_WAITING;
-	return hand_back(end, REASON_CLOSED, URGENCY_FORCED);
+	return hand_back(end, REASON_STDIO, URGENCY_FORCED);
 }
 
 static bool go_past_library(struct end *end)
@@ -381,6 +397,9 @@ static bool can_be_mended(const struct end *end)
 {
 	const struct end *peer = peer_of(end);
 
+	if (scenario.durable)
+		return !world.link_cut && !end->left_link && !end->has_relative && end->epoch.rx == RX_ON_LINK &&
+		       peer->epoch.rx == RX_ON_LINK && !end->epoch.urgency && end->read == peer->written;
 	return on_shm() && !(end->shm.link.tx_frozen && end->shm.link.acked != end->shm.link.written) &&
 	       !(peer->shm.link.tx_frozen && peer->shm.link.acked != peer->shm.link.written);
 }
@@ -495,10 +514,30 @@ static bool lose_channel(struct end *end)
 	if (number_of(end) || world.channel_lost)
 		return false;
 	for (; end < world.ends + end_count(); end++) {
-		carrier_drop_notices(end);
-		justify_reset(end);
+		/* What the kernel has is read first. */
+		end->inbox_length = end->promised;
+		memset(end->inbox + end->promised, 0, (MOST_NOTICES - end->promised) * sizeof *end->inbox);
+		if (on_shm())
+			justify_reset(end);
 	}
 	return world.channel_lost = true;
+}
+
+/* A firewall drops the packets of every side connection, and both ends come to give the link up. */
+static bool silence_side(struct end *end)
+{
+	if (on_shm() || number_of(end) || world.channel_silent || world.channel_lost)
+		return false;
+	return world.channel_silent = world.link_cut = true;
+}
+
+static bool time_channel_out(struct end *end)
+{
+	if (number_of(end) || !world.channel_silent)
+		return false;
+	world.channel_silent = false;
+	lose_channel(end);
+	return true;
 }
 
 static bool be_declined(struct end *end)
@@ -567,6 +606,7 @@ const struct move moves[] = {
 	MOVE(exit_settled_delivered, DUE),
 	MOVE(vanish, DUE),
 	MOVE(suspect_peer, TIMER),
+	MOVE(grow_impatient, TIMER),
 	MOVE(overdue, TIMER),
 	MOVE(overdue_delivered, TIMER),
 	MOVE(wait_in_vain, TIMER),
@@ -574,6 +614,7 @@ const struct move moves[] = {
 	MOVE(exit_unsettled_delivered, TIMER),
 	MOVE(resume, RECOVERY),
 	MOVE(clear_anchor, RECOVERY),
+	MOVE(time_channel_out, RECOVERY),
 	MOVE(finish_writing, FINALE),
 	MOVE(leave_gently, DISTURBANCE),
 	MOVE(leave_quietly, DISTURBANCE),
@@ -596,6 +637,7 @@ const struct move moves[] = {
 	MOVE(time_out, DISTURBANCE),
 	MOVE(cut_link, DISTURBANCE),
 	MOVE(lose_channel, DISTURBANCE),
+	MOVE(silence_side, DISTURBANCE),
 	MOVE(be_declined, DISTURBANCE),
 };
 // clang-format on

@@ -4,7 +4,7 @@
 load ../helpers
 
 compile() {
-	"${CC:-cc}" -std=gnu11 -O1 -D_GNU_SOURCE -DFABSOCK_CHECKS -I"$SOURCE" "$@"
+	"${CC:-cc}" -std=gnu11 -O1 -D_GNU_SOURCE -DFABSOCK_CHECKS -DPREFIX_SIZE=1 -I"$SOURCE" "$@"
 }
 
 setup_file() {

@@ -147,7 +147,10 @@ static void take_write_result(struct end *end, int result)
 {
 	end->written += !result;
 	end->write_failed = result;
-	if (result)
+	/* On a fabric a death resets the anchor, and a write may be the first to find that. */
+	if (result == -ECONNRESET && !on_shm() && process_of(peer_of(end))->killed)
+		end->saw_error = true;
+	else if (result)
 		judge_error(end, -result);
 }
 

@@ -54,7 +54,10 @@ static void judge_progress(const struct end *end)
 	/* Only a process that lives can take its fence down. */
 	if (end->socket.fenced && process_of(end)->killed)
 		return;
-	require(!end->engaged || !end->epoch.urgency || end->read_all, "a hand-back never ends");
+	/* With no channel, an empty replay that has no prefix shows only when more bytes, or the end, follow. */
+	bool unseen_replay = end->lost_contact && end->epoch.mine.flags & NOTICE_BARE && !socket_unread(end);
+
+	require(!end->engaged || !end->epoch.urgency || end->read_all || unseen_replay, "a hand-back never ends");
 	require(!end->engaged || !end->closed, "a closed stream stays for ever");
 	if (!has_user)
 		return;

@@ -22,6 +22,7 @@ struct scenario {
 	uint8_t disturbances;
 	uint8_t preemptions; /* moves that may come between two actions of one step */
 	bool upgraded; /* it begins with both directions on the link */
+	bool durable; /* a fabric brings a dead writer's bytes */
 	bool crowded; /* a writer that starts with bytes in its anchor holds */
 };
 
@@ -46,7 +47,8 @@ enum program {
 };
 
 struct wire_notice {
-	uint8_t flags, reason, start, consumed, from, to;
+	uint16_t flags;
+	uint8_t reason, start, consumed, from, to;
 };
 
 struct end {
@@ -66,6 +68,8 @@ struct end {
 	/* What has come to this end over a fabric, and what is on its way over the control channel. */
 	uint8_t delivered, credited;
 	bool link_down;
+	bool left_link; /* so that its death no longer completes a durable link */
+	struct wire_notice prefix; /* the last that it sent */
 	struct wire_notice inbox[MOST_NOTICES];
 	uint8_t inbox_length;
 	uint8_t promised; /* so many of them are sure to be heard before it freezes */
@@ -92,7 +96,7 @@ struct world {
 		struct frame frames[MOST_FRAMES]; /* on their way to it over a trunk */
 		uint8_t frame_count;
 	} processes[2];
-	bool link_cut, channel_lost;
+	bool link_cut, channel_lost, channel_silent;
 	struct end ends[MOST_ENDS]; /* the two of a stream are neighbours */
 };
 
@@ -150,7 +154,7 @@ static inline void require(bool condition, const char *complaint)
 }
 
 /* tcp.c: the anchor. Calls return a byte, SOCKET_END, 0 for success, or a negative errno. */
-enum { SOCKET_END = 256 };
+enum { SOCKET_END = 256, PREFIX_BYTE = 255 };
 
 int socket_send(struct end *end, uint8_t byte);
 int socket_receive(struct end *end);
