@@ -161,14 +161,18 @@ bool epoch_is_settled(const struct epoch *epoch)
 
 /* Events. */
 
+/* A closed anchor would answer a prefix with a reset, and a reader past our sight would take it for data. */
+static bool rules_out_prefix(enum reason reason, enum urgency urgency)
+{
+	return urgency == URGENCY_FORCED || (reason == REASON_CLOSED && urgency == URGENCY_QUIET);
+}
+
 static void leave(struct epoch *epoch, enum reason reason, enum urgency urgency)
 {
 	if (!epoch->reason)
 		epoch->reason = reason;
 	epoch->urgency = most(epoch->urgency, urgency);
-	/* A closed anchor would answer a prefix with a reset, and a reader past our sight would take it for data. */
-	if (!epoch->shared_offsets &&
-	    (reason == REASON_UNREAD || (reason == REASON_CLOSED && urgency >= URGENCY_QUIET)))
+	if (!epoch->shared_offsets && (reason == REASON_UNREAD || rules_out_prefix(reason, urgency)))
 		epoch->mine.flags |= NOTICE_BARE;
 }
 
@@ -295,7 +299,7 @@ static void take_frozen_tx(struct epoch *epoch, const struct link_view *link)
 					 .from = epoch->mine.from,
 					 .to = epoch->mine.to };
 	/* An answer with no prefix needs the channel, and this may be the only way that is left. */
-	if (epoch->reason != REASON_CLOSED)
+	if (!rules_out_prefix(epoch->reason, epoch->urgency))
 		epoch->prefix.flags &= ~NOTICE_BARE;
 }
 

@@ -252,9 +252,23 @@ static bool clear_error(struct stream *stream, const struct link_view *view, str
 	return true;
 }
 
+/* On a cut anchor, a replay that nobody needs yet would only keep the program's keep-alive from running. */
+static bool may_put_off_freeze(const struct stream *stream)
+{
+	const struct epoch *epoch = &stream->epoch;
+	const struct link *link = stream->link;
+
+	return !epoch->shared_offsets && epoch->reason == REASON_CUT && epoch->urgency == URGENCY_GENTLE &&
+	       !epoch->shutdowns_asked && !(epoch->theirs.flags & NOTICE_STOP) && !stream->attachment.write_waits &&
+	       (link->state == LINK_UP || link->acked == link->written) &&
+	       !(anchor_poll(stream->anchor.fd) & POLLRDHUP);
+}
+
 static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)
 {
 	(void)view;
+	if (may_put_off_freeze(stream))
+		return false;
 	if (must_hear_first(stream)) {
 		stream_post(stream);
 		return false;

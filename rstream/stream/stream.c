@@ -443,6 +443,8 @@ bool stream_await_freeze(struct stream *stream)
 
 	uint64_t deadline = clock_now() + FREEZE_PATIENCE;
 
+	stream->attachment.write_waits = true;
+	stream_step(stream);
 	while (stream_is_about_to_freeze(stream))
 		if (!await_event(stream, deadline))
 			return false;

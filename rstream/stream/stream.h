@@ -54,6 +54,7 @@ struct attachment {
 	struct linger linger; /* the program's, while ours resets the anchor at its close */
 	int minimum_hops[2]; /* the program's, while the anchor is fenced */
 	struct notice found; /* in a prefix */
+	bool write_waits; /* for the freeze */
 	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
 };
 

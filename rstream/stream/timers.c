@@ -275,7 +275,7 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 	if (!stream->epoch.urgency)
 		due = watch_stay(stream, now);
 
-	bool ticking = stream->epoch.urgency < URGENCY_QUIET;
+	bool ticking = stream->epoch.urgency < URGENCY_QUIET && stream->epoch.reason != REASON_CUT;
 
 	if (ticking)
 		due = least(due, watch_idleness(stream, now));

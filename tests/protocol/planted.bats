@@ -75,7 +75,7 @@ objects() {
 }
 
 @test "the fence comes down before the reset" {
-	objects fabric 'a byte is doubled' epoch_wants_fence 's/ || epoch_is_broken(epoch)//'
+	objects fabric 'a byte is doubled|a byte is lost or out of order' epoch_wants_fence 's/ || epoch_is_broken(epoch)//'
 }
 
 @test "no fence hides the FIN of a writer that is killed before its replay" {
