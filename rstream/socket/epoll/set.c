@@ -95,7 +95,7 @@ static void begin_leaving(struct stream *stream, struct set *set)
 	if (share_lost_owner(&stream->share))
 		watches_restore(sock_of(stream), set);
 	if (stream_is_engaged(stream))
-		stream_hand_back(stream, REASON_EPOLL, URGENCY_QUIET);
+		stream_hand_back(stream, REASON_EPOLL, URGENCY_FORCED);
 }
 
 static void finish_leaving(struct stream *stream, struct set *set)
