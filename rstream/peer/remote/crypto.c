@@ -1,1 +1,1 @@
-#include "rstream/base/crypto.c"
+#include "rstream/base/crypto.h"
