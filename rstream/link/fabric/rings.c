@@ -80,7 +80,7 @@ static struct rings *take_spare(struct rings_pool *pool, uint32_t window)
 }
 
 /* The receive ring gets a new key for each link, since the last peer still knows the old one. */
-static int try_get(struct rings_pool *pool, uint32_t window, struct rings **result)
+static int try_get(struct rings_pool *pool, const struct library *library, uint32_t window, struct rings **result)
 {
 	struct rings *rings = take_spare(pool, window);
 	int error = rings ? 0 : create(pool, library, window, &rings);
@@ -97,12 +97,12 @@ static int try_get(struct rings_pool *pool, uint32_t window, struct rings **resu
 
 int rings_get(struct rings_pool *pool, const struct library *library, uint32_t window, struct rings **rings)
 {
-	int error = try_get(pool, window, rings);
+	int error = try_get(pool, library, window, rings);
 
 	if (!error || !pool->spare)
 		return error;
 	rings_drop_spares(pool);
-	return try_get(pool, window, rings);
+	return try_get(pool, library, window, rings);
 }
 
 void rings_put(struct rings_pool *pool, struct rings *rings)

@@ -14,6 +14,8 @@ struct trunk_set {
 	struct trunk *first;
 	struct trunk_keying keying;
 	void (*tell)(struct trunk_set *set, const struct message *message); /* over the control channel */
+	/* For how long that channel has had no acknowledgement, if it awaits one; else 0. Not set on this host. */
+	uint64_t (*silence)(struct trunk_set *set);
 };
 
 /* Frames that wait for trunk_send_all. */
