@@ -448,6 +448,9 @@ static void set_defaults(void)
 	settings.spin = 50;
 	settings.idle = 30;
 	settings.encrypt = true;
+	/* Unassigned, and above the ephemeral range. */
+	settings.side_port_first = 62000;
+	settings.side_port_last = 62999;
 	settings.memory = UINT64_C(4) << 30;
 	default_key_file();
 }

@@ -39,7 +39,7 @@ struct settings {
 	uint64_t memory; /* FABSOCK_MEMORY, bytes of rings in this process; 4G */
 	bool require; /* FABSOCK_REQUIRE */
 	bool encrypt; /* FABSOCK_ENCRYPT; on. A trunk is plain only if both ends turn it off */
-	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; both 0 for any port */
+	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; 62000-62999 */
 	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */
 	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
 	/* These four count only in a checked build. */
