@@ -2,7 +2,7 @@
 #include "preload/redirect.h"
 
 #include "preload/hook.h"
-#include "preload/symbols.h"
+#include "rstream/base/symbols.h"
 #include "rstream/socket/libc.h"
 
 extern struct hook __start_hooks[] __attribute__((visibility("hidden")));

@@ -7,8 +7,8 @@
 #include <sys/ioctl.h>
 
 #include "preload/scan/sites.h"
-#include "preload/symbols.h"
 #include "rstream/base/common.h"
+#include "rstream/base/symbols.h"
 #include "rstream/base/sys.h"
 
 #if defined(__x86_64__)

@@ -19,8 +19,8 @@ bool space_take_for_good(size_t size);
 enum space_need {
 	SPACE_THREAD, /* the service thread's stack, and the first pools */
 	SPACE_HEAP, /* that thread's malloc arena, which comes with its first dlopen; and libsodium */
-	SPACE_LIBFABRIC, /* with a bundled provider */
-	SPACE_STOCK_PROVIDERS,
+	SPACE_BUNDLED_PROVIDER, /* its module and its heap */
+	SPACE_LIBFABRIC, /* with its providers */
 	SPACE_NEEDS
 };
 

@@ -8,6 +8,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/linker.h"
 #include "rstream/base/sys.h"
 
 enum { MOST_CLOSERS = 64, CLOSER_STACK = 256 << 10, LONGEST_DRAIN = 1024 };
@@ -85,7 +86,7 @@ static void close_elsewhere(int *fd)
 	sys(setsockopt, *fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
 	failed_closer = false;
 	closers++;
-	if (!cookie || !start_closer(number))
+	if (!cookie || !linker_allocator_is_thread_safe() || !start_closer(number))
 		replace(number);
 	while (!failed_closer && option_of(*fd, SO_COOKIE) != cookie)
 		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);

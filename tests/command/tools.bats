@@ -91,6 +91,7 @@ has_shown_rates() {
 	run -0 fabsock doctor
 	assert_contains "$output" "On this host, busy streams would use shm"
 	[[ $output =~ To\ other\ hosts,\ busy\ streams\ would\ use\ (hardware|sockets) ]]
+	FABSOCK_TRANSPORT=ofi:tcp run -0 fabsock doctor
 	[[ $output =~ ok\ +libfabric\ +version ]]
 	FABSOCK_TRANSPORT=rxd,shm run -0 fabsock doctor localhost
 	assert_contains "$output" "On this host, busy streams would use rxd"

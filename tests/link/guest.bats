@@ -77,3 +77,55 @@ leaks_nothing() {
 	done < <(sed -n 's/.*= NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$SOURCE/rstream/link/fabric/verbs_shim.c")
 	assert_equal "$found" "$(grep -c '^EXPORT' "$SOURCE/rstream/link/fabric/verbs_shim.c")"
 }
+
+@test "the bundled providers import nothing of libfabric's, and nothing of libc's allocator" {
+	local module
+	for module in sockets_prov/.libs/libfabsock_sockets.so rxd/.libs/libfabsock_rxd.so; do
+		run -0 nm -D -u "$BUILD/$module"
+		assert_equal "$(grep -E ' (fi_|\w*alloc|\w*memalign|free\b|strn?dup|v?asprintf|get(env|ifaddrs)|__tls_)' <<<"$output")" ""
+	done
+}
+
+@test "the bundled providers work where libfabric is broken" {
+	build
+	touch "$BATS_TEST_TMPDIR/libfabric.so.1"
+	is_silent sockets LD_LIBRARY_PATH="$BATS_TEST_TMPDIR" "$PROGRAM" close
+	is_silent rxd LD_LIBRARY_PATH="$BATS_TEST_TMPDIR" "$PROGRAM" close
+}
+
+@test "rxd runs over a carrier of libfabric's" {
+	build
+	is_silent rxd FI_FABSOCK_RXD_CARRIER=udp "$PROGRAM" close
+}
+
+@test "no thread of ours enters a one-thread allocator" {
+	local transport
+	build "$SOURCE/tests/link/one_thread_malloc.c"
+	for transport in shm sockets rxd ofi:tcp,sockets; do
+		is_silent "$transport" "$PROGRAM" close
+	done
+}
+
+@test "a constructor with a busy stream can exit, change its user, fork and run a command" {
+	local action
+	build -shared -fPIC -Wl,-Bsymbolic "$SOURCE/tests/link/busy_constructor.c"
+	for action in exit setuid fork system; do
+		is_silent ofi:tcp,rxd ACTION="$action" python3 -c 'import ctypes, sys; ctypes.CDLL(sys.argv[1])' "$PROGRAM"
+	done
+}
+
+# confined RESTRICTION TRANSPORT: the filter is there before the library is.
+confined() {
+	run -0 limited python3 "$SOURCE/tests/command/confine.py" "$1" \
+		env LD_PRELOAD="$PRELOAD" FABSOCK_TRANSPORT="$2" "$PROGRAM" close
+}
+
+@test "a seccomp filter that kills for libfabric's constructors leaves the next transport" {
+	build
+	confined kill:mempolicy,kill:affinity ofi:tcp,sockets
+}
+
+@test "libfabric is loaded under a seccomp filter that spares it" {
+	build
+	confined kill:acct ofi:tcp
+}

@@ -119,6 +119,11 @@ void *heap_take(struct heap *heap, size_t size)
 	return block ? block + 1 : NULL;
 }
 
+size_t heap_size_of(const void *bytes)
+{
+	return ((const struct heap_block *)bytes)[-1].size - sizeof(struct heap_block);
+}
+
 void heap_give(struct heap *heap, void *bytes)
 {
 	if (USE_MALLOC)

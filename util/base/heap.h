@@ -22,5 +22,7 @@ void heap_init(struct heap *heap);
 void heap_close(struct heap *heap);
 /* Aligned as by malloc, and not cleared. NULL without memory. */
 void *heap_take(struct heap *heap, size_t size);
+/* What a block can hold. Not under AddressSanitizer. */
+size_t heap_size_of(const void *bytes);
 /* NULL is fine too. */
 void heap_give(struct heap *heap, void *bytes);

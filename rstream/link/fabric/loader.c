@@ -11,14 +11,19 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/guard.h"
+#include "rstream/base/linker.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/environment.h"
+#include "util/standalone.h"
 
 static void *libfabric;
 static struct library stock;
-static void *plugins[PATH_COUNT];
-static struct fi_provider *bundled[PATH_COUNT];
+static void *rxd_plugin;
+static struct {
+	const struct fi_provider *provider;
+	const struct standalone *_Atomic module; /* set last */
+} bundled[PATH_COUNT];
 static bool stock_started;
 static const struct environment_ops *environment;
 static const char *first_variables = "";
@@ -156,53 +161,102 @@ static void start_providers(void)
 	stock_started = true;
 }
 
-/* libc keeps a thread's last dlerror on the heap until it is asked once more, and a fork child would leak it. */
-static void finish_loading(void)
-{
-	loading = false;
-	while (dlerror())
-		continue;
-}
-
 enum reason loader_open_stock(struct library *library)
 {
 	loading = true;
 	if (!stock_started && load_libfabric())
 		start_providers();
-	finish_loading();
+	loading = false;
 	*library = stock;
 	return stock_started ? REASON_NONE : REASON_NO_LIBFABRIC;
 }
 
-static struct fi_provider *start_plugin(enum path path)
+static char *first_value(const char *name)
 {
-	if (!plugins[path])
-		plugins[path] = path == PATH_SOCKETS ? open_module("sockets-fi", "sockets_prov/.libs")
-						     : open_module("rxd-fi", "rxd/.libs");
-	if (!plugins[path])
-		return NULL;
-	environment->adopt(plugins[path]);
+	size_t length = strlen(name);
 
-	struct fi_provider *(*start)(void) = dlsym(plugins[path], "fi_prov_ini");
-
-	return start ? start() : NULL;
+	for (const char *entry = first_variables; *entry; entry += strlen(entry) + 1)
+		if (!strncmp(entry, name, length) && entry[length] == '=')
+			return (char *)entry + length + 1;
+	return NULL;
 }
 
-enum reason loader_open_bundled(struct library *library, enum path path)
+bool loader_is_standalone(enum path path)
 {
-	loading = true;
-	if (load_libfabric() && !bundled[path])
-		bundled[path] = start_plugin(path);
-	finish_loading();
-	if (!stock.getinfo)
-		return REASON_NO_LIBFABRIC;
-	if (!bundled[path])
+	return path == PATH_SOCKETS || (path == PATH_RXD && !*(first_value("FI_FABSOCK_RXD_CARRIER") ?: ""));
+}
+
+static void trace_warning(const char *text)
+{
+	log_trace(NULL, "%s", text);
+}
+
+static void load_standalone(enum path path)
+{
+	static const struct standalone_host host = { first_value, trace_warning };
+
+	if (!linker_enter()) {
+		log_trace(NULL, "the %s provider cannot be loaded while the program loads", path_name(path));
+		return;
+	}
+	if (!bundled[path].module) {
+		void *handle = path == PATH_SOCKETS ? open_module("sockets", "sockets_prov/.libs")
+						    : open_module("rxd", "rxd/.libs");
+		const struct standalone *module = linker_find(handle, STANDALONE_SYMBOL);
+
+		bundled[path].provider = module ? module->start(&host) : NULL;
+		bundled[path].module = module;
+	}
+	linker_leave();
+}
+
+enum reason loader_open_standalone(struct library *library, enum path path)
+{
+	if (!bundled[path].module)
+		load_standalone(path);
+
+	const struct standalone *module = bundled[path].module;
+
+	if (!module)
 		return REASON_NO_PROVIDER;
-	*library = stock;
-	library->getinfo = bundled[path]->getinfo;
-	library->fabric = bundled[path]->fabric;
+	*library = (struct library){
+		.getinfo = bundled[path].provider->getinfo,
+		.fabric = bundled[path].provider->fabric,
+		.dupinfo = module->dupinfo,
+		.freeinfo = module->freeinfo,
+		.calloc = module->calloc,
+		.free = module->free,
+		.bundled = true,
+	};
+	return REASON_NONE;
+}
+
+enum reason loader_open_layered_rxd(struct library *library)
+{
+	if (loader_open_stock(library))
+		return REASON_NO_LIBFABRIC;
+	if (!rxd_plugin)
+		rxd_plugin = open_module("rxd-fi", "rxd/.libs");
+
+	struct fi_provider *(*start)(void) = linker_find(rxd_plugin, "fi_prov_ini");
+
+	if (!start)
+		return REASON_NO_PROVIDER;
+	environment->adopt(rxd_plugin);
+
+	const struct fi_provider *provider = start();
+
+	library->getinfo = provider->getinfo;
+	library->fabric = provider->fabric;
 	library->bundled = true;
 	return REASON_NONE;
+}
+
+void loader_forget(void)
+{
+	for (int path = 0; path < PATH_COUNT; path++)
+		if (bundled[path].module)
+			bundled[path].module->forget();
 }
 
 static void close_libfabric(void)
@@ -217,11 +271,9 @@ static void close_libfabric(void)
 void loader_unload(void)
 {
 	close_libfabric();
-	for (int path = 0; path < PATH_COUNT; path++) {
-		if (plugins[path])
-			dlclose(plugins[path]);
-		plugins[path] = bundled[path] = NULL;
-	}
+	if (rxd_plugin)
+		dlclose(rxd_plugin);
+	rxd_plugin = NULL;
 }
 
 bool loader_drop_devices(void)

@@ -4,13 +4,13 @@
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric/domain.h"
 
-enum reason opener_open(struct domain *domain, const struct transport *transport, const union address *local,
-			int wait_set);
 /* The domain is the start of `size` zeroed bytes, which the caller returns to the heap of its library. */
 enum reason opener_create(struct domain **domain, size_t size, const struct transport *transport,
 			  const union address *local, int wait_set);
 /* What 0 or a negative error from this domain or its endpoints means to a stream. */
 enum reason opener_reason(const struct domain *domain, int error);
+/* Inside linker_load_ahead: loads the transport's provider, if that is a bundled one. */
+void opener_load_ahead(const struct transport *transport);
 /* With no domain open; none can be opened afterwards. */
 void opener_unload(void);
 /* In a fork child. */

@@ -1,4 +1,4 @@
-#include "preload/symbols.h"
+#include "rstream/base/symbols.h"
 
 #include <fcntl.h>
 #include <stddef.h>
