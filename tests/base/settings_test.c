@@ -168,6 +168,7 @@ static void bad_settings_are_named_in_one_line(void **state)
 		{ "FABSOCK_UPGRADE_WAIT", "18446744073709551617", "milliseconds" },
 		{ "FABSOCK_MEMORY", "99999999999T", "512M" },
 		{ "FABSOCK_REQUIRE", "maybe", "yes" },
+		{ "FABSOCK_ENCRYPT", "never", "off" },
 		{ "FABSOCK_PORTS", "80,65536", "\"65536\"" },
 		{ "FABSOCK_PORTS", "90-80", "\"90-80\"" },
 		{ "FABSOCK_SIDE_PORTS", "1-2,3-4", "one range" },
