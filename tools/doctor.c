@@ -401,7 +401,7 @@ static void check_libfabric(void)
 	if (version)
 		say(OK, "libfabric", "version %u.%u", version() >> 16, version() & 0xffff);
 	else
-		say(NOTE, "libfabric", "not loaded; shm works without it");
+		say(NOTE, "libfabric", "not loaded; shm, sockets and rxd work without it");
 }
 
 static void conclude(const char *place, const struct transport *transport, enum reason obstacle, bool asked)

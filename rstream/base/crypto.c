@@ -6,10 +6,12 @@
 #include <sodium/crypto_verify_16.h>
 #include <sys/random.h>
 
+#include "rstream/base/linker.h"
 #include "rstream/base/secret.h"
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 
+static _Atomic bool is_loaded;
 static void *library;
 static typeof(crypto_generichash_blake2b_salt_personal) *blake2b;
 static typeof(crypto_verify_16) *verify;
@@ -22,21 +24,26 @@ bool crypto_load(void)
 {
 	static const char *const names[] = { "libsodium.so.26", "libsodium.so.23", "libsodium.so" };
 
-	if (!space_allow(SPACE_HEAP))
+	if (is_loaded)
+		return true;
+	if (!space_allow(SPACE_HEAP) || !linker_enter())
 		return false;
 	for (size_t i = 0; i < ARRAY_LENGTH(names) && !(blake2b && verify); i++) {
 		library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
 		if (library) {
-			blake2b = dlsym(library, "crypto_generichash_blake2b_salt_personal");
-			verify = dlsym(library, "crypto_verify_16");
+			blake2b = linker_find(library, "crypto_generichash_blake2b_salt_personal");
+			verify = linker_find(library, "crypto_verify_16");
 		}
 	}
-	return blake2b && verify;
+	if (blake2b && verify)
+		is_loaded = true;
+	linker_leave();
+	return is_loaded;
 }
 
 void *crypto_function(const char *name)
 {
-	return dlsym(library, name);
+	return linker_find(library, name);
 }
 
 void crypto_hash(void *hash, size_t hash_size, const struct key *key, uint64_t salt, const void *data, size_t size)
