@@ -6,9 +6,11 @@
 #include <sys/socket.h>
 
 #include "rstream/base/limits.h"
-#include "rstream/base/pool.h"
+#include "rstream/base/secret.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/ciphers.h"
 #include "rstream/peer/foreign.h"
+#include "rstream/peer/remote/handshake.h"
 
 enum { LONGEST_QUEUE = 16 * PEER_STREAMS };
 
@@ -26,9 +28,37 @@ static void keep_alive(int fd)
 	sys(setsockopt, fd, SOL_SOCKET, SO_KEEPALIVE, &(int){ 1 }, sizeof(int));
 }
 
-void channel_open(struct channel *channel, int fd, struct remote_session *session)
+static void derive(void *key, const struct key *from, const char *use)
 {
-	*channel = (struct channel){ .fd = fd, .session = session };
+	crypto_hash(key, KEY_SIZE, from, 0, use, strlen(use));
+}
+
+/* Every CPU has this cipher, so there is nothing to negotiate. */
+struct channel_keys *channel_keys_make(const struct remote_session *session)
+{
+	struct channel_keys *keys = ciphers_load() ? secret_pages_get(sizeof *keys) : NULL;
+
+	if (!keys)
+		return NULL;
+	derive(keys->out.next_key, &session->send_key, "channel");
+	derive(keys->in.next_key, &session->receive_key, "channel");
+	derive(&keys->for_trunks, session->connector ? &session->send_key : &session->receive_key, "trunks");
+	seal_start(&keys->out, ciphers_find(SEAL_CHACHA20_POLY1305));
+	seal_start(&keys->in, ciphers_find(SEAL_CHACHA20_POLY1305));
+	return keys;
+}
+
+void channel_keys_free(struct channel_keys *keys)
+{
+	if (!keys)
+		return;
+	explicit_bzero(keys, sizeof *keys);
+	pages_put(keys, sizeof *keys);
+}
+
+void channel_open(struct channel *channel, int fd, struct remote_session *session, struct channel_keys *keys)
+{
+	*channel = (struct channel){ .fd = fd, .session = session, .keys = keys };
 	if (session)
 		keep_alive(fd);
 	/* A stopped peer must find all our notices when it goes on, even if this process has ended. */
@@ -39,6 +69,7 @@ void channel_open(struct channel *channel, int fd, struct remote_session *sessio
 void channel_free(struct channel *channel)
 {
 	pages_put(channel->queue, channel->queue_size);
+	channel_keys_free(channel->keys);
 	if (channel->session)
 		remote_session_free(channel->session);
 }
@@ -76,7 +107,7 @@ bool channel_queue(struct channel *channel, const struct message *message)
 	sealed->message = *message;
 	sealed->message.version = MESSAGE_VERSION;
 	if (channel->session)
-		remote_seal(channel->session, &sealed->message, sizeof *message, sealed->mac);
+		seal_encrypt(&channel->keys->out, sealed, sealed, sizeof *message);
 	return true;
 }
 
@@ -143,8 +174,7 @@ static long receive_remote(struct channel *channel)
 	}
 	memcpy(inbox, channel->ahead + channel->ahead_first, sizeof *inbox);
 	channel->ahead_first += sizeof *inbox;
-	return remote_verify(channel->session, &inbox->message, sizeof inbox->message, inbox->mac) ? MESSAGE_SIZE
-												   : -EPROTO;
+	return seal_decrypt(&channel->keys->in, inbox, sizeof inbox->message) ? MESSAGE_SIZE : -EPROTO;
 }
 
 long channel_receive(struct channel *channel, int *fd)

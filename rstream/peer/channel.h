@@ -1,12 +1,19 @@
 /* A control channel: whole messages over a Unix socket on this host, or sealed ones over TCP. Nothing here locks. */
 #pragma once
 
+#include "rstream/base/crypto.h"
 #include "rstream/peer/remote/remote.h"
 #include "rstream/protocol/message.h"
+#include "rstream/protocol/seal.h"
 
 struct sealed_message {
 	struct message message;
-	uint8_t mac[REMOTE_MAC_SIZE]; /* sent only between hosts */
+	uint8_t tag[SEAL_TAG_SIZE]; /* sent only between hosts, where the message is encrypted */
+};
+
+struct channel_keys {
+	struct seal out, in;
+	struct key for_trunks;
 };
 
 enum { CHANNEL_READ_AHEAD = 32 };
@@ -14,6 +21,7 @@ enum { CHANNEL_READ_AHEAD = 32 };
 struct channel {
 	int fd; /* -1 once it has ended */
 	struct remote_session *session; /* NULL on the same host */
+	struct channel_keys *keys; /* with a session, in secret memory */
 	struct sealed_message inbox, *queue;
 	size_t queue_size, queue_first, queue_end, first_sent;
 
@@ -23,8 +31,12 @@ struct channel {
 	bool drained; /* the last read left nothing in the socket */
 };
 
-/* Takes over the descriptor and the session. */
-void channel_open(struct channel *channel, int fd, struct remote_session *session);
+/* Service thread only. NULL without memory. */
+struct channel_keys *channel_keys_make(const struct remote_session *session);
+void channel_keys_free(struct channel_keys *keys);
+
+/* Takes over the descriptor, and between hosts the session and its keys. */
+void channel_open(struct channel *channel, int fd, struct remote_session *session, struct channel_keys *keys);
 /* Frees all but the descriptor. */
 void channel_free(struct channel *channel);
 

@@ -405,7 +405,7 @@ static void tell_of_trunk(struct trunk_set *trunks, const struct message *messag
 	peer_send(container_of(trunks, struct peer, trunks), message);
 }
 
-static struct peer *open_peer(int fd, struct remote_session *session)
+static struct peer *open_peer(int fd, struct remote_session *session, struct channel_keys *keys)
 {
 	struct peer *peer = pool_get(&pool);
 
@@ -419,7 +419,7 @@ static struct peer *open_peer(int fd, struct remote_session *session)
 		peer->lock.rank = RANK_PEER;
 	lock(&peer->lock);
 	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
-	channel_open(&peer->channel, fd, session);
+	channel_open(&peer->channel, fd, session, keys);
 	peer->proof.set = -1;
 	peer->job.run = on_job;
 	peer->trunks.tell = tell_of_trunk;
@@ -454,7 +454,7 @@ struct peer *peer_open_local(int fd, const struct ucred *who, int side)
 	if (side == 1)
 		make_room_for_caller();
 
-	struct peer *peer = open_peer(fd, NULL);
+	struct peer *peer = open_peer(fd, NULL, NULL);
 
 	if (peer) {
 		peer->who = *who;
@@ -488,12 +488,17 @@ bool peer_admit(struct peer *peer)
 
 struct peer *peer_open_remote(int fd, struct remote_session *session, const struct tuple *anchor)
 {
-	struct peer *peer = open_peer(fd, session);
+	struct channel_keys *keys = channel_keys_make(session);
+	struct peer *peer = keys ? open_peer(fd, session, keys) : NULL;
 
+	if (!keys)
+		hidden_close(&fd);
 	if (!peer) {
+		channel_keys_free(keys);
 		remote_session_free(session);
 		return NULL;
 	}
+	peer->trunks.keying.secret = &keys->for_trunks;
 	peer->anchor = *anchor;
 	peer->admitted = true;
 	return peer;

@@ -4,6 +4,7 @@
 #include "rstream/base/limits.h"
 #include "rstream/base/settings.h"
 #include "rstream/protocol/notice.h"
+#include "rstream/protocol/seal.h"
 
 enum { MESSAGE_VERSION = 2, MESSAGE_SIZE = 160 };
 
@@ -15,13 +16,14 @@ enum {
 	SEEK_BELIEVES = 1 << 4, /* in one namespace: it has found the receiver's there */
 };
 
-enum { FABRIC_ADDRESS_SIZE = 64 };
+enum { FABRIC_ADDRESS_SIZE = 43 };
 
 /* Where a link waits for its peer. It crosses the control channel as it is, so the receiver checks every field. */
 struct fabric_invitation {
 	uint8_t token[FABRIC_TOKEN_SIZE];
 	uint8_t address_length;
 	uint8_t address[FABRIC_ADDRESS_SIZE];
+	struct seal_terms terms;
 };
 
 enum message_type {
@@ -63,7 +65,8 @@ struct message {
 			};
 			uint8_t trunk_shift; /* log2 of the trunk's window in an offer, of the largest on a trunk in a
 						seek; or 0 */
-			uint8_t trunk_is_up, unused;
+			uint8_t trunk_is_up;
+			uint8_t seal_kinds; /* seek: the enum seal_kind that the sender allows */
 			uint32_t flags;
 		};
 		struct notice notice;

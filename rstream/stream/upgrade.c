@@ -5,6 +5,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
+#include "rstream/link/ciphers.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/actions.h"
@@ -64,6 +65,7 @@ static void ask(struct stream *stream, struct peer *peer, bool answers)
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
 	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
+	seek.seal_kinds = ciphers_allowed();
 	seek.flags |= governing_is_waived(stream) ? SEEK_INSISTS : 0;
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
 		if (is_usable(stream, peer, i))
@@ -353,6 +355,7 @@ static void answer_seek(struct stream *stream, struct peer *peer, const struct m
 	/* An offer, or a refusal, ends our search and with it our proof. So the peer must have seen that. */
 	bool is_believed = !discovery_takes_proof(peer) || seek->flags & SEEK_BELIEVES;
 
+	peer->trunks.keying.peer_kinds = seek->seal_kinds;
 	if (!stream->anchor.connector || deferral == DEFER_AND_ASK || !is_believed)
 		ask(stream, peer, true);
 	else if (deferral == DEFER_NOT && probe_settle(stream))

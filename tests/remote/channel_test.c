@@ -24,7 +24,7 @@ static int open_end(struct channel *channel, bool connector)
 
 	assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
 	session_start(&sessions[connector], &(struct handshake){ 0 }, &(struct key){ 0 }, connector);
-	channel_open(channel, ends[0], &sessions[connector]);
+	channel_open(channel, ends[0], &sessions[connector], channel_keys_make(&sessions[connector]));
 	return ends[1];
 }
 
@@ -41,6 +41,8 @@ static int close_ends(void **state)
 {
 	(void)state;
 	pages_put(writer.queue, writer.queue_size);
+	channel_keys_free(writer.keys);
+	channel_keys_free(reader.keys);
 	return close(from_writer) || close(to_reader) || close(writer.fd) || close(reader.fd);
 }
 
@@ -85,11 +87,73 @@ static void a_burst_may_be_cut_anywhere(void **state)
 	}
 }
 
+static void take_two(struct sealed_message two[2])
+{
+	send_together(2);
+	assert_int_equal(read(from_writer, two, 2 * sizeof *two), 2 * sizeof *two);
+}
+
+static long give(const struct sealed_message *sealed)
+{
+	assert_int_equal(write(to_reader, sealed, sizeof *sealed), sizeof *sealed);
+
+	long result = channel_receive(&reader, &(int){ -1 });
+
+	return result == -EAGAIN ? channel_receive(&reader, &(int){ -1 }) : result;
+}
+
+static void a_message_does_not_show_on_the_wire(void **state)
+{
+	static const uint8_t zeros[8];
+	struct sealed_message two[2];
+
+	(void)state;
+	take_two(two);
+	assert_null(memmem(two, sizeof two, zeros, sizeof zeros));
+}
+
+static void a_damaged_message_ends_the_channel_for_good(void **state)
+{
+	struct sealed_message two[2];
+
+	(void)state;
+	take_two(two);
+	two[0].message.to ^= 1;
+	assert_int_equal(give(&two[0]), -EPROTO);
+	two[0].message.to ^= 1;
+	assert_int_equal(give(&two[0]), -EPROTO);
+}
+
+static void a_replayed_message_ends_the_channel(void **state)
+{
+	struct sealed_message two[2];
+
+	(void)state;
+	take_two(two);
+	assert_int_equal(give(&two[0]), MESSAGE_SIZE);
+	assert_int_equal(give(&two[0]), -EPROTO);
+}
+
+static void a_message_sent_back_ends_the_channel(void **state)
+{
+	struct sealed_message own;
+
+	(void)state;
+	assert_true(channel_queue(&reader, &(struct message){ .bytes = { 0 } }));
+	own = reader.queue[0];
+	pages_put(reader.queue, reader.queue_size);
+	assert_int_equal(give(&own), -EPROTO);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup_teardown(bursts_of_every_size_arrive, open_ends, close_ends),
 		cmocka_unit_test_setup_teardown(a_burst_may_be_cut_anywhere, open_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_message_does_not_show_on_the_wire, open_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_damaged_message_ends_the_channel_for_good, open_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_replayed_message_ends_the_channel, open_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_message_sent_back_ends_the_channel, open_ends, close_ends),
 	};
 
 	return crypto_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;

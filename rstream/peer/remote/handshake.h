@@ -5,7 +5,7 @@
 #pragma once
 
 #include "rstream/base/tuple.h"
-#include "rstream/peer/remote/crypto.h"
+#include "rstream/peer/remote/key.h"
 
 /* All nonces that a process uses as the acceptor begin with the same mark. */
 enum { HANDSHAKE_VERSION = 1, NONCE_SIZE = 16, MARK_SIZE = 8 };

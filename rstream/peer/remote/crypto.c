@@ -1,1 +1,0 @@
-#include "rstream/base/crypto.h"

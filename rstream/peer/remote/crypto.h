@@ -1,1 +1,0 @@
-#include "rstream/peer/remote/key.h"
