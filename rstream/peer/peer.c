@@ -1,6 +1,7 @@
 #include "rstream/peer/peer.h"
 
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <string.h>
 #include <sys/epoll.h>
 
@@ -9,6 +10,7 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
 #include "rstream/peer/foreign.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/mailbox.h"
@@ -405,6 +407,16 @@ static void tell_of_trunk(struct trunk_set *trunks, const struct message *messag
 	peer_send(container_of(trunks, struct peer, trunks), message);
 }
 
+/* A peer that is only stopped answers the probes of its closed window. */
+static uint64_t measure_silence(struct trunk_set *trunks)
+{
+	struct tcp_info info = { 0 };
+
+	sys(getsockopt, container_of(trunks, struct peer, trunks)->channel.fd, IPPROTO_TCP, TCP_INFO, &info,
+	    &(socklen_t){ sizeof info });
+	return info.tcpi_unacked || info.tcpi_probes ? most(info.tcpi_last_ack_recv, 1) * MILLISECOND : 0;
+}
+
 static struct peer *open_peer(int fd, struct remote_session *session, struct channel_keys *keys)
 {
 	struct peer *peer = pool_get(&pool);
@@ -500,6 +512,7 @@ struct peer *peer_open_remote(int fd, struct remote_session *session, const stru
 	}
 	peer->trunks.keying.secret = &keys->for_trunks;
 	peer->anchor = *anchor;
+	peer->trunks.silence = measure_silence;
 	peer->admitted = true;
 	return peer;
 }

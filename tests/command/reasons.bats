@@ -104,8 +104,8 @@ broken_library() {
 }
 
 @test "no-libfabric" {
-	serve FABSOCK_TRANSPORT=sockets
-	shows no-libfabric 'chatter(sock)' FABSOCK_TRANSPORT=sockets "$(broken_library libfabric.so.1)"
+	serve FABSOCK_TRANSPORT=ofi:tcp
+	shows no-libfabric 'chatter(sock)' FABSOCK_TRANSPORT=ofi:tcp "$(broken_library libfabric.so.1)"
 }
 
 @test "no-provider" {
