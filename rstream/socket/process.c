@@ -6,10 +6,13 @@
 
 #include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
+#include "rstream/base/crypto.h"
 #include "rstream/base/fault.h"
+#include "rstream/base/linker.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
+#include "rstream/link/fabric/opener.h"
 #include "rstream/peer/fdinfo.h"
 #include "rstream/peer/peer.h"
 #include "rstream/peer/remote/keyring.h"
@@ -391,12 +394,26 @@ void process_forget_threads(void)
 	pthread_setspecific(thread_key, &thread_key);
 }
 
+static void load_transports(void)
+{
+	bool needs_sodium = settings.meet[0];
+
+	for (unsigned i = 0; i < settings.transport_count; i++) {
+		opener_load_ahead(&settings.transports[i]);
+		needs_sodium |= transport_can_leave_host(&settings.transports[i]);
+	}
+	if (needs_sodium)
+		crypto_load();
+}
+
 static void on_service_wanted(void)
 {
 	enum reason obstacle = process_find_obstacle && !service_ban() ? process_find_obstacle() : REASON_NONE;
 
 	if (obstacle)
 		service_forbid(obstacle);
+	if (!service_ban())
+		linker_load_ahead(load_transports);
 	count_thread();
 	/* Registered this late, it runs before the destructors of whatever the service thread loads. */
 	if (!atomic_exchange(&exit_hooked, true) && atexit(process_exit))

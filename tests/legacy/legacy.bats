@@ -21,7 +21,7 @@ load ../rig/rig
 }
 
 @test "libfabric's destructors do not run under a seccomp filter" {
-	on sockets legacy/legacy seccomp_
+	on ofi:tcp legacy/legacy seccomp_
 }
 
 @test "the scenarios pass on sockets" {
