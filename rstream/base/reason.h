@@ -42,11 +42,12 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(PEER_BROKEN, "peer-broken", "the peer broke the protocol")                                                   \
 	X(PEER_LEFT, "peer-left", "the peer went back to kernel TCP; its own status says why")                         \
 	X(REQUESTED, "requested", "the program asked for kernel TCP")                                                  \
-	X(SIDE_PORT, "side-port", "the port for its rendezvous is taken, or all of FABSOCK_SIDE_PORTS are")            \
+	X(SIDE_PORT, "side-port", "all of FABSOCK_SIDE_PORTS are taken")                                               \
 	X(DIRECT, "direct", "the process can call libc past fabsock: it uses dlmopen, or libc's symbols are sealed")   \
 	X(MEET_FOLDER, "meet-folder", "the folder of FABSOCK_MEET is missing, read-only or full")                      \
 	X(NOT_MET, "not-met", "nobody came to FABSOCK_MEET for it: the peer is a proxy, on another host, or not busy") \
-	X(NO_PROOF, "no-proof", "the kernel did not show its first packet, and there is no key to prove it with")      \
+	X(NO_PROOF, "no-proof",                                                                                        \
+	  "the kernel did not show its first packet to one end, so that end cannot prove itself")                      \
 	X(WRONG_PROOF, "wrong-proof", "the process that came to FABSOCK_MEET for it does not hold its other end")      \
 	X(SWITCHED_OFF, "switched-off", "the process was switched off: run fabsock on")                                \
 	X(PEER_OFF, "peer-off", "the peer's process was switched off")                                                 \
@@ -64,7 +65,9 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(INLINE, "inline", "the process makes system calls that pass libc by")                                        \
 	X(COUNTERS, "counters", "the kernel's byte counters miss some of its traffic")                                 \
 	X(UNREAD, "unread", "bytes lay unread on its link, and the kernel holds them now")                             \
-	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")
+	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")                                       \
+	X(ROUTE, "route", "a side connection might take another route than it does, or pass its IPsec by")             \
+	X(PROXY, "proxy", "its two ends saw different first packets, so a proxy lies between them")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

@@ -1029,7 +1029,8 @@ enum reason epoch_peers_reason(unsigned reason)
 		      reason == REASON_IDLE || reason == REASON_CLOSED || reason == REASON_MEMORY ||
 		      reason == REASON_VERSION || reason == REASON_BULK || reason == REASON_FAR ||
 		      reason == REASON_SPARSE || reason == REASON_UNBATCHED || reason == REASON_UPGRADING ||
-		      reason == REASON_UNREAD || reason == REASON_CUT || reason == REASON_COUNTERS;
+		      reason == REASON_UNREAD || reason == REASON_CUT || reason == REASON_COUNTERS ||
+		      reason == REASON_ROUTE || reason == REASON_PROXY;
 
 	if (reason == REASON_SWITCHED_OFF)
 		return REASON_PEER_OFF;
