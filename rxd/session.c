@@ -177,7 +177,7 @@ static void close_channel(struct transport_channel *channel)
 	close_session(owner_of(channel, struct session, channel));
 }
 
-static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel };
+static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel, NULL };
 
 /* At the limit, a caller that has never confirmed makes way. */
 static bool make_room(struct rxd_network *network)

@@ -1,13 +1,14 @@
 #include "sockets_prov/sockets.h"
 
 #include "util/api/provider.h"
+#include "util/provider_controls.h"
 #include "util/wire/place.h"
 
 extern struct fi_provider sockets_provider;
 
 static const struct provider_transport transport = {
 	.provider = &sockets_provider,
-	.protocol = PROVIDER_SPECIFIC | 0x667301,
+	.protocol = PROTOCOL_SOCKETS,
 	.extended = true,
 	.network_size = sizeof(struct sockets_network),
 	.find_places = places_on_interfaces,

@@ -1,17 +1,25 @@
 #include "sockets_prov/sockets.h"
 
 #include "util/base/socket.h"
+#include "util/provider_controls.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <linux/sock_diag.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#ifndef SO_BUF_LOCK
+#define SO_BUF_LOCK 72
+#endif
+
 enum {
 	READ_ROUNDS = 16, /* then the other connections have their turn */
 	BULK_STAGING = 1024, /* enough for a header, so that little of a large payload is copied twice */
+	FIRST_SEND_BUFFER = 1 << 20,
 };
 
 struct tcp_channel {
@@ -19,6 +27,8 @@ struct tcp_channel {
 	struct sockets_network *network;
 	struct fd_watch watch;
 	bool wants_room, ended;
+	bool behind; /* the last send left bytes over */
+	bool cannot_send, never_in_order;
 	int send_error;
 };
 
@@ -42,23 +52,35 @@ static void update_watch(struct tcp_channel *tcp)
 		end(tcp, error);
 }
 
-static ssize_t write_parts(int fd, const struct iovec *parts, unsigned count)
+static ssize_t write_parts(int fd, const struct iovec *parts, unsigned count, int flags)
 {
 	struct msghdr message = { .msg_iov = (struct iovec *)parts, .msg_iovlen = count };
 
 	if (count == 1)
-		return send(fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL);
-	return sendmsg(fd, &message, MSG_NOSIGNAL);
+		return send(fd, parts->iov_base, parts->iov_len, flags);
+	return sendmsg(fd, &message, flags);
+}
+
+static void reset_at_close(struct tcp_channel *tcp, bool wanted)
+{
+	setsockopt(tcp->watch.fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = wanted }, sizeof(struct linger));
+}
+
+static void watch_for_room(struct tcp_channel *tcp)
+{
+	tcp->wants_room = true;
+	update_watch(tcp);
 }
 
 /* After a broken pipe there may still be bytes to read, so the reading side reports the end, unless it is paused. */
 static ssize_t send_parts(struct transport_channel *channel, const struct iovec *parts, unsigned count)
 {
 	struct tcp_channel *tcp = from_channel(channel);
-	ssize_t sent = write_parts(tcp->watch.fd, parts, count);
+	ssize_t sent = write_parts(tcp->watch.fd, parts, count, MSG_NOSIGNAL | (channel->more ? MSG_MORE : 0));
 	size_t length = 0;
 
 	if (sent < 0 && errno != EAGAIN && errno != EINTR) {
+		tcp->cannot_send = true;
 		if (channel->paused || (errno != EPIPE && errno != ECONNRESET))
 			return -errno;
 		if (errno == ECONNRESET)
@@ -66,10 +88,15 @@ static ssize_t send_parts(struct transport_channel *channel, const struct iovec 
 	}
 	for (unsigned i = 0; i < count; i++)
 		length += parts[i].iov_len;
-	if (sent < 0 || (size_t)sent < length) {
-		tcp->wants_room = true;
-		update_watch(tcp);
-	}
+
+	bool behind = sent < 0 || (size_t)sent < length;
+
+	if (behind)
+		watch_for_room(tcp);
+	/* A kernel that is short of memory takes less than it had room for. A death must then show as an error. */
+	if (channel->writes_through && behind != tcp->behind)
+		reset_at_close(tcp, behind || tcp->never_in_order);
+	tcp->behind = behind;
 	return larger(sent, 0);
 }
 
@@ -142,13 +169,65 @@ static void close_channel(struct transport_channel *channel)
 {
 	struct tcp_channel *tcp = from_channel(channel);
 
-	if (!tcp->ended)
+	if (channel->writes_through)
+		reset_at_close(tcp, true);
+	else if (!tcp->ended)
 		discard_unread(tcp->watch.fd);
 	loop_close_watch(tcp->network->network.loop, &tcp->watch);
 	free(tcp);
 }
 
-static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel };
+static int measure_room(struct tcp_channel *tcp, struct kernel_room *room)
+{
+	uint32_t memory[SK_MEMINFO_VARS];
+
+	if (tcp->cannot_send || tcp->ended)
+		return -EPIPE;
+	if (getsockopt(tcp->watch.fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){ sizeof(memory) }))
+		return -errno;
+	room->size = memory[SK_MEMINFO_SNDBUF];
+	room->free = tcp->behind ? 0 : room->size - smaller(room->size, memory[SK_MEMINFO_WMEM_QUEUED]);
+	/* The socket does not count as writable now. The kernel enlarges its buffer only for one who waits for that. */
+	if (room->free < room->size / 3)
+		watch_for_room(tcp);
+	return 0;
+}
+
+/* The buffer starts as large as a user may ask for, provided that the kernel can still enlarge it afterwards. */
+static int begin_writing_through(struct tcp_channel *tcp)
+{
+	int fd = tcp->watch.fd, unlocked = 0;
+
+	socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+	if (!setsockopt(fd, SOL_SOCKET, SO_BUF_LOCK, &unlocked, sizeof(unlocked))) {
+		socket_set(fd, SOL_SOCKET, SO_SNDBUF, FIRST_SEND_BUFFER);
+		socket_set(fd, SOL_SOCKET, SO_BUF_LOCK, unlocked);
+	}
+	return measure_room(tcp, &(struct kernel_room){ 0 });
+}
+
+static int control(struct transport_channel *channel, int command, void *argument)
+{
+	struct tcp_channel *tcp = from_channel(channel);
+
+	switch (command) {
+	case CONTROL_WRITE_THROUGH:
+		return begin_writing_through(tcp);
+	case CONTROL_PUSH:
+		socket_set(tcp->watch.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+		return 0;
+	case CONTROL_ROOM:
+		return measure_room(tcp, argument);
+	case CONTROL_NEVER_END_IN_ORDER:
+		tcp->never_in_order = true;
+		reset_at_close(tcp, true);
+		return 0;
+	default:
+		return -ENOSYS;
+	}
+}
+
+static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel, control };
 
 struct transport_channel *tcp_adopt(struct transport_network *network, int fd, const union inet_address *peer)
 {

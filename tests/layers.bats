@@ -3,13 +3,13 @@
 
 load helpers
 
-# From the bottom up. The two headers in util/ itself lie below both stacks, which share nothing else.
+# From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
 ENGINE=(rstream/{base,protocol,link,peer,wait,stream,socket} preload)
 PROVIDERS=(util/{base,wire,api})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
 foreign_includes() {
-	local layer allowed='util/(kernel_clock|payload_copy)\.h|config\.h|fabsock/'
+	local layer allowed='util/(kernel_clock|payload_copy|provider_controls)\.h|config\.h|fabsock/'
 	for layer; do
 		allowed+="|$layer/"
 		(cd "$SOURCE" && grep -rnP --include '*.[ch]' "^#include \"(?!$allowed)" "$layer") || true

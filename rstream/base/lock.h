@@ -21,7 +21,6 @@ enum lock_rank {
 	RANK_WAITER_LIST,
 	RANK_WAITER,
 	RANK_PEER,
-	RANK_TRUNK_SENDING,
 	RANK_TRUNK,
 	RANK_FABRIC, /* all of libfabric */
 	RANK_SET_DESCRIPTOR,

@@ -17,7 +17,7 @@ enum trunk_frame_status trunk_frame_parse(struct byte_ring ring, uint64_t offset
 		memcpy(frame, ring.bytes + at, first);
 		memcpy((uint8_t *)frame + first, ring.bytes, sizeof *frame - first);
 	}
-	if (frame->length > FRAME_LONGEST || frame->flags & ~FRAME_MORE)
+	if (frame->length > FRAME_LONGEST || frame->flags & ~(FRAME_MORE | FRAME_FROZEN))
 		return FRAME_BAD;
 	return available - sizeof *frame < frame->length ? FRAME_PARTIAL : FRAME_WHOLE;
 }

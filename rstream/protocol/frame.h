@@ -11,8 +11,10 @@
 #include "util/payload_copy.h"
 
 enum { FRAME_LONGEST = 16 << 10 };
-/* The stream's bytes since its last frame without this flag are not to be read yet. */
-enum { FRAME_MORE = 1 };
+enum {
+	FRAME_MORE = 1, /* the stream's bytes since its last frame without this flag are not to be read yet */
+	FRAME_FROZEN = 2, /* the writer has left the link, and its further bytes go another way */
+};
 
 /* As on the wire, little-endian. `length` bytes of the stream follow. */
 struct trunk_frame {

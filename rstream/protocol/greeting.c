@@ -8,7 +8,7 @@
 
 #define MAGIC "rstm"
 
-enum { FLAG_TRAILING_SEND = 1 };
+enum { FLAG_TRAILING_SEND = 1, FLAG_FREE_WRITES = 2, FLAG_ONE_WAY = 4, FLAG_RETURNING = 8, ALL_FLAGS = 15 };
 
 struct __attribute__((packed)) wire_greeting {
 	uint8_t magic[4];
@@ -25,7 +25,8 @@ void greeting_encode(const struct greeting *greeting, uint8_t bytes[GREETING_SIZ
 	struct wire_greeting wire = {
 		.magic = MAGIC,
 		.version = GREETING_VERSION,
-		.flags = greeting->trailing_send ? FLAG_TRAILING_SEND : 0,
+		.flags = greeting->trailing_send * FLAG_TRAILING_SEND | greeting->free_writes * FLAG_FREE_WRITES |
+			 greeting->one_way * FLAG_ONE_WAY | greeting->returning * FLAG_RETURNING,
 		.window_bits = __builtin_ctz(greeting->window),
 		.receives = greeting->receives,
 		.tag = htobe32(greeting->tag),
@@ -39,9 +40,8 @@ void greeting_encode(const struct greeting *greeting, uint8_t bytes[GREETING_SIZ
 
 static bool is_sound(const struct wire_greeting *wire)
 {
-	return !(wire->flags & ~FLAG_TRAILING_SEND) && wire->window_bits < 32 &&
-	       window_size_is_valid(1U << wire->window_bits) && wire->receives >= WINDOW_FEWEST_RECEIVES &&
-	       wire->receives <= WINDOW_MOST_RECEIVES &&
+	return !(wire->flags & ~ALL_FLAGS) && wire->window_bits < 32 && window_size_is_valid(1U << wire->window_bits) &&
+	       wire->receives >= WINDOW_FEWEST_RECEIVES && wire->receives <= WINDOW_MOST_RECEIVES &&
 	       be64toh(wire->ring_address) <= UINT64_MAX - (1U << wire->window_bits);
 }
 
@@ -60,6 +60,9 @@ int greeting_decode(struct greeting *greeting, const uint8_t *bytes, size_t leng
 		return -EPROTO;
 	*greeting = (struct greeting){
 		.trailing_send = wire.flags & FLAG_TRAILING_SEND,
+		.free_writes = wire.flags & FLAG_FREE_WRITES,
+		.one_way = wire.flags & FLAG_ONE_WAY,
+		.returning = wire.flags & FLAG_RETURNING,
 		.receives = wire.receives,
 		.window = 1U << wire.window_bits,
 		.tag = be32toh(wire.tag),

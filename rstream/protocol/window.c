@@ -17,6 +17,11 @@ static uint32_t receives_in(uint32_t word)
 	return word >> RECEIVE_SHIFT;
 }
 
+static bool takes_receive(const struct window *window, uint32_t word)
+{
+	return !window->free_writes || !length_in(word) || word == WINDOW_FAREWELL;
+}
+
 static uint32_t room_before_wrap(const struct window *window, uint64_t offset)
 {
 	return window->size - (offset & (window->size - 1));
@@ -51,7 +56,7 @@ static bool update_is_due(const struct window *window)
 
 static uint32_t sendable(const struct window *window)
 {
-	if (window->credits <= WINDOW_RESERVED)
+	if (window->credits <= WINDOW_RESERVED && !window->free_writes)
 		return 0;
 	return least(least(window->written - window->sent, WINDOW_LONGEST_WRITE),
 		     room_before_wrap(window, window->sent));
@@ -83,7 +88,7 @@ void window_commit(struct window *window, const struct window_message *message)
 	window->sent += message->length;
 	window->credited += freed_in(window, message->word);
 	window->owed -= receives_in(message->word);
-	window->credits--;
+	window->credits -= takes_receive(window, message->word);
 	window->must_speak = false;
 	window->has_left = message->word == WINDOW_FAREWELL;
 }
@@ -92,7 +97,7 @@ bool window_accept(struct window *window, uint32_t word)
 {
 	uint32_t length = length_in(word);
 
-	if (window->owed == window->receives)
+	if (window->owed == window->receives && takes_receive(window, word))
 		return false;
 	if (word == WINDOW_FAREWELL) {
 		window->peer_has_left = true;
@@ -107,7 +112,7 @@ bool window_accept(struct window *window, uint32_t word)
 	window->received += length;
 	window->acked += freed_in(window, word);
 	window->credits += receives_in(word);
-	window->owed++;
+	window->owed += takes_receive(window, word);
 	window->must_listen = false;
 	return true;
 }

@@ -26,6 +26,7 @@ struct window {
 	uint64_t received, consumed, credited;
 	uint32_t credits, peer_receives; /* messages that we may send, now and at most */
 	uint32_t owed, receives; /* receives that the peer has used and not got back, and all of ours */
+	bool free_writes; /* a write takes no receive, and so needs no credit */
 	bool must_speak, must_listen; /* iWARP lets the accepting end send only after it has received */
 	/* A stream with no anchor ends with a farewell behind its last byte. */
 	bool leaving, has_left, peer_has_left;
@@ -46,6 +47,13 @@ bool window_next(const struct window *window, struct window_message *message);
 void window_commit(struct window *window, const struct window_message *message);
 /* Takes a word from the peer, whose receive has been posted again. False, with nothing changed, if it breaks a rule. */
 bool window_accept(struct window *window, uint32_t word);
+
+/* Whether the next bytes would leave at once, even if they wrap and so take two writes. */
+static inline bool window_is_clear(const struct window *window)
+{
+	return window->sent == window->written && !window->must_listen &&
+	       (window->free_writes || window->credits >= WINDOW_RESERVED + 2);
+}
 
 /* Whether so many consumed bytes are worth a message of their own. */
 static inline bool window_bytes_are_due(uint32_t size, uint64_t uncredited)

@@ -25,8 +25,8 @@ void connection_changed(struct rstream_connection *connection)
 
 		connection->told_end = true;
 		/* This answers a farewell. */
-		if (endpoint->fid)
-			fi_shutdown(endpoint->fid, 0);
+		if (endpoint->out)
+			fi_shutdown(endpoint->out, 0);
 		events_post(connection->events, FI_SHUTDOWN, fid, NULL, connection->told_up ? 0 : error);
 	}
 	if (connection->told_end || data_is_ready(connection))
@@ -139,7 +139,7 @@ static int get_name(struct fid *fid, void *name, size_t *length)
 	struct rstream_connection *connection = connection_of(fid);
 
 	pthread_mutex_lock(&connection->fabric->lock);
-	int error = connection->carrier ? fi_getname(&connection->endpoint.fid->fid, name, length) : -FI_EOPBADSTATE;
+	int error = connection->carrier ? fi_getname(&connection->endpoint.out->fid, name, length) : -FI_EOPBADSTATE;
 
 	pthread_mutex_unlock(&connection->fabric->lock);
 	return error;

@@ -10,8 +10,10 @@
 #include "rstream/wait/crowd.h"
 
 enum { FEWEST_FRAMES = 8, FEWEST_SLEEPERS = 3, STREAMING_FRAMES = 16, MOST_FRAMES = 128, STREAMING_FROM = 4 };
+/* The timer delays too few of the writes in a longer burst to matter. */
+enum { LONGEST_BURST = 1024 };
 
-static const uint64_t BACKSTOP = 180 * MICROSECOND;
+static const uint64_t BACKSTOP = 180 * MICROSECOND, PAUSE = 20 * MICROSECOND;
 
 static void on_backstop(struct source *source, uint32_t events);
 
@@ -33,10 +35,8 @@ static void on_backstop(struct source *unused, uint32_t events)
  * While batches keep leaving by themselves, the timer is pushed ahead of them and never fires. That costs a system call
  * in every half of its time, where a timer that fired would cost a switch of threads.
  */
-static void arm_backstop(void)
+static void arm_backstop(uint64_t now)
 {
-	uint64_t now = clock_now();
-
 	if (backstop_at > now + BACKSTOP / 3)
 		return;
 	backstop_at = now + BACKSTOP;
@@ -50,15 +50,33 @@ static bool is_answer(const struct link *link)
 	return link == batch.link && link->consumed != batch.consumed && !link_unread(link);
 }
 
-static bool more_will_follow(const struct link *link)
+static bool is_streaming(void)
+{
+	return batch.writes_in_a_row >= STREAMING_FROM + batch.prompt_writes;
+}
+
+/* A thread that writes in bursts, and never waits in our sight, would leave the end of each to the timer. */
+static void count_write(uint64_t now)
+{
+	uint64_t pause = now - batch.wrote_at;
+
+	if (pause >= BACKSTOP / 3 && is_streaming() && batch.writes_in_a_row < LONGEST_BURST)
+		batch.prompt_writes = 2 * batch.writes_in_a_row;
+	if (pause >= PAUSE)
+		batch.writes_in_a_row = 0;
+	batch.writes_in_a_row += batch.writes_in_a_row < 4 * LONGEST_BURST;
+	batch.wrote_at = now;
+}
+
+static bool more_will_follow(const struct link *link, uint64_t now)
 {
 	if (is_answer(link))
 		batch.writes_in_a_row = 0;
 	batch.link = link;
 	batch.consumed = link->consumed;
 	batch.events -= batch.events > 0;
-	batch.writes_in_a_row += batch.writes_in_a_row < STREAMING_FROM;
-	return batch.events || batch.writes_in_a_row == STREAMING_FROM || batch_has_threads_due();
+	count_write(now);
+	return batch.events || is_streaming() || batch_has_threads_due();
 }
 
 /* Half of the events or of the threads, so that the peer has work while we do the other half. */
@@ -66,7 +84,7 @@ static unsigned enough_frames(void)
 {
 	if (batch.limit)
 		return most(batch.limit, FEWEST_FRAMES);
-	if (batch.writes_in_a_row == STREAMING_FROM)
+	if (is_streaming())
 		return STREAMING_FRAMES;
 
 	unsigned others = crowd_yielders();
@@ -85,12 +103,17 @@ static void send_all(void)
 void batch_consider(const struct link *link, struct effort *effort)
 {
 	unsigned frames = transport_unsent();
+	uint64_t now = link->batches ? clock_now() : 0;
 
-	if (!link->batches || !more_will_follow(link) || frames >= least(enough_frames(), MOST_FRAMES))
+	if (!link->batches) {
 		send_all();
-	/* Only the first frame of a batch may move the timer, or it could wait for ever. */
-	else if (frames == 1 || !backstop_at)
-		arm_backstop();
+	} else if (!more_will_follow(link, now) || frames >= least(enough_frames(), MOST_FRAMES)) {
+		send_all();
+		batch.wrote_at = clock_now();
+	} else if (frames == 1 || !backstop_at) {
+		/* Only the first frame of a batch may move the timer, or it could wait for ever. */
+		arm_backstop(now);
+	}
 	toll_charge_write(effort);
 }
 

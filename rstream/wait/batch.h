@@ -1,10 +1,10 @@
 /*
- * When the frames that writes have left on a trunk are sent. That is at once, unless more are likely to follow: the
- * thread is working through several events, it has been writing without a pause, or other threads are about to run.
- * Then they go at the next wait or when there are enough. A timer sends them if the program does neither.
+ * When the frames that writes have left in the kernel are pushed. That is at once, unless more are likely to follow:
+ * the thread is working through several events, it has been writing without a pause, or other threads are about to run.
+ * Then they go at the next wait or when there are enough. A timer pushes them if the program does neither.
  *
- * A frame that waits is lost if the process is killed, so only the bundled providers, which gain by nothing else,
- * batch.
+ * Only a trunk on `sockets` batches. Its kernel sends the frames at the process's death, or 200 ms after it has
+ * stopped.
  */
 #pragma once
 
@@ -15,7 +15,9 @@ struct batch {
 	unsigned events; /* of its last wait, less the writes since */
 	unsigned limit; /* frames */
 	unsigned excused; /* empty reads that need not look at the fabric, since a wait is about to */
-	unsigned writes_in_a_row;
+	unsigned writes_in_a_row; /* with no pause between them */
+	unsigned prompt_writes; /* so many more of those are pushed at once, since such a burst has met the timer */
+	uint64_t wrote_at;
 	const struct link *link; /* of its last write; only compared */
 	uint64_t consumed; /* on that link, at that write */
 };

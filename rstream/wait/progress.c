@@ -136,7 +136,7 @@ enum reason progress_prepare(const struct transport *transport, const struct tup
 	if (!fabric_call_service)
 		fabric_call_service = post_job;
 	lock(&progress_loading);
-	enum reason why = fabric_prepare(transport, anchor);
+	enum reason why = fabric_prepare(transport, anchor) ?: trunk_keys_prepare();
 
 	unlock(&progress_loading);
 	loaded = true;

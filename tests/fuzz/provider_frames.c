@@ -44,7 +44,7 @@ static void close_pipe(struct transport_channel *channel)
 
 static struct transport_channel *open_pipe(void)
 {
-	static const struct channel_ops ops = { take_bytes, pause_changed, close_pipe };
+	static const struct channel_ops ops = { take_bytes, pause_changed, close_pipe, NULL };
 
 	for (struct pipe *pipe = pipes; pipe < pipes + PIPES; pipe++) {
 		if (!pipe->open) {

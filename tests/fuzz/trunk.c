@@ -3,7 +3,7 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	model_begin();
+	model_begin(size ? data[0] % MODEL_KINDS : 0);
 	for (unsigned pair = 0; pair < PARTIES; pair += 2) {
 		model_offer(&model_parties[pair].ends[0], LINK_WINDOW);
 		model_offer(&model_parties[pair + 1].ends[1], LINK_SMALLEST_WINDOW);

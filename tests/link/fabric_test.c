@@ -64,32 +64,38 @@ static void await_state(struct end *end, enum link_state state)
 	assert_int_equal(end->link->state, state);
 }
 
-static void invite(struct end *end, uint32_t window, struct fabric_invitation *invitation)
+struct invitation {
+	struct link_proofs proofs;
+	uint16_t port;
+};
+
+static void open_end(struct end *end, uint32_t window, const struct link_proofs *proofs)
 {
 	enum reason why;
 
 	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
-	*end = (struct end){ { .changed = note_change },
-			     fabric_listen(
-				     &(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL },
-				     invitation, &why),
-			     false };
+	*end = (struct end){ .owner.changed = note_change };
+	end->link = fabric_open(&(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL }, proofs,
+				&why);
 	assert_string_equal(reason_name(why), "none");
 }
 
-static enum reason follow(struct end *end, uint32_t window, const struct fabric_invitation *invitation)
+static void invite(struct end *end, uint32_t window, struct invitation *invitation)
 {
-	enum reason why;
+	assert_int_equal(getentropy(&invitation->proofs, sizeof invitation->proofs), 0);
+	open_end(end, window, &invitation->proofs);
+	assert_string_equal(reason_name(fabric_listen(end->link, &invitation->port)), "none");
+}
 
-	*end = (struct end){ .owner.changed = note_change };
-	end->link = fabric_connect(&(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL },
-				   invitation, &why);
-	return why;
+static enum reason follow(struct end *end, uint32_t window, const struct invitation *invitation)
+{
+	open_end(end, window, &invitation->proofs);
+	return fabric_connect(end->link, invitation->port);
 }
 
 static void connect_pair(struct end pair[2], uint32_t window)
 {
-	struct fabric_invitation invitation;
+	struct invitation invitation;
 
 	invite(&pair[0], window, &invitation);
 	assert_int_equal(follow(&pair[1], window, &invitation), REASON_NONE);
@@ -114,6 +120,7 @@ static size_t write_some(struct link *link, size_t stream, size_t length)
 	for (uint64_t at = link->written; at < link->written + length; at++)
 		link->tx_ring[(at - link->tx_origin) & (link->window - 1)] = byte_at(at, stream);
 	assert_true(!length || link->ops->publish(link, length));
+	fabric_push(link);
 	return length;
 }
 
@@ -221,6 +228,7 @@ static void what_arrived_outlives_the_peer(void **state)
 		close_ends(&pair[closer], 1);
 		await_state(reader, LINK_DOWN);
 		assert_int_equal(reader->link->failure, REASON_LINK_FAILED);
+		assert_false(reader->link->durable);
 		assert_int_equal(read_some(reader->link, 0, 2000), 1000);
 		assert_false(reader->link->ops->publish(reader->link, 1));
 		close_ends(reader, 1);
@@ -242,17 +250,16 @@ static void a_reused_ring_holds_nothing_of_its_last_stream(void **state)
 
 static void only_the_right_token_joins_and_only_once(void **state)
 {
-	struct fabric_invitation invitation, wrong;
+	struct invitation invitation, wrong;
 	struct end ends[4];
 
 	(void)state;
 	invite(&ends[0], LINK_WINDOW, &invitation);
 	wrong = invitation;
-	wrong.token[3] ^= 1;
+	wrong.proofs.requests[0][3] ^= 1;
+	wrong.proofs.requests[1][3] ^= 1;
 	follow(&ends[2], LINK_WINDOW, &wrong);
 	await_state(&ends[2], LINK_DOWN);
-	wrong.address_length = FABRIC_ADDRESS_SIZE + 1;
-	assert_int_equal(follow(&ends[1], LINK_WINDOW, &wrong), REASON_PEER_BROKEN);
 	follow(&ends[1], LINK_WINDOW, &invitation);
 	await_state(&ends[1], LINK_UP);
 	await_state(&ends[0], LINK_UP);
@@ -264,7 +271,7 @@ static void only_the_right_token_joins_and_only_once(void **state)
 
 static void ends_with_different_windows_do_not_connect(void **state)
 {
-	struct fabric_invitation invitation;
+	struct invitation invitation;
 	struct end pair[2];
 
 	(void)state;
@@ -282,6 +289,7 @@ static void a_writer_that_overruns_the_window_is_caught(void **state)
 	(void)state;
 	connect_pair(pair, LINK_SMALLEST_WINDOW);
 	pair[1].link->ops->publish(pair[1].link, LINK_SMALLEST_WINDOW + 1);
+	fabric_push(pair[1].link);
 	await_state(&pair[0], LINK_CORRUPT);
 	assert_true(link_unread(pair[0].link) <= LINK_SMALLEST_WINDOW);
 	close_ends(pair, 2);
@@ -313,17 +321,87 @@ static void links_survive_a_fork(void **state)
 
 static void the_passive_endpoint_keeps_to_the_side_ports(void **state)
 {
-	struct fabric_invitation invitation;
+	struct invitation invitation;
 	struct end end;
 
 	(void)state;
 	settings.side_port_first = 20000 + getpid() % 10000;
 	settings.side_port_last = settings.side_port_first + 20;
 	invite(&end, LINK_WINDOW, &invitation);
-	assert_in_range(invitation.address[0] << 8 | invitation.address[1], settings.side_port_first,
-			settings.side_port_last);
+	assert_in_range(invitation.port, settings.side_port_first, settings.side_port_last);
 	settings.side_port_first = settings.side_port_last = 0;
 	close_ends(&end, 1);
+}
+
+static void another_host_is_turned_away_at_once(void **state)
+{
+	struct sockaddr_in stranger = { AF_INET, 0, { htonl(INADDR_LOOPBACK + 1) }, { 0 } }, listener = stranger;
+	struct invitation invitation;
+	struct end end;
+
+	(void)state;
+	if (transport->path != PATH_SOCKETS || !IN6_IS_ADDR_V4MAPPED(&anchor.local))
+		skip();
+	invite(&end, LINK_WINDOW, &invitation);
+	listener.sin_addr.s_addr = anchor.local.s6_addr32[3];
+	listener.sin_port = htons(invitation.port);
+
+	struct pollfd caller = { socket(AF_INET, SOCK_STREAM, 0), POLLIN, 0 };
+
+	assert_int_equal(bind(caller.fd, (struct sockaddr *)&stranger, sizeof stranger), 0);
+	assert_int_equal(connect(caller.fd, (struct sockaddr *)&listener, sizeof listener), 0);
+	for (uint64_t deadline = clock_now() + 10 * SECOND; !poll(&caller, 1, 1); fabric_progress(true))
+		assert_true(clock_now() < deadline);
+	assert_int_equal(read(caller.fd, &(char){ 0 }, 1), 0);
+	close(caller.fd);
+	close_ends(&end, 1);
+}
+
+/* It leaves bytes unread, and its own last ones are not pushed. */
+static void write_and_die(const struct invitation *invitation, bool revokes)
+{
+	struct end end;
+
+	fabric_forget();
+	follow(&end, LINK_WINDOW, invitation);
+	await_state(&end, LINK_UP);
+	raise(SIGSTOP);
+	for (size_t i = 0; i < 1000; i++) {
+		end.link->tx_ring[i] = byte_at(i, 0);
+		end.link->ops->publish(end.link, 1);
+	}
+	if (revokes)
+		fabric_revoke_durability(end.link);
+	raise(SIGKILL);
+}
+
+static void a_death_ends_a_durable_link_in_order_unless_that_was_revoked(void **state)
+{
+	(void)state;
+	if (transport->path != PATH_SOCKETS)
+		skip();
+	for (int revokes = 0; revokes < 2; revokes++) {
+		struct invitation invitation;
+		struct end end;
+
+		invite(&end, LINK_WINDOW, &invitation);
+
+		pid_t child = fork();
+
+		if (!child)
+			write_and_die(&invitation, revokes);
+		await_state(&end, LINK_UP);
+		assert_int_equal(waitpid(child, NULL, WUNTRACED), child);
+		write_some(end.link, 0, 100);
+		kill(child, SIGCONT);
+		assert_int_equal(waitpid(child, NULL, 0), child);
+		write_some(end.link, 0, 100);
+		await_state(&end, LINK_DOWN);
+		assert_int_equal(end.link->durable, !revokes);
+		if (!revokes)
+			assert_int_equal(read_some(end.link, 0, SIZE_MAX), 1000);
+		close_ends(&end, 1);
+	}
 }
 
 static int count_entries(const char *path)
@@ -376,6 +454,8 @@ int main(int count, char **arguments)
 		TEST(a_writer_that_overruns_the_window_is_caught),
 		TEST(links_survive_a_fork),
 		TEST(the_passive_endpoint_keeps_to_the_side_ports),
+		TEST(another_host_is_turned_away_at_once),
+		TEST(a_death_ends_a_durable_link_in_order_unless_that_was_revoked),
 		TEST(shutting_down_leaves_no_descriptor_or_thread),
 		TEST(a_missing_provider_is_named),
 	};

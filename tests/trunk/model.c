@@ -1,6 +1,7 @@
 #include "tests/trunk/model.h"
 
 #include "rstream/link/budget.h"
+#include "rstream/link/ciphers.h"
 #include "rstream/protocol/frame.h"
 #include "tests/rig/rig.h"
 #include "tests/trunk/wire.h"
@@ -8,9 +9,8 @@
 /* Slots lie in several words of the sweep's bitmap. */
 enum { SLOT_STRIDE = 23, MOST_TICKS = 20 };
 
-static const struct transport transport = { .path = PATH_HARDWARE };
-
 struct party model_parties[PARTIES];
+static struct transport transport;
 static uint32_t epochs;
 static unsigned ticks;
 
@@ -20,6 +20,10 @@ static void on_change(struct link_owner *owner)
 
 	end->link->ops->refresh_rx(end->link);
 	end->woken = link_view(end->link);
+	/* What the epoch relies on when it gives the program a clean end. */
+	if (end->woken.state == LINK_DOWN && end->woken.durable && !end->party->deceived)
+		fuzz_check(end->party->other->dead && !end->other->has_left &&
+			   end->woken.received == end->other->written);
 	unlock(&end->lock);
 }
 
@@ -27,6 +31,8 @@ static void tell(struct trunk_set *set, const struct message *message)
 {
 	struct party *to = container_of(set, struct party, trunks)->other;
 
+	if (to->other->dead && message->type == MESSAGE_TRUNK)
+		return;
 	fuzz_check(to->put - to->taken < MODEL_MESSAGES);
 	to->inbox[to->put++ % MODEL_MESSAGES] = *message;
 }
@@ -39,13 +45,23 @@ static void tell_end(struct end *end, struct message message)
 	tell(&end->party->trunks, &message);
 }
 
-void model_begin(void)
+static uint64_t silence(struct trunk_set *set)
 {
+	return container_of(set, struct party, trunks)->silence;
+}
+
+void model_begin(unsigned kind)
+{
+	transport.path = kind & MODEL_DURABLE ? PATH_SOCKETS : PATH_HARDWARE;
+	settings.encrypt = kind & MODEL_SEALED;
+	fuzz_check(!trunk_keys_prepare());
 	memset(model_parties, 0, sizeof model_parties);
 	settings.memory = UINT64_MAX;
 	epochs = ticks = 0;
 	for (struct party *party = model_parties; party < model_parties + PARTIES; party++) {
 		party->trunks.tell = tell;
+		party->trunks.silence = silence;
+		party->trunks.keying.peer_kinds = ciphers_allowed();
 		party->other = &model_parties[(party - model_parties) ^ 1];
 		for (unsigned i = 0; i < MODEL_STREAMS; i++) {
 			struct end *end = &party->ends[i];
@@ -73,7 +89,7 @@ static void begin_epoch(struct end *end)
 	end->salt = epochs * UINT64_C(7919);
 	end->written = end->consumed = 0;
 	end->woken = (struct link_view){ 0 };
-	end->addressed = end->ready = end->leaving = false;
+	end->addressed = end->ready = end->leaving = end->has_left = false;
 }
 
 void model_offer(struct end *end, uint32_t window)
@@ -132,7 +148,7 @@ static bool is_ready(struct end *end)
 	return end->ready |= end->addressed && end->woken.state == LINK_UP;
 }
 
-size_t model_write(struct end *end, size_t length)
+static size_t write_or_stage(struct end *end, size_t length, bool staged)
 {
 	struct link *link = end->link;
 
@@ -142,16 +158,29 @@ size_t model_write(struct end *end, size_t length)
 	lock(&end->lock);
 	if (!link_holds(link, length) && !link->ops->grow(link, length))
 		length = 0;
+	/* A short write may come by the quick path, which reserves nothing. */
+	if (length > FRAME_LONGEST || length % 2)
+		length = link_reserve(link, length);
 	for (size_t done = 0, piece; (piece = length - done); done += piece) {
 		uint8_t *span = link_tx_span(link, link->written + done, &piece);
 
 		memcpy(span, pattern_at(end->salt + link->written + done), piece);
 	}
-	if (length && !link->ops->publish(link, length))
+	if (length && !(staged ? link->ops->stage : link->ops->publish)(link, length))
 		length = 0;
 	unlock(&end->lock);
 	end->written += length;
 	return length;
+}
+
+size_t model_write(struct end *end, size_t length)
+{
+	return write_or_stage(end, length, false);
+}
+
+size_t model_stage(struct end *end, size_t length)
+{
+	return write_or_stage(end, length, true);
 }
 
 size_t model_read(struct end *end, size_t length)
@@ -199,10 +228,16 @@ static void check_residue(const struct end *end)
 	}
 }
 
-static void freeze(struct end *end)
+static void note_leaving(struct end *end)
+{
+	end->has_left |= !end->party->dead && end->ready && end->other->ready;
+}
+
+void model_freeze(struct end *end)
 {
 	if (!end->link)
 		return;
+	note_leaving(end);
 	lock(&end->lock);
 	link_freeze_tx(end->link);
 	unlock(&end->lock);
@@ -215,6 +250,7 @@ void model_close(struct end *end)
 		return;
 	check_residue(end);
 	model_read(end, SIZE_MAX);
+	note_leaving(end);
 	lock(&end->lock);
 	end->link->ops->close(end->link);
 	end->link = NULL;
@@ -235,7 +271,7 @@ void model_cut(struct party *party, bool silent)
 
 bool model_forge(struct party *party, size_t skip, const void *bytes, size_t length)
 {
-	note_harm(party, true);
+	note_harm(party, !settings.encrypt);
 	return wire_forge(&party->anchor, skip, bytes, length);
 }
 
@@ -272,7 +308,7 @@ void model_rest(void)
 static void tick(void)
 {
 	if (ticks++ % 2)
-		deliver_all();
+		model_settle();
 	wire_fire_timers();
 }
 
@@ -298,6 +334,7 @@ static void lie(struct party *party, struct end *end, struct fuzz_input *input)
 		if (message->type == MESSAGE_TRUNK) {
 			message->from = frame.length;
 			message->reason = skip;
+			message->number = frame.tag;
 		} else {
 			message->trunk_is_up = skip;
 			message->invitation.token[FABRIC_TOKEN_SIZE - 1] = frame.tag;
@@ -317,6 +354,14 @@ void model_lose_peer(struct party *party)
 	trunk_set_close(&party->trunks);
 }
 
+void model_kill(struct party *party)
+{
+	party->dead = true;
+	wire_kill(&party->anchor);
+	model_lose_peer(party);
+	model_lose_peer(party->other);
+}
+
 static void harm(struct end *end, struct fuzz_input *input, bool lies)
 {
 	uint8_t kind = fuzz_byte(input);
@@ -332,6 +377,8 @@ static void harm(struct end *end, struct fuzz_input *input, bool lies)
 	} else if (kind < 100) {
 		model_lose_peer(end->party);
 		model_lose_peer(end->party->other);
+	} else if (kind < 108) {
+		model_kill(end->party);
 	} else if (lies) {
 		lie(end->party, end, input);
 	}
@@ -361,7 +408,7 @@ void model_step(struct fuzz_input *input, bool lies)
 	else if (kind < 58)
 		tick();
 	else if (kind < 60)
-		freeze(end);
+		model_freeze(end);
 	else if (kind < 62)
 		model_close(end);
 	else if (kind < 63)

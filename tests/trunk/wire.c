@@ -8,7 +8,7 @@
 #include "rstream/protocol/window.h"
 #include "tests/fuzz/fuzz.h"
 
-enum { RECEIVES = WINDOW_FEWEST_RECEIVES, WORDS = 16 };
+enum { RECEIVES = WINDOW_FEWEST_RECEIVES, WORDS = 1 << 16, KERNEL_BUFFER = 256 << 10 };
 
 struct carrier {
 	struct link link;
@@ -17,10 +17,11 @@ struct carrier {
 	const struct tuple *end;
 	const struct queue_limits *limits;
 	struct carrier *next, *peer;
-	uint8_t token[FABRIC_TOKEN_SIZE];
+	struct link_proofs proofs;
 	enum link_state state;
-	bool follows, paired, silent;
-	uint32_t words[WORDS], words_put, words_taken; /* on their way here */
+	bool listens, follows, paired, silent;
+	bool one_way, dead, revoked, wants_room, room_told;
+	uint32_t words[WORDS], words_put, words_pushed, words_taken; /* on their way here */
 	uint8_t rings[];
 };
 
@@ -32,6 +33,14 @@ static struct timer *timers;
 static struct carrier *carrier_of(struct link *link)
 {
 	return container_of(link, struct carrier, link);
+}
+
+void fabric_push(struct link *link)
+{
+	struct carrier *peer = carrier_of(link)->peer;
+
+	if (peer)
+		peer->words_pushed = peer->words_put;
 }
 
 static void flush(struct carrier *self)
@@ -47,7 +56,14 @@ static void flush(struct carrier *self)
 		memcpy(peer->link.rx_ring + next.position, self->link.tx_ring + next.position, next.length);
 		fuzz_check(peer->words_put - peer->words_taken < WORDS);
 		peer->words[peer->words_put++ % WORDS] = next.word;
+		if (!self->one_way || !next.length)
+			fabric_push(&self->link);
 	}
+}
+
+static size_t in_kernel(const struct carrier *self)
+{
+	return self->peer ? self->window.sent - self->peer->window.received : 0;
 }
 
 static bool publish(struct link *link, size_t length)
@@ -59,7 +75,30 @@ static bool publish(struct link *link, size_t length)
 	link->written += length;
 	fuzz_check(link->written - self->window.acked <= link->window);
 	flush(self);
+	/* Nothing stays in user space. */
+	fuzz_check(self->window.sent == link->written && (!self->one_way || in_kernel(self) <= KERNEL_BUFFER));
 	return true;
+}
+
+bool fabric_room(struct link *link, struct kernel_room *room)
+{
+	struct carrier *self = carrier_of(link);
+
+	*room = (struct kernel_room){ window_is_clear(&self->window) ? INT32_MAX : 0, INT32_MAX };
+	if (self->one_way)
+		*room = (struct kernel_room){ KERNEL_BUFFER - in_kernel(self), KERNEL_BUFFER };
+	return self->state == LINK_UP && !(self->one_way && self->peer && self->peer->dead);
+}
+
+void fabric_watch_room(struct link *link, bool wanted)
+{
+	carrier_of(link)->wants_room = wanted;
+	carrier_of(link)->room_told = false;
+}
+
+void fabric_revoke_durability(struct link *link)
+{
+	carrier_of(link)->revoked |= !carrier_of(link)->dead;
 }
 
 static bool release(struct link *link, size_t length)
@@ -94,7 +133,7 @@ static void close_carrier(struct link *link)
 	free(self);
 }
 
-static struct carrier *open_carrier(const struct link_request *request, const struct fabric_invitation *invitation)
+struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why)
 {
 	static const struct link_ops operations = { .publish = publish,
 						    .release = release,
@@ -104,51 +143,52 @@ static struct carrier *open_carrier(const struct link_request *request, const st
 	struct carrier *self = calloc(1, sizeof *self + 2 * (size_t)request->window);
 
 	fuzz_check(self);
+	*why = REASON_NONE;
+	self->one_way = request->transport->path == PATH_SOCKETS;
 	self->link = (struct link){ .ops = &operations,
 				    .tx_ring = self->rings,
 				    .rx_ring = self->rings + request->window,
-				    .window = request->window };
+				    .window = request->window,
+				    .durable = self->one_way };
 	window_init(&self->window, request->window, RECEIVES);
 	window_open(&self->window, RECEIVES);
-	memcpy(self->token, invitation->token, sizeof self->token);
+	self->window.free_writes = self->one_way;
+	self->proofs = *proofs;
 	self->owner = request->owner;
 	self->end = request->anchor;
 	self->limits = request->limits;
 	self->next = carriers;
-	return carriers = self;
-}
-
-struct link *fabric_listen(const struct link_request *request, struct fabric_invitation *invitation, enum reason *why)
-{
-	static uint64_t serial;
-
-	(void)why;
-	serial++;
-	memcpy(invitation->token, &serial, sizeof serial);
-	return &open_carrier(request, invitation)->link;
-}
-
-struct link *fabric_connect(const struct link_request *request, const struct fabric_invitation *invitation,
-			    enum reason *why)
-{
-	struct carrier *self = open_carrier(request, invitation);
-
-	(void)why;
-	self->follows = true;
+	carriers = self;
 	return &self->link;
 }
 
-bool transport_is_bundled(const struct transport *transport)
+enum reason fabric_listen(struct link *link, uint16_t *port)
 {
-	return transport->path == PATH_SOCKETS;
+	carrier_of(link)->listens = true;
+	*port = 1;
+	return REASON_NONE;
 }
 
-/* A token admits one connection. */
+enum reason fabric_connect(struct link *link, uint16_t port)
+{
+	fuzz_check(port && !carrier_of(link)->listens && !carrier_of(link)->follows);
+	carrier_of(link)->follows = true;
+	return REASON_NONE;
+}
+
+/* Every trunk has the ring of RDMA, so that tests can fill it. */
+bool transport_is_bundled(const struct transport *transport)
+{
+	(void)transport;
+	return false;
+}
+
+/* A proof admits one connection. */
 static void pair(struct carrier *self)
 {
 	self->paired = true;
 	for (struct carrier *other = carriers; other; other = other->next) {
-		if (!other->follows && !other->paired && !memcmp(other->token, self->token, sizeof self->token)) {
+		if (other->listens && !other->paired && !memcmp(&other->proofs, &self->proofs, sizeof self->proofs)) {
 			other->paired = true;
 			other->peer = self;
 			self->peer = other;
@@ -156,32 +196,93 @@ static void pair(struct carrier *self)
 	}
 }
 
+static void go_down(struct carrier *self, bool in_order)
+{
+	self->link.durable = self->one_way && in_order;
+	self->state = LINK_DOWN;
+}
+
 static bool step(struct carrier *self)
 {
+	struct carrier *peer = self->peer;
+
 	if (self->silent || self->state == LINK_DOWN || (!self->paired && !self->follows))
 		return false;
 	if (!self->paired)
 		pair(self);
-	else if (self->state == LINK_CONNECTING && self->peer)
+	else if (self->state == LINK_CONNECTING && peer)
 		self->state = LINK_UP;
-	else if (self->state == LINK_UP && self->words_taken != self->words_put)
+	else if (self->state == LINK_UP && self->words_taken != self->words_pushed)
 		fuzz_check(window_accept(&self->window, self->words[self->words_taken++ % WORDS]));
-	else if (!self->peer || self->peer->state == LINK_DOWN)
-		self->state = LINK_DOWN;
-	else
+	else if (!peer || peer->state == LINK_DOWN)
+		go_down(self, peer && peer->dead && !peer->revoked);
+	else if (!self->wants_room || self->room_told)
 		return false;
+	/* Once for each change at either end stands for the real carrier's polling. */
+	else
+		self->room_told = true;
 	flush(self);
 	self->owner->changed(self->owner);
 	return true;
+}
+
+static bool step_and_note(struct carrier *self)
+{
+	uint32_t taken = self->words_taken;
+	bool stepped = step(self);
+
+	if (taken != self->words_taken && self->peer)
+		self->room_told = self->peer->room_told = false;
+	return stepped;
 }
 
 void fabric_drain(struct link *link)
 {
 	struct carrier *self = carrier_of(link);
 
-	while (!self->silent && self->state == LINK_UP && self->words_taken != self->words_put)
+	while (!self->silent && self->state == LINK_UP && self->words_taken != self->words_pushed)
 		fuzz_check(window_accept(&self->window, self->words[self->words_taken++ % WORDS]));
 	flush(self);
+}
+
+void wire_kill(const struct tuple *end)
+{
+	for (struct carrier *self = carriers; self; self = self->next) {
+		if (self->end != end || self->state == LINK_DOWN)
+			continue;
+		self->dead = true;
+		fabric_push(&self->link);
+		go_down(self, false);
+		self->owner->changed(self->owner);
+	}
+}
+
+bool wire_listens(const struct tuple *end)
+{
+	const struct carrier *self = carriers;
+
+	while (self && !(self->end == end && self->listens))
+		self = self->next;
+	return self;
+}
+
+bool wire_shows(const void *bytes, size_t length)
+{
+	for (const struct carrier *self = carriers; self; self = self->next)
+		if (memmem(self->link.rx_ring, self->link.window, bytes, length) ||
+		    memmem(&self->proofs, sizeof self->proofs, bytes, length))
+			return true;
+	return false;
+}
+
+bool wire_replay(const struct tuple *end, size_t length)
+{
+	const struct carrier *self = carriers;
+
+	while (self && self->end != end)
+		self = self->next;
+	return self && self->link.consumed >= length && self->link.consumed <= self->link.window &&
+	       wire_forge(end, 0, self->link.rx_ring + self->link.consumed - length, length);
 }
 
 bool wire_step(const struct tuple *end)
@@ -189,7 +290,7 @@ bool wire_step(const struct tuple *end)
 	bool any = false;
 
 	for (struct carrier *self = carriers; self; self = self->next)
-		any |= self->end == end && step(self);
+		any |= self->end == end && step_and_note(self);
 	return any;
 }
 
@@ -197,7 +298,7 @@ void wire_cut(const struct tuple *end, bool silent)
 {
 	for (struct carrier *self = carriers; self; self = self->next) {
 		if (self->end == end && !silent) {
-			self->state = LINK_DOWN;
+			go_down(self, false);
 			self->owner->changed(self->owner);
 		} else if (self->end == end && self->peer) {
 			self->silent = self->peer->silent = true;

@@ -10,6 +10,13 @@
 bool wire_step(const struct tuple *end);
 /* A loud cut fails this end's carriers, and then their peers. After a silent one nothing arrives at either. */
 void wire_cut(const struct tuple *end, bool silent);
+/* This end's process dies. Its kernel sends what it has. */
+void wire_kill(const struct tuple *end);
+bool wire_listens(const struct tuple *end);
+/* Whether an eavesdropper could have seen these bytes. */
+bool wire_shows(const void *bytes, size_t length);
+/* Overwrites what this end is to parse next with the last `length` bytes that it has parsed. */
+bool wire_replay(const struct tuple *end, size_t length);
 /* Overwrites what this end is to parse next, from `skip` bytes on. False unless the peer has sent that much. */
 bool wire_forge(const struct tuple *end, size_t skip, const void *bytes, size_t length);
 unsigned wire_count_carriers(void);

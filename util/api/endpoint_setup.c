@@ -4,6 +4,7 @@
 #include "util/api/event_queue.h"
 #include "util/api/object.h"
 #include "util/api/trigger.h"
+#include "util/provider_controls.h"
 #include "util/wire/connection.h"
 
 static struct provider_endpoint *real_of(struct fid *fid)
@@ -209,6 +210,12 @@ int endpoint_control(struct fid *fid, int command, void *argument)
 	case FI_ENABLE:
 		loop_lock(endpoint_loop(endpoint));
 		error = endpoint_enable(endpoint->real);
+		loop_unlock(endpoint_loop(endpoint));
+		return error;
+	case CONTROL_WRITE_THROUGH ... CONTROL_HAS_ENDED_IN_ORDER:
+		loop_lock(endpoint_loop(endpoint));
+		error = endpoint->connection ? connection_control(endpoint->connection, command, argument)
+					     : -FI_ENOTCONN;
 		loop_unlock(endpoint_loop(endpoint));
 		return error;
 	default:

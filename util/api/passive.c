@@ -3,6 +3,7 @@
 #include "util/api/event_queue.h"
 #include "util/api/info.h"
 #include "util/api/object.h"
+#include "util/provider_controls.h"
 #include "util/wire/connection.h"
 #include "util/wire/place.h"
 
@@ -13,6 +14,7 @@ struct passive {
 	struct event_queue *events;
 	union inet_address local;
 	struct transport_listener *listener;
+	struct host_filter filter;
 	int backlog;
 	bool listening;
 	struct list connections; /* until an endpoint takes them */
@@ -26,9 +28,11 @@ static struct passive *from_fid(struct fid *fid)
 static bool take_channel(struct transport_listener *listener, struct transport_channel *channel)
 {
 	struct passive *passive = listener->owner;
-	struct connection *connection =
-		connection_answer(&passive->fabric->connections, channel, &passive->connections);
+	struct connection *connection;
 
+	if (passive->filter.admits && !passive->filter.admits(passive->filter.context, &channel->peer.any))
+		return false;
+	connection = connection_answer(&passive->fabric->connections, channel, &passive->connections);
 	if (connection)
 		connection->passive = passive;
 	return connection;
@@ -193,6 +197,12 @@ static int control_passive(struct fid *fid, int command, void *argument)
 {
 	struct passive *passive = from_fid(fid);
 
+	if (command == CONTROL_FILTER_HOSTS) {
+		loop_lock(&passive->fabric->loop);
+		passive->filter = *(struct host_filter *)argument;
+		loop_unlock(&passive->fabric->loop);
+		return 0;
+	}
 	if (command != FI_BACKLOG)
 		return -FI_ENOSYS;
 	if (!argument || *(int *)argument <= 0)

@@ -177,6 +177,11 @@ int request_start(struct provider_endpoint *endpoint, struct transfer_request *r
 	return request->receiving ? inbox_post(endpoint, request) : transmit(endpoint, request);
 }
 
+static bool writes_through(const struct connection *connection)
+{
+	return connection && connection->channel && connection->channel->writes_through;
+}
+
 ssize_t request_post(struct fid_ep *fid, struct transfer_request *request)
 {
 	struct provider_endpoint *endpoint = endpoint_of(fid)->real;
@@ -192,9 +197,13 @@ ssize_t request_post(struct fid_ep *fid, struct transfer_request *request)
 	/* A caller that does nothing but try again still gets somewhere. */
 	if (error == -FI_EAGAIN)
 		loop_progress(loop);
-	if (!error && request->flags & FI_MORE && !request->receiving)
-		loop_unlock_lazily(loop);
-	else
+	if (error || !(request->flags & FI_MORE) || request->receiving) {
 		loop_unlock(loop);
+	} else if (writes_through(endpoint->connection)) {
+		connection_flush_unpushed(endpoint->connection);
+		loop_unlock(loop);
+	} else {
+		loop_unlock_lazily(loop);
+	}
 	return error;
 }

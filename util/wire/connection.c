@@ -1,6 +1,8 @@
 /* The life of a connection. */
 #include "util/wire/connection.h"
 
+#include "util/provider_controls.h"
+
 /* How long a peer that has connected may take to say what it wants. */
 #define PATIENCE (30 * SECOND)
 
@@ -136,6 +138,28 @@ void connection_abort(struct connection *connection, int error)
 	} else {
 		connection_close(connection, error);
 	}
+}
+
+static bool has_ended_in_order(const struct connection *connection)
+{
+	return connection->failure == FI_ENOTCONN && connection->input.phase == INPUT_HEADER &&
+	       !connection->input.header_length;
+}
+
+int connection_control(struct connection *connection, int command, void *argument)
+{
+	struct transport_channel *channel = connection->channel;
+	int error;
+
+	if (command == CONTROL_HAS_ENDED_IN_ORDER)
+		return has_ended_in_order(connection) ? 0 : -FI_ECONNRESET;
+	if (!channel || connection->state != CONNECTION_OPEN)
+		return -FI_ENOTCONN;
+	if (!channel->ops->control)
+		return -FI_ENOSYS;
+	error = channel->ops->control(channel, command, argument);
+	channel->writes_through |= !error && command == CONTROL_WRITE_THROUGH;
+	return error;
 }
 
 bool connection_uses_region(const struct connection *connection, const struct region *region)

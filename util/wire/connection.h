@@ -130,6 +130,8 @@ void connection_fail(struct connection *connection, int error);
 void connection_abort(struct connection *connection, int error);
 /* Ends it and frees it. */
 void connection_close(struct connection *connection, int error);
+/* Takes a command of util/provider_controls.h. */
+int connection_control(struct connection *connection, int command, void *argument);
 bool connection_uses_region(const struct connection *connection, const struct region *region);
 bool connection_serves(const struct connection *connection, const struct provider_endpoint *context);
 
@@ -141,6 +143,8 @@ int connection_submit(struct connection *connection, const struct submission *su
 void connection_reply(struct connection *connection, enum frame_status status, const struct vector *data,
 		      struct grant *grant);
 void connection_flush(struct connection *connection);
+/* For FI_MORE on a channel that writes through. */
+void connection_flush_unpushed(struct connection *connection);
 /* Completes the first operation that is waiting for a reply. */
 void connection_replied(struct connection *connection, int error);
 void connection_drop_output(struct connection *connection, int error);

@@ -225,6 +225,13 @@ void connection_flush(struct connection *connection)
 	}
 }
 
+void connection_flush_unpushed(struct connection *connection)
+{
+	connection->channel->more = true;
+	connection_flush(connection);
+	connection->channel->more = false;
+}
+
 void connection_drop_output(struct connection *connection, int error)
 {
 	struct list *lists[] = { &connection->awaiting, &connection->sending, &connection->held };

@@ -22,6 +22,8 @@ struct channel_ops {
 	void (*pause_changed)(struct transport_channel *channel);
 	/* The bytes that it took are still delivered, if that can be done. No call follows. */
 	void (*close)(struct transport_channel *channel);
+	/* Optional: the commands of util/provider_controls.h that concern the kernel's socket. */
+	int (*control)(struct transport_channel *channel, int command, void *argument);
 };
 
 struct transport_channel {
@@ -31,6 +33,8 @@ struct transport_channel {
 	struct connection *connection;
 	bool paused; /* hand over no bytes */
 	bool expecting; /* the peer owes us bytes, so its silence matters */
+	bool writes_through; /* CONTROL_WRITE_THROUGH */
+	bool more; /* what is sent now need not be pushed */
 	bool bulk; /* the last payload was large; the next is best read straight into place */
 };
 

@@ -65,10 +65,40 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 	return 0;
 }
 
+void endpoint_serve_trunk(struct endpoint *endpoint)
+{
+	const struct domain *domain = endpoint->domain;
+
+	endpoint->window.free_writes = endpoint->own.free_writes =
+		!domain->pins_memory && !domain->writes_use_receives && !domain->trailing_send;
+	endpoint->own.one_way = domain->library.bundled && domain->info->ep_attr->protocol == PROTOCOL_SOCKETS;
+}
+
+static bool is_incoming(const struct endpoint *endpoint, bool returning)
+{
+	return !endpoint->own.one_way || returning != endpoint->accepted;
+}
+
+static struct fid_ep *connection_for(const struct endpoint *endpoint, bool returning)
+{
+	return is_incoming(endpoint, returning) ? endpoint->in : endpoint->out;
+}
+
+static void encode_greeting(const struct endpoint *endpoint, bool returning, uint8_t bytes[GREETING_SIZE])
+{
+	struct greeting own = endpoint->own;
+
+	own.returning = returning;
+	memcpy(own.token, endpoint->accepted ? endpoint->proofs.answer : endpoint->proofs.requests[returning],
+	       sizeof own.token);
+	greeting_encode(&own, bytes);
+}
+
 /* No send or write asks for a completion: the credits that come back say when its buffer is free. */
-static int create(struct endpoint *endpoint, struct fi_info *info)
+static int create(struct endpoint *endpoint, struct fi_info *info, bool returning)
 {
 	struct domain *domain = endpoint->domain;
+	bool incoming = is_incoming(endpoint, returning);
 	struct fid *cq = &endpoint->queue->cq->fid;
 	struct fid_ep *fid;
 	int error;
@@ -78,15 +108,18 @@ static int create(struct endpoint *endpoint, struct fi_info *info)
 	info->tx_attr->op_flags = info->rx_attr->op_flags = 0;
 	if ((error = fi_endpoint(domain->fid, info, &fid, NULL)))
 		return error;
-	endpoint->fid = fid;
+	if (incoming)
+		endpoint->in = fid;
+	if (!incoming || !endpoint->own.one_way)
+		endpoint->out = fid;
 	if ((error = fi_ep_bind(fid, &domain->eq->fid, 0)) ||
 	    (error = fi_ep_bind(fid, cq, FI_TRANSMIT | FI_SELECTIVE_COMPLETION)) ||
 	    (error = fi_ep_bind(fid, cq, FI_RECV)) || (error = fi_enable(fid)))
 		return error;
-	return transfer_post_receives(endpoint);
+	return incoming ? transfer_post_receives(endpoint) : 0;
 }
 
-int endpoint_connect(struct endpoint *endpoint, const union address *peer)
+static int connect_one(struct endpoint *endpoint, const union address *peer, bool returning)
 {
 	struct domain *domain = endpoint->domain;
 	struct fi_info *info = domain->library.dupinfo(domain->info);
@@ -99,21 +132,42 @@ int endpoint_connect(struct endpoint *endpoint, const union address *peer)
 	address_set_port(&local, 0);
 	if ((!info->src_addr || library_store_address(&domain->library, &local, &info->src_addr, &info->src_addrlen)) &&
 	    library_store_address(&domain->library, peer, &info->dest_addr, &info->dest_addrlen))
-		error = create(endpoint, info);
+		error = create(endpoint, info, returning);
 	domain->library.freeinfo(info);
-	greeting_encode(&endpoint->own, greeting);
-	return error ? error : fi_connect(endpoint->fid, peer, greeting, sizeof greeting);
+	encode_greeting(endpoint, returning, greeting);
+	return error ? error : fi_connect(connection_for(endpoint, returning), peer, greeting, sizeof greeting);
+}
+
+int endpoint_connect(struct endpoint *endpoint, const union address *peer)
+{
+	int error = connect_one(endpoint, peer, false);
+
+	return error || !endpoint->own.one_way ? error : connect_one(endpoint, peer, true);
+}
+
+static bool has_proof(const struct endpoint *endpoint, const struct greeting *peer)
+{
+	return greeting_has_token(peer, endpoint->accepted ? endpoint->proofs.requests[peer->returning]
+							   : endpoint->proofs.answer);
+}
+
+bool endpoint_awaits(const struct endpoint *endpoint, const struct greeting *peer)
+{
+	return endpoint->state == LINK_CONNECTING && !connection_for(endpoint, peer->returning) &&
+	       has_proof(endpoint, peer);
 }
 
 static int meet(struct endpoint *endpoint, const struct greeting *peer)
 {
-	if (peer->window != endpoint->own.window || !greeting_has_token(peer, endpoint->own.token))
+	if (peer->window != endpoint->own.window || peer->one_way != endpoint->own.one_way ||
+	    !has_proof(endpoint, peer))
 		return -EPROTO;
 	endpoint->peer = *peer;
 	endpoint->own.trailing_send |= peer->trailing_send;
 	window_open(&endpoint->window, peer->receives);
-	endpoint->window.must_listen = endpoint->own.trailing_send && endpoint->accepted;
-	endpoint->window.must_speak = endpoint->own.trailing_send && !endpoint->accepted;
+	endpoint->window.free_writes &= peer->free_writes;
+	endpoint->window.must_listen = endpoint->own.trailing_send && endpoint->accepted && !peer->one_way;
+	endpoint->window.must_speak = endpoint->own.trailing_send && !endpoint->accepted && !peer->one_way;
 	return 0;
 }
 
@@ -123,12 +177,12 @@ int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const st
 	int error;
 
 	endpoint->accepted = true;
-	if (!(error = meet(endpoint, peer)) && !(error = create(endpoint, request))) {
-		greeting_encode(&endpoint->own, greeting);
-		error = fi_accept(endpoint->fid, greeting, sizeof greeting);
+	if (!(error = meet(endpoint, peer)) && !(error = create(endpoint, request, peer->returning))) {
+		encode_greeting(endpoint, peer->returning, greeting);
+		error = fi_accept(connection_for(endpoint, peer->returning), greeting, sizeof greeting);
 	}
 	/* Once an endpoint has taken the request over, closing it is the rejection. */
-	if (error && !endpoint->fid)
+	if (error && !connection_for(endpoint, peer->returning))
 		fi_reject(endpoint->domain->passive, request->handle, NULL, 0);
 	if (error)
 		transfer_stop(endpoint, error);
@@ -142,10 +196,33 @@ static void finish_connecting(struct endpoint *endpoint, const struct domain_eve
 
 	if (!endpoint->accepted && !(error = greeting_decode(&peer, event->data, event->length)))
 		error = meet(endpoint, &peer);
+	if (!error && ++endpoint->connections <= endpoint->own.one_way)
+		return;
+	if (!error && endpoint->own.one_way)
+		error = fi_control(&endpoint->out->fid, CONTROL_WRITE_THROUGH, NULL);
 	if (error)
 		transfer_stop(endpoint, error);
 	else
 		transfer_start(endpoint);
+}
+
+static bool is_connection(const struct fid_ep *connection, const struct fid *fid)
+{
+	return connection && &connection->fid == fid;
+}
+
+static void end_connection(struct endpoint *endpoint, const struct domain_event *event)
+{
+	bool outlives = endpoint->own.one_way && endpoint->state == LINK_UP;
+
+	if (outlives && !is_connection(endpoint->in, event->fid)) {
+		endpoint->cannot_send = true;
+		return;
+	}
+	transfer_drain(endpoint->domain, endpoint->queue);
+	if (outlives && endpoint->state == LINK_UP)
+		endpoint->ended_in_order = !fi_control(&endpoint->in->fid, CONTROL_HAS_ENDED_IN_ORDER, NULL);
+	transfer_stop(endpoint, event->error);
 }
 
 void endpoint_dispatch(struct domain *domain, const struct domain_event *event)
@@ -153,16 +230,21 @@ void endpoint_dispatch(struct domain *domain, const struct domain_event *event)
 	struct endpoint *endpoint;
 
 	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
-		if (endpoint->fid && &endpoint->fid->fid == event->fid)
+		if (is_connection(endpoint->in, event->fid) || is_connection(endpoint->out, event->fid))
 			break;
 	if (!endpoint)
 		return;
-	if (event->kind == DOMAIN_ENDED) {
-		transfer_drain(domain, endpoint->queue);
-		transfer_stop(endpoint, event->error);
-	} else if (endpoint->state == LINK_CONNECTING) {
+	if (event->kind == DOMAIN_ENDED)
+		end_connection(endpoint, event);
+	else if (endpoint->state == LINK_CONNECTING)
 		finish_connecting(endpoint, event);
-	}
+}
+
+static void close_connection(const struct endpoint *endpoint, struct fid_ep *connection)
+{
+	if (endpoint->peer.window)
+		fi_shutdown(connection, 0);
+	fi_close(&connection->fid);
 }
 
 void endpoint_close(struct endpoint *endpoint)
@@ -170,13 +252,16 @@ void endpoint_close(struct endpoint *endpoint)
 	struct domain *domain = endpoint->domain;
 
 	transfer_abandon(endpoint);
-	if (endpoint->fid) {
-		if (endpoint->peer.window)
-			fi_shutdown(endpoint->fid, 0);
-		fi_close(&endpoint->fid->fid);
-		/* Completions that are still queued point into the endpoint. */
-		transfer_drain(domain, endpoint->queue);
+	if (endpoint->out && endpoint->out != endpoint->in) {
+		/* One that is not up here may be up at the peer, which must not take this for our death. */
+		fi_control(&endpoint->out->fid, CONTROL_NEVER_END_IN_ORDER, NULL);
+		close_connection(endpoint, endpoint->out);
 	}
+	if (endpoint->in)
+		close_connection(endpoint, endpoint->in);
+	/* Completions that are still queued point into the endpoint. */
+	if (endpoint->in || endpoint->out)
+		transfer_drain(domain, endpoint->queue);
 	rings_put(&domain->pool, endpoint->rings);
 	endpoint->queue->users--;
 	domain->by_tag[endpoint->own.tag & (domain->tag_slots - 1)] = NULL;

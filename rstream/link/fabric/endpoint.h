@@ -8,6 +8,7 @@
 #include "rstream/link/link.h"
 #include "rstream/protocol/greeting.h"
 #include "rstream/protocol/window.h"
+#include "util/provider_controls.h"
 
 struct receive {
 	struct fi_context2 context;
@@ -17,12 +18,22 @@ struct receive {
 struct endpoint {
 	struct domain *domain;
 	struct queue *queue;
-	struct fid_ep *fid; /* NULL until it connects or accepts */
+	/*
+	 * NULL until it connects or accepts. They are the same, unless own.one_way: a socket that is closed with unread
+	 * bytes drops its send queue, so nothing may come back on a connection that is to outlive its process.
+	 */
+	struct fid_ep *in, *out;
+	unsigned connections; /* that are up */
+	struct link_proofs proofs;
 	struct rings *rings;
 	struct window window;
 	struct greeting own, peer;
 	struct queue_limits limits;
 	bool accepted;
+	bool cannot_send; /* `out` alone has ended; `in` may have more to give */
+	bool ended_in_order; /* the peer has died, and all that it had sent has come; final before the state is */
+	bool more; /* what is posted now need not be pushed */
+	bool wants_room; /* it counts as changed at each progress */
 
 	/*
 	 * For use without the domain's lock. The ring's bytes are there before `received` is stored, and the offsets
@@ -40,9 +51,13 @@ struct endpoint {
 	struct receive receives[WINDOW_MOST_RECEIVES];
 };
 
-/* Gets the rings; the caller may then set own.token. */
+/* Gets the rings; the caller may then set the proofs, and call endpoint_serve_trunk. */
 int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window, struct queue_limits limits);
+/* Takes what its provider has for a trunk: writes without credits, and a connection for each direction. */
+void endpoint_serve_trunk(struct endpoint *endpoint);
 int endpoint_connect(struct endpoint *endpoint, const union address *peer);
+/* Whether it lacks the connection that this greeting is for, and the greeting has the proof for that. */
+bool endpoint_awaits(const struct endpoint *endpoint, const struct greeting *peer);
 /* Accepts the request, or else rejects it and fails the endpoint. */
 int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const struct greeting *peer);
 /* Applies any event but DOMAIN_REQUEST to the endpoint that it names. */
@@ -51,6 +66,9 @@ void endpoint_close(struct endpoint *endpoint);
 
 /* Sends what is due of the bytes up to window.written and of the credits up to `consumed`. */
 void transfer_flush(struct endpoint *endpoint);
+/* What `out` takes at once. False if it will never take anything again. */
+bool transfer_measure_room(struct endpoint *endpoint, struct kernel_room *room);
+void transfer_watch_room(struct endpoint *endpoint, bool wanted);
 /* Reaps completions and sends what waited for them. Returns whether anything happened. */
 bool transfer_progress(struct domain *domain);
 /* Empties a completion queue, so that nothing in it is older than this call. */

@@ -81,7 +81,7 @@ static int post_word(struct endpoint *endpoint, uint32_t word)
 
 	*slot = htobe32(word);
 
-	int error = fi_sendmsg(endpoint->fid, &message, inject_flag(endpoint, sizeof *slot));
+	int error = fi_sendmsg(endpoint->out, &message, inject_flag(endpoint, sizeof *slot));
 
 	endpoint->words_sent += !error;
 	return error;
@@ -100,8 +100,8 @@ static int post_write(struct endpoint *endpoint, const struct window_message *ne
 		.rma_iov_count = 1,
 		.data = next->word | (endpoint->domain->writes_use_receives ? 0 : (uint64_t)peer->tag << 32),
 	};
-	uint64_t flags = endpoint->own.trailing_send ? FI_MORE : FI_REMOTE_CQ_DATA;
-	int error = fi_writemsg(endpoint->fid, &message, flags | inject_flag(endpoint, next->length));
+	uint64_t flags = endpoint->own.trailing_send ? FI_MORE : FI_REMOTE_CQ_DATA | (endpoint->more ? FI_MORE : 0);
+	int error = fi_writemsg(endpoint->out, &message, flags | inject_flag(endpoint, next->length));
 
 	if (!error && endpoint->own.trailing_send)
 		endpoint->trailer = next->word;
@@ -133,14 +133,35 @@ void transfer_flush(struct endpoint *endpoint)
 	if (load_relaxed(&endpoint->state) != LINK_UP)
 		return;
 
-	int error = post_all(endpoint);
+	int error = endpoint->cannot_send ? 0 : post_all(endpoint);
 
-	set_refused(endpoint, error == -FI_EAGAIN);
-	if (error && error != -FI_EAGAIN) {
+	set_refused(endpoint, error == -FI_EAGAIN || endpoint->wants_room);
+	if (error == -FI_ENOTCONN && endpoint->own.one_way) {
+		endpoint->cannot_send = true;
+	} else if (error && error != -FI_EAGAIN) {
 		/* The provider may have seen the connection's end already, with its last messages still queued. */
 		transfer_drain(endpoint->domain, endpoint->queue);
 		transfer_stop(endpoint, error);
 	}
+}
+
+bool transfer_measure_room(struct endpoint *endpoint, struct kernel_room *room)
+{
+	*room = (struct kernel_room){ INT32_MAX, INT32_MAX };
+	if (load_relaxed(&endpoint->state) != LINK_UP)
+		return false;
+	if (endpoint->own.one_way && !endpoint->cannot_send)
+		endpoint->cannot_send = fi_control(&endpoint->out->fid, CONTROL_ROOM, room);
+	if (!window_is_clear(&endpoint->window) || endpoint->trailer)
+		room->free = 0;
+	return !endpoint->cannot_send;
+}
+
+void transfer_watch_room(struct endpoint *endpoint, bool wanted)
+{
+	endpoint->wants_room = wanted;
+	if (wanted && !has_ended(endpoint))
+		set_refused(endpoint, true);
 }
 
 static uint32_t *word_of(struct receive *receive)
@@ -152,7 +173,7 @@ static int post_receive(struct receive *receive)
 {
 	struct endpoint *endpoint = receive->endpoint;
 
-	return fi_recv(endpoint->fid, word_of(receive), sizeof(uint32_t), endpoint->rings->descriptor, FI_ADDR_UNSPEC,
+	return fi_recv(endpoint->in, word_of(receive), sizeof(uint32_t), endpoint->rings->descriptor, FI_ADDR_UNSPEC,
 		       &receive->context);
 }
 
@@ -231,9 +252,14 @@ static void take_error(struct queue *queue)
 {
 	struct fi_cq_err_entry entry = { 0 };
 
-	if (fi_cq_readerr(queue->cq, &entry, 0) > 0 && entry.op_context && !(entry.flags & (FI_SEND | FI_WRITE)))
-		transfer_stop(((struct receive *)entry.op_context)->endpoint,
-			      entry.err == FI_ETRUNC ? -EPROTO : -FI_ECONNRESET);
+	if (fi_cq_readerr(queue->cq, &entry, 0) <= 0 || !entry.op_context || entry.flags & (FI_SEND | FI_WRITE))
+		return;
+
+	struct endpoint *endpoint = ((struct receive *)entry.op_context)->endpoint;
+
+	/* Where it matters how the connection has ended, that is left to its event. */
+	if (entry.err == FI_ETRUNC || !endpoint->own.one_way)
+		transfer_stop(endpoint, entry.err == FI_ETRUNC ? -EPROTO : -FI_ECONNRESET);
 }
 
 /* Returns how many entries it took. Without `answer`, what they make due waits for the next transfer_progress. */
@@ -284,6 +310,8 @@ bool transfer_progress(struct domain *domain)
 			transfer_stop(endpoint, -FI_ENODEV);
 	for (endpoint = TAILQ_FIRST(&domain->refused); endpoint; endpoint = next) {
 		next = TAILQ_NEXT(endpoint, in_refused);
+		if (endpoint->wants_room)
+			mark_changed(endpoint);
 		transfer_flush(endpoint);
 	}
 	return reaped;

@@ -15,12 +15,14 @@
 
 enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
 
-_Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries the invitation's token");
+_Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries a proof");
 
 struct fabric_link {
 	struct endpoint endpoint; /* first, so that a leak checker finds a pointer to the start */
 	struct link link;
 	struct link_owner *owner;
+	union address peer;
+	bool listens;
 	struct fabric_link *next_closed;
 };
 
@@ -68,12 +70,18 @@ static void call_service(void)
 		fabric_call_service();
 }
 
+/* Our sockets provider has no destructor to fear, and what is written while the process exits must still leave. */
+static bool is_halted(const struct endpoint *endpoint)
+{
+	return fabric.halted && !endpoint->own.one_way;
+}
+
 /* A thread that is already asleep has to hear of a post that failed, or that must be tried again. */
 static void flush(struct endpoint *endpoint)
 {
 	bool was_refused = endpoint->is_refused;
 
-	if (unlikely(fabric.halted))
+	if (unlikely(is_halted(endpoint)))
 		return;
 	transfer_flush(endpoint);
 	if (unlikely((endpoint->is_refused && !was_refused) || (endpoint->error && endpoint->is_changed)))
@@ -88,8 +96,10 @@ static void refresh_state(struct link *link)
 	if (likely(state <= link->state))
 		return;
 	link->state = state;
-	if (state > LINK_UP)
+	if (state > LINK_UP) {
 		link->failure = opener_reason(endpoint->domain, endpoint->error);
+		link->durable = endpoint->ended_in_order;
+	}
 }
 
 static void refresh_tx(struct link *link)
@@ -112,9 +122,53 @@ static bool publish(struct link *link, size_t length)
 		return false;
 	enter_fabric();
 	endpoint->window.written = link->written += length;
+	endpoint->more = endpoint->own.one_way;
 	flush(endpoint);
+	endpoint->more = false;
 	leave_fabric();
 	return true;
+}
+
+static void control_output(struct link *link, int command)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	if (!endpoint->own.one_way)
+		return;
+	enter_fabric();
+	if (endpoint->out)
+		fi_control(&endpoint->out->fid, command, NULL);
+	leave_fabric();
+}
+
+void fabric_push(struct link *link)
+{
+	control_output(link, CONTROL_PUSH);
+}
+
+void fabric_revoke_durability(struct link *link)
+{
+	control_output(link, CONTROL_NEVER_END_IN_ORDER);
+}
+
+bool fabric_room(struct link *link, struct kernel_room *room)
+{
+	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
+
+	enter_fabric();
+	bool sends = !is_halted(endpoint) && transfer_measure_room(endpoint, room);
+
+	leave_fabric();
+	return sends;
+}
+
+void fabric_watch_room(struct link *link, bool wanted)
+{
+	enter_fabric();
+	transfer_watch_room(&fabric_link_of(link)->endpoint, wanted);
+	if (wanted)
+		call_service();
+	leave_fabric();
 }
 
 static bool release(struct link *link, size_t length)
@@ -212,37 +266,12 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 	return REASON_NONE;
 }
 
-static int invite(struct endpoint *endpoint, struct fabric_invitation *invitation)
+/* Only a port is ever told, so a peer cannot send us anywhere but to the anchor's host. */
+static union address peer_address(struct domain *domain, const struct tuple *anchor)
 {
-	int error = domain_listen(endpoint->domain, settings.side_port_first, settings.side_port_last);
-	uint16_t port = htons(address_port(&endpoint->domain->local));
-
-	if (error)
-		return error;
-	if (sys(getrandom, endpoint->own.token, FABRIC_TOKEN_SIZE, 0) != FABRIC_TOKEN_SIZE)
-		return -EIO;
-	/* Only the port is told: the host is the anchor's, so a peer cannot send us anywhere else. */
-	*invitation = (struct fabric_invitation){ .address_length = sizeof port };
-	memcpy(invitation->address, &port, sizeof port);
-	memcpy(invitation->token, endpoint->own.token, FABRIC_TOKEN_SIZE);
-	return 0;
-}
-
-static int follow(struct endpoint *endpoint, const struct tuple *anchor, const struct fabric_invitation *invitation)
-{
-	uint16_t port;
-
-	memcpy(&port, invitation->address, sizeof port);
-	if (invitation->address_length != sizeof port || !port)
-		return -EPROTO;
-
-	struct domain *domain = endpoint->domain;
 	bool on_other_address = !address_same_host(&domain->local, &container_of(domain, struct port, domain)->local);
-	union address peer = on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
 
-	address_set_port(&peer, ntohs(port));
-	memcpy(endpoint->own.token, invitation->token, FABRIC_TOKEN_SIZE);
-	return endpoint_connect(endpoint, &peer);
+	return on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
 }
 
 static struct fabric_link *create_link(const struct link_request *request, enum reason *why)
@@ -259,7 +288,9 @@ static struct fabric_link *create_link(const struct link_request *request, enum 
 		domain->library.free(self);
 		return NULL;
 	}
+	endpoint_serve_trunk(&self->endpoint);
 	self->owner = request->owner;
+	self->peer = peer_address(domain, request->anchor);
 	self->link = (struct link){
 		.ops = &operations,
 		.tx_ring = self->endpoint.rings->tx,
@@ -268,48 +299,91 @@ static struct fabric_link *create_link(const struct link_request *request, enum 
 		.rx_size = request->window,
 		.window = request->window,
 		.state = LINK_CONNECTING,
+		.durable = self->endpoint.own.one_way,
 	};
 	return self;
 }
 
-static struct link *keep_unless(int error, struct fabric_link *self, enum reason *why)
-{
-	if (!error)
-		return &self->link;
-	log_trace(NULL, "libfabric could not start a link: error %d", -error);
-	*why = opener_reason(self->endpoint.domain, error);
-	destroy_link(self);
-	return NULL;
-}
-
-struct link *fabric_listen(const struct link_request *request, struct fabric_invitation *invitation, enum reason *why)
+struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why)
 {
 	enter_fabric();
 	struct fabric_link *self = create_link(request, why);
-	struct link *link = self ? keep_unless(invite(&self->endpoint, invitation), self, why) : NULL;
 
+	if (self)
+		self->endpoint.proofs = *proofs;
 	leave_fabric();
-	return link;
+	return self ? &self->link : NULL;
 }
 
-struct link *fabric_connect(const struct link_request *request, const struct fabric_invitation *invitation,
-			    enum reason *why)
+static enum reason explain(const struct fabric_link *self, int error)
 {
-	enter_fabric();
-	struct fabric_link *self = create_link(request, why);
-	struct link *link = self ? keep_unless(follow(&self->endpoint, request->anchor, invitation), self, why) : NULL;
-
-	leave_fabric();
-	return link;
+	if (error)
+		log_trace(NULL, "libfabric could not start a link: error %d", -error);
+	return opener_reason(self->endpoint.domain, error);
 }
 
-static struct endpoint *find_invited(struct domain *domain, const struct greeting *greeting)
+static bool expects_host(struct endpoint *endpoint, const union address *host)
+{
+	const struct fabric_link *self = container_of(endpoint, struct fabric_link, endpoint);
+
+	return self->listens && endpoint->state == LINK_CONNECTING && (!host || address_same_host(&self->peer, host));
+}
+
+static bool admits_host(void *context, const struct sockaddr *peer)
+{
+	struct domain *domain = context;
+	struct endpoint *endpoint;
+	union address host;
+
+	if (!address_parse(&host, peer, peer->sa_family == AF_INET ? sizeof host.v4 : sizeof host.v6))
+		return false;
+	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
+		if (expects_host(endpoint, &host))
+			break;
+	return endpoint;
+}
+
+enum reason fabric_listen(struct link *link, uint16_t *port)
+{
+	struct fabric_link *self = fabric_link_of(link);
+	struct domain *domain = self->endpoint.domain;
+
+	enter_fabric();
+	int error =
+		fabric.halted ? -ECANCELED : domain_listen(domain, settings.side_port_first, settings.side_port_last);
+
+	if (!error && domain->library.bundled)
+		error = fi_control(&domain->passive->fid, CONTROL_FILTER_HOSTS,
+				   &(struct host_filter){ admits_host, domain });
+	self->listens = self->endpoint.accepted = true;
+	*port = address_port(&domain->local);
+	leave_fabric();
+	return explain(self, error);
+}
+
+enum reason fabric_connect(struct link *link, uint16_t port)
+{
+	struct fabric_link *self = fabric_link_of(link);
+
+	enter_fabric();
+	address_set_port(&self->peer, port);
+
+	int error = fabric.halted ? -ECANCELED : endpoint_connect(&self->endpoint, &self->peer);
+
+	leave_fabric();
+	return explain(self, error);
+}
+
+/* Not every provider says who asks. */
+static struct endpoint *find_invited(struct domain *domain, const struct fi_info *request,
+				     const struct greeting *greeting)
 {
 	struct endpoint *endpoint;
+	union address host;
+	bool known = address_parse(&host, request->dest_addr, request->dest_addrlen);
 
 	TAILQ_FOREACH(endpoint, &domain->endpoints, in_domain)
-		if (!endpoint->fid && endpoint->state == LINK_CONNECTING &&
-		    greeting_has_token(greeting, endpoint->own.token))
+		if (expects_host(endpoint, known ? &host : NULL) && endpoint_awaits(endpoint, greeting))
 			break;
 	return endpoint;
 }
@@ -317,8 +391,9 @@ static struct endpoint *find_invited(struct domain *domain, const struct greetin
 static void answer_request(struct domain *domain, const struct domain_event *event)
 {
 	struct greeting greeting;
-	struct endpoint *endpoint =
-		greeting_decode(&greeting, event->data, event->length) ? NULL : find_invited(domain, &greeting);
+	struct endpoint *endpoint = greeting_decode(&greeting, event->data, event->length)
+					    ? NULL
+					    : find_invited(domain, event->request, &greeting);
 
 	if (endpoint)
 		endpoint_accept(endpoint, event->request, &greeting);

@@ -6,7 +6,8 @@
 
 #include "rstream/base/settings.h"
 #include "rstream/link/link.h"
-#include "rstream/protocol/message.h"
+#include "rstream/protocol/greeting.h"
+#include "util/provider_controls.h"
 
 /*
  * Service thread only, with no lock held: loads libfabric and opens the transport for the anchor's local address, if
@@ -14,10 +15,23 @@
  */
 enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor);
 
-/* Service thread only, after fabric_prepare. Each returns a link that is LINK_CONNECTING, or NULL and why. */
-struct link *fabric_listen(const struct link_request *request, struct fabric_invitation *invitation, enum reason *why);
-struct link *fabric_connect(const struct link_request *request, const struct fabric_invitation *invitation,
-			    enum reason *why);
+/*
+ * Service thread only, after fabric_prepare. Returns a link that is LINK_CONNECTING, or NULL and why. If it is
+ * `durable`, publish gives its bytes to the kernel, where they wait for fabric_push. Otherwise it sends them.
+ */
+struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why);
+/* Service thread only. One end calls each, once. Only the anchor's peer is let in, or connected to. */
+enum reason fabric_listen(struct link *link, uint16_t *port);
+enum reason fabric_connect(struct link *link, uint16_t port);
+
+/* These four are for any thread, one at a time. */
+void fabric_push(struct link *link);
+/* What publish can hand on at once, apart from the window. False if the link will never send again. */
+bool fabric_room(struct link *link, struct kernel_room *room);
+/* While this is wanted, the owner is told of a change at each progress, and at least every millisecond. */
+void fabric_watch_room(struct link *link, bool wanted);
+/* The peer's link will not be `durable` once it is down, even if this process dies. */
+void fabric_revoke_durability(struct link *link);
 
 /*
  * Any thread, with no lock held: reaps completions and sends what waited for credits. Then, with the lock released, it

@@ -2,8 +2,7 @@
  * What the files of this folder share: trunk.c makes, watches and ends trunks; send.c and receive.c move frames;
  * stream_link.c is the link that a stream sees.
  *
- * A stream's link belongs to its owner's lock, which a receiver takes for each frame. Its outgoing half is read by
- * whoever sends, so the fields marked "out", and the outgoing buffer's address, change under the trunk's lock too.
+ * A stream's link belongs to its owner's lock, which a receiver takes for each frame.
  * Trunks come from a pool, so a stale pointer may be locked; `carrier` is then NULL, or another trunk's.
  */
 #pragma once
@@ -14,12 +13,15 @@
 #include "rstream/base/loop.h"
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/protocol/frame.h"
+#include "util/provider_controls.h"
 
 /* A job that one thread at a time does. One that finds it taken leaves its share to the thread that has it. */
 struct duty {
 	struct lock lock;
 	_Atomic bool wanted;
 };
+
+TAILQ_HEAD(link_queue, stream_link);
 
 struct stream_link {
 	struct link link;
@@ -31,12 +33,34 @@ struct stream_link {
 	uint64_t swept; /* its traffic at the last sweep */
 	uint32_t hidden; /* bytes in the incoming buffer past `received`, from frames with FRAME_MORE */
 
-	/* Out. `to_send` and `to_credit` are the link's `written` and `consumed` as last queued; framed <= to_send. */
 	uint32_t peer_tag;
-	uint64_t framed, to_send, to_credit;
-	uint64_t to_show; /* `to_send` less what is staged */
-	bool queued;
-	TAILQ_ENTRY(stream_link) in_backlog;
+	uint32_t reserved; /* bytes that the carrier has promised to take */
+	uint64_t credited; /* the link's `consumed`, as last sent */
+	bool owes_frame; /* a credit or a push has found no room */
+	bool has_turn; /* its next write passes those that wait */
+	bool marked; /* the peer has been told that it is frozen */
+
+	/* Under the trunk's lock. */
+	struct link_queue *queue;
+	TAILQ_ENTRY(stream_link) in_queue;
+};
+
+/* Under the trunk's lock. */
+struct trunk_output {
+	struct kernel_room room; /* as last measured, less the most that the sends since then can have cost */
+	size_t reserved; /* in the same measure */
+	uint64_t pushed; /* of the carrier's bytes */
+	uint64_t full_since; /* when a write was refused, if none has been taken since */
+	struct link_queue overdue, waiting; /* the first have had a turn, and found that others had used the room */
+	bool watching; /* for room */
+	bool broken; /* the carrier will send no more */
+};
+
+/* The service thread's check that the peer and the path still work, in ticks of the trunk's timer. */
+struct trunk_watch {
+	uint64_t told, promised; /* how far we have said that we are, and how far the peer has */
+	uint64_t opened; /* as at the last tick */
+	unsigned stalled_ticks, silent_ticks, ticks_since_told;
 };
 
 /* By slot. A receiver loads an owner with no lock, locks it, and then checks its link. */
@@ -46,33 +70,36 @@ struct trunk_streams {
 };
 
 struct trunk {
-	struct duty receiving, sending;
-	struct lock lock; /* over the outgoing ring up to `appended`, the backlog, and the carrier's refreshes */
+	struct duty receiving;
+	struct lock lock; /* over `out`, the outgoing ring and key, and the carrier's refreshes */
 	struct link_owner owner;
 	struct job job;
 	struct trunk *next_unsent;
 	_Atomic bool listed; /* among the unsent */
 	_Atomic bool awake; /* its timer runs, or its job is posted */
 
-	/* Zeroed for each new trunk from here on. `carrier` is set last, and cleared under both duties. */
+	/* Zeroed for each new trunk from here on. `carrier` is set last, and cleared under both locks. */
 	struct link *_Atomic carrier;
 	struct trunk_streams *streams;
 	_Atomic uint32_t slots_used, links;
 	_Atomic enum link_state state;
 	_Atomic enum reason failure;
-
-	uint64_t sent, appended; /* carrier->written <= sent <= appended <= carrier->acked + its window */
-	TAILQ_HEAD(, stream_link) backlog; /* those with frames that found no room; they take turns */
+	_Atomic uint64_t opened; /* the carrier's `consumed` */
+	struct trunk_keys *keys; /* NULL for plain frames */
+	bool durable; /* as its carrier was at the start */
+	bool ended_in_order; /* the peer has died, and the streams have all that it wrote; final before `state` is */
+	struct trunk_output out;
 
 	/* The service thread's. */
 	struct trunk_set *set; /* NULL once the peer has gone */
 	struct trunk *next;
 	struct transport transport;
 	struct fabric_invitation invitation; /* its token names the trunk */
-	bool ours, failure_told;
+	bool ours; /* we have offered it, and connect once the peer listens */
+	bool has_port, failure_told;
 	struct timer timer;
-	uint64_t opened_at, told, promised, arrived;
-	unsigned stalled_ticks;
+	uint64_t began;
+	struct trunk_watch watch;
 };
 
 static inline void duty_do(struct duty *duty, void (*work)(struct trunk *), struct trunk *trunk)
@@ -99,17 +126,31 @@ static inline void trunk_wake(struct trunk *trunk)
 		loop_post(&trunk->job);
 }
 
-/* send.c. The first two with the link's owner locked. */
-void trunk_queue(struct stream_link *self);
-void trunk_unqueue(struct stream_link *self);
-void trunk_send(struct trunk *trunk);
+/* With the trunk's lock. */
+static inline struct stream_link *trunk_first_waiting(const struct trunk *trunk)
+{
+	return TAILQ_FIRST(&trunk->out.overdue) ?: TAILQ_FIRST(&trunk->out.waiting);
+}
+
+/* send.c, with the link's owner locked. */
+size_t trunk_reserve(struct stream_link *self, size_t length);
+/* Sends all of so many bytes from the link's `written` on, or none. */
+bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged);
+/* Sends an empty frame with the link's credit, now or when there is room. */
+void trunk_send_update(struct stream_link *self, bool shows_staged);
+/* When it returns, the peer cannot take our death for the end of this link's bytes. */
+void trunk_send_marker(struct stream_link *self);
+void trunk_withdraw(struct stream_link *self);
+/* With no stream's lock: wakes some of the streams that wait, if there is room. */
+void trunk_give_turns(struct trunk *trunk);
 void trunk_forget_unsent(void);
 
 /* receive.c, with no stream's lock. */
 void trunk_receive(struct trunk *trunk);
 /* Service thread only. When it returns, every frame that had reached this host is in its stream's buffer. */
 void trunk_drain(struct trunk *trunk);
-/* Only the first reason counts. The next trunk_receive tells the streams. */
+/* Any thread, with any lock up to the trunk's. Only the first reason counts. The next trunk_receive tells the streams.
+ */
 void trunk_fail(struct trunk *trunk, enum reason why);
 /* The link in this slot with its owner locked, or NULL. */
 struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot);

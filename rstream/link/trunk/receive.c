@@ -21,8 +21,13 @@ struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot)
 
 void trunk_fail(struct trunk *trunk, enum reason why)
 {
+	if (trunk->failure)
+		return;
+	/* First, since streams that see the failure leave without a marker. */
+	fabric_revoke_durability(trunk->carrier);
 	if (atomic_compare_exchange_strong(&trunk->failure, &(enum reason){ REASON_NONE }, why))
 		log_trace(NULL, "a trunk has ended: %s", reason_words(why));
+	loop_post(&trunk->job);
 }
 
 static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t offset,
@@ -38,6 +43,7 @@ static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t
 	    !stream_link_make_room(self, length)) {
 		link->state = LINK_DOWN;
 		link->failure = REASON_MEMORY;
+		link->durable = false;
 		return;
 	}
 	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden, ring, offset,
@@ -59,6 +65,7 @@ static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct
 	bool late = self->tag != frame->tag;
 	uint64_t received = link->received, acked = link->acked;
 	enum link_state state = link->state;
+	bool durable = link->durable;
 
 	if (late ||
 	    !trunk_frame_admit(frame, link->window, link_unread(link) + self->hidden, link->written, &link->acked)) {
@@ -66,12 +73,42 @@ static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct
 		return late;
 	}
 	take_bytes(self, ring, offset, frame);
+	link->durable &= !(frame->flags & FRAME_FROZEN);
 	stream_link_stir(self);
-	if (link->received == received && link->acked == acked && link->state == state)
+	if (link->received == received && link->acked == acked && link->state == state && link->durable == durable)
 		unlock(self->owner->lock);
 	else
 		self->owner->changed(self->owner);
 	return true;
+}
+
+/* These two deliver what begins at *offset, and move that past it. */
+static enum trunk_frame_status take_frame(struct trunk *trunk, struct byte_ring ring, uint64_t *offset, uint64_t end)
+{
+	struct trunk_frame frame;
+	enum trunk_frame_status status = trunk_frame_parse(ring, *offset, end - *offset, &frame);
+
+	if (status != FRAME_WHOLE)
+		return status;
+	if (!deliver(trunk, &frame, ring, *offset + sizeof frame))
+		return FRAME_BAD;
+	*offset += sizeof frame + frame.length;
+	return FRAME_WHOLE;
+}
+
+static enum trunk_frame_status take_record(struct trunk *trunk, struct byte_ring ring, uint64_t *offset, uint64_t end)
+{
+	struct records *records = &trunk->keys->in;
+	size_t length;
+	enum trunk_frame_status status = record_take(records, ring, *offset, end - *offset, &length);
+
+	if (status != FRAME_WHOLE)
+		return status;
+	for (uint64_t at = 0; at < length;)
+		if (take_frame(trunk, record_text(records), &at, length) != FRAME_WHOLE)
+			return FRAME_BAD;
+	*offset += length + RECORD_OVERHEAD;
+	return FRAME_WHOLE;
 }
 
 static void deliver_all(struct trunk *trunk)
@@ -79,17 +116,15 @@ static void deliver_all(struct trunk *trunk)
 	struct link *carrier = trunk->carrier;
 	struct byte_ring ring = { carrier->rx_ring, carrier->window };
 	uint64_t offset = carrier->consumed;
-	struct trunk_frame frame;
+	enum trunk_frame_status status;
 
-	for (enum trunk_frame_status status;
-	     (status = trunk_frame_parse(ring, offset, carrier->received - offset, &frame));) {
-		if (status == FRAME_BAD || !deliver(trunk, &frame, ring, offset + sizeof frame)) {
-			trunk_fail(trunk, REASON_PEER_BROKEN);
-			return;
-		}
-		offset += sizeof frame + frame.length;
-	}
-	if (offset != carrier->consumed)
+	do
+		status = (trunk->keys ? take_record : take_frame)(trunk, ring, &offset, carrier->received);
+	while (status == FRAME_WHOLE);
+	store_relaxed(&trunk->opened, offset);
+	if (status == FRAME_BAD)
+		trunk_fail(trunk, REASON_PEER_BROKEN);
+	else if (offset != carrier->consumed)
 		carrier->ops->release(carrier, offset - carrier->consumed);
 }
 
@@ -116,19 +151,20 @@ static void receive_now(struct trunk *trunk)
 
 	enum link_state state = carrier->state;
 	enum reason why = carrier->failure ?: REASON_LINK_FAILED;
-	bool has_backlog = !TAILQ_EMPTY(&trunk->backlog);
+	bool complete = state > LINK_UP && carrier->durable, watching = trunk->out.watching;
 
 	unlock(&trunk->lock);
 	if (state == LINK_UP && trunk->state == LINK_CONNECTING)
 		change_state(trunk, LINK_UP);
 	if (!trunk->failure)
 		deliver_all(trunk);
+	trunk->ended_in_order = complete && !trunk->failure && carrier->consumed == carrier->received;
 	if (state > LINK_UP)
 		trunk_fail(trunk, why);
 	if (trunk->failure)
 		change_state(trunk, LINK_DOWN);
-	else if (has_backlog)
-		trunk_send(trunk);
+	if (watching || trunk->state == LINK_DOWN)
+		trunk_give_turns(trunk);
 }
 
 void trunk_receive(struct trunk *trunk)

@@ -1,88 +1,181 @@
-/* Putting frames on a trunk. A write only appends; the thread that sends takes everybody's frames along. */
+/*
+ * Putting frames on a trunk. A frame is handed to the carrier during its write, so a write is taken only if the carrier
+ * has room for it. Streams that find none wait their turn.
+ */
+#include "rstream/base/clock.h"
+#include "rstream/link/fabric/fabric.h"
 #include "rstream/link/trunk/parts.h"
 
-/* A stream with no more than this under way may use the part of the ring that the others leave free. */
+/* A stream with no more than this under way passes those that wait. */
 enum { LIGHT = 8 << 10 };
 /* Waiting for more would gain nothing. */
-enum { WORTH_SENDING = 32 << 10 };
+enum { WORTH_PUSHING = 32 << 10 };
+enum { TURNS_AT_ONCE = 16 };
+enum { FRAME_OVERHEAD = sizeof(struct trunk_frame) + RECORD_OVERHEAD };
+/* The most that the kernel charges for a send, apart from an eighth on top of its bytes. */
+enum { SEND_COST = 2 << 10 };
+
+/* Each leaves the carrier's size, shifted right by its value, to the later ones. */
+enum claim { CLAIM_BULK = 2, CLAIM_LIGHT = 3, CLAIM_MARKER = 6 };
+
+static const uint64_t LONGEST_FULL = 200 * MILLISECOND;
 
 _Atomic unsigned trunk_unsent_frames;
 static struct trunk *_Atomic unsent;
 
-static bool has_room(const struct trunk *trunk, size_t length, bool light)
+static size_t cost_of(size_t length)
+{
+	size_t bytes = length + (length / FRAME_LONGEST + 1) * FRAME_OVERHEAD;
+
+	return bytes + bytes / 8 + SEND_COST;
+}
+
+/* How many of a stream's bytes fit; negative if not even an empty frame does. */
+static int64_t known_room(const struct trunk *trunk, enum claim claim)
 {
 	const struct link *carrier = trunk->carrier;
+	const struct trunk_output *out = &trunk->out;
+	int64_t in_ring = (int64_t)link_room(carrier) - (carrier->window >> claim);
+	int64_t in_kernel = ((int64_t)out->room.free - (int64_t)(out->room.size >> claim) - SEND_COST) * 8 / 9;
+	int64_t room = (in_ring < in_kernel ? in_ring : in_kernel) - (int64_t)out->reserved;
 
-	return trunk->appended + sizeof(struct trunk_frame) + length - carrier->acked <=
-	       (light ? carrier->window : carrier->window / 4 * 3);
+	return room < 0 ? room : room - (room / FRAME_LONGEST + 1) * FRAME_OVERHEAD;
 }
 
-/* A frame ends where the staged bytes begin, so that those before them are not hidden too. */
-static size_t next_length(const struct stream_link *self)
+/* The kernel is asked only when the estimate has run out. Other carriers count messages, and answer cheaply. */
+static int64_t find_room(struct trunk *trunk, enum claim claim, size_t wanted)
 {
-	return least((self->framed < self->to_show ? self->to_show : self->to_send) - self->framed, FRAME_LONGEST);
+	check_held(&trunk->lock);
+	if (unlikely(trunk->failure))
+		return -1;
+
+	int64_t room = known_room(trunk, claim);
+
+	if (likely(trunk->durable && room >= (int64_t)wanted))
+		return room;
+	trunk->carrier->ops->refresh_tx(trunk->carrier);
+	trunk->out.broken = !fabric_room(trunk->carrier, &trunk->out.room);
+	if (trunk->out.broken)
+		trunk->out.room.free = 0;
+	return known_room(trunk, claim);
 }
 
-static void append(struct trunk *trunk, struct stream_link *self)
+static void join_queue(struct stream_link *self, struct link_queue *queue)
 {
+	struct trunk *trunk = self->trunk;
+
+	if (self->queue || trunk->failure)
+		return;
+	self->queue = queue;
+	TAILQ_INSERT_TAIL(queue, self, in_queue);
+	if (!trunk->out.watching)
+		fabric_watch_room(trunk->carrier, true);
+	trunk->out.watching = true;
+	trunk_wake(trunk);
+}
+
+static void leave_queue(struct stream_link *self)
+{
+	if (self->queue)
+		TAILQ_REMOVE(self->queue, self, in_queue);
+	self->queue = NULL;
+}
+
+static void refuse(struct stream_link *self, bool had_turn)
+{
+	struct trunk_output *out = &self->trunk->out;
+	uint64_t now = clock_now();
+
+	out->full_since = out->full_since ?: now;
+	/* Each of thousands of writes toward a stopped peer would otherwise wait as long again. */
+	if (now - out->full_since >= LONGEST_FULL && !self->trunk->failure)
+		return;
+	self->link.congested = true;
+	join_queue(self, had_turn ? &out->overdue : &out->waiting);
+}
+
+/* Returns how many bytes the stream may send now, which is 0 or at least `fewest`. */
+static size_t admit(struct stream_link *self, size_t length, size_t fewest)
+{
+	struct trunk *trunk = self->trunk;
+	bool light = self->link.written + length - self->link.acked <= LIGHT, had_turn = self->has_turn;
+	bool is_next = light || had_turn || !trunk_first_waiting(trunk);
+	int64_t room = is_next ? find_room(trunk, light ? CLAIM_LIGHT : CLAIM_BULK, length) : -1;
+
+	self->has_turn = false;
+	if (unlikely(room < (int64_t)fewest)) {
+		refuse(self, had_turn);
+		return 0;
+	}
+	trunk->out.full_since = 0;
+	return least(length, (size_t)room);
+}
+
+static void cancel_reservation(struct stream_link *self)
+{
+	self->trunk->out.reserved -= self->reserved ? cost_of(self->reserved) : 0;
+	self->reserved = 0;
+}
+
+size_t trunk_reserve(struct stream_link *self, size_t length)
+{
+	struct trunk *trunk = self->trunk;
+
+	lock(&trunk->lock);
+	cancel_reservation(self);
+	if (length && (self->reserved = admit(self, length, least(length, FRAME_LONGEST))))
+		trunk->out.reserved += cost_of(self->reserved);
+	unlock(&trunk->lock);
+	return self->reserved;
+}
+
+/* Returns the offset in the carrier's ring that follows the frame. */
+static uint64_t put_frame(struct stream_link *self, uint64_t at, uint64_t offset, size_t length, unsigned flags)
+{
+	const struct trunk *trunk = self->trunk;
 	struct byte_ring ring = { trunk->carrier->tx_ring, trunk->carrier->window };
-	size_t length = next_length(self);
-	unsigned flags = self->framed + length == self->to_show ? 0 : FRAME_MORE;
+	struct byte_ring bytes = { self->link.tx_ring, self->link.tx_size };
+	struct trunk_frame frame = { self->peer_tag, length, flags, self->link.consumed };
+
+	if (!trunk->keys) {
+		trunk_frame_put(ring, at, frame);
+		ring_copy(ring, at + sizeof frame, bytes, offset, length);
+		return at + sizeof frame + length;
+	}
+
+	struct records *records = &trunk->keys->out;
+
+	trunk_frame_put(record_text(records), 0, frame);
+	ring_copy(record_text(records), sizeof frame, bytes, offset, length);
+	record_put(records, ring, at, sizeof frame + length);
+	return at + FRAME_OVERHEAD + length;
+}
+
+/* Sends so many bytes from `written` on, for which there is room. The flags are those of the last frame. */
+static bool send_frames(struct stream_link *self, size_t length, unsigned flags)
+{
+	struct trunk *trunk = self->trunk;
+	struct link *carrier = trunk->carrier;
+	uint64_t at = carrier->written, offset = self->link.written;
 
 	check_held(&trunk->lock);
-	trunk_frame_put(ring, trunk->appended, (struct trunk_frame){ self->peer_tag, length, flags, self->to_credit });
-	trunk->appended += sizeof(struct trunk_frame);
-	ring_copy(ring, trunk->appended, (struct byte_ring){ self->link.tx_ring, self->link.tx_size }, self->framed,
-		  length);
-	trunk->appended += length;
-	self->framed += length;
+	trunk->out.room.free -= least(trunk->out.room.free, cost_of(length));
+	for (; length > FRAME_LONGEST; length -= FRAME_LONGEST, offset += FRAME_LONGEST)
+		at = put_frame(self, at, offset, FRAME_LONGEST, FRAME_MORE);
+	at = put_frame(self, at, offset, length, flags);
+	if (!carrier->ops->publish(carrier, at - carrier->written))
+		return false;
+	self->credited = self->link.consumed;
+	self->owes_frame = false;
+	trunk_wake(trunk);
+	return true;
 }
 
-static void join_backlog(struct trunk *trunk, struct stream_link *self)
+static void push(struct trunk *trunk)
 {
-	TAILQ_INSERT_TAIL(&trunk->backlog, self, in_backlog);
-	self->queued = true;
-}
-
-static void leave_backlog(struct trunk *trunk, struct stream_link *self)
-{
-	TAILQ_REMOVE(&trunk->backlog, self, in_backlog);
-	self->queued = false;
-}
-
-static void serve_backlog(struct trunk *trunk)
-{
-	for (struct stream_link *self;
-	     (self = TAILQ_FIRST(&trunk->backlog)) && has_room(trunk, next_length(self), false);) {
-		leave_backlog(trunk, self);
-		append(trunk, self);
-		if (self->framed != self->to_send)
-			join_backlog(trunk, self);
-	}
-}
-
-static void send_now(struct trunk *trunk)
-{
-	struct link *carrier = trunk->carrier;
-
-	if (!carrier)
-		return;
-	lock(&trunk->lock);
-	carrier->ops->refresh_tx(carrier);
-	serve_backlog(trunk);
-
-	size_t length = trunk->appended - carrier->written;
-	bool waiting = !TAILQ_EMPTY(&trunk->backlog) && !trunk->failure;
-
-	trunk->sent = trunk->appended;
-	unlock(&trunk->lock);
-	if ((length && carrier->ops->publish(carrier, length)) || waiting)
-		trunk_wake(trunk);
-}
-
-void trunk_send(struct trunk *trunk)
-{
-	duty_do(&trunk->sending, send_now, trunk);
+	if (trunk->out.pushed != trunk->carrier->written)
+		fabric_push(trunk->carrier);
+	trunk->out.pushed = trunk->carrier->written;
 }
 
 static void leave_unsent(struct trunk *trunk)
@@ -96,56 +189,122 @@ static void leave_unsent(struct trunk *trunk)
 	trunk_unsent_frames++;
 }
 
+bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged)
+{
+	struct trunk *trunk = self->trunk;
+
+	lock(&trunk->lock);
+
+	bool fits = length <= self->reserved ? !trunk->failure : admit(self, length, length);
+	bool sent = fits && send_frames(self, length, staged ? FRAME_MORE : 0);
+	bool plenty = trunk->carrier->written - trunk->out.pushed >= WORTH_PUSHING;
+
+	cancel_reservation(self);
+	if (plenty)
+		push(trunk);
+	unlock(&trunk->lock);
+	if (sent && !plenty)
+		leave_unsent(trunk);
+	return sent;
+}
+
+static bool send_empty(struct stream_link *self, enum claim claim, unsigned flags)
+{
+	bool sent = find_room(self->trunk, claim, 0) >= 0 &&
+		    send_frames(self, 0, flags | (self->link.staged ? FRAME_MORE : 0));
+
+	if (sent)
+		push(self->trunk);
+	return sent;
+}
+
+void trunk_send_update(struct stream_link *self, bool shows_staged)
+{
+	struct trunk *trunk = self->trunk;
+
+	if (self->owes_frame && !shows_staged)
+		return;
+	lock(&trunk->lock);
+	if (!send_empty(self, shows_staged ? CLAIM_MARKER : CLAIM_LIGHT, 0)) {
+		self->owes_frame = true;
+		join_queue(self, &trunk->out.waiting);
+	}
+	unlock(&trunk->lock);
+}
+
+/* A connection that is broken already needs no marker, and a dead peer's last frames may still be coming in. */
+void trunk_send_marker(struct stream_link *self)
+{
+	struct trunk *trunk = self->trunk;
+
+	lock(&trunk->lock);
+	if (!send_empty(self, CLAIM_MARKER, FRAME_FROZEN) && !trunk->out.broken && trunk->carrier->state <= LINK_UP)
+		trunk_fail(trunk, REASON_SLOW_READER);
+	unlock(&trunk->lock);
+}
+
+void trunk_withdraw(struct stream_link *self)
+{
+	lock(&self->trunk->lock);
+	cancel_reservation(self);
+	leave_queue(self);
+	unlock(&self->trunk->lock);
+}
+
+/* The turns that are given together all go to one queue, or the overdue might find the room used again. */
+static bool take_next_turn(struct trunk *trunk, struct link_queue **queue, uint32_t *slot)
+{
+	lock(&trunk->lock);
+
+	struct stream_link *self = trunk_first_waiting(trunk);
+	bool due = self && (!*queue || self->queue == *queue) &&
+		   find_room(trunk, CLAIM_BULK, FRAME_LONGEST) >= FRAME_LONGEST;
+
+	if (due) {
+		*queue = self->queue;
+		*slot = self->tag % PEER_STREAMS;
+		trunk->out.full_since = 0;
+		leave_queue(self);
+	} else if ((!self || trunk->failure) && trunk->out.watching) {
+		trunk->out.watching = false;
+		fabric_watch_room(trunk->carrier, false);
+	}
+	unlock(&trunk->lock);
+	return due;
+}
+
+/* If these leave the room unused, the next progress brings us back. */
+void trunk_give_turns(struct trunk *trunk)
+{
+	struct link_queue *queue = NULL;
+	uint32_t slot;
+
+	for (unsigned i = 0; i < TURNS_AT_ONCE && take_next_turn(trunk, &queue, &slot); i++) {
+		struct stream_link *self = trunk_lock_slot(trunk, slot);
+
+		if (!self)
+			continue;
+		self->has_turn = self->link.congested;
+		self->link.congested = false;
+		if (self->owes_frame) {
+			self->owes_frame = false;
+			trunk_send_update(self, false);
+		}
+		self->owner->changed(self->owner);
+	}
+}
+
 void trunk_send_all(void)
 {
 	trunk_unsent_frames = 0;
 	for (struct trunk *trunk = atomic_exchange(&unsent, NULL), *next; trunk; trunk = next) {
 		next = trunk->next_unsent;
 		trunk->listed = false;
-		trunk_send(trunk);
+		lock(&trunk->lock);
+		if (trunk->carrier)
+			push(trunk);
+		unlock(&trunk->lock);
 	}
-}
-
-/* A credit, or a stream with little under way, passes the others' backlog. */
-static bool may_append_now(const struct trunk *trunk, const struct stream_link *self)
-{
-	bool light = self->framed == self->to_send || self->to_send - self->link.acked <= LIGHT;
-
-	return self->to_send - self->framed <= FRAME_LONGEST && has_room(trunk, next_length(self), light) &&
-	       (light || TAILQ_EMPTY(&trunk->backlog));
-}
-
-void trunk_queue(struct stream_link *self)
-{
-	struct trunk *trunk = self->trunk;
-	uint64_t to_show = self->link.written - self->link.staged;
-	bool only_credit = self->to_send == self->link.written && self->to_show == to_show;
-
-	lock(&trunk->lock);
-	self->to_send = self->link.written;
-	self->to_show = to_show;
-	self->to_credit = self->link.consumed;
-	if (!self->queued && may_append_now(trunk, self))
-		append(trunk, self);
-	else if (!self->queued)
-		join_backlog(trunk, self);
-
-	/* A writer may be waiting for the credit, and a backlog moves only when somebody sends. */
-	bool urgent = only_credit || self->queued || trunk->appended - trunk->sent >= WORTH_SENDING;
-
-	unlock(&trunk->lock);
-	if (urgent)
-		trunk_send(trunk);
-	else
-		leave_unsent(trunk);
-}
-
-void trunk_unqueue(struct stream_link *self)
-{
-	lock(&self->trunk->lock);
-	if (self->queued)
-		leave_backlog(self->trunk, self);
-	unlock(&self->trunk->lock);
 }
 
 void trunk_forget_unsent(void)

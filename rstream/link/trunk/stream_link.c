@@ -1,6 +1,5 @@
 /* One stream's link on a trunk, and its buffers. */
 #include "rstream/base/pool.h"
-#include "rstream/link/transport.h"
 #include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
@@ -57,18 +56,11 @@ static void replace_rx_buffer(struct link *link, struct byte_ring buffer)
 	link->rx_size = buffer.size;
 }
 
-static void replace_tx_buffer(struct stream_link *self, struct byte_ring buffer)
+static void replace_tx_buffer(struct link *link, struct byte_ring buffer)
 {
-	struct link *link = &self->link;
-	struct byte_ring old = tx_buffer(link);
-
-	lock(&self->trunk->lock);
+	buffer_put(tx_buffer(link));
 	link->tx_ring = buffer.bytes;
 	link->tx_size = buffer.size;
-	/* A peer that acknowledges what was never framed must not be sent a new buffer's old contents. */
-	self->framed = most(self->framed, link->acked);
-	unlock(&self->trunk->lock);
-	buffer_put(old);
 }
 
 bool stream_link_make_room(struct stream_link *self, size_t length)
@@ -87,7 +79,7 @@ static bool grow(struct link *link, size_t length)
 	struct byte_ring larger = enlarge(self, tx_buffer(link), link->acked, link->written, length);
 
 	if (larger.bytes)
-		replace_tx_buffer(self, larger);
+		replace_tx_buffer(link, larger);
 	return larger.bytes;
 }
 
@@ -100,13 +92,13 @@ void stream_link_sweep(struct stream_link *self)
 	self->swept = traffic;
 	if (!rested)
 		return;
-	if (self->to_credit != link->consumed)
-		trunk_queue(self);
+	if (self->credited != link->consumed)
+		trunk_send_update(self, false);
 	if (link->rx_size && !link_unread(link) && !self->hidden)
 		replace_rx_buffer(link, (struct byte_ring){ 0 });
 	/* A frozen residue is still to be replayed. */
 	if (link->tx_size && link->acked == link->written && !link->tx_frozen)
-		replace_tx_buffer(self, (struct byte_ring){ 0 });
+		replace_tx_buffer(link, (struct byte_ring){ 0 });
 	/* What is left waits for a read or a frame, and either stirs it again. */
 	set_to_sweep(self, false);
 }
@@ -120,17 +112,56 @@ static void refresh(struct link *link)
 		return;
 	link->state = state;
 	link->failure = trunk->failure;
+	if (state == LINK_UP)
+		return;
+	link->congested = false;
+	link->durable &= trunk->ended_in_order;
+	if (trunk->ended_in_order)
+		stream_link_show_hidden(stream_link_of(link));
+}
+
+static void freeze_tx(struct link *link)
+{
+	struct stream_link *self = stream_link_of(link);
+
+	link->tx_frozen = true;
+	if (self->marked || !self->addressed || self->trunk->state != LINK_UP)
+		return;
+	self->marked = true;
+	if (self->trunk->durable)
+		trunk_send_marker(self);
+	else if (self->credited != link->consumed)
+		trunk_send_update(self, false);
+}
+
+static size_t reserve(struct link *link, size_t length)
+{
+	return trunk_reserve(stream_link_of(link), length);
 }
 
 static bool add_bytes(struct link *link, size_t length, uint64_t staged)
 {
-	/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
-	link->tx_frozen |= link->state != LINK_UP;
-	if (unlikely(link->tx_frozen))
+	struct stream_link *self = stream_link_of(link);
+
+	if (unlikely(link->state != LINK_UP || link->tx_frozen)) {
+		trunk_reserve(self, 0);
+		/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
+		freeze_tx(link);
 		return false;
+	}
+
+	bool reserved = self->reserved;
+
+	if (length && !trunk_send_bytes(self, length, staged)) {
+		/* Reserved bytes are refused only by a trunk that is ending. */
+		if (reserved)
+			freeze_tx(link);
+		return false;
+	}
 	link->written += length;
 	link->staged = staged;
-	trunk_queue(stream_link_of(link));
+	if (!length)
+		trunk_send_update(self, true);
 	return true;
 }
 
@@ -155,15 +186,9 @@ static bool release(struct link *link, size_t length)
 
 	link->consumed += length;
 	stream_link_stir(self);
-	if (unlikely(trunk_frame_credit_is_due(link->window, link->consumed - self->to_credit)))
-		trunk_queue(self);
+	if (unlikely(trunk_frame_credit_is_due(link->window, link->consumed - self->credited)))
+		trunk_send_update(self, false);
 	return true;
-}
-
-static void freeze_tx(struct link *link)
-{
-	link->tx_frozen = true;
-	trunk_send(stream_link_of(link)->trunk);
 }
 
 static void address(struct link *link, uint64_t own_handle, uint64_t peer_handle)
@@ -186,7 +211,8 @@ static void close_link(struct link *link)
 	struct stream_link *self = stream_link_of(link);
 	struct trunk *trunk = self->trunk;
 
-	trunk_unqueue(self);
+	freeze_tx(link);
+	trunk_withdraw(self);
 	if (self->addressed) {
 		self->owner->on_trunk = NULL;
 		atomic_compare_exchange_strong(&trunk->streams->owners[self->tag % PEER_STREAMS],
@@ -211,6 +237,7 @@ static const struct link_ops operations = {
 	.refresh_rx = refresh,
 	.close = close_link,
 	.grow = grow,
+	.reserve = reserve,
 	.take_staged = take_staged,
 	.address = address,
 	.freeze_tx = freeze_tx,
@@ -227,7 +254,8 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 			  .window = request->window,
 			  .refresh_at = UINT64_MAX,
 			  .state = LINK_CONNECTING,
-			  .batches = transport_is_bundled(request->transport) },
+			  .durable = trunk->durable,
+			  .batches = trunk->durable },
 		.trunk = trunk,
 		.owner = request->owner,
 	};

@@ -2,6 +2,7 @@
 #include "rstream/link/trunk/trunk.h"
 
 #include "rstream/base/clock.h"
+#include "rstream/base/crypto.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/space.h"
 #include "rstream/link/budget.h"
@@ -11,7 +12,8 @@
 
 /* The carrier's window, as a power of two. A NIC's is locked memory, of which a user often has only 8 MiB. */
 enum { SMALLEST_SHIFT = 16, LOCKED_SHIFT = 18, BUNDLED_SHIFT = 19, LARGEST_SHIFT = 23 };
-enum { STALLED_TICKS = 3 };
+/* How long nothing may come: of what the peer has announced, from a peer that has gone, and on the channel. */
+enum { STALLED_TICKS = 4, DRAINING_TICKS = 12, SILENT_TICKS = 8 };
 
 static const uint64_t TICK = 250 * MILLISECOND, CONNECT_PATIENCE = 35 * SECOND;
 
@@ -56,53 +58,72 @@ static void destroy(struct trunk *trunk)
 	leave_set(trunk);
 	loop_schedule(&trunk->timer, NEVER);
 	lock(&trunk->receiving.lock);
-	lock(&trunk->sending.lock);
 	lock(&trunk->lock);
 	trunk->carrier = NULL;
 	unlock(&trunk->lock);
-	unlock(&trunk->sending.lock);
 	unlock(&trunk->receiving.lock);
 	give_memory(carrier->window);
 	carrier->ops->close(carrier);
+	trunk_keys_free(trunk->keys);
 	pages_put(trunk->streams, sizeof *trunk->streams);
 	pool_put(&trunks, trunk);
 	trunk_count--;
 }
 
-static void tell_of(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE], enum reason end, uint64_t written)
+static void tell_of(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE], struct message message)
 {
-	struct message message = { .type = MESSAGE_TRUNK, .reason = end, .from = written, .bytes = { 0 } };
-
+	message.type = MESSAGE_TRUNK;
 	memcpy(message.token, token, sizeof message.token);
 	set->tell(set, &message);
 }
 
-static void tell(struct trunk *trunk)
+static void tell_of_end(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE])
 {
-	if (trunk->set)
-		tell_of(trunk->set, trunk->invitation.token, trunk->failure, trunk->told);
+	tell_of(set, token, (struct message){ .reason = REASON_LINK_FAILED, .bytes = { 0 } });
 }
 
 /* Each end says over the control channel how far it has come, and checks that the carrier keeps up with the other. */
 static bool watch_for_stall(struct trunk *trunk)
 {
+	struct trunk_watch *watch = &trunk->watch;
+
 	lock(&trunk->lock);
-	/* A backlog counts as one more byte, or the loss of the credit that it waits for would go unnoticed. */
-	bool waiting = !TAILQ_EMPTY(&trunk->backlog);
-	uint64_t appended = trunk->appended + waiting, received = trunk->carrier->received;
+	/* A stream that waits counts as one more byte, or the loss of the credit that it waits for would go unnoticed.
+	 */
+	bool waiting = trunk_first_waiting(trunk);
+	uint64_t written = trunk->carrier->written + waiting, opened = load_relaxed(&trunk->opened);
 
 	unlock(&trunk->lock);
 
-	bool wrote = appended != trunk->told, behind = received < trunk->promised;
+	/* The kernel of a peer that has died sends its last frames, and then a FIN. */
+	bool draining = !trunk->set && trunk->durable, behind = draining || opened < watch->promised;
 
-	trunk->told = appended;
-	if (wrote)
-		tell(trunk);
-	trunk->stalled_ticks = behind && received == trunk->arrived ? trunk->stalled_ticks + 1 : 0;
-	trunk->arrived = received;
-	if (trunk->stalled_ticks > STALLED_TICKS)
+	watch->ticks_since_told = written == watch->told ? least(watch->ticks_since_told + 1, SILENT_TICKS) : 0;
+	if (written != watch->told && trunk->set && !trunk->failure)
+		tell_of(trunk->set, trunk->invitation.token, (struct message){ .from = written, .bytes = { 0 } });
+	watch->told = written;
+	watch->stalled_ticks = behind && opened == watch->opened ? watch->stalled_ticks + 1 : 0;
+	watch->opened = opened;
+	if (watch->stalled_ticks >= (draining ? DRAINING_TICKS : STALLED_TICKS))
 		trunk_fail(trunk, REASON_LINK_FAILED);
-	return !trunk->failure && (wrote || behind || waiting);
+	return !trunk->failure && (!watch->ticks_since_told || behind || waiting);
+}
+
+/* A firewall that drops the carrier's packets may drop the channel's too, and the peer then sees no stall. */
+static bool watch_channel(struct trunk *trunk)
+{
+	struct trunk_watch *watch = &trunk->watch;
+
+	if (!trunk->set || !trunk->set->silence || trunk->failure)
+		return false;
+
+	uint64_t silence = trunk->set->silence(trunk->set);
+
+	watch->silent_ticks = silence ? watch->silent_ticks + 1 : 0;
+	if (watch->silent_ticks > SILENT_TICKS && silence >= SILENT_TICKS * TICK)
+		trunk_fail(trunk, REASON_LINK_FAILED);
+	/* What this host's own firewall drops shows only once the kernel probes. */
+	return silence || watch->ticks_since_told < 2;
 }
 
 static bool sweep(struct trunk *trunk)
@@ -122,7 +143,6 @@ static bool sweep(struct trunk *trunk)
 		}
 		more |= trunk->streams->to_sweep[word];
 	}
-	trunk_send(trunk);
 	return more;
 }
 
@@ -131,15 +151,17 @@ static bool settle(struct trunk *trunk)
 {
 	if (trunk->failure)
 		trunk_receive(trunk);
-	if (trunk->failure && !trunk->failure_told) {
+
+	/* The end that listens waits for its connection: the peer may have offered it for more streams by now. */
+	bool lives = trunk->links || (trunk->set && (trunk->state == LINK_UP || (!trunk->ours && !trunk->failure)));
+
+	if ((trunk->failure || !lives) && trunk->set && !trunk->failure_told && !trunk->ended_in_order) {
 		trunk->failure_told = true;
-		tell(trunk);
+		tell_of_end(trunk->set, trunk->invitation.token);
 	}
-	/* The end that follows sees its connection through: the peer may have offered it for more streams by now. */
-	if (trunk->links || (trunk->set && (trunk->state == LINK_UP || (!trunk->ours && !trunk->failure))))
-		return true;
-	destroy(trunk);
-	return false;
+	if (!lives)
+		destroy(trunk);
+	return lives;
 }
 
 static void on_timer(struct timer *timer)
@@ -152,8 +174,9 @@ static void on_timer(struct timer *timer)
 	bool connecting = trunk->state == LINK_CONNECTING;
 	bool active = watch_for_stall(trunk);
 
+	active |= watch_channel(trunk);
 	active |= sweep(trunk);
-	if (connecting && clock_now() > trunk->opened_at + CONNECT_PATIENCE)
+	if (connecting && clock_now() > trunk->began + CONNECT_PATIENCE)
 		trunk_fail(trunk, REASON_LINK_FAILED);
 	if (settle(trunk) && (active || connecting)) {
 		trunk->awake = true;
@@ -181,7 +204,6 @@ static struct trunk *new_trunk(void)
 
 	if (trunk && !trunk->job.run) {
 		trunk->receiving.lock.rank = RANK_TRUNK_RECEIVING;
-		trunk->sending.lock.rank = RANK_TRUNK_SENDING;
 		trunk->lock.rank = RANK_TRUNK;
 		trunk->owner.changed = on_change;
 		trunk->job.run = on_job;
@@ -189,37 +211,57 @@ static struct trunk *new_trunk(void)
 	return trunk;
 }
 
-/* A thread with a stale pointer reads `carrier` under one of the duties, and nothing else unless that is set. */
-static void start(struct trunk *trunk, struct link *carrier, struct trunk_streams *streams)
+/* A thread with a stale pointer reads `carrier` under one of the locks, and nothing else unless that is set. */
+static void start(struct trunk *trunk, struct link *carrier, struct trunk_streams *streams, struct trunk_keys *keys)
 {
 	size_t from = offsetof(struct trunk, streams);
 
 	memset((char *)trunk + from, 0, sizeof *trunk - from);
-	TAILQ_INIT(&trunk->backlog);
+	TAILQ_INIT(&trunk->out.overdue);
+	TAILQ_INIT(&trunk->out.waiting);
 	trunk->streams = streams;
+	trunk->keys = keys;
+	trunk->durable = carrier->durable;
 	trunk->timer.fire = on_timer;
-	trunk->opened_at = clock_now();
+	trunk->began = clock_now();
 	trunk->carrier = carrier;
 	trunk->awake = true;
 	loop_post(&trunk->job);
 	trunk_count++;
 }
 
-/* Follows the invitation, or else makes one. */
+/* The token itself is shown only on this host, by a process that has no libsodium loaded for a seal. */
+static struct link_proofs derive_proofs(const struct trunk_keying *keying, const uint8_t token[FABRIC_TOKEN_SIZE],
+					bool sealed)
+{
+	static const struct key none;
+	struct link_proofs proofs;
+	uint8_t *each[] = { proofs.requests[0], proofs.requests[1], proofs.answer };
+
+	for (size_t i = 0; i < ARRAY_LENGTH(each); i++) {
+		if (sealed || keying->secret)
+			crypto_hash(each[i], FABRIC_TOKEN_SIZE, keying->secret ?: &none, i, token, FABRIC_TOKEN_SIZE);
+		else
+			memcpy(each[i], token, FABRIC_TOKEN_SIZE);
+	}
+	return proofs;
+}
+
+/* Takes over the keys. */
 static struct trunk *open_trunk(const struct link_request *stream, unsigned shift,
-				const struct fabric_invitation *follow, enum reason *why)
+				const struct fabric_invitation *invitation, struct trunk_keys *keys, enum reason *why)
 {
 	struct trunk_streams *streams = pages_get(sizeof *streams);
 	struct trunk *trunk = streams ? new_trunk() : NULL;
-	struct fabric_invitation invitation = follow ? *follow : (struct fabric_invitation){ 0 };
 	struct link *carrier = NULL;
 
 	*why = REASON_MEMORY;
 	if (trunk && take_memory(1U << shift)) {
 		struct link_request request = { stream->transport, stream->anchor, 1U << shift,
 						&trunk->owner,	   stream->limits, NULL };
+		struct link_proofs proofs = derive_proofs(&stream->trunks->keying, invitation->token, keys);
 
-		carrier = follow ? fabric_connect(&request, follow, why) : fabric_listen(&request, &invitation, why);
+		carrier = fabric_open(&request, &proofs, why);
 		if (!carrier)
 			give_memory(1U << shift);
 	}
@@ -227,16 +269,56 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 		if (trunk)
 			pool_put(&trunks, trunk);
 		pages_put(streams, sizeof *streams);
+		trunk_keys_free(keys);
 		return NULL;
 	}
-	start(trunk, carrier, streams);
+	start(trunk, carrier, streams, keys);
 	trunk->transport = *stream->transport;
-	trunk->invitation = invitation;
-	trunk->ours = !follow;
+	trunk->invitation = *invitation;
 	trunk->set = stream->trunks;
 	trunk->next = trunk->set->first;
 	trunk->set->first = trunk;
 	return trunk;
+}
+
+static struct trunk *propose(const struct link_request *stream, unsigned shift, enum reason *why)
+{
+	struct fabric_invitation invitation = { 0 };
+	struct trunk_keys *keys;
+
+	*why = crypto_random(invitation.token, sizeof invitation.token)
+		       ? trunk_keys_propose(&stream->trunks->keying, &invitation.terms, &keys)
+		       : REASON_LINK_FAILED;
+
+	struct trunk *trunk = *why ? NULL : open_trunk(stream, shift, &invitation, keys, why);
+
+	if (trunk)
+		trunk->ours = true;
+	return trunk;
+}
+
+/* The end that is offered a trunk has accepted the anchor, so it listens, and says where. */
+static struct trunk *follow(const struct link_request *stream, const struct message *offer, enum reason *why)
+{
+	struct fabric_invitation invitation = offer->invitation;
+	struct trunk_keys *keys;
+	uint16_t port;
+
+	*why = offer->trunk_is_up ? REASON_UPGRADING
+				  : trunk_keys_follow(&stream->trunks->keying, &invitation.terms, &keys);
+
+	struct trunk *trunk = *why ? NULL : open_trunk(stream, offer->trunk_shift, &invitation, keys, why);
+
+	if (trunk && !(*why = fabric_listen(trunk->carrier, &port))) {
+		tell_of(trunk->set, invitation.token, (struct message){ .number = port, .bytes = { 0 } });
+		return trunk;
+	}
+	if (trunk)
+		destroy(trunk);
+	/* Once the peer has heard that this trunk has ended, it can offer another. */
+	if (*why == REASON_UPGRADING)
+		tell_of_end(stream->trunks, invitation.token);
+	return NULL;
 }
 
 static struct trunk *find(const struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE])
@@ -273,7 +355,7 @@ struct link *trunk_offer(const struct link_request *request, struct message *off
 	while (trunk && !(serves(trunk, request->transport) && (trunk->ours || trunk->state == LINK_UP)))
 		trunk = trunk->next;
 	if (!trunk)
-		trunk = open_trunk(request, shift, NULL, why);
+		trunk = propose(request, shift, why);
 	if (trunk) {
 		offer->invitation = trunk->invitation;
 		offer->trunk_shift = __builtin_ctz(trunk->carrier->window);
@@ -284,21 +366,29 @@ struct link *trunk_offer(const struct link_request *request, struct message *off
 
 struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why)
 {
-	struct fabric_invitation invitation = offer->invitation;
-	struct trunk *trunk = find(request->trunks, invitation.token);
+	struct trunk *trunk = find(request->trunks, offer->invitation.token);
 
 	if (offer->trunk_shift < SMALLEST_SHIFT || offer->trunk_shift > LARGEST_SHIFT) {
 		*why = REASON_PEER_BROKEN;
 		return NULL;
 	}
-	/* Once the peer has heard that this trunk has ended, it can offer another. */
-	if (trunk ? !serves(trunk, request->transport) : offer->trunk_is_up) {
-		if (!trunk)
-			tell_of(request->trunks, invitation.token, REASON_LINK_FAILED, 0);
+	if (trunk && !serves(trunk, request->transport)) {
 		*why = REASON_UPGRADING;
 		return NULL;
 	}
-	return join(trunk ?: open_trunk(request, offer->trunk_shift, &invitation, why), request, why);
+	return join(trunk ?: follow(request, offer, why), request, why);
+}
+
+static void connect_to(struct trunk *trunk, uint32_t port)
+{
+	if (!trunk->ours || trunk->has_port || trunk->failure)
+		return;
+	trunk->has_port = true;
+
+	enum reason why = port > UINT16_MAX ? REASON_PEER_BROKEN : fabric_connect(trunk->carrier, port);
+
+	if (why)
+		trunk_fail(trunk, why);
 }
 
 void trunk_hear(struct trunk_set *set, const struct message *message)
@@ -307,7 +397,9 @@ void trunk_hear(struct trunk_set *set, const struct message *message)
 
 	if (!trunk)
 		return;
-	trunk->promised = message->from;
+	if (message->number)
+		connect_to(trunk, message->number);
+	trunk->watch.promised = message->from;
 	if (message->reason) {
 		trunk->failure_told = true;
 		trunk_fail(trunk, REASON_LINK_FAILED);
@@ -321,6 +413,7 @@ void trunk_set_close(struct trunk_set *set)
 	for (struct trunk *trunk; (trunk = set->first);) {
 		leave_set(trunk);
 		trunk_drain(trunk);
+		trunk->watch.stalled_ticks = 0;
 		loop_post(&trunk->job);
 	}
 }

@@ -18,7 +18,7 @@ struct trunk_set {
 	uint64_t (*silence)(struct trunk_set *set);
 };
 
-/* Frames that wait for trunk_send_all. */
+/* Frames that may wait in the kernel for trunk_send_all. */
 extern _Atomic unsigned trunk_unsent_frames;
 extern _Atomic unsigned trunk_count;
 
@@ -27,10 +27,11 @@ struct link *trunk_offer(const struct link_request *request, struct message *off
 struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why);
 /* Takes a MESSAGE_TRUNK. */
 void trunk_hear(struct trunk_set *set, const struct message *message);
-/* The peer has gone. With no lock held: gives the streams its last bytes. Each trunk ends with its last link. */
+/* The peer has gone. With no lock held: gives the streams what has come from it. A durable trunk goes on
+ * until the rest has too. Each ends with its last link. */
 void trunk_set_close(struct trunk_set *set);
 
-/* Any thread, with a stream's lock or none: sends the frames that writes have left waiting. */
+/* Any thread, with a stream's lock or none: pushes the frames that writes have left in the kernel. */
 void trunk_send_all(void);
 /* In a fork child. */
 void trunk_forget(void);
