@@ -396,11 +396,13 @@ static bool judge(const struct mass_round *round, const char *hang)
 {
 	const char *failure = has_crashed(round, SERVER) || has_crashed(round, CLIENT) ? "an end crashed" : NULL;
 	const struct mass_stream *read = board->ends[!plan->writer].streams;
+	const struct mass_stream *written = board->ends[plan->writer].streams;
 	bool excused = may_lose(round), any_error = false;
 	unsigned bad = 0, example = 0;
 
 	for (unsigned i = 0; i < plan->streams; i++) {
-		const char *verdict = judge_stream(round, i, excused) ?: read[i].ended ? NULL : hang;
+		bool lags = read[i].received < written[i].written || written[i].received < read[i].written;
+		const char *verdict = judge_stream(round, i, excused) ?: lags ? hang : NULL;
 
 		if (verdict && !bad++)
 			example = i;

@@ -19,6 +19,7 @@ static void start(void **state, uint64_t bytes_per_key)
 {
 	if (!*state)
 		skip();
+	/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): skip does not return */
 	cipher = *(const struct seal_cipher *)*state;
 	cipher.bytes_per_key = bytes_per_key ?: cipher.bytes_per_key;
 	memset(out.seal.next_key, 0, SEAL_KEY_SIZE);
