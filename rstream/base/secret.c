@@ -7,8 +7,6 @@
 
 /* More than BLAKE2b or the key file's parser uses. */
 enum { USED_STACK = 4096 };
-/* More than a cipher uses for a key or for plain bytes. */
-enum { CIPHER_STACK = 1536 };
 
 bool secret_mark(void *pages, size_t size)
 {
@@ -40,11 +38,9 @@ __attribute__((noinline)) void secret_end(void)
 	unlock(&pool_lock);
 }
 
-__attribute__((noinline)) void secret_wipe_traces(void)
+__attribute__((noinline)) void secret_wipe_traces(size_t stack)
 {
-	char used[CIPHER_STACK];
-
-	explicit_bzero(used, sizeof used);
+	explicit_bzero(__builtin_alloca(stack), stack);
 	/* A caller expects none of these to be kept. */
 #if defined(__x86_64__)
 	__asm__ volatile(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n xorps %%xmm\\n, %%xmm\\n\n .endr"

@@ -21,8 +21,8 @@ bool secret_mark(void *pages, size_t size);
 void secret_begin(void);
 void secret_end(void);
 
-/* After a cipher has run: wipes the stack that the caller's last call used, and the vector registers. */
-void secret_wipe_traces(void);
+/* After a cipher has run: wipes so much of the stack below the caller, and the vector registers. */
+void secret_wipe_traces(size_t stack);
 
 /* These go byte by byte: libc's would leave the bytes in vector registers, which a core dump holds. */
 void secret_copy(void *to, const void *from, size_t size);

@@ -14,6 +14,9 @@
 /* A ninetieth of what TLS 1.3 allows for one AES-GCM key. */
 #define BYTES_PER_KEY (UINT64_C(1) << 32)
 
+/* libsodium 1.0.18 uses 432 and 2,152 bytes. */
+enum { AES_STACK = 1024, CHACHA_STACK = 3072 };
+
 _Static_assert(sizeof(crypto_aead_aes256gcm_state) <= SEAL_STATE_SIZE && (int)KEY_SIZE == (int)SEAL_KEY_SIZE,
 	       "a seal holds either cipher's key");
 
@@ -29,20 +32,20 @@ static struct {
 static void aes_set_key(void *state, const uint8_t key[SEAL_KEY_SIZE])
 {
 	sodium.aes_expand(state, key);
-	secret_wipe_traces();
+	secret_wipe_traces(AES_STACK);
 }
 
 static void aes_encrypt(const void *state, const uint8_t *nonce, uint8_t *to, const uint8_t *from, size_t length)
 {
 	sodium.aes_encrypt(to, to + length, NULL, from, length, NULL, 0, NULL, nonce, state);
-	secret_wipe_traces();
+	secret_wipe_traces(AES_STACK);
 }
 
 static bool aes_decrypt(const void *state, const uint8_t *nonce, uint8_t *bytes, size_t length)
 {
 	int error = sodium.aes_decrypt(bytes, NULL, bytes, length, bytes + length, NULL, 0, nonce, state);
 
-	secret_wipe_traces();
+	secret_wipe_traces(AES_STACK);
 	return !error;
 }
 
@@ -54,14 +57,14 @@ static void chacha_set_key(void *state, const uint8_t key[SEAL_KEY_SIZE])
 static void chacha_encrypt(const void *state, const uint8_t *nonce, uint8_t *to, const uint8_t *from, size_t length)
 {
 	sodium.chacha_encrypt(to, to + length, NULL, from, length, NULL, 0, NULL, nonce, state);
-	secret_wipe_traces();
+	secret_wipe_traces(CHACHA_STACK);
 }
 
 static bool chacha_decrypt(const void *state, const uint8_t *nonce, uint8_t *bytes, size_t length)
 {
 	int error = sodium.chacha_decrypt(bytes, NULL, bytes, length, bytes + length, NULL, 0, nonce, state);
 
-	secret_wipe_traces();
+	secret_wipe_traces(CHACHA_STACK);
 	return !error;
 }
 
