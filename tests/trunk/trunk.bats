@@ -18,7 +18,7 @@ figure() {
 }
 
 @test "streams share a trunk on rxd" {
-	# When frames are held does not depend on the transport, so one such case is enough.
+	# No frame is held here, so one such case is enough.
 	cases_pass_on rxd unread bulk sleeps silent killed
 }
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import mmap
+import os
 import select
 import threading
+import time
+from pathlib import Path
 
 from harness import (
     Cue,
@@ -21,7 +24,7 @@ from harness import (
     spawn,
 )
 
-# The trunk's own watch also sends held frames, but four times a second, so it would not finish by any deadline.
+# The kernel also pushes held frames, but after 200 ms, so it would not finish by any deadline.
 ROUNDS = 1000
 
 
@@ -148,6 +151,23 @@ def held_frames_leave_while_the_program_computes():
         flag[0] = 0
 
     write_and_leave(compute, lambda: flag.__setitem__(0, 1))
+
+
+def service_thread_sleeps():
+    (thread,) = {int(name) for name in os.listdir("/proc/self/task")} - {os.getpid()}
+    status = Path(f"/proc/self/task/{thread}/status").read_text()
+    return int(status.split("\nvoluntary_ctxt_switches:")[1].split()[0])
+
+
+@case
+def paced_writes_wait_for_no_timer():
+    """The service thread would wake for each one."""
+    with on_trunk(1, lambda socks: read_exactly(socks[0], 500)) as socks:
+        before, began = service_thread_sleeps(), time.monotonic()
+        for _ in range(500):
+            socks[0].send(b"!")
+            time.sleep(0.001)
+        assert service_thread_sleeps() - before < 100 + 20 * (time.monotonic() - began)
 
 
 @case

@@ -150,19 +150,22 @@ def a_reset_trunk_hands_all_its_streams_back():
     lose_nothing(reset)
 
 
-def forge_length(receiver, sender, message):
-    """Takes the frame that bears the message from a stopped receiver's socket, and sends it again, too long."""
+def bytes_received(sock):
+    return struct.unpack_from("Q", sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 128)[0]
+
+
+def damage(receiver, sender, message):
+    """Takes the record that bears the message from a stopped receiver's socket, and sends it again, a bit changed."""
     taken = b""
-    while message not in taken:
+    while len(taken) < len(message):
         select.select([receiver], [], [])
         taken += receiver.recv(1 << 16)
-    length_at = taken.index(message) - 8
-    same(taken[length_at : length_at + 4], struct.pack("<I", len(message)))
-    sender.sendall(taken[:length_at] + struct.pack("<I", 16 * 1024 + 1) + taken[length_at + 4 :])
+    assert message[:16] not in taken
+    sender.sendall(taken[:-1] + bytes([taken[-1] ^ 1]))
 
 
 def a_bad_frame_ends_its_trunk_and_no_other():
-    message = pattern(100)
+    message = pattern(1000)
     poised, stopped, first_is_fast, done = Cue(), Cue(), Cue(), Cue()
 
     def victim(listener):
@@ -200,18 +203,18 @@ def a_bad_frame_ends_its_trunk_and_no_other():
     first_is_fast.wait()
     ends.append(spawn(lambda: answer(dial_fast(address, 4))))
     poised.wait()
-    (sender,) = carriers_of(ends[1], address[1])
+    sender = min(carriers_of(ends[1], address[1]), key=bytes_received)
     (receiver,) = [sock for sock in carriers_of(ends[0], address[1]) if sock.getpeername() == sender.getsockname()]
     os.kill(ends[0], signal.SIGSTOP)
     os.waitpid(ends[0], os.WUNTRACED)
     stopped.give()
-    forge_length(receiver, sender, message)
+    damage(receiver, sender, message)
     os.kill(ends[0], signal.SIGCONT)
     for end in ends:
         reap(end)
 
 
-# These two work on the provider's TCP connection.
+# These two work on the provider's TCP connections.
 if ON_TCP:
     case(a_reset_trunk_hands_all_its_streams_back)
     case(a_bad_frame_ends_its_trunk_and_no_other)

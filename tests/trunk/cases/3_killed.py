@@ -91,12 +91,82 @@ def killed_while_its_reader_is_stopped():
     outlive(2, 5000)
 
 
-# On the bundled providers, the frames of a burst wait for each other.
-if TRANSPORT.startswith("ofi:"):
+@case
+def killed_after_a_burst():
+    outlive(10, 100)
+
+
+def accept_fast(listener, count):
+    socks = [accept(listener) for _ in range(count)]
+    for sock in socks:
+        heat(sock)
+    return socks
+
+
+def last_words(count, size, last_act, reader_stops):
+    """Each stream gets one more write. All stay on the link, unless they are too much for the trunk."""
+    written = Cue()
+
+    def reader():
+        socks = accept_fast(listener, count)
+        before = list(map(kernel_bytes, socks))
+        if reader_stops:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        written.wait()
+        for number, sock in enumerate(socks):
+            same(read_exactly(sock, size), pattern(size, number))
+        # A FIN counts as a byte.
+        on_link = sum(kernel_bytes(sock) <= old + 1 for sock, old in zip(socks, before))
+        assert on_link == count if count * size < 100_000 else 0 < on_link < count, on_link
+        for sock in socks if last_act == signal.SIGKILL else []:
+            same(read_to_end(sock), b"")
+
+    def writer():
+        socks = [dial(listener.getsockname()) for _ in range(count)]
+        for sock in socks:
+            echo(sock)
+        while reader_stops and not is_stopped(survivor):
+            time.sleep(0.005)
+        time.sleep(0 if reader_stops else 0.1)
+        with select.epoll() as ready:
+            # After several events the library expects more writes, and puts off the push.
+            for sock in socks:
+                ready.register(sock, select.EPOLLOUT)
+            ready.poll()
+        began = time.monotonic()
+        for number, sock in enumerate(socks):
+            sock.sendall(pattern(size, number))
+        assert time.monotonic() < began + 10
+        os.kill(os.getpid(), last_act)
+
+    with listen() as listener:
+        survivor = spawn(reader)
+        victim = spawn(writer)
+    if last_act == signal.SIGKILL:
+        reap(victim, -signal.SIGKILL)
+    else:
+        os.waitpid(victim, os.WUNTRACED)
+    written.give()
+    os.kill(survivor, signal.SIGCONT)
+    reap(survivor)
+    if last_act != signal.SIGKILL:
+        os.kill(victim, signal.SIGKILL)
+        reap(victim, -signal.SIGKILL)
+
+
+if TRANSPORT == "sockets":
 
     @case
-    def killed_after_a_burst():
-        outlive(10, 100)
+    def a_stopped_writers_last_words_arrive():
+        last_words(20, 100, signal.SIGSTOP, reader_stops=False)
+
+    @case
+    def a_killed_writers_streams_end_cleanly():
+        last_words(20, 100, signal.SIGKILL, reader_stops=True)
+
+    @case
+    def last_words_that_overfill_the_trunk_neither_hang_nor_get_lost():
+        last_words(200, 8000, signal.SIGKILL, reader_stops=True)
 
 
 @contextlib.contextmanager
