@@ -201,8 +201,31 @@ static void words_that_break_a_rule_change_nothing(void **state)
 	assert_refused(window, WORD(WINDOW_LONGEST_WRITE + 1, 0, 0));
 }
 
+static void free_writes_are_limited_by_the_ring_alone(void **state)
+{
+	struct end ends[2];
+	struct window *writer = &ends[0].window, *reader = &ends[1].window;
+	struct window_message message;
+
+	(void)state;
+	open_ends(ends, SIZE, RECEIVES, RECEIVES);
+	writer->free_writes = reader->free_writes = true;
+	while (writer->written < SIZE) {
+		assert_true(window_is_clear(writer));
+		writer->written++;
+		assert_true(window_next(writer, &message));
+		window_commit(writer, &message);
+		assert_true(window_accept(reader, message.word));
+	}
+	assert_false(window_next(reader, &message));
+	assert_refused(reader, WORD(1, 0, 0));
+	for (int i = 0; i < RECEIVES; i++)
+		assert_true(window_accept(reader, 0));
+	assert_refused(reader, 0);
+}
+
 static const struct greeting sample = {
-	true, RECEIVES, SIZE, 0x01020304, 0x1112131415161718, 0x21, "0123456789abcdef"
+	true, false, true, false, RECEIVES, SIZE, 0x01020304, 0x1112131415161718, 0x21, "0123456789abcdef"
 };
 
 static void a_greeting_has_the_documented_bytes(void **state)
@@ -213,7 +236,7 @@ static void a_greeting_has_the_documented_bytes(void **state)
 	(void)state;
 	greeting_encode(&sample, bytes);
 	assert_memory_equal(bytes,
-			    "rstm\1\1\x10\x20\1\2\3\4\x11\x12\x13\x14\x15\x16\x17\x18\0\0\0\0\0\0\0!0123456789abcdef",
+			    "rstm\1\5\x10\x20\1\2\3\4\x11\x12\x13\x14\x15\x16\x17\x18\0\0\0\0\0\0\0!0123456789abcdef",
 			    GREETING_SIZE);
 	assert_int_equal(greeting_decode(&read, bytes, sizeof bytes), 0);
 	greeting_encode(&read, bytes + GREETING_SIZE);
@@ -227,8 +250,8 @@ static void bad_greetings_are_refused(void **state)
 {
 	static const struct {
 		int at, value, error;
-	} faults[] = { { 0, 'R', -EPROTO }, { 4, 2, -EPROTONOSUPPORT }, { 5, 2, -EPROTO }, { 6, 11, -EPROTO },
-		       { 6, 31, -EPROTO },  { 6, 200, -EPROTO },	{ 7, 7, -EPROTO }, { 7, 64, -EPROTO } };
+	} faults[] = { { 0, 'R', -EPROTO }, { 4, 2, -EPROTONOSUPPORT }, { 5, 16, -EPROTO }, { 6, 11, -EPROTO },
+		       { 6, 31, -EPROTO },  { 6, 200, -EPROTO },	{ 7, 7, -EPROTO },  { 7, 64, -EPROTO } };
 	uint8_t bytes[GREETING_SIZE];
 	struct greeting read;
 
@@ -254,6 +277,7 @@ int main(void)
 		cmocka_unit_test(the_accepting_end_waits_to_be_spoken_to),
 		cmocka_unit_test(the_farewell_follows_the_last_byte),
 		cmocka_unit_test(words_that_break_a_rule_change_nothing),
+		cmocka_unit_test(free_writes_are_limited_by_the_ring_alone),
 		cmocka_unit_test(a_greeting_has_the_documented_bytes),
 		cmocka_unit_test(bad_greetings_are_refused),
 	};
