@@ -5,11 +5,11 @@ load helpers
 
 # From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
 ENGINE=(rstream/{base,protocol,link,peer,wait,stream,socket} preload)
-PROVIDERS=(util/{base,wire,api})
+PROVIDERS=(util/{base,wire,api,standalone})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
 foreign_includes() {
-	local layer allowed='util/(kernel_clock|payload_copy|provider_controls)\.h|config\.h|fabsock/'
+	local layer allowed='util/(kernel_clock|payload_copy|provider_controls|standalone)\.h|config\.h|fabsock/'
 	for layer; do
 		allowed+="|$layer/"
 		(cd "$SOURCE" && grep -rnP --include '*.[ch]' "^#include \"(?!$allowed)" "$layer") || true
@@ -21,9 +21,14 @@ symbols() {
 	(cd "$BUILD" && find "${@:2}" -path '*/.libs/*.o' -exec nm -P -g "$1" {} +) | awk 'NF > 1 { print $1 }' | sort -u
 }
 
-# A call of one of libc's names is no call of the preload, though that exports the name.
+libc_names() {
+	symbols --defined-only preload | sed -n 's/^hooked_//p'
+	symbols --defined-only util/standalone | grep -v '^allocator_\|^fabsock_'
+}
+
+# A call of one of libc's or libfabric's names is no call of the layer that stands in for them.
 own_symbols() {
-	comm -23 <(symbols --defined-only "$@") <(symbols --defined-only preload | sed -n 's/^hooked_//p' | sort)
+	comm -23 <(symbols --defined-only "$@") <(libc_names | sort -u)
 }
 
 # upward_calls LAYER...: each symbol that a layer takes from a later one.
