@@ -460,6 +460,16 @@ void stream_read_options(struct stream *stream)
 	stream->anchor.user_timeout = anchor_user_timeout(stream->anchor.fd);
 }
 
+/* A close or shutdown that has returned must outlive the process. A freeze waits only for our own service thread. */
+static void await_last_freeze(struct stream *stream)
+{
+	uint64_t deadline = clock_now() + CLOSE_PATIENCE;
+
+	while (stream_is_engaged(stream) && stream->epoch.tx < TX_FROZEN && !guard.vforked && !loop_is_this_thread())
+		if (!await_event(stream, deadline))
+			return;
+}
+
 int stream_shutdown(struct stream *stream, int how)
 {
 	int state = anchor_state(stream->anchor.fd);
@@ -468,6 +478,8 @@ int stream_shutdown(struct stream *stream, int how)
 	stream->policy.pin = stream->policy.pin ?: REASON_CLOSED;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = directions });
 	stream_notify(stream);
+	if (how != SHUT_RD)
+		await_last_freeze(stream);
 	return state == TCP_CLOSE ? -ENOTCONN : 0;
 }
 
@@ -533,6 +545,7 @@ static void close_epoch(struct stream *stream)
 						       .in_call = stream->waiting.closed_in_call ||
 								  anchor_unread(stream->anchor.fd),
 						       .flag = !heirs && asks_for_reset(stream) });
+	await_last_freeze(stream);
 }
 
 /* The peer need not answer. A relative that reads on needs only that the peer's kernel has our notice. */
