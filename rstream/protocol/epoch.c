@@ -640,7 +640,7 @@ static bool reports_consumption(const struct epoch *epoch)
 static bool has_outlived_writer(const struct epoch *epoch, const struct link_view *link)
 {
 	return link->durable && link->state == LINK_DOWN && epoch->rx == RX_ON_LINK && epoch->anchor_failed &&
-	       epoch->contact == CONTACT_LOST && !heard(epoch, NOTICE_STOP | NOTICE_GONE) && !epoch_is_broken(epoch) &&
+	       epoch->contact == CONTACT_LOST && !heard(epoch, NOTICE_GONE) && !epoch_is_broken(epoch) &&
 	       !epoch->escape;
 }
 
@@ -653,7 +653,7 @@ static bool has_lost_track(const struct epoch *epoch, const struct link_view *li
 		return true;
 	if (epoch->rx != RX_ON_LINK)
 		return epoch->error || epoch->link_given_up;
-	if (link->durable && !epoch->link_given_up && !heard(epoch, NOTICE_STOP))
+	if (link->durable && !epoch->link_given_up)
 		return false;
 	return epoch->anchor_failed && !has_outlived_writer(epoch, link);
 }
