@@ -95,6 +95,23 @@ int side_connect(const struct tuple *anchor, uint16_t peer_port)
 	return keep_unless(error == -EINPROGRESS ? 0 : error, fd);
 }
 
+long side_mtu(const struct tuple *anchor, uint16_t peer_port)
+{
+	union side_address peer = make_address(&anchor->peer, peer_port, anchor->scope);
+	bool narrow = peer.v4.sin_family == AF_INET;
+	int fd = open_bound(SOCK_DGRAM, anchor, 0), mtu = 0;
+
+	if (fd < 0)
+		return fd;
+
+	long error = sys(connect, fd, &peer, sizeof peer)
+			     ?: sys(getsockopt, fd, narrow ? IPPROTO_IP : IPPROTO_IPV6, narrow ? IP_MTU : IPV6_MTU,
+				    &mtu, &(socklen_t){ sizeof mtu });
+
+	hidden_close(&fd);
+	return error ?: mtu;
+}
+
 void side_send_to(int fd, const struct tuple *anchor, uint16_t peer_port, const void *data, size_t size)
 {
 	union side_address peer = make_address(&anchor->peer, peer_port, anchor->scope);

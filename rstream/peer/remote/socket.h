@@ -8,6 +8,8 @@
 int side_open_udp(const struct tuple *anchor, uint16_t local_port);
 int side_listen(const struct tuple *anchor, uint16_t local_port);
 int side_connect(const struct tuple *anchor, uint16_t peer_port);
+/* The MTU that a datagram to that port would have. It sends nothing. */
+long side_mtu(const struct tuple *anchor, uint16_t peer_port);
 void side_send_to(int fd, const struct tuple *anchor, uint16_t peer_port, const void *data, size_t size);
 
 /* Returns the datagram's whole length, and fills in the peer half of `from`. */
