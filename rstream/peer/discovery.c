@@ -4,18 +4,21 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/space.h"
 #include "rstream/peer/fdinfo.h"
 #include "rstream/peer/foreign.h"
 
-/* A listener, or a search on another host, costs descriptors; so few searches have such a rendezvous at a time. */
+/* A listener in this namespace costs a descriptor, so few searches have one at a time. */
 enum { BUCKETS = 4096, MOST_RENDEZVOUS = 16, ACCEPT_BATCH = 64 };
 /* So many attempts are left to a meeting, before a key is used to look on the network too. */
 enum { MEETING_HEAD_START = 4 };
 
 static const uint64_t RENDEZVOUS_TURN = 500 * MILLISECOND, MEETING_PATIENCE = 200 * MILLISECOND;
+/* The second is longer than a stream's longest back-off. */
+static const uint64_t ACQUAINTED_FOR = SECOND, REFUSAL_REMEMBERED_FOR = 60 * SECOND;
 
 static struct discovery *buckets[BUCKETS];
 static unsigned rendezvous_count;
@@ -35,6 +38,8 @@ static bool may_speak_for_peer(struct peer *peer, const struct discovery *search
 		return search->local && search->peer_inode && local_may_speak(peer->who.uid, search->peer_uid);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
 	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local) &&
+	       peer->anchor.scope == search->tuple.scope &&
+	       remote_has_called(peer->channel.session) == search->connector &&
 	       remote_is_current(peer->channel.session);
 }
 
@@ -64,8 +69,8 @@ void discovery_describe(const struct discovery *search, const struct peer *peer,
 		message->inode = search->meeting.token;
 	else if (search->local)
 		message->inode = inode;
-	if (peer_is_remote(peer) && meeting_is_wanted())
-		message->flags |= SEEK_MEETS;
+	if (peer_is_remote(peer))
+		message->flags |= vetting_flags(&search->vetting) | (meeting_is_wanted() ? SEEK_MEETS : 0);
 }
 
 static struct discovery *search_of(struct meeting *meeting)
@@ -119,6 +124,58 @@ bool discovery_believes(struct discovery *search, struct peer *peer, const struc
 	return true;
 }
 
+static void remember(struct discovery *search, struct peer *peer, uint64_t time)
+{
+	search->acquaintance =
+		(struct acquaintance){ peer, peer->generation, most(search->acquaintance.until, clock_now() + time) };
+	peer->kept_until = most(peer->kept_until, search->acquaintance.until);
+}
+
+static void learn_syn(struct discovery *search)
+{
+	if (!search->vetting.knows || !search->connector)
+		vetting_learn(&search->vetting, search->connector, search->marks(search), search->client_had_written);
+}
+
+enum reason discovery_vet(struct discovery *search, struct peer *peer, const struct message *message)
+{
+	if (!peer_is_remote(peer))
+		return REASON_NONE;
+	learn_syn(search);
+
+	enum reason verdict = vetting_judge(&search->vetting, message->flags);
+
+	if (verdict != REASON_PROXY)
+		remember(search, peer, ACQUAINTED_FOR);
+	/* Between containers the key stands in for a SYN that the kernel does not show. */
+	if (verdict == REASON_NO_PROOF && message->flags & SEEK_MEETS && meeting_is_wanted())
+		return REASON_NONE;
+	if (verdict)
+		search->blame = verdict;
+	return verdict;
+}
+
+enum reason discovery_check_route(const struct discovery *search, struct peer *peer, int fd)
+{
+	if (!peer_is_remote(peer))
+		return REASON_NONE;
+
+	struct route_signs signs = route_signs_of(fd, &search->tuple, search->connector);
+
+	/* The path's MTU may have changed for both. */
+	if (signs.mtu != peer->signs.mtu)
+		peer->signs = route_signs_of(peer->channel.fd, &search->tuple, search->connector);
+	if (memcmp(&signs, &peer->signs, sizeof signs) != 0)
+		return REASON_ROUTE;
+	return route_check_side(fd, &search->tuple, search->connector, peer->client_port);
+}
+
+void discovery_note_refusal(struct discovery *search, struct peer *peer)
+{
+	if (peer_is_remote(peer))
+		remember(search, peer, REFUSAL_REMEMBERED_FOR);
+}
+
 static enum reason shortage(void)
 {
 	return space_has_room(MAILBOX_LARGEST) ? REASON_DESCRIPTORS : REASON_MEMORY;
@@ -144,14 +201,9 @@ void discovery_blame(struct peer *peer, enum reason reason)
 				search->blame = search->meeting.blame = reason;
 }
 
-static bool has_rendezvous(const struct discovery *search)
-{
-	return search->listener >= 0 || search->remote;
-}
-
 static void close_rendezvous(struct discovery *search)
 {
-	rendezvous_count -= has_rendezvous(search);
+	rendezvous_count -= search->listener >= 0;
 	local_drop_listener(&search->listener, &search->source);
 	if (search->remote)
 		remote_search_stop(search->remote);
@@ -243,20 +295,37 @@ static void on_found(void *owner, int fd, struct remote_session *session)
 		search->found(search, peer);
 }
 
-static void open_rendezvous(struct discovery *search, uint64_t now)
+static void open_listener(struct discovery *search, uint64_t now)
 {
 	if (rendezvous_count >= MOST_RENDEZVOUS)
 		return;
-	if (search->local) {
-		search->listener = local_listen(&search->tuple, search->connector);
-		if (search->listener >= 0 && loop_watch(search->listener, EPOLLIN, &search->source))
-			hidden_close(&search->listener);
-	} else {
+	search->listener = local_listen(&search->tuple, search->connector);
+	if (search->listener >= 0 && loop_watch(search->listener, EPOLLIN, &search->source))
+		hidden_close(&search->listener);
+	search->opened_at = now;
+	rendezvous_count += search->listener >= 0;
+}
+
+static struct peer *acquaintance_of(const struct discovery *search, uint64_t now)
+{
+	const struct acquaintance *known = &search->acquaintance;
+
+	for (struct peer *peer = now < known->until ? peer_first() : NULL; peer; peer = peer->next)
+		if (peer == known->peer && peer->generation == known->generation && may_speak_for_peer(peer, search))
+			return peer;
+	return NULL;
+}
+
+/* Not even a hello takes another route than the connection. */
+static enum reason look_on_network(struct discovery *search, int fd)
+{
+	enum reason obstacle =
+		search->remote ? REASON_NONE : route_check_side(fd, &search->tuple, search->connector, 0);
+
+	if (!obstacle && !search->remote)
 		search->remote =
 			remote_search_start(&search->tuple, search->connector, on_found, search, &search->blame);
-	}
-	search->opened_at = now;
-	rendezvous_count += has_rendezvous(search);
+	return obstacle;
 }
 
 static unsigned list_known_peers(const struct discovery *search, struct peer **peers)
@@ -283,9 +352,9 @@ static struct peer *attend_rendezvous(struct discovery *search, uint64_t now)
 {
 	struct peer *found = NULL;
 
-	if (!has_rendezvous(search)) {
-		if (!search->local || !knock(search, &found))
-			open_rendezvous(search, now);
+	if (search->listener < 0) {
+		if (!knock(search, &found))
+			open_listener(search, now);
 	} else if (rendezvous_count > MOST_RENDEZVOUS / 2 && now - search->opened_at > RENDEZVOUS_TURN) {
 		close_rendezvous(search);
 	}
@@ -299,7 +368,7 @@ static bool may_still_meet(const struct discovery *search, enum reason unmet)
 }
 
 /* Looks in the folder, and on the network too if there is a key: for another host, or for a proof without the SYN. */
-static enum reason attempt_meeting(struct discovery *search, bool may_leave_host, uint64_t now, bool any_known)
+static enum reason attempt_meeting(struct discovery *search, int fd, bool may_leave_host, uint64_t now, bool any_known)
 {
 	enum reason unmet = meeting_attempt(&search->meeting, now);
 	enum reason hint = search->remote ? remote_search_reason(search->remote) : REASON_NO_PEER;
@@ -313,7 +382,7 @@ static enum reason attempt_meeting(struct discovery *search, bool may_leave_host
 	if (obstacle_to_other_host(search, may_leave_host || !unmet || unmet == REASON_NO_PROOF))
 		return may_still_meet(search, unmet) ? REASON_NONE : unmet;
 	if (!any_known || search->attempts > 2)
-		attend_rendezvous(search, now);
+		look_on_network(search, fd);
 	return REASON_NONE;
 }
 
@@ -327,6 +396,29 @@ static enum reason obstacle_to_proof(void)
 	return error == -EMFILE || error == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
 }
 
+static bool has_received(int fd)
+{
+	uint64_t count;
+
+	return !anchor_count_received(fd, &count) || count;
+}
+
+static enum reason attempt_other_host(struct discovery *search, int fd, bool early, uint64_t now, struct peer **peers)
+{
+	learn_syn(search);
+	peers[0] = acquaintance_of(search, now);
+	if (peers[0]) {
+		close_rendezvous(search);
+		return REASON_NONE;
+	}
+	/* Most streams lead to a process that we know, so that gets a head start. */
+	if (list_known_peers(search, peers) && early)
+		return REASON_NONE;
+	if (search->remote && search->blame != REASON_NO_PROOF)
+		search->blame = remote_search_reason(search->remote);
+	return look_on_network(search, fd);
+}
+
 enum reason discovery_attempt(struct discovery *search, const struct local_socket *ours, bool may_leave_host,
 			      uint64_t now, struct peer *peers[DISCOVERY_ASKS + 1])
 {
@@ -338,6 +430,8 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 
 	if (obstacle)
 		return obstacle == REASON_UPGRADING ? REASON_NONE : obstacle;
+	if (!search->at_home)
+		search->client_had_written = !search->connector && has_received(ours->fd);
 	search->at_home = true;
 	locate_peer(search);
 	if ((search->local || meeting_is_wanted()) && foreign_is_overwhelmed())
@@ -345,6 +439,7 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 	if (search->local && !search->peer_inode)
 		return REASON_NONE;
 	if (!search->local && meeting_is_wanted()) {
+		learn_syn(search);
 		meeting_learn_syn(&search->meeting, search->marks(search));
 
 		unsigned known = list_known_peers(search, peers);
@@ -352,20 +447,19 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 		/* A connection that has been proven to a peer needs no second proof, if the peer still has it. */
 		if (early && meeting_peer(&search->meeting))
 			return REASON_NONE;
-		return attempt_meeting(search, may_leave_host, now, known);
+		return attempt_meeting(search, ours->fd, may_leave_host, now, known);
 	}
-	obstacle = search->local ? obstacle_to_proof() : obstacle_to_other_host(search, may_leave_host);
+	if (!search->local)
+		return obstacle_to_other_host(search, may_leave_host)
+			       ?: attempt_other_host(search, ours->fd, early, now, peers);
+	obstacle = obstacle_to_proof();
 	if (obstacle)
 		return obstacle;
 
 	unsigned known = list_known_peers(search, peers);
 
-	/* Most streams lead to a process that we know, so that gets a head start. */
-	if (known && early)
-		return REASON_NONE;
-	if (search->remote)
-		search->blame = remote_search_reason(search->remote);
-	peers[known] = attend_rendezvous(search, now);
+	if (!known || !early)
+		peers[known] = attend_rendezvous(search, now);
 	return REASON_NONE;
 }
 
@@ -401,6 +495,8 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 {
 	struct meeting meeting = search->meeting;
 	struct proof_entry shown = search->shown;
+	struct vetting vetting = search->vetting;
+	struct acquaintance acquaintance = search->acquaintance;
 	struct discovery **first = bucket(tuple->local_port, tuple->peer_port);
 
 	*search = (struct discovery){ .tuple = *tuple,
@@ -408,6 +504,8 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 				      .found = found,
 				      .meeting = meeting,
 				      .shown = shown,
+				      .vetting = vetting,
+				      .acquaintance = acquaintance,
 				      .listed = true,
 				      .began = clock_now(),
 				      .blame = REASON_NO_PEER,

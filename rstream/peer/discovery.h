@@ -4,8 +4,17 @@
 #include "rstream/peer/local.h"
 #include "rstream/peer/meet/meeting.h"
 #include "rstream/peer/peer.h"
+#include "rstream/peer/remote/vetting.h"
 
 enum { DISCOVERY_ASKS = 5 };
+
+/* The process on another host that has last spoken for a stream. It is asked again, and for a while no other is sought.
+ */
+struct acquaintance {
+	struct peer *peer;
+	uint32_t generation;
+	uint64_t until;
+};
 
 struct discovery {
 	struct tuple tuple;
@@ -22,6 +31,7 @@ struct discovery {
 	uint64_t peer_inode;
 	struct peer *holder; /* has proved that it holds that socket */
 	uint32_t holder_generation;
+	bool client_had_written; /* at the acceptor, when the search began */
 	enum reason blame; /* why nobody has answered so far */
 	unsigned attempts;
 	uint64_t began;
@@ -34,6 +44,8 @@ struct discovery {
 
 	/* Kept from one search to the next. */
 	struct meeting meeting;
+	struct vetting vetting;
+	struct acquaintance acquaintance;
 	struct proof_entry shown; /* for the shortcut too, so any thread may use it with the stream's lock */
 };
 
@@ -72,6 +84,12 @@ bool discovery_believes(struct discovery *search, struct peer *peer, const struc
 bool discovery_was_with(const struct discovery *search, const struct peer *peer);
 /* The same for the first seek of a channel, which admits the peer. It may take *fd. */
 bool discovery_admit(struct discovery *search, struct peer *peer, const struct message *seek, int *fd);
+/* Whether a peer on another host has shown that it holds this very connection: see vetting_judge. */
+enum reason discovery_vet(struct discovery *search, struct peer *peer, const struct message *message);
+/* REASON_NONE if what is sent to this peer goes the way of the connection, whose socket this is. */
+enum reason discovery_check_route(const struct discovery *search, struct peer *peer, int fd);
+/* This peer holds the other end, but there will be no link for now. Later searches go back to it. */
+void discovery_note_refusal(struct discovery *search, struct peer *peer);
 /* Gives a reason to the searches that this peer may have been the answer to. */
 void discovery_blame(struct peer *peer, enum reason reason);
 void discovery_forget(void);

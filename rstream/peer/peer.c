@@ -372,9 +372,14 @@ static void on_timer(struct timer *timer)
 	uint64_t now = clock_now(), due = NEVER;
 
 	spares_trim(peer, now - UNUSED_LIFE);
+
+	bool awaited = now < peer->kept_until && is_worth_keeping(peer);
+
 	lock(&peer->lock);
 	if (!peer->streams && now < peer->unused_since + UNUSED_LIFE)
 		due = peer->unused_since + UNUSED_LIFE;
+	else if (!peer->streams && awaited)
+		due = now + UNUSED_LIFE;
 	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
 	else if (!peer->streams && (!peer->writing || retiring))
 		peer_break(peer);
@@ -511,6 +516,13 @@ struct peer *peer_open_remote(int fd, struct remote_session *session, const stru
 		return NULL;
 	}
 	peer->trunks.keying.secret = &keys->for_trunks;
+
+	struct tuple channel = { 0 };
+	bool connector = remote_has_called(session);
+
+	anchor_identify(fd, &channel);
+	peer->client_port = connector ? channel.local_port : channel.peer_port;
+	peer->signs = route_signs_of(fd, anchor, connector);
 	peer->anchor = *anchor;
 	peer->trunks.silence = measure_silence;
 	peer->admitted = true;

@@ -14,6 +14,7 @@
 #include "rstream/peer/channel.h"
 #include "rstream/peer/meet/cpace.h"
 #include "rstream/peer/proof.h"
+#include "rstream/peer/remote/route.h"
 #include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
 #include "rstream/protocol/governor.h"
@@ -54,6 +55,9 @@ struct peer {
 	bool ignored; /* and it has ended the channel without a word, as only another version does */
 	struct proof proof; /* in this network namespace */
 	struct tuple anchor; /* on another: of the stream that found it */
+	struct route_signs signs; /* of its channel */
+	uint16_t client_port; /* likewise */
+	uint64_t kept_until; /* though it has no stream: some will ask again */
 	bool met; /* in the folder of FABSOCK_MEET; then `name` tells who it is, and its user says nothing */
 	bool apart; /* it has a key and a folder, but did not come to ours */
 	struct cpace_point name;

@@ -14,7 +14,12 @@ enum {
 	OFFER_GOVERNED = 1 << 2, /* either end may leave a link that does not pay */
 	SEEK_SHOWS = 1 << 3, /* in one namespace: the sender has put its socket into the set of proofs, if it can */
 	SEEK_BELIEVES = 1 << 4, /* in one namespace: it has found the receiver's there */
+	SYN_SHOWN =
+		1 << 8, /* between hosts: the flags' upper bits are the sender's half of the SYN's sequence number */
+	SYN_DEMANDED = 1 << 9, /* and the sender believes no peer that does not show the other half */
 };
+
+enum { SYN_HALF_SHIFT = 16 };
 
 enum { FABRIC_ADDRESS_SIZE = 43 };
 

@@ -264,6 +264,21 @@ static bool lacks_mailbox(const struct peer *peer)
 	return !peer_is_remote(peer) && !peer->mailbox;
 }
 
+static void refuse(struct stream *stream, struct peer *peer, enum reason why)
+{
+	struct message refusal = message_about(stream, peer, MESSAGE_REFUSE);
+
+	discovery_note_refusal(&stream->search.discovery, peer);
+	give_up(stream, why);
+	refusal.reason = stream->policy.reason;
+	peer_send(peer, &refusal);
+}
+
+static enum reason check_route(const struct stream *stream, struct peer *peer)
+{
+	return discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd);
+}
+
 static void make_offer(struct stream *stream, struct peer *peer, const struct message *seek)
 {
 	enum reason why = REASON_NO_TRANSPORT;
@@ -277,20 +292,14 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 		if (why == REASON_UPGRADING)
 			return;
 		if (!why)
-			why = offer_transport(stream, peer, i, seek);
+			why = check_route(stream, peer) ?: offer_transport(stream, peer, i, seek);
 		if (epoch_blames_transport(why)) {
 			rule_out(stream, i, why);
 			why = REASON_NO_TRANSPORT;
 		}
 	}
-	if (!why)
-		return;
-
-	struct message refusal = message_about(stream, peer, MESSAGE_REFUSE);
-
-	give_up(stream, why);
-	refusal.reason = stream->policy.reason;
-	peer_send(peer, &refusal);
+	if (why)
+		refuse(stream, peer, why);
 }
 
 void upgrade_decline(struct peer *peer, const struct message *message, enum reason reason)
@@ -315,7 +324,7 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 	if (index == settings.transport_count || !is_usable(stream, peer, index))
 		return REASON_NO_TRANSPORT;
 
-	enum reason why = prepare(stream, index, offer->number, &request);
+	enum reason why = check_route(stream, peer) ?: prepare(stream, index, offer->number, &request);
 
 	request.trunks = &peer->trunks;
 	governing_follow(stream, offer);
@@ -375,12 +384,33 @@ static struct stream *lock_seeking_stream(struct peer *peer, const struct messag
 	return NULL;
 }
 
+/* A client that cannot prove itself yet may do so after its next write, and then asks again. */
+static void doubt(struct stream *stream, struct peer *peer, const struct message *message, enum reason why)
+{
+	if (message->type == MESSAGE_OFFER) {
+		upgrade_decline(peer, message, why);
+		give_up(stream, why);
+	} else if (why == REASON_PROXY) {
+		refuse(stream, peer, why);
+	} else if (!stream->anchor.connector) {
+		ask(stream, peer, true);
+	}
+}
+
 static void hear_holder(struct stream *stream, struct peer *peer, const struct message *message, int fd)
 {
-	if (message->type == MESSAGE_OFFER)
-		take_offer(stream, peer, message, fd);
-	else if (message->type == MESSAGE_REFUSE)
+	if (message->type == MESSAGE_REFUSE) {
+		discovery_note_refusal(&stream->search.discovery, peer);
 		give_up(stream, epoch_peers_reason(message->reason));
+		return;
+	}
+
+	enum reason why = discovery_vet(&stream->search.discovery, peer, message);
+
+	if (why)
+		doubt(stream, peer, message, why);
+	else if (message->type == MESSAGE_OFFER)
+		take_offer(stream, peer, message, fd);
 	else
 		answer_seek(stream, peer, message);
 }

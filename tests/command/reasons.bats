@@ -121,7 +121,7 @@ broken_library() {
 	shows link-failed 'chatter(sock)' FABSOCK_TRANSPORT=rxd FABSOCK_SIDE_PORTS=27000-27009
 }
 
-@test "no-key, bad-key, open-key, wrong-key, no-libsodium and side-port" {
+@test "no-key, bad-key, open-key, wrong-key and no-libsodium" {
 	serve_on_another_host
 	shows no-key 'chatter(sock)' FABSOCK_KEY_FILE=missing
 	install -m 600 "$PEER" damaged
@@ -130,7 +130,6 @@ broken_library() {
 	shows open-key 'chatter(sock)' FABSOCK_KEY_FILE=open
 	fabsock keygen other
 	shows wrong-key 'chatter(sock)' FABSOCK_KEY_FILE=other
-	shows side-port 'udp = socket.socket(type=socket.SOCK_DGRAM); udp.bind(sock.getsockname()); chatter(sock)'
 	shows no-libsodium 'chatter(sock)' "$(broken_library libsodium.so{,.23,.26})"
 }
 
@@ -233,7 +232,8 @@ both_ends_blame_nat() {
 
 @test "no reason lacks a test" {
 	# The suites that have an RDMA device, gVisor, user namespaces, two hosts, containers and the governor provoke these.
-	local elsewhere=(none counters memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof)
+	local elsewhere=(none counters memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof
+		side-port route proxy)
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(need_hooks && )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
 		cat - <(printf '%s\n' "${elsewhere[@]}") | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"

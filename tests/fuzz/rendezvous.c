@@ -16,26 +16,25 @@ static const struct handshake agreed = {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	struct fuzz_input input = { data, size };
-	enum greeting_kind kind = GREETING_HELLO + fuzz_byte(&input) % 4;
+	static const enum greeting_kind kinds[] = { GREETING_HELLO, GREETING_ANSWER, GREETING_OPEN };
+	enum greeting_kind kind = kinds[fuzz_byte(&input) % ARRAY_LENGTH(kinds)];
 	struct handshake reader = agreed;
 	struct rendezvous_greeting genuine, heard;
-	size_t length = input.size;
+	size_t length = least(input.size, sizeof heard);
 
 	fuzz_check(crypto_load());
-	handshake_write(&agreed, &key, kind, 0, &genuine);
+	handshake_write(&agreed, &key, 1, kind, &genuine);
 	heard = genuine;
 	for (size_t i = 0; i < sizeof heard; i++)
 		((uint8_t *)&heard)[i] ^= fuzz_byte(&input);
-	if (kind == GREETING_REFUSAL) {
-		enum reason hint = handshake_read_refusal(&reader, &heard.head, length);
 
-		fuzz_check(hint == REASON_NO_PEER || memcmp(heard.head.nonce, agreed.acceptor_nonce, NONCE_SIZE) == 0);
-		return 0;
-	}
+	bool has_mac = false, passed = handshake_read(&reader, &key, kind, &heard, length) == REASON_NONE;
 
-	bool passed = handshake_read(&reader, &key, kind, &heard, length) == REASON_NONE;
-
-	fuzz_check(passed == (length == sizeof heard && memcmp(&heard, &genuine, sizeof heard) == 0));
+	for (unsigned i = 0; i < (kind == GREETING_HELLO ? MOST_KEYS : 1); i++)
+		has_mac |= memcmp(heard.macs[i], genuine.macs[0], MAC_SIZE) == 0;
+	fuzz_check(passed ==
+		   (length == sizeof heard && has_mac && memcmp(&heard.head, &genuine.head, sizeof heard.head) == 0));
+	fuzz_check(!passed || handshake_is_complete(&heard, length));
 	fuzz_check(memcmp(&reader, &agreed, sizeof reader) == 0);
 	return 0;
 }

@@ -1,10 +1,11 @@
-/* The handshake and the channel's MACs, without a network. */
+/* The handshake and the proof of a stream, without a network. */
 #include <arpa/inet.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
 
 #include "rstream/peer/remote/handshake.h"
+#include "rstream/peer/remote/vetting.h"
 
 #include <cmocka.h>
 
@@ -12,7 +13,7 @@ enum { PORT = 7000 };
 
 static struct key key;
 static struct handshake connector, acceptor;
-static struct rendezvous_greeting hello, open, acceptance;
+static struct rendezvous_greeting hello, answer, open;
 
 /* Leaves each end as it is just before it reads its last greeting. */
 static int greet(void **state)
@@ -34,10 +35,10 @@ static int greet(void **state)
 		.channel = connector.channel,
 		.acceptor_nonce = "aaaaaaaaaaaaaaaa",
 	};
-	handshake_write(&acceptor, &key, GREETING_HELLO, PORT, &hello);
-	assert_int_equal(handshake_read(&connector, &key, GREETING_HELLO, &hello, sizeof hello), REASON_NONE);
-	handshake_write(&connector, &key, GREETING_OPEN, 0, &open);
-	handshake_write(&connector, &key, GREETING_ACCEPT, 0, &acceptance);
+	handshake_write(&connector, &key, 1, GREETING_HELLO, &hello);
+	assert_int_equal(handshake_read(&acceptor, &key, GREETING_HELLO, &hello, sizeof hello), REASON_NONE);
+	handshake_write(&acceptor, &key, 1, GREETING_ANSWER, &answer);
+	handshake_write(&acceptor, &key, 1, GREETING_OPEN, &open);
 	return 0;
 }
 
@@ -55,30 +56,34 @@ static enum reason verdict(struct handshake end, enum greeting_kind kind, const 
 
 static void both_ends_come_to_agree(void **state)
 {
-	struct rendezvous_greeting answer;
-
 	(void)state;
+	assert_int_equal(handshake_read(&connector, &key, GREETING_ANSWER, &answer, sizeof answer), REASON_NONE);
+	handshake_write(&connector, &key, 1, GREETING_OPEN, &open);
 	assert_int_equal(handshake_read(&acceptor, &key, GREETING_OPEN, &open, sizeof open), REASON_NONE);
-	handshake_write(&acceptor, &key, GREETING_ACCEPT, 0, &answer);
-	assert_int_equal(handshake_read(&connector, &key, GREETING_ACCEPT, &answer, sizeof answer), REASON_NONE);
 	assert_memory_equal(&connector, &acceptor, sizeof connector);
 }
 
 /* These values were computed from the format's description with Python's hashlib. */
-static void version_1_is_unchanged(void **state)
+static void version_2_is_unchanged(void **state)
 {
 	struct remote_session session;
-	uint8_t mac[MAC_SIZE];
 
 	(void)state;
-	assert_memory_equal(hello.mac, "\xbc\x05\x93\xa3\x37\x7d\x73\xb8\x17\xb0\x2e\xeb\xb1\x99\xf8\xa0", MAC_SIZE);
-	assert_memory_equal(open.mac, "\xbc\xb4\x44\x03\x69\x3c\xca\x89\x34\x3e\xfa\x6c\x4d\xbf\xbd\xe4", MAC_SIZE);
-	assert_memory_equal(acceptance.mac, "\x83\x28\x47\xfe\x7b\x09\xd7\x24\x4e\x50\x73\xbb\x3c\x94\xe7\xd3",
-			    MAC_SIZE);
-	session_start(&session, &connector, &key, true);
-	session_seal(&session, "first", 5, mac);
-	session_seal(&session, "second", 6, mac);
-	assert_memory_equal(mac, "\x93\x84\x91\x95\xd9\x31\x02\x04\x54\x1a\x5d\xb6\x41\x88\xf2\xe4", MAC_SIZE);
+	assert_memory_equal(hello.macs, "\x67\xa9\x0c\xa6\x87\x7f\xcb\x1a\xd5\xb1\x7c\x4e\x49\xa8\x24\xfb", MAC_SIZE);
+	assert_memory_equal(answer.macs, "\x35\x57\x68\x50\xd4\x07\x0b\x35\xde\xd6\x99\xba\x04\xa4\x50\x30", MAC_SIZE);
+	assert_memory_equal(open.macs, "\x70\x25\x83\xac\x17\x22\x86\x58\x2a\x0d\x67\x02\x23\xb5\x75\xa0", MAC_SIZE);
+	session_start(&session, &acceptor, &key, true);
+	assert_memory_equal(&session.send_key, "\xca\xf6\x79\x26\x19\xe2\xe9\xd5", 8);
+	assert_memory_equal(&session.receive_key, "\x1c\xba\xfc\x43\x31\x1b\xaa\x7e", 8);
+}
+
+static void any_of_the_connectors_keys_will_do(void **state)
+{
+	struct key keys[MOST_KEYS] = { [MOST_KEYS - 1] = key };
+
+	(void)state;
+	handshake_write(&connector, keys, MOST_KEYS, GREETING_HELLO, &hello);
+	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_NONE);
 }
 
 static void assert_only_intact(const struct handshake *end, enum greeting_kind kind,
@@ -86,7 +91,7 @@ static void assert_only_intact(const struct handshake *end, enum greeting_kind k
 {
 	for (size_t length = 0; length < 2 * sizeof greeting; length++)
 		assert_int_equal(verdict(*end, kind, &greeting, length) == REASON_NONE, length == sizeof greeting);
-	for (size_t bit = 0; bit < 8 * sizeof greeting; bit++) {
+	for (size_t bit = 0; bit < 8 * (sizeof greeting.head + MAC_SIZE); bit++) {
 		struct rendezvous_greeting damaged = greeting;
 
 		((uint8_t *)&damaged)[bit / 8] ^= 1 << bit % 8;
@@ -97,9 +102,9 @@ static void assert_only_intact(const struct handshake *end, enum greeting_kind k
 static void short_long_and_damaged_greetings_are_refused(void **state)
 {
 	(void)state;
-	assert_only_intact(&connector, GREETING_HELLO, hello);
+	assert_only_intact(&acceptor, GREETING_HELLO, hello);
+	assert_only_intact(&connector, GREETING_ANSWER, answer);
 	assert_only_intact(&acceptor, GREETING_OPEN, open);
-	assert_only_intact(&connector, GREETING_ACCEPT, acceptance);
 }
 
 static void replayed_greetings_are_refused(void **state)
@@ -108,78 +113,93 @@ static void replayed_greetings_are_refused(void **state)
 	acceptor.acceptor_nonce[0]++;
 	assert_int_equal(verdict(acceptor, GREETING_OPEN, &open, sizeof open), REASON_WRONG_KEY);
 	connector.connector_nonce[0]++;
-	assert_int_equal(verdict(connector, GREETING_ACCEPT, &acceptance, sizeof acceptance), REASON_WRONG_KEY);
+	assert_int_not_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_NONE);
 }
 
 static void relayed_greetings_are_refused(void **state)
 {
 	(void)state;
-	acceptor.channel.connector_port++;
-	assert_int_equal(verdict(acceptor, GREETING_OPEN, &open, sizeof open), REASON_WRONG_KEY);
-	connector.anchor.acceptor_port++;
-	assert_int_equal(verdict(connector, GREETING_HELLO, &hello, sizeof hello), REASON_NO_PEER);
-	hello.anchor = connector.anchor;
-	assert_int_equal(verdict(connector, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
+	connector.channel.connector_port++;
+	assert_int_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_NAT);
+	acceptor.anchor.acceptor_port++;
+	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_NO_PEER);
+	hello.head.anchor = acceptor.anchor;
+	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
 }
 
 static void reflected_greetings_are_refused(void **state)
 {
 	(void)state;
-	assert_int_equal(verdict(connector, GREETING_ACCEPT, &open, sizeof open), REASON_NO_PEER);
-	open.head.kind = GREETING_ACCEPT;
-	assert_int_equal(verdict(connector, GREETING_ACCEPT, &open, sizeof open), REASON_WRONG_KEY);
-	hello.head.kind = GREETING_OPEN;
-	assert_int_equal(verdict(acceptor, GREETING_OPEN, &hello, sizeof hello), REASON_WRONG_KEY);
+	assert_int_equal(verdict(acceptor, GREETING_OPEN, &answer, sizeof answer), REASON_NO_PEER);
+	answer.head.kind = GREETING_OPEN;
+	assert_int_equal(verdict(acceptor, GREETING_OPEN, &answer, sizeof answer), REASON_WRONG_KEY);
+	hello.head.kind = GREETING_ANSWER;
+	assert_int_not_equal(verdict(connector, GREETING_ANSWER, &hello, sizeof hello), REASON_NONE);
 }
 
 static void both_ends_learn_of_another_key_or_version(void **state)
 {
-	struct greeting_head refusal = handshake_refusal(&hello.head);
-
 	(void)state;
 	key.bytes[KEY_SIZE - 1]++;
-	assert_int_equal(verdict(connector, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
-	assert_int_equal(handshake_read_refusal(&acceptor, &refusal, sizeof refusal), REASON_WRONG_KEY);
-	hello.head.version = refusal.version = HANDSHAKE_VERSION + 1;
-	assert_int_equal(verdict(connector, GREETING_HELLO, &hello, 200), REASON_VERSION);
-	assert_int_equal(handshake_read_refusal(&acceptor, &refusal, sizeof refusal), REASON_VERSION);
-	assert_int_equal(handshake_read_refusal(&acceptor, &refusal, sizeof refusal - 1), REASON_NO_PEER);
-	refusal.nonce[0]++;
-	assert_int_equal(handshake_read_refusal(&acceptor, &refusal, sizeof refusal), REASON_NO_PEER);
+	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
+	handshake_write(&acceptor, NULL, 0, GREETING_REFUSAL, &answer);
+	assert_int_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_WRONG_KEY);
+	assert_false(handshake_is_complete(&hello, 5));
+	hello.head.version = answer.head.version = HANDSHAKE_VERSION + 1;
+	assert_true(handshake_is_complete(&hello, 5));
+	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, 5), REASON_VERSION);
+	assert_int_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_VERSION);
 }
 
-static void messages_pass_once_in_order_and_one_way(void **state)
+static struct vetting vetting_of(bool is_connector, uint32_t sequence, bool client_has_written)
 {
-	struct remote_session near, far, other;
-	uint8_t first[MAC_SIZE], second[MAC_SIZE];
+	struct vetting vetting = { 0 };
+
+	vetting_learn(&vetting, is_connector, sequence ? &(struct syn_marks){ sequence, 0 } : NULL, client_has_written);
+	return vetting;
+}
+
+static enum reason judges(struct vetting judge, struct vetting other)
+{
+	return vetting_judge(&judge, vetting_flags(&other));
+}
+
+static void an_end_that_knows_its_syn_wants_the_other_half(void **state)
+{
+	struct vetting client = vetting_of(true, 0x12345678, true), server = vetting_of(false, 0x12345678, true);
 
 	(void)state;
-	session_start(&near, &connector, &key, true);
-	session_start(&far, &connector, &key, false);
-	connector.acceptor_nonce[0]++;
-	session_start(&other, &connector, &key, false);
-	session_seal(&near, "one", 3, first);
-	session_seal(&near, "two", 3, second);
-	assert_false(session_verify(&near, "one", 3, first));
-	assert_false(session_verify(&other, "one", 3, first));
-	assert_false(session_verify(&far, "two", 3, second));
-	assert_false(session_verify(&far, "One", 3, first));
-	assert_true(session_verify(&far, "one", 3, first));
-	assert_false(session_verify(&far, "one", 3, first));
-	assert_true(session_verify(&far, "two", 3, second));
+	assert_int_equal(judges(client, server), REASON_NONE);
+	assert_int_equal(judges(server, client), REASON_NONE);
+	assert_int_equal(judges(client, client), REASON_PROXY);
+	assert_int_equal(judges(server, server), REASON_PROXY);
+	assert_int_equal(judges(client, vetting_of(false, 0, true)), REASON_NO_PROOF);
+	assert_int_equal(judges(server, vetting_of(true, 0, true)), REASON_NO_PROOF);
+	assert_int_equal(judges(vetting_of(false, 0x12345678, false), vetting_of(true, 0, false)), REASON_NONE);
+}
+
+static void a_half_cannot_be_found_by_trying(void **state)
+{
+	struct vetting server = vetting_of(false, 0x12345678, true);
+
+	(void)state;
+	for (uint32_t half = 0; half <= UINT16_MAX; half++)
+		assert_int_equal(vetting_judge(&server, SYN_SHOWN | half << SYN_HALF_SHIFT), REASON_PROXY);
 }
 
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup(both_ends_come_to_agree, greet),
-		cmocka_unit_test_setup(version_1_is_unchanged, greet),
+		cmocka_unit_test_setup(version_2_is_unchanged, greet),
+		cmocka_unit_test_setup(any_of_the_connectors_keys_will_do, greet),
 		cmocka_unit_test_setup(short_long_and_damaged_greetings_are_refused, greet),
 		cmocka_unit_test_setup(replayed_greetings_are_refused, greet),
 		cmocka_unit_test_setup(relayed_greetings_are_refused, greet),
 		cmocka_unit_test_setup(reflected_greetings_are_refused, greet),
 		cmocka_unit_test_setup(both_ends_learn_of_another_key_or_version, greet),
-		cmocka_unit_test_setup(messages_pass_once_in_order_and_one_way, greet),
+		cmocka_unit_test(an_end_that_knows_its_syn_wants_the_other_half),
+		cmocka_unit_test(a_half_cannot_be_found_by_trying),
 	};
 
 	return crypto_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;

@@ -163,10 +163,10 @@ upgrade_first() {
 @test "a stream whose link falls silent takes the next transport" {
 	begin $MB
 	runs_on sockets tcp_side
-	# The provider's listener is the client's, and new connections to it must fail too.
-	read -r _ client_port < <(link_ports)
-	fault tcp dport "$client_port" drop
-	fault tcp sport "$client_port" drop
+	# New connections to the provider's listener must fail too.
+	read -r server_port _ < <(link_ports)
+	fault tcp dport "$server_port" drop
+	fault tcp sport "$server_port" drop
 	runs_on rxd udp_side
 	finish
 }
@@ -425,22 +425,154 @@ add_ipv6() {
 	stays_on_kernel no-transport no-transport
 }
 
-# The rules of docs/hosts.md, and nothing else.
+# The rule of docs/hosts.md, and nothing else.
 close_firewalls() {
 	both_set FABSOCK_SIDE_PORTS=27000-27009
 	fault ct state established accept || skip "this kernel has no connection tracking"
-	fault meta l4proto '{ tcp, udp }' th dport 27000-27009 accept
+	on server nft add rule inet test faults meta l4proto '{ tcp, udp }' th dport 27000-27009 accept
 	on server nft add rule inet test faults tcp dport "$PORT" accept
-	on client nft add rule inet test faults udp sport 27000-27009 udp dport 32768-60999 accept
 	fault drop
 }
 
-@test "FABSOCK_SIDE_PORTS gets both transports through a firewall" {
+@test "one rule at the server gets both transports through a firewall" {
 	close_firewalls
 	begin $MB
 	runs_on sockets tcp_side
+	assert_equal "$(on client ss -Hltn)" ""
 	read -r server_port client_port < <(link_ports)
 	on server nft insert rule inet test faults tcp sport "$client_port" tcp dport "$server_port" reject with tcp reset
 	runs_on rxd udp_side
 	finish
+}
+
+@test "a server sends a client without the library nothing" {
+	SETTINGS[client]=LD_PRELOAD=
+	stays_on_kernel no-peer ""
+	assert_equal "$(counted client tcp_side) $(counted client udp_side)" "0 0"
+}
+
+@test "a server with no free side port says so" {
+	both_set FABSOCK_SIDE_PORTS=$PORT
+	stays_on_kernel side-port no-peer
+}
+
+# A second wire, which only table 9 uses.
+add_other_route() {
+	on server ip link add other type veth peer name other netns "${HOSTS[client]}"
+	on server sh -ec "ip address add 198.51.100.1/30 dev other; ip link set other up
+		ip route add $CLIENT_IP via 198.51.100.2 table 9"
+	on client sh -ec "ip address add 198.51.100.2/30 dev other; ip link set other up
+		ip route add $SERVER_IP via 198.51.100.1 table 9 src $CLIENT_IP"
+	on server sysctl -qw net.ipv4.conf.{all,wire,other}.rp_filter=0
+	on client sysctl -qw net.ipv4.conf.{all,wire,other}.rp_filter=0
+}
+
+# rule HOST SELECTOR...
+rule() {
+	on "$1" ip rule add "${@:2}" table 9 || skip "this kernel has no policy routing"
+}
+
+@test "a rule for the service's port keeps a stream on the kernel" {
+	add_other_route
+	rule server ipproto tcp sport "$PORT"
+	stays_on_kernel route no-peer
+}
+
+@test "so does a rule for a few of the side ports" {
+	add_other_route
+	rule client dport 62500-62501
+	stays_on_kernel no-peer route
+}
+
+@test "so does a firewall that marks the service's packets for another route" {
+	add_other_route
+	rule client fwmark 9
+	on client nft "add table ip m; add chain ip m c { type route hook output priority 0; };
+		add rule ip m c tcp dport $PORT meta mark set 9" || skip "this kernel has no route chains"
+	stays_on_kernel route ""
+}
+
+@test "rules that treat all ports alike do not" {
+	add_other_route
+	both_set FABSOCK_NETWORKS=192.0.2.0/24
+	rule client to "$SERVER_IP"
+	rule server sport 1-1023
+	begin $MB
+	runs_on sockets tcp_side
+	finish
+}
+
+# talk CODE: the client runs the code on its new socket `s`, connects, and asks the server without end.
+talk() {
+	need python3
+	start_on server "$BUILD/tests/bench/rpcbench" serve "$ADDRESS:$PORT" epoll
+	wait_until server_listens
+	start_on client python3 -c '
+import os, struct, sys, time
+from socket import *
+s = socket()
+exec(sys.argv[3])
+s.connect((sys.argv[1], int(sys.argv[2])))
+while True:
+    s.sendall(struct.pack("=QQ48x", 1, 64)), s.recv(64, MSG_WAITALL), time.sleep(0.001)
+    if os.path.exists("mark"):
+        s.setsockopt(SOL_SOCKET, SO_MARK, 9)' "$ADDRESS" "$PORT" "$1"
+}
+
+@test "a socket that is bound to another device stays on the kernel" {
+	add_other_route
+	on client ip route add 192.0.2.0/24 via 198.51.100.1 src "$CLIENT_IP" metric 9
+	rule server sport "$PORT"
+	talk 's.setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b"other")'
+	says client reason route
+}
+
+@test "a mark that selects another route sends a stream back to the kernel" {
+	add_other_route
+	rule client fwmark 9
+	talk 's.setsockopt(SOL_SOCKET, SO_MARK, 8)'
+	says client path sockets
+	touch mark
+	says client reason route
+	flows_on anchor 10000
+}
+
+@test "an IPsec policy for the service's port keeps a stream on the kernel" {
+	local host out
+	for host in server client; do
+		on "$host" ip -batch - <<-END || skip "this kernel has no ESP"
+			xfrm state add src $CLIENT_IP dst $SERVER_IP proto esp spi 257 enc cbc(aes) 0x$(printf %032d 1)
+		END
+		[[ $host == client ]] && out=out || out=in
+		on "$host" ip xfrm policy add src "$CLIENT_IP" dst "$SERVER_IP" proto tcp dport "$PORT" dir $out tmpl proto esp
+	done
+	stays_on_kernel "" route
+}
+
+# A stand-in for a transparent proxy: the connection keeps its name, but the ends see different sequence numbers.
+@test "ends that saw different SYNs stay on the kernel" {
+	on server nft "add table ip p; add chain ip p in { type filter hook prerouting priority -300; };
+		add chain ip p out { type filter hook postrouting priority 300; };
+		add rule ip p in tcp dport $PORT tcp sequence set tcp sequence ^ 0x80000000;
+		add rule ip p out tcp sport $PORT tcp ackseq set tcp ackseq ^ 0x80000000" || skip "nft cannot rewrite sequence numbers"
+	stays_on_kernel proxy proxy
+}
+
+@test "a server that cannot show the SYN is not believed" {
+	on server sysctl -qw net.ipv4.tcp_syncookies=2 || skip "this kernel has no SYN cookies"
+	stays_on_kernel "" no-proof
+}
+
+side_connections_made() {
+	on server nstat -asz TcpPassiveOpens | awk '/Opens/ { print $2 - '"$1"' }'
+}
+
+@test "sparse streams keep one control channel, and look for no other" {
+	converse pool 20 64 20000 0
+	says client reason sparse
+	sleep 1
+	before=$(side_connections_made 20)
+	sleep 5
+	assert_equal "$(side_connections_made 20)" "$before"
+	assert_below "$before" 10
 }

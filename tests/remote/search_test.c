@@ -11,12 +11,21 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/settings.h"
+#include "rstream/peer/remote/ports.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
 
 #include <cmocka.h>
 
-enum { CLIENT_PORT = 61500, SERVER_PORT = 80, SIDE_PORT = 61600, STREAMS = 16, STRANGERS = 40 };
+enum {
+	CLIENT_PORT = 61500,
+	SERVER_PORT = 80,
+	SIDE_PORT = 61600,
+	SIDE_PORTS = 100,
+	STREAMS = 16,
+	CROWD = 500,
+	STRANGERS = 40
+};
 
 struct end {
 	struct remote_search *search;
@@ -86,14 +95,13 @@ static void start(unsigned stream, bool client)
 static void assert_joined(unsigned stream)
 {
 	struct end *client = &clients[stream], *server = &servers[stream];
-	uint8_t mac[REMOTE_MAC_SIZE], received[2 * REMOTE_MAC_SIZE];
+	char received[2];
 	int no_delay = 0;
 
 	RUN_UNTIL(client->session && server->session);
-	remote_seal(client->session, "text", 4, mac);
-	assert_int_equal(write(client->fd, mac, sizeof mac), sizeof mac);
-	RUN_UNTIL(read(server->fd, received, sizeof received) == sizeof mac);
-	assert_true(remote_verify(server->session, "text", 4, received));
+	assert_int_equal(write(client->fd, "x", 1), 1);
+	RUN_UNTIL(read(server->fd, received, sizeof received) == 1);
+	assert_memory_equal(&client->session->send_key, &server->session->receive_key, KEY_SIZE);
 	getsockopt(server->fd, IPPROTO_TCP, TCP_NODELAY, &no_delay, &(socklen_t){ sizeof no_delay });
 	assert_true(no_delay && hidden_is(server->fd) && fcntl(server->fd, F_GETFL) & O_NONBLOCK);
 }
@@ -101,7 +109,8 @@ static void assert_joined(unsigned stream)
 static int open_loop(void **state)
 {
 	(void)state;
-	settings.side_port_first = settings.side_port_last = 0;
+	settings.side_port_first = SIDE_PORT;
+	settings.side_port_last = SIDE_PORT + SIDE_PORTS - 1;
 	deadline = clock_now() + 60 * SECOND;
 	assert_int_equal(loop_open(), 0);
 	ticker.fire = tick;
@@ -127,6 +136,7 @@ static int close_loop_with_nothing_left(void **state)
 		finish(&servers[i]);
 	}
 	loop_close();
+	connector_forget();
 	assert_int_equal(hidden_next(0), -1);
 	return 0;
 }
@@ -175,16 +185,14 @@ static void a_fork_child_counts_as_another_process(void **state)
 
 static void taken_ports_are_named_and_tried_again(void **state)
 {
-	struct tuple client = anchor_of(0, true), server = anchor_of(0, false);
-	int udp = side_open_udp(&client, CLIENT_PORT), tcp = side_listen(&server, SIDE_PORT);
+	struct tuple server = anchor_of(0, false);
+	int tcp = side_listen(&server, SIDE_PORT);
 
 	(void)state;
 	settings.side_port_first = settings.side_port_last = SIDE_PORT;
 	start(0, true);
 	start(0, false);
-	assert_int_equal(remote_search_reason(clients[0].search), REASON_SIDE_PORT);
 	assert_int_equal(remote_search_reason(servers[0].search), REASON_SIDE_PORT);
-	hidden_close(&udp);
 	hidden_close(&tcp);
 	assert_joined(0);
 }
@@ -199,7 +207,7 @@ static void held_and_wrong_calls_hold_nothing_up(void **state)
 	(void)state;
 	settings.side_port_first = settings.side_port_last = SIDE_PORT;
 	start(0, false);
-	handshake_write(&guess, &(struct key){ "another" }, GREETING_OPEN, 0, &open);
+	handshake_write(&guess, &(struct key){ "another" }, 1, GREETING_OPEN, &open);
 	for (int i = 0; i < STRANGERS; i++) {
 		strangers[i] = side_connect(&client, SIDE_PORT);
 		RUN_UNTIL(send(strangers[i], &open, i % 4 == 3 ? sizeof open : i % 4u, MSG_NOSIGNAL) >= 0);
@@ -214,30 +222,92 @@ static void held_and_wrong_calls_hold_nothing_up(void **state)
 	}
 }
 
-static void wrong_and_stale_hellos_hold_nothing_up(void **state)
+static void another_host_is_turned_away_at_once(void **state)
 {
-	struct tuple server = anchor_of(0, false), from;
-	struct handshake stale = { .anchor = connection_name_of(&server, false) };
-	int udp = side_open_udp(&server, 0), silent = side_listen(&server, SIDE_PORT);
-	struct rendezvous_greeting hello, refusal;
+	struct tuple stranger = { .local = host(3), .peer = host(2) };
+	char byte;
 
 	(void)state;
-	start(0, true);
-	handshake_write(&stale, &(struct key){ "another" }, GREETING_HELLO, SIDE_PORT, &hello);
-	for (size_t length = 0; length <= sizeof hello; length += 4)
-		side_send_to(udp, &server, CLIENT_PORT, &hello, length);
-	RUN_UNTIL(side_receive_from(udp, &refusal, sizeof refusal, &from) == sizeof refusal.head);
-	assert_int_equal(remote_search_reason(clients[0].search), REASON_WRONG_KEY);
-	assert_int_equal(clients[0].search->calls.count, 0);
-	for (int i = 1; i < STRANGERS; i++) {
-		stale.acceptor_nonce[0] = i;
-		handshake_write(&stale, keyring_current()->keys, GREETING_HELLO, SIDE_PORT, &hello);
-		side_send_to(udp, &server, CLIENT_PORT, &hello, sizeof hello);
-	}
 	start(0, false);
+
+	int fd = side_connect(&stranger, ports_own(CLIENT_PORT));
+	uint64_t began = clock_now();
+
+	RUN_UNTIL(read(fd, &byte, 1) == 0);
+	assert_true(clock_now() < began + CALL_TIMEOUT);
+	hidden_close(&fd);
+}
+
+static void another_version_is_named(void **state)
+{
+	struct tuple client = anchor_of(0, true);
+	struct rendezvous_greeting refusal;
+
+	(void)state;
+	start(0, false);
+
+	int fd = side_connect(&client, ports_own(CLIENT_PORT));
+
+	RUN_UNTIL(send(fd, "FSRV\x7f", 5, MSG_NOSIGNAL) == 5);
+	RUN_UNTIL(read(fd, &refusal, sizeof refusal) > 0);
+	assert_int_equal(refusal.head.version, HANDSHAKE_VERSION);
+	assert_int_equal(remote_search_reason(servers[0].search), REASON_VERSION);
+	hidden_close(&fd);
+}
+
+/* Other processes of the server hold the row's first places, and some of them leave a gap. */
+static void a_server_is_found_far_down_the_row(void **state)
+{
+	struct tuple server = anchor_of(0, false);
+	int others[STRANGERS];
+	uint16_t port = 0;
+
+	(void)state;
+	for (int i = 0; i < STRANGERS; i++)
+		others[i] = side_listen(&server, port = ports_after(port));
+	start(0, false);
+	start(1, false);
+	for (int i = STRANGERS / 4; i < STRANGERS; i++)
+		hidden_close(&others[i]);
+	start(1, true);
+	assert_joined(1);
+	for (int i = 0; i < STRANGERS; i++)
+		hidden_close(&others[i]);
+}
+
+static void a_client_finds_a_server_with_fewer_ports(void **state)
+{
+	(void)state;
+	start(0, false);
+	start(1, false);
+	settings.side_port_last += 4 * SIDE_PORTS;
+	start(0, true);
 	assert_joined(0);
-	hidden_close(&udp);
-	hidden_close(&silent);
+}
+
+/* Both ends have hundreds of searches that nobody answers. */
+static void a_crowd_holds_nothing_up(void **state)
+{
+	struct remote_search *crowd[2 * CROWD];
+	enum reason why;
+	int descriptors = 0;
+
+	(void)state;
+	for (int i = 0; i < 2 * CROWD; i++) {
+		struct tuple anchor = anchor_of(STREAMS + i, i % 2);
+
+		crowd[i] = remote_search_start(&anchor, i % 2, found, NULL, &why);
+	}
+	run_for(100 * MILLISECOND);
+	for (int fd = hidden_next(0); fd >= 0; fd = hidden_next(fd + 1))
+		descriptors++;
+	assert_in_range(descriptors, 1, 32);
+	deadline = clock_now() + 10 * SECOND;
+	start(0, false);
+	start(0, true);
+	assert_joined(0);
+	for (int i = 0; i < 2 * CROWD; i++)
+		remote_search_stop(crowd[i]);
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, open_loop, close_loop_with_nothing_left)
@@ -250,7 +320,11 @@ int main(void)
 		TEST(a_fork_child_counts_as_another_process),
 		TEST(taken_ports_are_named_and_tried_again),
 		TEST(held_and_wrong_calls_hold_nothing_up),
-		TEST(wrong_and_stale_hellos_hold_nothing_up),
+		TEST(another_host_is_turned_away_at_once),
+		TEST(another_version_is_named),
+		TEST(a_server_is_found_far_down_the_row),
+		TEST(a_client_finds_a_server_with_fewer_ports),
+		TEST(a_crowd_holds_nothing_up),
 	};
 
 	char text[KEY_TEXT_SIZE];

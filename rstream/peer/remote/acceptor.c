@@ -1,25 +1,31 @@
-/* The end that called accept: it sends hellos to the peer's port on UDP, and takes the call that answers one. */
+/* The end that called accept: it listens at one side port for all its searches, and answers the hellos that name one.
+ */
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
-#include "rstream/base/secret.h"
-#include "rstream/base/settings.h"
+#include "rstream/peer/remote/ports.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
 
-enum { WAITING_CALLS = 8, PORTS_AT_ONCE = 64 };
+enum { WAITING_CALLS = 8 };
 
-/* The two sockets of all searches from one local address. It lasts as long as they do. */
+static const uint64_t TEND_EVERY = 250 * MILLISECOND, TURN = 2 * SECOND;
+
+/* The listener of all searches from one local address. It lasts as long as they do. */
 struct station {
 	LIST_ENTRY(station) entry;
-	LIST_HEAD(, remote_search) searches;
+	struct searches searches;
 	struct tuple name; /* the local address and the listener's port */
-	int listener, udp;
-	struct source callers, refusals;
-	struct calls calls;
+	int listener;
+	int place; /* in the row; -1 at a connection's own port */
+	uint64_t opened_at;
+	enum reason obstacle; /* to listening */
+	struct source callers;
+	struct timer tending;
+	struct calls silent, answered; /* so that callers without the key displace nobody who has it */
 };
 
 static LIST_HEAD(, station) stations;
@@ -27,69 +33,116 @@ static struct pool pool = POOL_OF(struct station);
 static uint8_t mark[MARK_SIZE];
 static bool marked;
 
-static bool renew_nonce(struct remote_search *search)
+static bool make_nonce(uint8_t nonce[NONCE_SIZE])
 {
-	uint8_t *nonce = search->handshake.acceptor_nonce;
-
 	marked = marked || crypto_random(mark, sizeof mark);
 	return marked && crypto_random(mempcpy(nonce, mark, MARK_SIZE), NONCE_SIZE - MARK_SIZE);
 }
 
-static struct remote_search *find_search(const struct station *station, const struct connection_name *anchor)
+static struct remote_search *next_from(struct remote_search *search, const struct in6_addr *peer)
 {
-	struct remote_search *search = LIST_FIRST(&station->searches);
-
-	while (search && memcmp(&search->handshake.anchor, anchor, sizeof *anchor) != 0)
-		search = LIST_NEXT(search, entry);
-	return search;
-}
-
-static bool is_awaited(const struct station *station, const struct in6_addr *peer)
-{
-	struct remote_search *search = LIST_FIRST(&station->searches);
-
 	while (search && !IN6_ARE_ADDR_EQUAL(&search->anchor.peer, peer))
-		search = LIST_NEXT(search, entry);
+		search = TAILQ_NEXT(search, entry);
 	return search;
 }
 
-static bool is_genuine(const struct remote_search *search, struct call *call, struct handshake *handshake)
+static bool is_named(const struct remote_search *search, const struct connection_name *name)
 {
-	const struct key *key;
+	struct connection_name ours = connection_name_of(&search->anchor, false);
 
-	*handshake = search->handshake;
-	handshake->channel = connection_name_of(&call->channel, false);
-	if (!IN6_ARE_ADDR_EQUAL(&call->channel.peer, &search->anchor.peer) ||
-	    search_read_greeting(handshake, GREETING_OPEN, &call->heard, sizeof call->heard, &key))
-		return false;
-	secret_copy(&call->key, key, sizeof *key);
-	return true;
+	return memcmp(&ours, name, sizeof ours) == 0;
+}
+
+/* The search that the caller names; failing that, one from the same port, whose name may have been translated. */
+static struct remote_search *find_search(struct station *station, const struct call *call)
+{
+	const struct connection_name *name = &call->handshake.anchor;
+	struct remote_search *search = TAILQ_FIRST(&station->searches), *similar = NULL;
+
+	for (; (search = next_from(search, &call->channel.peer)); search = TAILQ_NEXT(search, entry)) {
+		if (search->anchor.peer_port != ntohs(name->connector_port))
+			continue;
+		if (is_named(search, name))
+			return search;
+		similar = search;
+	}
+	return similar;
 }
 
 static void hear_open(struct source *source, uint32_t events)
 {
 	struct call *call = container_of(source, struct call, source);
-	struct handshake handshake;
 
 	(void)events;
 	if (!call_receive(call))
 		return;
 
-	struct remote_search *search =
-		find_search(container_of(call->list, struct station, calls), &call->heard.anchor);
+	struct remote_search *search = find_search(container_of(call->list, struct station, answered), call);
 
-	/* A nonce serves once, so an open cannot be replayed. */
-	if (!search || !is_genuine(search, call, &handshake) || !renew_nonce(search)) {
+	if (search && is_named(search, &call->handshake.anchor) &&
+	    !handshake_read(&call->handshake, &call->key, GREETING_OPEN, &call->heard, call->heard_length))
+		search_succeed(search, call);
+	else
 		call_end(call);
-	} else if (call_send(call, &handshake, GREETING_ACCEPT)) {
-		loop_schedule(&search->retry, clock_now() + SECOND);
-		search_succeed(search, call, &handshake);
+}
+
+static void refuse(struct call *call, enum reason reason)
+{
+	if (reason == REASON_NO_PEER ||
+	    call_send(call, NULL, 0, reason == REASON_NAT ? GREETING_TRANSLATED : GREETING_REFUSAL))
+		call_end(call);
+}
+
+/* Another version's hello does not say which stream it is about. */
+static void note_version(struct station *station, const struct in6_addr *peer)
+{
+	for (struct remote_search *each = TAILQ_FIRST(&station->searches); (each = next_from(each, peer));
+	     each = TAILQ_NEXT(each, entry))
+		each->hint = REASON_VERSION;
+}
+
+static enum reason judge_hello(struct station *station, struct call *call)
+{
+	call->handshake = (struct handshake){ .anchor = call->heard.head.anchor,
+					      .channel = connection_name_of(&call->channel, false) };
+
+	enum reason verdict = search_read_greeting(call, GREETING_HELLO);
+
+	if (verdict == REASON_VERSION)
+		note_version(station, &call->channel.peer);
+	if (verdict == REASON_VERSION || verdict == REASON_NO_PEER)
+		return verdict;
+
+	struct remote_search *search = find_search(station, call);
+
+	if (!search)
+		return REASON_NO_PEER;
+	if (!verdict && !is_named(search, &call->handshake.anchor))
+		verdict = REASON_NAT;
+	search->hint = verdict;
+	return verdict;
+}
+
+static void hear_hello(struct source *source, uint32_t events)
+{
+	struct call *call = container_of(source, struct call, source);
+	struct station *station = container_of(call->list, struct station, silent);
+
+	(void)events;
+	if (!call_receive(call))
+		return;
+
+	enum reason verdict = judge_hello(station, call);
+
+	if (verdict || !make_nonce(call->handshake.acceptor_nonce)) {
+		refuse(call, verdict ?: REASON_NO_PEER);
+	} else if (call_send(call, &call->key, 1, GREETING_ANSWER)) {
+		source->ready = hear_open;
+		call_move(call, &station->answered);
 	}
 }
 
-/*
- * One caller for each turn, because serving it may close the station. The listener is edge-triggered and armed again
- * here: a caller that there is no descriptor for must not spin the loop.
+/* The listener is edge-triggered and armed again here: a caller that there is no descriptor for must not spin the loop.
  */
 static void take_caller(struct source *source, uint32_t events)
 {
@@ -99,149 +152,147 @@ static void take_caller(struct source *source, uint32_t events)
 
 	if (fd >= 0 || fd == -ECONNABORTED)
 		loop_rewatch(station->listener, EPOLLIN | EPOLLET, source);
-	if (fd < 0 || !is_awaited(station, &channel.peer)) {
+	station->obstacle = fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NONE;
+	if (fd < 0 || !next_from(TAILQ_FIRST(&station->searches), &channel.peer)) {
 		hidden_close(&fd);
 		return;
 	}
 
-	struct call *call = call_start(&station->calls, fd, EPOLLIN, hear_open);
+	struct call *call = call_start(&station->silent, fd, EPOLLIN, hear_hello);
 
 	if (call) {
 		call->channel = channel;
-		hear_open(&call->source, events);
+		hear_hello(&call->source, events);
 	}
 }
 
-static void receive_refusals(struct source *source, uint32_t events)
+/* The old listener goes only if there is a new one. */
+static int move_to(struct station *station, uint16_t port, int place)
 {
-	struct station *station = container_of(source, struct station, refusals);
+	int fd = side_listen(&station->name, port);
 
-	(void)events;
-	for (int i = 0; i < SEARCH_BATCH; i++) {
-		struct greeting_head head;
-		struct tuple from;
-		long length = side_receive_from(station->udp, &head, sizeof head, &from);
+	if (fd < 0)
+		return fd;
+	loop_drop(&station->listener, &station->callers);
 
-		if (length < 0)
-			return;
-		for (struct remote_search *each = LIST_FIRST(&station->searches); each; each = LIST_NEXT(each, entry))
-			if (each->anchor.peer_port == from.peer_port)
-				search_note_hint(each, handshake_read_refusal(&each->handshake, &head, length));
+	int error = loop_watch(fd, EPOLLIN | EPOLLET, &station->callers);
+
+	if (error)
+		hidden_close(&fd);
+	station->listener = fd;
+	station->name.local_port = port;
+	station->place = place;
+	station->opened_at = clock_now();
+	return error;
+}
+
+static int join_row(struct station *station)
+{
+	int error = -EADDRINUSE;
+	uint16_t port = 0;
+
+	for (int place = 0; place < (int)ports_row_length() && error == -EADDRINUSE; place++) {
+		port = ports_after(port);
+		if (station->listener >= 0 && port == station->name.local_port) {
+			station->place = place;
+			return 0;
+		}
+		error = move_to(station, port, place);
 	}
+	return error;
 }
 
-/* Takes turns through FABSOCK_SIDE_PORTS, so that a long range which is nearly full is searched a piece at a time. */
-static int open_on_side_port(int (*open_port)(const struct tuple *, uint16_t), const struct tuple *anchor)
+static void take_port(struct station *station)
 {
-	static unsigned turn;
-	unsigned count = settings.side_port_last - settings.side_port_first + 1;
-	int fd = -EADDRINUSE;
+	const struct remote_search *first = TAILQ_FIRST(&station->searches);
+	bool alone = !TAILQ_NEXT(first, entry) && station->listener < 0;
+	int error = alone && !move_to(station, ports_own(first->anchor.peer_port), -1) ? 0 : join_row(station);
 
-	for (unsigned i = 0; i < least(count, PORTS_AT_ONCE) && fd == -EADDRINUSE; i++)
-		fd = open_port(anchor, settings.side_port_first + turn++ % count);
-	return fd;
+	station->obstacle = error ? search_reason_of_error(error) : REASON_NONE;
 }
 
-static int open_sockets(struct station *station)
+static bool is_in_row(const struct station *station)
 {
-	station->listener = open_on_side_port(side_listen, &station->name);
-	if (station->listener < 0)
-		return station->listener;
-	station->udp = open_on_side_port(side_open_udp, &station->name);
-	if (station->udp < 0)
-		return station->udp;
-
-	int error = side_local_name(station->listener, &station->name);
-
-	if (!error)
-		error = loop_watch(station->listener, EPOLLIN | EPOLLET, &station->callers);
-	return error ? error : loop_watch(station->udp, EPOLLIN, &station->refusals);
+	return station->listener >= 0 && station->place >= 0;
 }
 
-static void close_station(struct station *station)
+/* Callers give up at a gap in the row, so gaps are closed. Where the row is full, processes share its last place. */
+static void tend(struct timer *timer)
 {
-	calls_end(&station->calls);
-	if (station->listener >= 0)
+	struct station *station = container_of(timer, struct station, tending);
+	uint64_t now = clock_now();
+
+	loop_schedule(timer, now + TEND_EVERY);
+	if (station->listener < 0 ||
+	    (station->obstacle && !is_in_row(station) && TAILQ_NEXT(TAILQ_FIRST(&station->searches), entry))) {
+		take_port(station);
+		return;
+	}
+	while (is_in_row(station) && station->place &&
+	       !move_to(station, ports_before(station->name.local_port), station->place - 1))
+		continue;
+	if (station->place == (int)ports_row_length() - 1 && now > station->opened_at + TURN) {
 		loop_drop(&station->listener, &station->callers);
-	if (station->udp >= 0)
-		loop_drop(&station->udp, &station->refusals);
-	LIST_REMOVE(station, entry);
-	pool_put(&pool, station);
+		loop_schedule(timer, now + 2 * TEND_EVERY);
+	} else if (station->obstacle == REASON_DESCRIPTORS && station->listener >= 0) {
+		loop_rewatch(station->listener, EPOLLIN | EPOLLET, &station->callers);
+	}
 }
 
-static int open_station(const struct tuple *anchor, struct station **opened)
+static struct station *open_station(const struct tuple *anchor)
 {
 	struct station *station = pool_get(&pool);
 
 	if (!station)
-		return -ENOMEM;
-	*station = (struct station){
-		.name = *anchor, .udp = -1, .callers.ready = take_caller, .refusals.ready = receive_refusals
-	};
-	calls_init(&station->calls, WAITING_CALLS);
+		return NULL;
+	*station =
+		(struct station){ .name = *anchor, .listener = -1, .callers.ready = take_caller, .tending.fire = tend };
+	TAILQ_INIT(&station->searches);
+	calls_init(&station->silent, WAITING_CALLS);
+	calls_init(&station->answered, WAITING_CALLS);
 	LIST_INSERT_HEAD(&stations, station, entry);
-
-	int error = open_sockets(station);
-
-	if (error)
-		close_station(station);
-	else
-		*opened = station;
-	return error;
+	loop_schedule(&station->tending, clock_now() + TEND_EVERY);
+	return station;
 }
 
-static int join_station(struct remote_search *search)
+bool acceptor_start(struct remote_search *search)
 {
 	const struct tuple *anchor = &search->anchor;
 	struct station *station = LIST_FIRST(&stations);
 
-	if (!renew_nonce(search))
-		return -EAGAIN;
 	while (station &&
 	       !(IN6_ARE_ADDR_EQUAL(&station->name.local, &anchor->local) && station->name.scope == anchor->scope))
 		station = LIST_NEXT(station, entry);
 
-	int error = station ? 0 : open_station(anchor, &station);
+	bool is_new = !station;
 
-	if (!error) {
-		search->station = station;
-		LIST_INSERT_HEAD(&station->searches, search, entry);
-	}
-	return error;
-}
-
-static void send_hello(struct timer *timer)
-{
-	struct remote_search *search = container_of(timer, struct remote_search, retry);
-	struct rendezvous_greeting hello;
-
-	search_retry_later(search);
-	if (!search->station)
-		search_note_error(search, join_station(search));
-	if (!search->station)
-		return;
-
-	const struct keyring *keys = keyring_current();
-
-	for (const struct key *key = keys->keys; key < keys->keys + keys->count; key++) {
-		handshake_write(&search->handshake, key, GREETING_HELLO, search->station->name.local_port, &hello);
-		side_send_to(search->station->udp, &search->anchor, search->anchor.peer_port, &hello, sizeof hello);
-	}
-}
-
-void acceptor_start(struct remote_search *search)
-{
-	search->retry.fire = send_hello;
-	send_hello(&search->retry);
+	search->station = station = station ?: open_station(anchor);
+	if (!station)
+		return false;
+	TAILQ_INSERT_HEAD(&station->searches, search, entry);
+	if (is_new || (station->listener >= 0 && !is_in_row(station) && !station->obstacle))
+		take_port(station);
+	return true;
 }
 
 void acceptor_stop(struct remote_search *search)
 {
-	if (!search->station)
+	struct station *station = search->station;
+
+	TAILQ_REMOVE(&station->searches, search, entry);
+	if (!TAILQ_EMPTY(&station->searches))
 		return;
-	LIST_REMOVE(search, entry);
-	if (LIST_EMPTY(&search->station->searches))
-		close_station(search->station);
+	calls_end(&station->silent);
+	calls_end(&station->answered);
+	loop_drop(&station->listener, &station->callers);
+	loop_schedule(&station->tending, NEVER);
+	LIST_REMOVE(station, entry);
+	pool_put(&pool, station);
+}
+
+enum reason acceptor_reason(const struct remote_search *search)
+{
+	return search->hint ?: search->station->obstacle;
 }
 
 void acceptor_forget(void)

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-_Static_assert(sizeof(struct rendezvous_greeting) == 76 && sizeof(struct handshake) == 104,
+_Static_assert(sizeof(struct rendezvous_greeting) == 188 && sizeof(struct handshake) == 104,
 	       "these are hashed and sent unpadded");
 
 /* Each use of the shared key has a salt of its own, so that no hash can stand in for another. */
@@ -19,20 +19,6 @@ struct connection_name connection_name_of(const struct tuple *tuple, bool connec
 	return (struct connection_name){ tuple->peer, tuple->local, peer_port, local_port };
 }
 
-static struct greeting_head make_head(enum greeting_kind kind, uint16_t port, const uint8_t nonce[NONCE_SIZE])
-{
-	struct greeting_head head = { .version = HANDSHAKE_VERSION, .kind = kind, .port = htons(port) };
-
-	memcpy(head.magic, magic, sizeof magic);
-	memcpy(head.nonce, nonce, NONCE_SIZE);
-	return head;
-}
-
-static bool is_kind(const struct greeting_head *head, size_t length, enum greeting_kind kind)
-{
-	return length >= sizeof *head && memcmp(head->magic, magic, sizeof magic) == 0 && head->kind == kind;
-}
-
 static void compute_mac(const struct handshake *handshake, const struct key *key, const struct greeting_head *head,
 			uint8_t mac[MAC_SIZE])
 {
@@ -40,67 +26,74 @@ static void compute_mac(const struct handshake *handshake, const struct key *key
 		struct greeting_head head;
 		struct handshake handshake;
 	} covered = { *head, *handshake };
-	size_t known = head->kind == GREETING_HELLO ? sizeof handshake->anchor : sizeof *handshake;
 
-	crypto_hash(mac, MAC_SIZE, key, SALT_GREETING, &covered, sizeof *head + known);
+	crypto_hash(mac, MAC_SIZE, key, SALT_GREETING, &covered,
+		    head->kind == GREETING_HELLO ? sizeof *head : sizeof covered);
 }
 
 static uint8_t *senders_nonce(struct handshake *handshake, enum greeting_kind kind)
 {
-	return kind == GREETING_OPEN ? handshake->connector_nonce : handshake->acceptor_nonce;
+	return kind == GREETING_ANSWER ? handshake->acceptor_nonce : handshake->connector_nonce;
 }
 
-void handshake_write(const struct handshake *handshake, const struct key *key, enum greeting_kind kind, uint16_t port,
-		     struct rendezvous_greeting *greeting)
+void handshake_write(const struct handshake *handshake, const struct key *keys, unsigned key_count,
+		     enum greeting_kind kind, struct rendezvous_greeting *greeting)
 {
 	struct handshake ours = *handshake;
 
-	greeting->head = make_head(kind, port, senders_nonce(&ours, kind));
-	greeting->anchor = handshake->anchor;
-	compute_mac(handshake, key, &greeting->head, greeting->mac);
+	*greeting = (struct rendezvous_greeting){
+		.head = { .version = HANDSHAKE_VERSION, .kind = kind, .anchor = ours.anchor }
+	};
+	memcpy(greeting->head.magic, magic, sizeof magic);
+	memcpy(greeting->head.nonce, senders_nonce(&ours, kind), NONCE_SIZE);
+	for (unsigned i = 0; i < key_count; i++)
+		compute_mac(handshake, &keys[i], &greeting->head, greeting->macs[i]);
+}
+
+static bool has_magic(const struct rendezvous_greeting *greeting, size_t length)
+{
+	return length > sizeof magic && memcmp(greeting->head.magic, magic, sizeof magic) == 0;
+}
+
+bool handshake_is_complete(const struct rendezvous_greeting *greeting, size_t length)
+{
+	return length == sizeof *greeting ||
+	       (length > sizeof magic && (!has_magic(greeting, length) || greeting->head.version != HANDSHAKE_VERSION));
+}
+
+static enum reason reason_of_other_kind(uint8_t kind)
+{
+	if (kind == GREETING_TRANSLATED)
+		return REASON_NAT;
+	return kind == GREETING_REFUSAL ? REASON_WRONG_KEY : REASON_NO_PEER;
 }
 
 enum reason handshake_read(struct handshake *handshake, const struct key *key, enum greeting_kind kind,
 			   const struct rendezvous_greeting *greeting, size_t length)
 {
+	const struct greeting_head *head = &greeting->head;
 	struct handshake learnt = *handshake;
 	uint8_t mac[MAC_SIZE];
 
-	if (!is_kind(&greeting->head, length, kind))
+	if (!has_magic(greeting, length))
 		return REASON_NO_PEER;
-	if (greeting->head.version != HANDSHAKE_VERSION)
+	if (head->version != HANDSHAKE_VERSION)
 		return REASON_VERSION;
-	if (length != sizeof *greeting || memcmp(&greeting->anchor, &handshake->anchor, sizeof handshake->anchor) != 0)
+	if (length != sizeof *greeting || memcmp(&head->anchor, &handshake->anchor, sizeof head->anchor) != 0)
 		return REASON_NO_PEER;
-	if (kind != GREETING_ACCEPT)
-		memcpy(senders_nonce(&learnt, kind), greeting->head.nonce, NONCE_SIZE);
-	compute_mac(&learnt, key, &greeting->head, mac);
-	if (!crypto_same_mac(mac, greeting->mac))
-		return REASON_WRONG_KEY;
-	*handshake = learnt;
-	return REASON_NONE;
-}
-
-struct greeting_head handshake_refusal(const struct greeting_head *hello)
-{
-	return make_head(GREETING_REFUSAL, 0, hello->nonce);
-}
-
-struct greeting_head handshake_translated(const struct greeting_head *hello)
-{
-	return make_head(GREETING_TRANSLATED, 0, hello->nonce);
-}
-
-enum reason handshake_read_refusal(const struct handshake *handshake, const struct greeting_head *head, size_t length)
-{
-	bool translated = is_kind(head, length, GREETING_TRANSLATED);
-
-	if (!(translated || is_kind(head, length, GREETING_REFUSAL)) ||
-	    memcmp(head->nonce, handshake->acceptor_nonce, NONCE_SIZE) != 0)
-		return REASON_NO_PEER;
-	if (translated)
-		return REASON_NAT;
-	return head->version == HANDSHAKE_VERSION ? REASON_WRONG_KEY : REASON_VERSION;
+	if (head->kind != kind)
+		return kind == GREETING_ANSWER ? reason_of_other_kind(head->kind) : REASON_NO_PEER;
+	if (kind != GREETING_OPEN)
+		memcpy(senders_nonce(&learnt, kind), head->nonce, NONCE_SIZE);
+	compute_mac(&learnt, key, head, mac);
+	for (unsigned i = 0; i < (kind == GREETING_HELLO ? MOST_KEYS : 1); i++) {
+		if (crypto_same_mac(mac, greeting->macs[i])) {
+			*handshake = learnt;
+			return REASON_NONE;
+		}
+	}
+	/* One who answers has a key that fits our hello, so it knows the channel by another name. */
+	return kind == GREETING_ANSWER ? REASON_NAT : REASON_WRONG_KEY;
 }
 
 static struct key_fingerprint fingerprint_of(const struct key *key)
@@ -120,7 +113,6 @@ void session_start(struct remote_session *session, const struct handshake *hands
 	crypto_hash(connector ? &session->receive_key : &session->send_key, KEY_SIZE, key, SALT_ACCEPTOR_KEY, handshake,
 		    sizeof *handshake);
 	session->shared_key = fingerprint_of(key);
-	session->sent = session->received = 0;
 	session->connector = connector;
 	memcpy(session->acceptor_mark, handshake->acceptor_nonce, MARK_SIZE);
 }
@@ -128,20 +120,4 @@ void session_start(struct remote_session *session, const struct handshake *hands
 bool session_is_from(const struct remote_session *session, const struct key *key)
 {
 	return crypto_same_mac(session->shared_key.bytes, fingerprint_of(key).bytes);
-}
-
-void session_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[MAC_SIZE])
-{
-	crypto_hash(mac, MAC_SIZE, &session->send_key, session->sent++, message, size);
-}
-
-bool session_verify(struct remote_session *session, const void *message, size_t size, const uint8_t mac[MAC_SIZE])
-{
-	uint8_t expected[MAC_SIZE];
-
-	crypto_hash(expected, MAC_SIZE, &session->receive_key, session->received, message, size);
-	if (!crypto_same_mac(expected, mac))
-		return false;
-	session->received++;
-	return true;
 }

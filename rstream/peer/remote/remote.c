@@ -10,11 +10,6 @@
 #include "rstream/peer/remote/route.h"
 #include "rstream/peer/remote/search.h"
 
-#define SHORTEST_PAUSE MILLISECOND
-#define LONGEST_PAUSE (500 * MILLISECOND)
-
-_Static_assert((int)REMOTE_MAC_SIZE == (int)MAC_SIZE, "the control channel has room for our MAC");
-
 static struct pool search_pool = POOL_OF(struct remote_search);
 static struct pool session_pool = SECRET_POOL_OF(struct remote_session);
 
@@ -54,15 +49,15 @@ bool remote_is_current(const struct remote_session *session)
 	return false;
 }
 
-enum reason search_read_greeting(struct handshake *handshake, enum greeting_kind kind,
-				 const struct rendezvous_greeting *greeting, size_t length, const struct key **key)
+enum reason search_read_greeting(struct call *call, enum greeting_kind kind)
 {
 	enum reason verdict = REASON_NO_PEER;
 	const struct keyring *keys = keyring_current();
 
 	for (unsigned i = 0; i < keys->count && verdict; i++) {
-		*key = &keys->keys[i];
-		verdict = handshake_read(handshake, *key, kind, greeting, length);
+		verdict = handshake_read(&call->handshake, &keys->keys[i], kind, &call->heard, call->heard_length);
+		if (!verdict)
+			secret_copy(&call->key, &keys->keys[i], sizeof call->key);
 	}
 	return verdict;
 }
@@ -72,34 +67,25 @@ struct remote_search *remote_search_start(const struct tuple *anchor, bool conne
 {
 	struct remote_search *search = pool_get(&search_pool);
 
-	if (!search) {
-		*why = REASON_MEMORY;
-		return NULL;
+	if (search) {
+		*search = (struct remote_search){
+			.anchor = *anchor, .connector = connector, .found = found, .owner = owner
+		};
+		if (connector ? connector_start(search) : acceptor_start(search))
+			return search;
+		pool_put(&search_pool, search);
 	}
-	*search = (struct remote_search){
-		.anchor = *anchor,
-		.connector = connector,
-		.found = found,
-		.owner = owner,
-		.reason = REASON_NO_PEER,
-		.handshake.anchor = connection_name_of(anchor, connector),
-		.started = clock_now(),
-	};
-	if (connector)
-		connector_start(search);
-	else
-		acceptor_start(search);
-	return search;
+	*why = REASON_MEMORY;
+	return NULL;
 }
 
 enum reason remote_search_reason(const struct remote_search *search)
 {
-	return search->reason;
+	return (search->connector ? connector_reason(search) : acceptor_reason(search)) ?: REASON_NO_PEER;
 }
 
 void remote_search_stop(struct remote_search *search)
 {
-	loop_schedule(&search->retry, NEVER);
 	if (search->connector)
 		connector_stop(search);
 	else
@@ -107,14 +93,7 @@ void remote_search_stop(struct remote_search *search)
 	pool_put(&search_pool, search);
 }
 
-void search_retry_later(struct remote_search *search)
-{
-	uint64_t now = clock_now();
-
-	loop_schedule(&search->retry, now + least(most((now - search->started) / 2, SHORTEST_PAUSE), LONGEST_PAUSE));
-}
-
-static enum reason reason_of_error(int error)
+enum reason search_reason_of_error(int error)
 {
 	switch (-error) {
 	case EMFILE:
@@ -131,41 +110,24 @@ static enum reason reason_of_error(int error)
 	}
 }
 
-void search_note_error(struct remote_search *search, int error)
-{
-	search->reason = reason_of_error(error);
-}
-
-void search_note_hint(struct remote_search *search, enum reason hint)
-{
-	if (hint != REASON_NO_PEER)
-		search->reason = hint;
-}
-
-void search_succeed(struct remote_search *search, struct call *call, const struct handshake *handshake)
+void search_succeed(struct remote_search *search, struct call *call)
 {
 	struct remote_session *session = pool_get(&session_pool);
 	int fd = call->fd;
 
 	if (session) {
-		session_start(session, handshake, &call->key, search->connector);
+		session_start(session, &call->handshake, &call->key, search->connector);
 		loop_unwatch(fd);
 		call->fd = -1;
 	}
 	call_end(call);
-	search->reason = session ? REASON_NO_PEER : REASON_MEMORY;
 	if (session)
 		search->found(search->owner, fd, session);
 }
 
-void remote_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[REMOTE_MAC_SIZE])
+bool remote_has_called(const struct remote_session *session)
 {
-	session_seal(session, message, size, mac);
-}
-
-bool remote_verify(struct remote_session *session, const void *message, size_t size, const uint8_t mac[REMOTE_MAC_SIZE])
-{
-	return session_verify(session, message, size, mac);
+	return session->connector;
 }
 
 bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older)
@@ -185,6 +147,7 @@ void remote_forget(void)
 {
 	session_pool = (struct pool)SECRET_POOL_OF(struct remote_session);
 	calls_forget();
+	connector_forget();
 	acceptor_forget();
 	keyring_forget();
 }

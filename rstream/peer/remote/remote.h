@@ -1,14 +1,12 @@
-/* The rendezvous with another host. Service thread only, except for remote_seal. Nothing here blocks. */
+/* The rendezvous with another host. Service thread only. Nothing here blocks. */
 #pragma once
 
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
 #include "rstream/base/tuple.h"
 
-enum { REMOTE_MAC_SIZE = 16 };
-
 struct remote_search; /* one stream's search for the process at its other end */
-struct remote_session; /* the keys and counters of one control channel */
+struct remote_session; /* the keys of one control channel */
 
 /*
  * Called from the loop, with no lock held, when a search has authenticated a connection. The callee owns the session
@@ -30,10 +28,8 @@ struct remote_search *remote_search_start(const struct tuple *anchor, bool conne
 enum reason remote_search_reason(const struct remote_search *search);
 void remote_search_stop(struct remote_search *search);
 
-/* Each counts its messages, so the caller seals them in the order that it sends them, under one lock. */
-void remote_seal(struct remote_session *session, const void *message, size_t size, uint8_t mac[REMOTE_MAC_SIZE]);
-bool remote_verify(struct remote_session *session, const void *message, size_t size,
-		   const uint8_t mac[REMOTE_MAC_SIZE]);
+/* Whether this end opened the channel, as the client of some stream. */
+bool remote_has_called(const struct remote_session *session);
 /* Whether both lead to one process. Only the end that called is told so, or each end might close the other's choice. */
 bool remote_is_duplicate(const struct remote_session *session, const struct remote_session *older);
 void remote_session_free(struct remote_session *session);

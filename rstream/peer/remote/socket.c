@@ -7,7 +7,7 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 
-enum { BACKLOG = 1024, SILENT_SECONDS = 3 };
+enum { BACKLOG = 1024 };
 
 union side_address {
 	struct sockaddr_in v4;
@@ -57,7 +57,6 @@ static int open_bound(int type, const struct tuple *anchor, uint16_t port)
 
 	if (fd < 0)
 		return fd;
-	/* A UDP port is never shared: we would take datagrams from the program that has it. */
 	if (type == SOCK_STREAM) {
 		set_option(fd, SOL_SOCKET, SO_REUSEADDR, port != 0);
 		set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, true);
@@ -66,19 +65,12 @@ static int open_bound(int type, const struct tuple *anchor, uint16_t port)
 	return keep_unless(sys(bind, fd, &local, sizeof local), fd);
 }
 
-int side_open_udp(const struct tuple *anchor, uint16_t local_port)
-{
-	return open_bound(SOCK_DGRAM, anchor, local_port);
-}
-
 int side_listen(const struct tuple *anchor, uint16_t local_port)
 {
 	int fd = open_bound(SOCK_STREAM, anchor, local_port);
 
 	if (fd < 0)
 		return fd;
-	/* A real caller speaks first, so it is served as it is accepted and never waits among strangers. */
-	set_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, SILENT_SECONDS);
 	return keep_unless(sys(listen, fd, BACKLOG), fd);
 }
 
@@ -110,24 +102,6 @@ long side_mtu(const struct tuple *anchor, uint16_t peer_port)
 
 	hidden_close(&fd);
 	return error ?: mtu;
-}
-
-void side_send_to(int fd, const struct tuple *anchor, uint16_t peer_port, const void *data, size_t size)
-{
-	union side_address peer = make_address(&anchor->peer, peer_port, anchor->scope);
-
-	sys(sendto, fd, data, size, MSG_NOSIGNAL, &peer, sizeof peer);
-}
-
-long side_receive_from(int fd, void *data, size_t size, struct tuple *from)
-{
-	union side_address peer = { 0 };
-	socklen_t peer_size = sizeof peer;
-	long length = sys(recvfrom, fd, data, size, MSG_TRUNC, &peer, &peer_size);
-
-	if (length >= 0)
-		split_address(&peer, &from->peer, &from->peer_port);
-	return length;
 }
 
 int side_accept(int listener, struct tuple *channel)

@@ -4,16 +4,12 @@
 #include "rstream/base/common.h"
 #include "rstream/base/tuple.h"
 
-/* Each of these takes the addresses from an anchor, and a port of its own choice; a local port of 0 is any. */
-int side_open_udp(const struct tuple *anchor, uint16_t local_port);
+/* Each of these takes the addresses from an anchor, and a port of its own choice. */
 int side_listen(const struct tuple *anchor, uint16_t local_port);
 int side_connect(const struct tuple *anchor, uint16_t peer_port);
 /* The MTU that a datagram to that port would have. It sends nothing. */
 long side_mtu(const struct tuple *anchor, uint16_t peer_port);
-void side_send_to(int fd, const struct tuple *anchor, uint16_t peer_port, const void *data, size_t size);
 
-/* Returns the datagram's whole length, and fills in the peer half of `from`. */
-long side_receive_from(int fd, void *data, size_t size, struct tuple *from);
 /* These fill in the peer half and the local half of the tuple. */
 int side_accept(int listener, struct tuple *channel);
 int side_local_name(int fd, struct tuple *channel);
