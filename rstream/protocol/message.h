@@ -21,13 +21,10 @@ enum {
 
 enum { SYN_HALF_SHIFT = 16 };
 
-enum { FABRIC_ADDRESS_SIZE = 43 };
-
-/* Where a link waits for its peer. It crosses the control channel as it is, so the receiver checks every field. */
+/* What admits a peer to a link. It crosses the control channel as it is, so the receiver checks every field. */
 struct fabric_invitation {
 	uint8_t token[FABRIC_TOKEN_SIZE];
-	uint8_t address_length;
-	uint8_t address[FABRIC_ADDRESS_SIZE];
+	uint8_t unused[44];
 	struct seal_terms terms;
 };
 
@@ -41,8 +38,8 @@ enum message_type {
 	MESSAGE_ACCEPT,
 	MESSAGE_DECLINE, /* to an offer or an accept: the link was never used */
 	MESSAGE_NOTICE,
-	MESSAGE_TRUNK, /* the trunk with this token has `from` bytes under way or delivered, or has ended for `reason`
-			*/
+	MESSAGE_TRUNK, /* the trunk with this token listens at port `number`, has `from` bytes under way or delivered,
+			  or has ended for `reason` */
 	MESSAGE_UNPROVEN, /* same host: the last word to one that has knocked, and is not admitted */
 	MESSAGE_KNOCK, /* same host: the first seek, which carries the set of proofs; `to` is its token */
 	MESSAGE_WISHES, /* same host: carries the table of wishes */

@@ -234,7 +234,8 @@ has_side_connections() {
 	wait_until server_listens
 	start_on client iperf3 -c "$ADDRESS" -p "$PORT" -P 40 -l 1K -b 5M -t 1000
 	wait_until streams_are_on_sockets 40
-	wait_until has_side_connections 2 || { on server ss -tn "sport != :$PORT"; false; }
+	# The trunk has a connection for each direction.
+	wait_until has_side_connections 3 || { on server ss -tn "sport != :$PORT"; false; }
 }
 
 @test "bulk stays on the kernel unless a transport is named" {
