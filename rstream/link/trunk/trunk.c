@@ -313,8 +313,9 @@ static struct trunk *follow(const struct link_request *stream, const struct mess
 		tell_of(trunk->set, invitation.token, (struct message){ .number = port, .bytes = { 0 } });
 		return trunk;
 	}
+	/* Its job destroys it, with no stream's lock held. */
 	if (trunk)
-		destroy(trunk);
+		trunk_fail(trunk, *why);
 	/* Once the peer has heard that this trunk has ended, it can offer another. */
 	if (*why == REASON_UPGRADING)
 		tell_of_end(stream->trunks, invitation.token);
