@@ -22,10 +22,11 @@ static const char usage[] =
 	"  --findings N        stop after so many bad rounds (1)\n"
 	"  --fast PERCENT      fail unless so many rounds used a fast path (0)\n"
 	"  --patience MS       after which a step hangs (30000)\n"
+	"  --trace 0|1         keep the trace of each bad round here, as SEED.trace (0)\n"
 	"  --hold SECONDS      keep the processes of a bad round, for a debugger";
 
 static uint64_t durable = 1, first_seed = 1, wanted = 100, jobs = 1, most_streams = 2000, large = 32, only_trouble;
-static uint64_t seconds, most_findings = 1, least_fast, patience = 30000, hold;
+static uint64_t seconds, most_findings = 1, least_fast, patience = 30000, hold, trace;
 static const char *preload;
 
 enum trouble { NONE = 1, LOW_LIMIT, FULL_TABLE, LOSS, SIDE_DROPPED, SIDE_RESET, DAMAGE, TIMEOUTS, TROUBLES };
@@ -58,6 +59,7 @@ struct mass_round {
 	bool late; /* a firewall closes only just before the last writes */
 	enum blow blow;
 	unsigned blow_after; /* so many last writes */
+	bool early; /* the faults do not wait for the upgrades */
 	bool fast;
 };
 
@@ -114,6 +116,7 @@ static struct mass_round plan_round(uint64_t seed)
 	if (round.trouble == NONE && round.blow == BLOW_NONE && plan->exit_way < WAY_KILL)
 		round.blow = STOP_READER;
 	round.blow_after = random_below(dice, 2) ? 1 + random_below(dice, plan->streams) : 0;
+	round.early = random_below(dice, 8) == 0;
 	return round;
 }
 
@@ -318,7 +321,7 @@ static const char *play(struct mass_round *round)
 	start_end(CLIENT);
 	if (!take_step(STEP_TALK))
 		return "the ends do not connect";
-	if (preload)
+	if (preload && !round->early)
 		await(are_all_fast, 3000 + 2 * plan->streams);
 	round->fast = 2 * board->ends[!plan->writer].fast >= plan->streams;
 	if (!trouble_the_talk(round) || !take_step(STEP_QUIET))
@@ -415,6 +418,26 @@ static bool judge(const struct mass_round *round, const char *hang)
 	return !failure && !hang;
 }
 
+static void play_and_judge(struct mass_round *round)
+{
+	char log[32];
+
+	snprintf(log, sizeof(log), "%" PRIu64 ".trace", round->seed);
+	if (trace)
+		MUST(setenv("FABSOCK_LOG_FILE", log, 1));
+
+	bool good = judge(round, play(round));
+
+	for (enum host host = SERVER; host <= CLIENT; host++) {
+		kill(ends[host], SIGKILL);
+		reap(ends[host]);
+	}
+	network_mend();
+	if (trace && good)
+		unlink(log);
+	totals->findings += !good;
+}
+
 static void run_job(uint64_t deadline)
 {
 	network_make();
@@ -424,15 +447,10 @@ static void run_job(uint64_t deadline)
 	     totals->findings < most_findings && clock_left(deadline) && (number = totals->begun++) < wanted;) {
 		struct mass_round round = plan_round(first_seed + number);
 
-		totals->findings += !judge(&round, play(&round));
+		play_and_judge(&round);
 		totals->rounds[round.trouble]++;
 		totals->fast += round.fast;
 		totals->done++;
-		for (enum host host = SERVER; host <= CLIENT; host++) {
-			kill(ends[host], SIGKILL);
-			reap(ends[host]);
-		}
-		network_mend();
 	}
 }
 
@@ -478,6 +496,7 @@ int main(int count, char **arguments)
 		{ "fast", &least_fast },
 		{ "patience", &patience },
 		{ "hold", &hold },
+		{ "trace", &trace },
 		{ NULL, NULL },
 	};
 
