@@ -7,6 +7,7 @@
 #include "rstream/base/anchor.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/remote/route.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
@@ -372,6 +373,23 @@ static long follow_cork(struct stream *stream, long on)
 	return 0;
 }
 
+static bool selects_route(int level, int name)
+{
+	if (level == SOL_SOCKET)
+		return name == SO_MARK || name == SO_BINDTODEVICE;
+	return (level == IPPROTO_IP && name == IP_TOS) || (level == IPPROTO_IPV6 && name == IPV6_TCLASS);
+}
+
+static long follow_route(struct stream *stream, long unused)
+{
+	const struct peer *peer = stream_is_engaged(stream) ? stream->attachment.peer : NULL;
+
+	if (peer && peer_is_remote(peer) &&
+	    route_check_side(stream->anchor.fd, &stream->anchor.tuple, stream->anchor.connector, 0))
+		stream_hand_back(stream, REASON_ROUTE, URGENCY_FORCED);
+	return unused;
+}
+
 /* The kernel has taken the value, so it can be read. A timeout begins with its seconds. */
 static void follow(int fd, int level, int name, const void *value)
 {
@@ -381,6 +399,8 @@ static void follow(int fd, int level, int name, const void *value)
 	if (level == IPPROTO_TCP && name == TCP_CORK) {
 		memcpy(&on, value, sizeof on);
 		with_stream(fd, follow_cork, on, 0);
+	} else if (selects_route(level, name)) {
+		with_stream(fd, follow_route, 0, 0);
 	} else if (level == IPPROTO_TCP && (name == TCP_USER_TIMEOUT || name == TCP_INQ)) {
 		with_stream(fd, follow_option, 0, 0);
 	} else if (level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE)) {
@@ -429,7 +449,7 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 			memcpy(&number, value, sizeof number);
 		return libc_result(set_own(fd, name, number));
 	}
-	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && meeting_is_wanted())
+	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && probe_is_wanted())
 		return cover_set_save_syn(fd, value, length);
 	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
 		with_stream(fd, pin, REASON_FEATURE, 0);
@@ -463,7 +483,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	struct sock *sock = as_sock(table_find(fd));
 	int own = -1;
 
-	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && meeting_is_wanted())
+	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && probe_is_wanted())
 		return cover_get_syn_option(fd, name, value, length);
 	/* A test that waits for an upgrade makes no other call. */
 	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)

@@ -129,7 +129,7 @@ long cover_epoll(int set_fd, struct epoll_event *events, long count)
 
 void cover_arm(struct sock *sock)
 {
-	if (!sock || !meeting_is_wanted())
+	if (!sock || !probe_is_wanted())
 		return;
 	lock(&sock->stream.lock);
 	probe_arm(&sock->stream);
@@ -161,7 +161,7 @@ static void adopt_listener(int fd)
 
 void cover_inherit(int listener_fd, struct sock *sock)
 {
-	if (!sock || !meeting_is_wanted())
+	if (!sock || !probe_is_wanted())
 		return;
 
 	enum syn_saver saver = saver_of(listener_fd);

@@ -1,4 +1,4 @@
-/* Keeps the probes of stream/probe.h out of the program's sight. Called with no lock, where FABSOCK_MEET is set. */
+/* Keeps the probes of stream/probe.h out of the program's sight. Called with no lock, where they are wanted. */
 #pragma once
 
 #include "rstream/socket/epoll/set.h"

@@ -1,14 +1,18 @@
 #include "rstream/stream/probe.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/net_tstamp.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/transport.h"
 #include "rstream/stream/transfer.h"
 
 enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
-/* In microseconds. A peer that is further away is not on this host, and a packet to it may well be sent twice. */
-enum { LONGEST_ROUND_TRIP = 5000 };
+/* First writes that are probed in a row, and then the time for each further one. */
+enum { EARLY_BURST = 256 };
+static const uint64_t EARLY_INTERVAL = 2 * MILLISECOND;
 
 /* The kernel's tcp_info, of which glibc knows only the beginning. */
 struct probe_sender {
@@ -29,11 +33,50 @@ static struct probe_sender sender_of(int fd)
 	return sender;
 }
 
+bool probe_is_wanted(void)
+{
+	for (unsigned i = 0; settings.key_file[0] && i < settings.transport_count; i++)
+		if (transport_can_leave_host(&settings.transports[i]))
+			return true;
+	return meeting_is_wanted();
+}
+
+static bool has_key_file(uint64_t now)
+{
+	static _Atomic uint64_t known_until;
+	static _Atomic bool found;
+
+	if (now >= known_until) {
+		found = sys(faccessat, AT_FDCWD, settings.key_file, F_OK) != -ENOENT;
+		known_until = now + SECOND;
+	}
+	return found;
+}
+
+/*
+ * A search has the next write probed, but a subscriber makes none. So first writes are probed too, as far as that
+ * costs a client of many short connections next to nothing.
+ */
+static bool probes_first_write(void)
+{
+	static _Atomic uint64_t paid_until;
+	uint64_t now = clock_now(), paid = most(load_relaxed(&paid_until), now);
+
+	if (!has_key_file(now))
+		return false;
+	if (settings.transport_named || settings.upgrade_after_named || settings.require)
+		return true;
+	if (paid > now + EARLY_BURST * EARLY_INTERVAL)
+		return false;
+	store_relaxed(&paid_until, paid + EARLY_INTERVAL);
+	return true;
+}
+
 void probe_arm(struct stream *stream)
 {
 	struct probe *probe = &stream->probe;
 
-	probe->tries = TRIES;
+	probe->tries = meeting_is_wanted() || probes_first_write() ? TRIES : 0;
 	probe->owns_errors = true;
 	if (sys(setsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int)) == 0)
 		probe->saver = SAVER_LIBRARY;
@@ -74,9 +117,8 @@ static size_t fitting_length(const struct stream *stream, const struct transfer 
 	*sender = sender_of(fd);
 
 	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
-	bool near = sender->state == TCP_ESTABLISHED && sender->round_trip <= LONGEST_ROUND_TRIP;
 
-	return near && length <= sender->peer_window ? length : 0;
+	return sender->state == TCP_ESTABLISHED && length <= sender->peer_window ? length : 0;
 }
 
 /* Returns the count, or a negative errno. */

@@ -1,5 +1,5 @@
 /*
- * How each end learns the marks of its connection's SYN, for a meeting across network namespaces.
+ * How each end learns the marks of its connection's SYN, to prove itself outside its network namespace.
  *
  * The accepting end has the kernel save the SYN. The connecting end sends one of the program's writes with a request
  * for a timestamp, and reads the packet back from the error queue. While it lies there the socket shows POLLERR, and a
@@ -29,7 +29,9 @@ struct probe {
 	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */
 };
 
-/* For a socket that the program has just made, if meetings are wanted. */
+/* No lock: whether the settings let a stream leave its network namespace. */
+bool probe_is_wanted(void);
+/* If so, for a socket that the program has just made. */
 void probe_arm(struct stream *stream);
 /* No lock: whether a write should come by probe_send. */
 static inline bool probe_is_due(const struct probe *probe)
