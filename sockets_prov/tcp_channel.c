@@ -66,6 +66,12 @@ static void reset_at_close(struct tcp_channel *tcp, bool wanted)
 	setsockopt(tcp->watch.fd, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = wanted }, sizeof(struct linger));
 }
 
+/* This overrides the cork, for what the socket holds now. */
+static void push(struct tcp_channel *tcp)
+{
+	socket_set(tcp->watch.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
 static void watch_for_room(struct tcp_channel *tcp)
 {
 	tcp->wants_room = true;
@@ -97,6 +103,8 @@ static ssize_t send_parts(struct transport_channel *channel, const struct iovec 
 	if (channel->writes_through && behind != tcp->behind)
 		reset_at_close(tcp, behind || tcp->never_in_order);
 	tcp->behind = behind;
+	if (channel->writes_through && !channel->more)
+		push(tcp);
 	return larger(sent, 0);
 }
 
@@ -198,6 +206,8 @@ static int begin_writing_through(struct tcp_channel *tcp)
 {
 	int fd = tcp->watch.fd, unlocked = 0;
 
+	/* MSG_MORE alone would let each acknowledgement push. */
+	socket_set(fd, IPPROTO_TCP, TCP_CORK, 1);
 	socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
 	if (!setsockopt(fd, SOL_SOCKET, SO_BUF_LOCK, &unlocked, sizeof(unlocked))) {
 		socket_set(fd, SOL_SOCKET, SO_SNDBUF, FIRST_SEND_BUFFER);
@@ -214,7 +224,7 @@ static int control(struct transport_channel *channel, int command, void *argumen
 	case CONTROL_WRITE_THROUGH:
 		return begin_writing_through(tcp);
 	case CONTROL_PUSH:
-		socket_set(tcp->watch.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+		push(tcp);
 		return 0;
 	case CONTROL_ROOM:
 		return measure_room(tcp, argument);

@@ -119,6 +119,31 @@ static void a_malformed_frame_fails_only_its_connection(void)
 	exchange(&a, &b);
 }
 
+static void a_sequel_needs_a_write_before_it_and_stays_in_its_region(void)
+{
+	struct frame frame = {
+		.type = FRAME_WRITE, .flags = FRAME_HAS_DATA, .length = 2, .target_count = 1, .targets = { { 0, 2, 1 } }
+	};
+	uint8_t *memory = allocate(8), sequel[FRAME_SEQUEL_SIZE];
+	int fd;
+
+	open_pair();
+	memset(memory, '.', 8);
+	open_region(&b, memory, 5, FI_REMOTE_WRITE, 1);
+	frame_encode_sequel(&frame, sequel);
+	put(fd = join_b(), sequel, sizeof(sequel));
+	expect_hang_up(fd);
+	put_frame(fd = join_b(), frame);
+	put(fd, "ab", 2);
+	for (int i = 0; i < 2; i++) {
+		put(fd, sequel, sizeof(sequel));
+		put(fd, "cd", 2);
+	}
+	shutdown(fd, SHUT_WR);
+	expect_hang_up(fd);
+	assert_memory_equal(memory, "abcd....", 8);
+}
+
 static void frames_may_come_a_byte_at_a_time(void)
 {
 	struct frame frame = {
@@ -208,6 +233,7 @@ static void replayed_packets_change_nothing(void)
 const struct scenario bad_input_scenarios[] = {
 	SCENARIO(a_stranger_is_hung_up_on, SOCKETS | RELIABLE),
 	SCENARIO(a_malformed_frame_fails_only_its_connection, SOCKETS | RDM),
+	SCENARIO(a_sequel_needs_a_write_before_it_and_stays_in_its_region, SOCKETS | RDM),
 	SCENARIO(frames_may_come_a_byte_at_a_time, SOCKETS | RDM),
 	SCENARIO(a_peer_that_never_reads_its_replies_is_dropped, SOCKETS | RDM),
 	SCENARIO(stray_datagrams_change_nothing, RXD | CARRIED | RELIABLE),

@@ -39,6 +39,7 @@ struct input {
 	size_t header_length;
 	uint8_t header[FRAME_HEADER_LIMIT];
 	struct frame frame;
+	struct write_trail trail;
 	struct provider_endpoint *receiver;
 	enum frame_status status;
 	struct arrival arrival;
@@ -102,6 +103,7 @@ struct connection {
 	struct loop_timer patience;
 	struct list held, sending, awaiting; /* operations: behind a fence or the limit, ready, and sent */
 	unsigned awaited, replies_queued;
+	struct write_trail trail; /* of what has been submitted */
 	struct input input;
 };
 

@@ -41,22 +41,31 @@ static void begin(struct connection *connection)
 	}
 }
 
+static bool decode(struct input *input)
+{
+	bool valid = input->header[0] == FRAME_SEQUEL ? frame_decode_sequel(&input->frame, input->header, &input->trail)
+						      : frame_decode(&input->frame, input->header);
+
+	frame_leave_trail(&input->trail, &input->frame);
+	return valid;
+}
+
 /* Returns how many bytes it used. */
 static size_t read_header(struct connection *connection, const uint8_t *bytes, size_t length)
 {
 	struct input *input = &connection->input;
-	size_t size = input->header_length < FRAME_FIXED_SIZE ? FRAME_FIXED_SIZE : frame_header_size(input->header);
+	size_t size = input->header_length < FRAME_SEQUEL_SIZE ? FRAME_SEQUEL_SIZE : frame_header_size(input->header);
 	size_t used = smaller(length, size - input->header_length);
 
 	memcpy(input->header + input->header_length, bytes, used);
 	input->header_length += used;
-	if (input->header_length < FRAME_FIXED_SIZE)
+	if (input->header_length < FRAME_SEQUEL_SIZE)
 		return used;
 	size = frame_header_size(input->header);
 	if (size && input->header_length < size)
 		return used;
 	input->header_length = 0;
-	if (!size || !frame_decode(&input->frame, input->header)) {
+	if (!size || !decode(input)) {
 		connection_fail(connection, FI_EIO);
 		return used;
 	}

@@ -24,7 +24,11 @@ static struct operation *create(struct connection *connection, const struct fram
 	operation->grant.count = 0;
 	operation->copy = NULL;
 	operation->sent = 0;
-	operation->length = frame_encode(frame, operation->bytes);
+	/* Where each small write is a system call, the kernel sends a packet as soon as one is full. */
+	if (connection->channel->writes_through && frame_is_sequel(&connection->trail, frame))
+		operation->length = frame_encode_sequel(frame, operation->bytes);
+	else
+		operation->length = frame_encode(frame, operation->bytes);
 	return operation;
 }
 
@@ -129,6 +133,7 @@ int connection_submit(struct connection *connection, const struct submission *su
 	}
 	if (submission->result->length)
 		operation->result = *submission->result;
+	frame_leave_trail(&connection->trail, submission->frame);
 	operation->fenced = submission->fenced;
 	operation->notice = *notice;
 	list_append(&connection->held, &operation->link);

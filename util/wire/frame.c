@@ -27,8 +27,51 @@ size_t frame_encode(const struct frame *frame, uint8_t *header)
 	return end - header;
 }
 
+static bool is_plain_write(const struct frame *frame)
+{
+	return frame->type == FRAME_WRITE && frame->flags == FRAME_HAS_DATA && frame->target_count == 1 &&
+	       !frame->context;
+}
+
+void frame_leave_trail(struct write_trail *trail, const struct frame *frame)
+{
+	if (is_plain_write(frame))
+		*trail = (struct write_trail){ frame->targets[0].address + frame->length, frame->targets[0].key,
+					       frame->data >> 32, true };
+}
+
+bool frame_is_sequel(const struct write_trail *trail, const struct frame *frame)
+{
+	return trail->known && is_plain_write(frame) && frame->length <= UINT16_MAX &&
+	       frame->targets[0].address == trail->address && frame->targets[0].key == trail->key &&
+	       frame->data >> 32 == trail->upper_data;
+}
+
+size_t frame_encode_sequel(const struct frame *frame, uint8_t *header)
+{
+	store64(header, FRAME_SEQUEL | frame->length << 16 | frame->data << 32);
+	return FRAME_SEQUEL_SIZE;
+}
+
+bool frame_decode_sequel(struct frame *frame, const uint8_t *header, const struct write_trail *trail)
+{
+	uint64_t word = load64(header);
+
+	frame->type = FRAME_WRITE;
+	frame->flags = FRAME_HAS_DATA;
+	frame->target_count = 1;
+	frame->context = frame->datatype = frame->op = frame->status = 0;
+	frame->length = (uint16_t)(word >> 16);
+	frame->tag = 0;
+	frame->data = (uint64_t)trail->upper_data << 32 | word >> 32;
+	frame->targets[0] = (struct target){ trail->address, frame->length, trail->key };
+	return trail->known && !header[1];
+}
+
 size_t frame_header_size(const uint8_t *header)
 {
+	if (header[0] == FRAME_SEQUEL)
+		return FRAME_SEQUEL_SIZE;
 	if (header[0] != FRAME_VERSION || header[3] > TARGET_LIMIT)
 		return 0;
 	return FRAME_FIXED_SIZE + header[3] * FRAME_TARGET_SIZE;

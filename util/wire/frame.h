@@ -8,6 +8,8 @@
 enum {
 	FRAME_VERSION = 1,
 	FRAME_FIXED_SIZE = 32,
+	FRAME_SEQUEL = 0x81, /* in place of the version */
+	FRAME_SEQUEL_SIZE = 8,
 	FRAME_TARGET_SIZE = 24,
 	TARGET_LIMIT = 4,
 	FRAME_HEADER_LIMIT = FRAME_FIXED_SIZE + TARGET_LIMIT * FRAME_TARGET_SIZE,
@@ -51,9 +53,22 @@ struct frame {
 	struct target targets[TARGET_LIMIT];
 };
 
+/* Where the last write with data has ended. The next may continue it, and then needs only a short header. */
+struct write_trail {
+	uint64_t address, key;
+	uint32_t upper_data;
+	bool known;
+};
+
+/* Both ends call this for each write, in the order of the connection. */
+void frame_leave_trail(struct write_trail *trail, const struct frame *frame);
+bool frame_is_sequel(const struct write_trail *trail, const struct frame *frame);
+size_t frame_encode_sequel(const struct frame *frame, uint8_t *header);
+bool frame_decode_sequel(struct frame *frame, const uint8_t *header, const struct write_trail *trail);
+
 /* Returns the size of the header. */
 size_t frame_encode(const struct frame *frame, uint8_t *header);
-/* From the fixed part, the size of the whole header; 0 if it cannot be one. */
+/* From its first FRAME_SEQUEL_SIZE bytes, the size of the whole header; 0 if it cannot be one. */
 size_t frame_header_size(const uint8_t *header);
 /* Takes a whole header. Fails unless its fields agree with each other. */
 bool frame_decode(struct frame *frame, const uint8_t *header);
