@@ -30,12 +30,15 @@ struct mass_plan {
 struct mass_stream {
 	_Atomic uint64_t offered, written, received; /* `offered` includes a write that has not returned */
 	_Atomic int error;
+	_Atomic enum reason reason; /* at a read's error */
 	_Atomic bool wrong_bytes, ended, fast;
+	_Atomic bool closing; /* inside close or shutdown */
 };
 
 struct mass_end {
 	_Atomic uint32_t step; /* the last that it has taken; for STEP_LAST, finished */
 	_Atomic uint32_t fast, last_writes; /* counts of streams */
+	_Atomic bool exiting;
 	struct mass_stream streams[MASS_STREAMS];
 };
 

@@ -181,12 +181,14 @@ static bool are_all_fast(void)
 	return board->ends[SERVER].fast == plan->streams && board->ends[CLIENT].fast == plan->streams;
 }
 
+/* An end that is stopped inside its close is in the middle of a hand-back. */
 static bool has_read_all(enum host host)
 {
 	for (unsigned i = 0; i < plan->streams; i++) {
-		const struct mass_stream *stream = &board->ends[host].streams[i];
+		const struct mass_stream *stream = &board->ends[host].streams[i],
+					 *sender = &board->ends[!host].streams[i];
 
-		if (!stream->ended && stream->received < board->ends[!host].streams[i].written)
+		if (!stream->ended && stream->received < sender->written && !sender->closing)
 			return false;
 	}
 	return true;
@@ -199,7 +201,7 @@ static bool is_quiet(void)
 
 static bool reader_has_all(void)
 {
-	return has_read_all(!plan->writer);
+	return board->ends[plan->writer].exiting || has_read_all(!plan->writer);
 }
 
 static bool has_writer_left(void)
@@ -345,15 +347,25 @@ static bool has_crashed(const struct mass_round *round, enum host host)
 	return state.si_status != SIGKILL || (!writes && round->blow != KILL_READER);
 }
 
+/* A writer's close, shutdown and exit hand back, and so do bytes that a busy machine's reader leaves unread. */
+static bool was_handing_back(unsigned index)
+{
+	const struct mass_end *writer = &board->ends[plan->writer];
+
+	return writer->exiting || writer->streams[index].closing ||
+	       board->ends[!plan->writer].streams[index].reason == REASON_UNREAD;
+}
+
 /* The one thing that TCP does better. What is missing must then be an error. */
-static bool may_lose(const struct mass_round *round)
+static bool may_lose(const struct mass_round *round, unsigned index)
 {
 	siginfo_t state = state_of(plan->writer);
 
-	return (state.si_code == CLD_KILLED || state.si_code == CLD_DUMPED) && !needs_no_writer(round);
+	return preload && (state.si_code == CLD_KILLED || state.si_code == CLD_DUMPED) &&
+	       (!needs_no_writer(round) || was_handing_back(index));
 }
 
-static const char *judge_stream(const struct mass_round *round, unsigned index, bool excused)
+static const char *judge_stream(const struct mass_round *round, unsigned index)
 {
 	const struct mass_stream *writer = &board->ends[plan->writer].streams[index];
 	const struct mass_stream *reader = &board->ends[!plan->writer].streams[index];
@@ -367,7 +379,7 @@ static const char *judge_stream(const struct mass_round *round, unsigned index, 
 	if (writer->error || writer->ended)
 		return "the writer's healthy stream broke";
 	if (reader->error)
-		return excused ? NULL : "the reader got an error";
+		return may_lose(round, index) ? NULL : "the reader got an error";
 	return reader->ended && reader->received < writer->written ? "the reader lost bytes silently" : NULL;
 }
 
@@ -376,9 +388,10 @@ static void describe_stream(unsigned index)
 	for (enum host host = SERVER; host <= CLIENT; host++) {
 		const struct mass_stream *stream = &board->ends[host].streams[index];
 
-		printf("  stream %u at the %s, process %d: wrote %" PRIu64 ", read %" PRIu64 "%s%s; %s\n", index,
-		       host == plan->writer ? "writer" : "reader", ends[host], stream->written, stream->received,
-		       stream->ended ? " to the end" : "", stream->fast ? ", fast" : "", strerror(stream->error));
+		printf("  stream %u at the %s, process %d: wrote %" PRIu64 ", read %" PRIu64 "%s%s; %s, reason %d\n",
+		       index, host == plan->writer ? "writer" : "reader", ends[host], stream->written, stream->received,
+		       stream->ended ? " to the end" : "", stream->fast ? ", fast" : "", strerror(stream->error),
+		       stream->reason);
 	}
 }
 
@@ -400,19 +413,19 @@ static bool judge(const struct mass_round *round, const char *hang)
 	const char *failure = has_crashed(round, SERVER) || has_crashed(round, CLIENT) ? "an end crashed" : NULL;
 	const struct mass_stream *read = board->ends[!plan->writer].streams;
 	const struct mass_stream *written = board->ends[plan->writer].streams;
-	bool excused = may_lose(round), any_error = false;
+	bool excused = false;
 	unsigned bad = 0, example = 0;
 
 	for (unsigned i = 0; i < plan->streams; i++) {
 		bool lags = read[i].received < written[i].written || written[i].received < read[i].written;
-		const char *verdict = judge_stream(round, i, excused) ?: lags ? hang : NULL;
+		const char *verdict = judge_stream(round, i) ?: lags ? hang : NULL;
 
 		if (verdict && !bad++)
 			example = i;
 		failure = failure ?: verdict;
-		any_error |= read[i].error;
+		excused |= read[i].error && !verdict;
 	}
-	totals->excused[round->trouble] += excused && any_error;
+	totals->excused[round->trouble] += excused;
 	if (failure || hang)
 		describe(round, failure ?: hang, bad, example);
 	return !failure && !hang;

@@ -87,6 +87,7 @@ static void read_piece(unsigned index, bool answers)
 		return;
 	if (result <= 0) {
 		stream->error = stream->error ?: result ? errno : 0;
+		stream->reason = result ? reason_of(fds[index]) : REASON_NONE;
 		stream->ended = true;
 		close(fds[index]);
 		open_streams--;
@@ -121,15 +122,23 @@ static void fill_table(void)
 	CHECK(errno == EMFILE);
 }
 
+static void end_stream(unsigned index, enum close_way way)
+{
+	self->streams[index].closing = true;
+	if (way == CLOSE_EACH)
+		close(fds[index]);
+	else
+		shutdown(fds[index], SHUT_WR);
+	self->streams[index].closing = false;
+}
+
 static void write_last(void)
 {
 	for (unsigned i = 0; i < plan->streams; i++) {
 		if (!self->streams[i].ended) {
 			write_piece(i, plan->last_piece);
-			if (plan->close_way == CLOSE_EACH)
-				close(fds[i]);
-			else if (plan->close_way == CLOSE_SHUTDOWN)
-				shutdown(fds[i], SHUT_WR);
+			if (plan->close_way != CLOSE_NOT)
+				end_stream(i, plan->close_way);
 		}
 		word_add(&self->last_writes);
 	}
@@ -137,6 +146,7 @@ static void write_last(void)
 
 static void leave(void)
 {
+	self->exiting = plan->exit_way == WAY_EXIT || plan->exit_way == WAY_QUICK_EXIT;
 	switch (plan->exit_way) {
 	case WAY_EXIT:
 		exit(0);
@@ -157,7 +167,7 @@ static void leave(void)
 	}
 	for (unsigned i = 0; i < plan->streams && plan->close_way == CLOSE_NOT; i++)
 		if (!self->streams[i].ended)
-			close(fds[i]);
+			end_stream(i, CLOSE_EACH);
 }
 
 void mass_end_main(int board_fd, enum host host)
