@@ -218,9 +218,9 @@ unsigned anchor_poll(int fd)
 	return (unsigned short)entry.revents;
 }
 
-static long send_now(int fd, const void *bytes, size_t length)
+static long send_now(int fd, const void *bytes, size_t length, bool more)
 {
-	return sys(sendto, fd, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+	return sys(sendto, fd, bytes, length, MSG_DONTWAIT | MSG_NOSIGNAL | (more ? MSG_MORE : 0), NULL, 0);
 }
 
 static long send_with_large_buffer(int fd, const void *bytes, size_t length)
@@ -230,7 +230,7 @@ static long send_with_large_buffer(int fd, const void *bytes, size_t length)
 
 	set_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
 	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
-	long sent = send_now(fd, bytes, length);
+	long sent = send_now(fd, bytes, length, false);
 
 	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, low_water);
 	/* An old kernel cannot resume its tuning, so there the buffer stays large. */
@@ -249,14 +249,16 @@ void anchor_push(int fd)
 	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
 }
 
-long anchor_replay(int fd, const void *bytes, size_t length)
+long anchor_replay(int fd, const void *bytes, size_t length, bool more)
 {
 	/* A send would take the error of a reset, which is the program's. */
 	if (anchor_state(fd) == TCP_CLOSE)
 		return -EPIPE;
 
-	long sent = send_now(fd, bytes, length);
+	long sent = send_now(fd, bytes, length, more);
 
+	if (more && sent == (long)length)
+		return sent;
 	if (sent == -EAGAIN)
 		sent = send_with_large_buffer(fd, bytes, length);
 	/* The peer may have seen these bytes already, so neither Nagle nor a cork may hold them. */

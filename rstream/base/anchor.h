@@ -69,8 +69,8 @@ unsigned anchor_poll(int fd);
 
 /* Sends what Nagle, a cork or MSG_MORE holds back. */
 void anchor_push(int fd);
-/* Sends as much as the anchor can be made to take, and pushes it out. Returns the count or a negative errno. */
-long anchor_replay(int fd, const void *bytes, size_t length);
+/* Sends as much as the anchor can be made to take, and pushes it unless `more` follows. A count or negative errno. */
+long anchor_replay(int fd, const void *bytes, size_t length, bool more);
 /* The largest window that anchor_replay can be relied on for, asked of any socket of ours. */
 uint32_t anchor_largest_window(int scratch_fd, uint32_t limit);
 

@@ -484,7 +484,7 @@ long poll_run(struct poll_request *request)
 			result = request->in_kernel(request);
 			guard_enter();
 		}
-		if (unlikely(settings.meet[0]) && result > 0 && (request->served || !request->selecting))
+		if (unlikely(load_relaxed(&probe_was_sent)) && result > 0 && (request->served || !request->selecting))
 			result = cover_poll(request, result);
 		leave_places(&round);
 		/* Leaving the guard runs the handler, and the next round would not know of it. */

@@ -301,7 +301,9 @@ static bool replay(struct stream *stream, const struct link_view *view, struct e
 
 	const uint8_t *bytes = epoch->prefix_left ? (const uint8_t *)(&epoch->prefix + 1) - length
 						  : link_tx_span(link, epoch->replayed, &length);
-	long sent = anchor_replay(stream->anchor.fd, bytes, length);
+	/* In one packet with the first bytes, so that a death in between cannot deliver the prefix alone. */
+	bool more = epoch->prefix_left && epoch->replayed != epoch->replay_end;
+	long sent = anchor_replay(stream->anchor.fd, bytes, length, more);
 	bool retrying = stream->attachment.replay_refused;
 
 	(void)view;

@@ -139,7 +139,7 @@ static bool replay_for_writer(struct fenced_anchor *anchor)
 	for (size_t length; (length = link_unread(link)); link->consumed += length) {
 		const uint8_t *span = link_rx_span(link, link->consumed, &length);
 
-		if (anchor_replay(fd, span, length) != (long)length) {
+		if (anchor_replay(fd, span, length, false) != (long)length) {
 			anchor_abort(anchor->fd, false);
 			break;
 		}

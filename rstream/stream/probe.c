@@ -13,6 +13,11 @@ enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
 /* First writes that are probed in a row, and then the time for each further one. */
 enum { EARLY_BURST = 256 };
 static const uint64_t EARLY_INTERVAL = 2 * MILLISECOND;
+/* In microseconds. A packet to a peer that is further away may well be sent twice, and the governor refuses that peer.
+ */
+enum { LONGEST_ROUND_TRIP = 5000 };
+
+_Atomic bool probe_was_sent;
 
 /* The kernel's tcp_info, of which glibc knows only the beginning. */
 struct probe_sender {
@@ -53,6 +58,11 @@ static bool has_key_file(uint64_t now)
 	return found;
 }
 
+static bool governor_stands_aside(void)
+{
+	return settings.transport_named || settings.upgrade_after_named || settings.require;
+}
+
 /*
  * A search has the next write probed, but a subscriber makes none. So first writes are probed too, as far as that
  * costs a client of many short connections next to nothing.
@@ -64,7 +74,7 @@ static bool probes_first_write(void)
 
 	if (!has_key_file(now))
 		return false;
-	if (settings.transport_named || settings.upgrade_after_named || settings.require)
+	if (governor_stands_aside())
 		return true;
 	if (paid > now + EARLY_BURST * EARLY_INTERVAL)
 		return false;
@@ -117,8 +127,10 @@ static size_t fitting_length(const struct stream *stream, const struct transfer 
 	*sender = sender_of(fd);
 
 	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
+	bool wanted =
+		sender->round_trip <= LONGEST_ROUND_TRIP || stream->phase == PHASE_SEEKING || governor_stands_aside();
 
-	return sender->state == TCP_ESTABLISHED && length <= sender->peer_window ? length : 0;
+	return wanted && sender->state == TCP_ESTABLISHED && length <= sender->peer_window ? length : 0;
 }
 
 /* Returns the count, or a negative errno. */
@@ -136,6 +148,7 @@ static long send_stamped(int fd, const struct transfer *transfer, size_t length)
 		parts[i] = (struct iovec){ transfer->parts[i].iov_base, least(transfer->parts[i].iov_len, length) };
 		length -= parts[header.msg_iovlen++].iov_len;
 	}
+	probe_was_sent = true;
 	return length ? -EMSGSIZE : sys(sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 

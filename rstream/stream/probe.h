@@ -29,6 +29,9 @@ struct probe {
 	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */
 };
 
+/* Set ahead of the process's first probe. Until then no wait has one to hide. */
+extern _Atomic bool probe_was_sent;
+
 /* No lock: whether the settings let a stream leave its network namespace. */
 bool probe_is_wanted(void);
 /* If so, for a socket that the program has just made. */

@@ -126,7 +126,7 @@ static int reconnect(int fd, int listener, const union name *name)
 static bool feed(int feeder, const struct remains *remains)
 {
 	for (size_t sent = 0; sent < remains->length;) {
-		long more = anchor_replay(feeder, remains->bytes + sent, remains->length - sent);
+		long more = anchor_replay(feeder, remains->bytes + sent, remains->length - sent, false);
 
 		if (more < 0 && (more != -EAGAIN || !await(feeder, POLLOUT)))
 			return false;
