@@ -360,9 +360,11 @@ static bool was_handing_back(unsigned index)
 static bool may_lose(const struct mass_round *round, unsigned index)
 {
 	siginfo_t state = state_of(plan->writer);
+	bool whole =
+		board->ends[!plan->writer].streams[index].received >= board->ends[plan->writer].streams[index].written;
 
 	return preload && (state.si_code == CLD_KILLED || state.si_code == CLD_DUMPED) &&
-	       (!needs_no_writer(round) || was_handing_back(index));
+	       (!needs_no_writer(round) || (whole && was_handing_back(index)));
 }
 
 static const char *judge_stream(const struct mass_round *round, unsigned index)
@@ -417,7 +419,8 @@ static bool judge(const struct mass_round *round, const char *hang)
 	unsigned bad = 0, example = 0;
 
 	for (unsigned i = 0; i < plan->streams; i++) {
-		bool lags = read[i].received < written[i].written || written[i].received < read[i].written;
+		bool lags = read[i].received < written[i].written || written[i].received < read[i].written ||
+			    (board->step == STEP_LAST && !read[i].ended);
 		const char *verdict = judge_stream(round, i) ?: lags ? hang : NULL;
 
 		if (verdict && !bad++)
