@@ -115,10 +115,11 @@ broken_library() {
 
 @test "link-failed" {
 	need nft
+	export FABSOCK_SIDE_PORTS=27000-27009
 	serve_on_another_host
 	limited nft 'add table inet t; add chain inet t c { type filter hook input priority 0; };
-		add rule inet t c udp dport 27000-27009 drop'
-	shows link-failed 'chatter(sock)' FABSOCK_TRANSPORT=rxd FABSOCK_SIDE_PORTS=27000-27009
+		add rule inet t c udp sport 27000-27009 drop'
+	shows link-failed 'chatter(sock)' FABSOCK_TRANSPORT=rxd
 }
 
 @test "no-key, bad-key, open-key, wrong-key and no-libsodium" {

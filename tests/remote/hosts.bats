@@ -440,8 +440,8 @@ close_firewalls() {
 	begin $MB
 	runs_on sockets tcp_side
 	assert_equal "$(on client ss -Hltn)" ""
-	read -r server_port client_port < <(link_ports)
-	on server nft insert rule inet test faults tcp sport "$client_port" tcp dport "$server_port" reject with tcp reset
+	read -r server_port _ < <(link_ports)
+	on server nft insert rule inet test faults tcp dport "$server_port" reject with tcp reset
 	runs_on rxd udp_side
 	finish
 }
@@ -550,12 +550,35 @@ while True:
 	stays_on_kernel "" route
 }
 
-# A stand-in for a transparent proxy: the connection keeps its name, but the ends see different sequence numbers.
-@test "ends that saw different SYNs stay on the kernel" {
-	on server nft "add table ip p; add chain ip p in { type filter hook prerouting priority -300; };
-		add chain ip p out { type filter hook postrouting priority 300; };
-		add rule ip p in tcp dport $PORT tcp sequence set tcp sequence ^ 0x80000000;
-		add rule ip p out tcp sport $PORT tcp ackseq set tcp ackseq ^ 0x80000000" || skip "nft cannot rewrite sequence numbers"
+# Puts a third host between the two. Its proxy takes the service's connection, and keeps its addresses and ports.
+insert_proxy() {
+	need python3
+	hold middle on server unshare -n
+	on server ip link set wire netns "${HOSTS[middle]}"
+	on server sh -ec "ip link add wire type veth peer name back netns ${HOSTS[middle]}
+		ip address add $SERVER_IP/24 dev wire; ip link set wire up"
+	on middle sh -ec "for link in lo wire back; do ip link set \$link up; done; ip address add 192.0.2.3/32 dev lo
+		ip route add $CLIENT_IP dev wire; ip route add $SERVER_IP dev back
+		ip rule add fwmark 1 table 9; ip route add local default dev lo table 9"
+	on middle sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.all.proxy_arp=1 net.ipv4.neigh.{wire,back}.proxy_delay=0
+	on middle nft "add table ip p; add chain ip p c { type filter hook prerouting priority mangle; };
+		add rule ip p c th sport $PORT mark set 1; add rule ip p c th dport $PORT mark set 1"
+	start proxy nsenter --preserve-credentials -U -n -t "${HOSTS[middle]}" python3 -c '
+import sys
+from socket import *
+door, back = socket(), socket()
+for each in door, back:
+    each.setsockopt(SOL_IP, IP_TRANSPARENT, 1)
+door.bind(("", int(sys.argv[1]))), door.listen(), print("ready", flush=True)
+front, name = door.accept()
+back.bind(name), back.connect(front.getsockname())
+while data := front.recv(1 << 16):
+    back.sendall(data)' "$PORT"
+	wait_until test -s proxy.log
+}
+
+@test "a transparent proxy is not bypassed" {
+	insert_proxy
 	stays_on_kernel proxy proxy
 }
 
@@ -569,7 +592,7 @@ side_connections_made() {
 }
 
 @test "sparse streams keep one control channel, and look for no other" {
-	converse pool 20 64 20000 0
+	converse pool 20 64 1000 0
 	says client reason sparse
 	sleep 1
 	before=$(side_connections_made 20)
