@@ -4,7 +4,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/space.h"
@@ -134,7 +133,7 @@ static void remember(struct discovery *search, struct peer *peer, uint64_t time)
 static void learn_syn(struct discovery *search)
 {
 	if (!search->vetting.knows || !search->connector)
-		vetting_learn(&search->vetting, search->connector, search->marks(search), search->client_had_written);
+		vetting_learn(&search->vetting, search->connector, search->marks(search), search->peer_can_know_syn);
 }
 
 enum reason discovery_vet(struct discovery *search, struct peer *peer, const struct message *message)
@@ -396,13 +395,6 @@ static enum reason obstacle_to_proof(void)
 	return error == -EMFILE || error == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
 }
 
-static bool has_received(int fd)
-{
-	uint64_t count;
-
-	return !anchor_count_received(fd, &count) || count;
-}
-
 static enum reason attempt_other_host(struct discovery *search, int fd, bool early, uint64_t now, struct peer **peers)
 {
 	learn_syn(search);
@@ -430,8 +422,6 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 
 	if (obstacle)
 		return obstacle == REASON_UPGRADING ? REASON_NONE : obstacle;
-	if (!search->at_home)
-		search->client_had_written = !search->connector && has_received(ours->fd);
 	search->at_home = true;
 	locate_peer(search);
 	if ((search->local || meeting_is_wanted()) && foreign_is_overwhelmed())

@@ -31,7 +31,7 @@ struct discovery {
 	uint64_t peer_inode;
 	struct peer *holder; /* has proved that it holds that socket */
 	uint32_t holder_generation;
-	bool client_had_written; /* at the acceptor, when the search began */
+	bool peer_can_know_syn; /* set after the beginning */
 	enum reason blame; /* why nobody has answered so far */
 	unsigned attempts;
 	uint64_t began;

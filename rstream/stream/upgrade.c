@@ -99,6 +99,17 @@ static const struct syn_marks *marks_of(struct discovery *search)
 	return probe_marks(stream_of(search));
 }
 
+/* A client learns its SYN from a write. A server saves it only if it has a key by then, as we may not have had either.
+ */
+static bool peer_can_know_syn(const struct stream *stream)
+{
+	uint64_t received;
+
+	if (stream->anchor.connector)
+		return stream->probe.saver != SAVER_UNKNOWN;
+	return !anchor_count_received(stream->anchor.fd, &received) || received;
+}
+
 static enum reason begin_search(struct stream *stream, uint64_t now)
 {
 	if (!anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
@@ -108,6 +119,8 @@ static enum reason begin_search(struct stream *stream, uint64_t now)
 		return stream->policy.pin;
 	discovery_begin(&stream->search.discovery, &stream->anchor.tuple, stream->anchor.connector, on_found);
 	stream->search.discovery.marks = marks_of;
+	stream->search.discovery.peer_can_know_syn =
+		!tuple_is_loopback(&stream->anchor.tuple) && peer_can_know_syn(stream);
 	stream->search.began = stream->search.active_at = now;
 	stream->search.heat = 0;
 	governing_watch(stream, now);

@@ -151,11 +151,11 @@ static void both_ends_learn_of_another_key_or_version(void **state)
 	assert_int_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_VERSION);
 }
 
-static struct vetting vetting_of(bool is_connector, uint32_t sequence, bool client_has_written)
+static struct vetting vetting_of(bool is_connector, uint32_t sequence, bool peer_can_know)
 {
 	struct vetting vetting = { 0 };
 
-	vetting_learn(&vetting, is_connector, sequence ? &(struct syn_marks){ sequence, 0 } : NULL, client_has_written);
+	vetting_learn(&vetting, is_connector, sequence ? &(struct syn_marks){ sequence, 0 } : NULL, peer_can_know);
 	return vetting;
 }
 

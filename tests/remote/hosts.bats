@@ -453,7 +453,7 @@ close_firewalls() {
 }
 
 @test "a server with no free side port says so" {
-	both_set FABSOCK_SIDE_PORTS=$PORT
+	both_set FABSOCK_SIDE_PORTS="$PORT"
 	stays_on_kernel side-port no-peer
 }
 
@@ -545,7 +545,7 @@ while True:
 			xfrm state add src $CLIENT_IP dst $SERVER_IP proto esp spi 257 enc cbc(aes) 0x$(printf %032d 1)
 		END
 		[[ $host == client ]] && out=out || out=in
-		on "$host" ip xfrm policy add src "$CLIENT_IP" dst "$SERVER_IP" proto tcp dport "$PORT" dir $out tmpl proto esp
+		on "$host" ip xfrm policy add src "$CLIENT_IP" dst "$SERVER_IP" proto tcp dport "$PORT" dir "$out" tmpl proto esp
 	done
 	stays_on_kernel "" route
 }

@@ -7,11 +7,11 @@ static uint16_t half_of(uint32_t sequence, bool connector)
 	return connector ? sequence : sequence >> 16;
 }
 
-void vetting_learn(struct vetting *vetting, bool connector, const struct syn_marks *marks, bool client_has_written)
+void vetting_learn(struct vetting *vetting, bool connector, const struct syn_marks *marks, bool peer_can_know)
 {
 	vetting->connector = connector;
 	vetting->knows = marks;
-	vetting->demands = marks && (connector || client_has_written);
+	vetting->demands = marks && peer_can_know;
 	vetting->sequence = marks ? marks->sequence : 0;
 }
 

@@ -18,8 +18,8 @@ struct vetting {
 	uint32_t sequence;
 };
 
-/* `marks` is NULL while they are unknown. A client learns them from a write, so one that has made none is excused. */
-void vetting_learn(struct vetting *vetting, bool connector, const struct syn_marks *marks, bool client_has_written);
+/* `marks` is NULL while they are unknown. */
+void vetting_learn(struct vetting *vetting, bool connector, const struct syn_marks *marks, bool peer_can_know);
 /* For a message's `flags`. */
 uint32_t vetting_flags(const struct vetting *vetting);
 /* REASON_NONE; REASON_NO_PROOF, which a later message may mend; or REASON_PROXY. */
