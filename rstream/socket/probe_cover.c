@@ -166,7 +166,7 @@ void cover_inherit(int listener_fd, struct sock *sock)
 
 	enum syn_saver saver = saver_of(listener_fd);
 
-	if (saver == SAVER_UNKNOWN)
+	if (saver == SAVER_UNKNOWN && probe_saves_syns())
 		adopt_listener(listener_fd);
 	lock(&sock->stream.lock);
 	sock->stream.probe.saver = saver;

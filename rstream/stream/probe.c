@@ -46,10 +46,11 @@ bool probe_is_wanted(void)
 	return meeting_is_wanted();
 }
 
-static bool has_key_file(uint64_t now)
+static bool has_key_file(void)
 {
 	static _Atomic uint64_t known_until;
 	static _Atomic bool found;
+	uint64_t now = clock_now();
 
 	if (now >= known_until) {
 		found = sys(faccessat, AT_FDCWD, settings.key_file, F_OK) != -ENOENT;
@@ -63,6 +64,11 @@ static bool governor_stands_aside(void)
 	return settings.transport_named || settings.upgrade_after_named || settings.require;
 }
 
+bool probe_saves_syns(void)
+{
+	return meeting_is_wanted() || has_key_file();
+}
+
 /*
  * A search has the next write probed, but a subscriber makes none. So first writes are probed too, as far as that
  * costs a client of many short connections next to nothing.
@@ -72,8 +78,6 @@ static bool probes_first_write(void)
 	static _Atomic uint64_t paid_until;
 	uint64_t now = clock_now(), paid = most(load_relaxed(&paid_until), now);
 
-	if (!has_key_file(now))
-		return false;
 	if (governor_stands_aside())
 		return true;
 	if (paid > now + EARLY_BURST * EARLY_INTERVAL)
@@ -86,8 +90,10 @@ void probe_arm(struct stream *stream)
 {
 	struct probe *probe = &stream->probe;
 
-	probe->tries = meeting_is_wanted() || probes_first_write() ? TRIES : 0;
 	probe->owns_errors = true;
+	if (!probe_saves_syns())
+		return;
+	probe->tries = meeting_is_wanted() || probes_first_write() ? TRIES : 0;
 	if (sys(setsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int)) == 0)
 		probe->saver = SAVER_LIBRARY;
 }

@@ -34,7 +34,9 @@ extern _Atomic bool probe_was_sent;
 
 /* No lock: whether the settings let a stream leave its network namespace. */
 bool probe_is_wanted(void);
-/* If so, for a socket that the program has just made. */
+/* If so: whether there is a folder or a key file. Without either, nothing is asked of the kernel. */
+bool probe_saves_syns(void);
+/* For a socket that the program has just made, if probes are wanted. */
 void probe_arm(struct stream *stream);
 /* No lock: whether a write should come by probe_send. */
 static inline bool probe_is_due(const struct probe *probe)
