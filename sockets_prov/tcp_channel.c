@@ -20,6 +20,8 @@ enum {
 	READ_ROUNDS = 16, /* then the other connections have their turn */
 	BULK_STAGING = 1024, /* enough for a header, so that little of a large payload is copied twice */
 	FIRST_SEND_BUFFER = 1 << 20,
+	NEAR_MICROSECONDS = 300,
+	MIN_RTT_WORD = 37, /* tcpi_min_rtt, which glibc's tcp_info lacks */
 };
 
 struct tcp_channel {
@@ -201,11 +203,25 @@ static int measure_room(struct tcp_channel *tcp, struct kernel_room *room)
 	return 0;
 }
 
+/* BBR starts a timer for each packet, which costs more than the packet does. A path this short has no use for that. */
+static void stop_pacing_if_near(int fd)
+{
+	uint32_t info[MIN_RTT_WORD + 1] = { [MIN_RTT_WORD] = NEAR_MICROSECONDS };
+	char name[16] = "";
+
+	getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){ sizeof(info) });
+	getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){ sizeof(name) - 1 });
+	/* Only Reno is sure to be there, and to be allowed. */
+	if (info[MIN_RTT_WORD] < NEAR_MICROSECONDS && !strcmp(name, "bbr"))
+		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
 /* The buffer starts as large as a user may ask for, provided that the kernel can still enlarge it afterwards. */
 static int begin_writing_through(struct tcp_channel *tcp)
 {
 	int fd = tcp->watch.fd, unlocked = 0;
 
+	stop_pacing_if_near(fd);
 	/* MSG_MORE alone would let each acknowledgement push. */
 	socket_set(fd, IPPROTO_TCP, TCP_CORK, 1);
 	socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);

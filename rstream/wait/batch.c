@@ -22,6 +22,7 @@ static struct source source = { on_backstop };
 static _Atomic int timer_fd = -1;
 static _Atomic uint64_t backstop_at;
 static _Atomic int threads_due;
+static _Atomic bool busy;
 
 static void on_backstop(struct source *unused, uint32_t events)
 {
@@ -94,6 +95,14 @@ static unsigned enough_frames(void)
 	return others ? others / 2 + 1 : (unsigned)most(due, FEWEST_SLEEPERS);
 }
 
+/* A push that comes just before the timer saves a switch of threads. */
+static bool is_ripe(unsigned frames, uint64_t now)
+{
+	uint64_t due = load_relaxed(&backstop_at);
+
+	return frames >= least(enough_frames(), MOST_FRAMES) || (frames > 1 && due && now + PAUSE >= due);
+}
+
 static void send_all(void)
 {
 	toll_add(TOLL_SEND);
@@ -107,7 +116,9 @@ void batch_consider(const struct link *link, struct effort *effort)
 
 	if (!link->batches) {
 		send_all();
-	} else if (!more_will_follow(link, now) || frames >= least(enough_frames(), MOST_FRAMES)) {
+	} else if (!more_will_follow(link, now) || is_ripe(frames, now)) {
+		if (frames >= FEWEST_FRAMES && batch.limit)
+			store_relaxed(&busy, true);
 		send_all();
 		batch.wrote_at = clock_now();
 	} else if (frames == 1 || !backstop_at) {
@@ -121,6 +132,11 @@ void batch_send_unless_followed(void)
 {
 	if (!batch_has_threads_due())
 		send_all();
+}
+
+bool batch_was_busy(void)
+{
+	return atomic_exchange(&busy, false);
 }
 
 void batch_thread_due(void)

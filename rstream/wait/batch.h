@@ -32,7 +32,8 @@ void batch_thread_due(void);
 void batch_thread_ran(void);
 bool batch_has_threads_due(void);
 
-/* Service thread only. */
+/* Service thread only. The first: whether some thread has been working through its events since the last call. */
+bool batch_was_busy(void);
 bool batch_open(void);
 void batch_close(void);
 /* In a fork child. */

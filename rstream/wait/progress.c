@@ -93,8 +93,12 @@ static void serve(void)
 		return;
 	for (int round = 0; round < ROUNDS && !pause; round++) {
 		run_fabric(true);
+
+		bool will_be_driven = atomic_exchange(&driven, false);
+
+		will_be_driven |= batch_was_busy();
 		/* A caller that counts itself asleep after this load finds the descriptor unarmed, and arms it. */
-		if (atomic_exchange(&driven, false) && !sleepers_need_service()) {
+		if (will_be_driven && !sleepers_need_service()) {
 			disarm();
 			pause = STANDBY;
 		} else {
