@@ -16,7 +16,7 @@ struct link_view {
 	uint64_t written, acked, received, consumed;
 	uint32_t window;
 	enum link_state state;
-	enum reason failure; /* why it is down */
+	enum reason failure; /* why it is down, or has frozen by itself */
 	bool durable; /* all that the peer writes arrives even if it dies; on a link that is down, all has */
 	bool tx_frozen; /* takes no more of our bytes */
 	bool rx_sealed; /* takes no more of the peer's, so `received` is final */

@@ -165,21 +165,38 @@ static void a_frozen_link_is_not_durable_and_gives_its_credit(void **state)
 }
 
 /* Pushes of nothing use up the room that is kept for markers. */
-static void a_marker_without_room_forbids_a_clean_end(void **state)
+static void freeze_without_room(void)
 {
 	struct end *pusher = &near->ends[BULK_STREAMS];
 
-	(void)state;
 	fill_bulk_streams();
 	lock(&pusher->lock);
 	for (unsigned i = 0; i < CARRIER_WINDOW / sizeof(struct trunk_frame); i++)
 		pusher->link->ops->publish(pusher->link, 0);
 	unlock(&pusher->lock);
 	model_freeze(&near->ends[0]);
+	wire_run_jobs();
+	for (unsigned i = 0; i < MODEL_STREAMS; i++)
+		assert_true(near->ends[i].woken.tx_frozen);
+}
+
+static void a_marker_without_room_forbids_a_clean_end(void **state)
+{
+	(void)state;
+	freeze_without_room();
 	model_kill(near);
 	model_settle();
-	assert_all_down(near, REASON_SLOW_READER);
 	assert_outlived(&near->ends[0], false);
+}
+
+static void a_marker_without_room_does_not_stop_the_reading(void **state)
+{
+	(void)state;
+	freeze_without_room();
+	assert_int_equal(model_write(&far->ends[1], 100), 100);
+	model_kill(far);
+	model_settle();
+	assert_outlived(&far->ends[1], true);
 }
 
 static void a_fin_that_never_comes_is_not_awaited_for_ever(void **state)
@@ -490,6 +507,7 @@ int main(void)
 		ON(MODEL_SEALED, a_killed_writer_on_rdma_promises_nothing),
 		SEALED(a_frozen_link_is_not_durable_and_gives_its_credit),
 		SEALED(a_marker_without_room_forbids_a_clean_end),
+		SEALED(a_marker_without_room_does_not_stop_the_reading),
 		SEALED(a_fin_that_never_comes_is_not_awaited_for_ever),
 		SEALED(a_channel_that_stays_unanswered_ends_the_trunk),
 		SEALED(only_the_end_that_is_offered_a_trunk_listens),

@@ -252,11 +252,8 @@ void endpoint_close(struct endpoint *endpoint)
 	struct domain *domain = endpoint->domain;
 
 	transfer_abandon(endpoint);
-	if (endpoint->out && endpoint->out != endpoint->in) {
-		/* One that is not up here may be up at the peer, which must not take this for our death. */
-		fi_control(&endpoint->out->fid, CONTROL_NEVER_END_IN_ORDER, NULL);
+	if (endpoint->out && endpoint->out != endpoint->in)
 		close_connection(endpoint, endpoint->out);
-	}
 	if (endpoint->in)
 		close_connection(endpoint, endpoint->in);
 	/* Completions that are still queued point into the endpoint. */

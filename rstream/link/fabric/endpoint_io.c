@@ -57,6 +57,9 @@ void transfer_stop(struct endpoint *endpoint, int error)
 	if (has_ended(endpoint))
 		return;
 	endpoint->error = error;
+	/* Nothing more will be sent, so the peer must not take a later FIN for the end of all our bytes. */
+	if (endpoint->own.one_way && endpoint->out)
+		fi_control(&endpoint->out->fid, CONTROL_NEVER_END_IN_ORDER, NULL);
 	store_release(&endpoint->state, error == -EPROTO ? LINK_CORRUPT : LINK_DOWN);
 	set_refused(endpoint, false);
 	mark_changed(endpoint);

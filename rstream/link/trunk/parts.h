@@ -53,7 +53,6 @@ struct trunk_output {
 	uint64_t full_since; /* when a write was refused, if none has been taken since */
 	struct link_queue overdue, waiting; /* the first have had a turn, and found that others had used the room */
 	bool watching; /* for room */
-	bool broken; /* the carrier will send no more */
 };
 
 /* The service thread's check that the peer and the path still work, in ticks of the trunk's timer. */
@@ -84,6 +83,7 @@ struct trunk {
 	_Atomic uint32_t slots_used, links;
 	_Atomic enum link_state state;
 	_Atomic enum reason failure;
+	_Atomic bool retired; /* a marker has found no room: its streams leave, but what comes is still read */
 	_Atomic uint64_t opened; /* the carrier's `consumed` */
 	struct trunk_keys *keys; /* NULL for plain frames */
 	bool durable; /* as its carrier was at the start */
@@ -96,7 +96,7 @@ struct trunk {
 	struct transport transport;
 	struct fabric_invitation invitation; /* its token names the trunk */
 	bool ours; /* we have offered it, and connect once the peer listens */
-	bool has_port, failure_told;
+	bool has_port, failure_told, retirement_told;
 	struct timer timer;
 	uint64_t began;
 	struct trunk_watch watch;
@@ -152,6 +152,8 @@ void trunk_drain(struct trunk *trunk);
 /* Any thread, with any lock up to the trunk's. Only the first reason counts. The next trunk_receive tells the streams.
  */
 void trunk_fail(struct trunk *trunk, enum reason why);
+/* With no stream's lock: has every owner look at its link. */
+void trunk_tell_streams(struct trunk *trunk);
 /* The link in this slot with its owner locked, or NULL. */
 struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot);
 

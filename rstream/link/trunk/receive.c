@@ -128,15 +128,20 @@ static void deliver_all(struct trunk *trunk)
 		carrier->ops->release(carrier, offset - carrier->consumed);
 }
 
-static void change_state(struct trunk *trunk, enum link_state state)
+void trunk_tell_streams(struct trunk *trunk)
 {
-	trunk->state = state;
 	for (uint32_t slot = 0; slot < trunk->slots_used; slot++) {
 		struct stream_link *self = trunk_lock_slot(trunk, slot);
 
 		if (self)
 			self->owner->changed(self->owner);
 	}
+}
+
+static void change_state(struct trunk *trunk, enum link_state state)
+{
+	trunk->state = state;
+	trunk_tell_streams(trunk);
 	trunk_wake(trunk);
 }
 

@@ -54,8 +54,7 @@ static int64_t find_room(struct trunk *trunk, enum claim claim, size_t wanted)
 	if (likely(trunk->durable && room >= (int64_t)wanted))
 		return room;
 	trunk->carrier->ops->refresh_tx(trunk->carrier);
-	trunk->out.broken = !fabric_room(trunk->carrier, &trunk->out.room);
-	if (trunk->out.broken)
+	if (!fabric_room(trunk->carrier, &trunk->out.room))
 		trunk->out.room.free = 0;
 	return known_room(trunk, claim);
 }
@@ -232,14 +231,22 @@ void trunk_send_update(struct stream_link *self, bool shows_staged)
 	unlock(&trunk->lock);
 }
 
-/* A connection that is broken already needs no marker, and a dead peer's last frames may still be coming in. */
+static bool may_end_in_order(struct trunk *trunk)
+{
+	return !trunk->failure && fabric_room(trunk->carrier, &(struct kernel_room){ 0 });
+}
+
+/* Failing the trunk would also stop the reading, of what may be a dead peer's last frames. */
 void trunk_send_marker(struct stream_link *self)
 {
 	struct trunk *trunk = self->trunk;
 
 	lock(&trunk->lock);
-	if (!send_empty(self, CLAIM_MARKER, FRAME_FROZEN) && !trunk->out.broken && trunk->carrier->state <= LINK_UP)
-		trunk_fail(trunk, REASON_SLOW_READER);
+	if (!trunk->retired && !send_empty(self, CLAIM_MARKER, FRAME_FROZEN) && may_end_in_order(trunk)) {
+		fabric_revoke_durability(trunk->carrier);
+		trunk->retired = true;
+		loop_post(&trunk->job);
+	}
 	unlock(&trunk->lock);
 }
 

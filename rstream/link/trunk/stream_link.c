@@ -108,6 +108,10 @@ static void refresh(struct link *link)
 	struct trunk *trunk = stream_link_of(link)->trunk;
 	enum link_state state = load_acquire(&trunk->state);
 
+	if (unlikely(load_relaxed(&trunk->retired))) {
+		link->tx_frozen = true;
+		link->failure = link->failure ?: REASON_SLOW_READER;
+	}
 	if (likely(state <= link->state))
 		return;
 	link->state = state;
@@ -143,7 +147,7 @@ static bool add_bytes(struct link *link, size_t length, uint64_t staged)
 {
 	struct stream_link *self = stream_link_of(link);
 
-	if (unlikely(link->state != LINK_UP || link->tx_frozen)) {
+	if (unlikely(link->state != LINK_UP || link->tx_frozen || load_relaxed(&self->trunk->retired))) {
 		trunk_reserve(self, 0);
 		/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
 		freeze_tx(link);

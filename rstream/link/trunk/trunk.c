@@ -151,9 +151,14 @@ static bool settle(struct trunk *trunk)
 {
 	if (trunk->failure)
 		trunk_receive(trunk);
+	if (trunk->retired && !trunk->retirement_told) {
+		trunk->retirement_told = true;
+		trunk_tell_streams(trunk);
+	}
 
 	/* The end that listens waits for its connection: the peer may have offered it for more streams by now. */
-	bool lives = trunk->links || (trunk->set && (trunk->state == LINK_UP || (!trunk->ours && !trunk->failure)));
+	bool usable = !trunk->retired && (trunk->state == LINK_UP || (!trunk->ours && !trunk->failure));
+	bool lives = trunk->links || (trunk->set && usable);
 
 	if ((trunk->failure || !lives) && trunk->set && !trunk->failure_told && !trunk->ended_in_order) {
 		trunk->failure_told = true;
@@ -333,7 +338,7 @@ static struct trunk *find(const struct trunk_set *set, const uint8_t token[FABRI
 
 static bool serves(const struct trunk *trunk, const struct transport *transport)
 {
-	return !trunk->failure && !memcmp(&trunk->transport, transport, sizeof *transport);
+	return !trunk->failure && !trunk->retired && !memcmp(&trunk->transport, transport, sizeof *transport);
 }
 
 static struct link *join(struct trunk *trunk, const struct link_request *request, enum reason *why)
