@@ -125,8 +125,9 @@ bool discovery_believes(struct discovery *search, struct peer *peer, const struc
 
 static void remember(struct discovery *search, struct peer *peer, uint64_t time)
 {
-	search->acquaintance =
-		(struct acquaintance){ peer, peer->generation, most(search->acquaintance.until, clock_now() + time) };
+	search->acquaintance.peer = peer;
+	search->acquaintance.generation = peer->generation;
+	search->acquaintance.until = most(search->acquaintance.until, clock_now() + time);
 	peer->kept_until = most(peer->kept_until, search->acquaintance.until);
 }
 
@@ -169,10 +170,12 @@ enum reason discovery_check_route(const struct discovery *search, struct peer *p
 	return route_check_side(fd, &search->tuple, search->connector, peer->client_port);
 }
 
-void discovery_note_refusal(struct discovery *search, struct peer *peer)
+void discovery_note_refusal(struct discovery *search, struct peer *peer, enum reason why)
 {
-	if (peer_is_remote(peer))
-		remember(search, peer, REFUSAL_REMEMBERED_FOR);
+	if (!peer_is_remote(peer))
+		return;
+	remember(search, peer, REFUSAL_REMEMBERED_FOR);
+	search->acquaintance.refusal = why == REASON_UPGRADING ? REASON_NONE : why;
 }
 
 static enum reason shortage(void)
@@ -400,6 +403,8 @@ static enum reason attempt_other_host(struct discovery *search, int fd, bool ear
 	learn_syn(search);
 	peers[0] = acquaintance_of(search, now);
 	if (peers[0]) {
+		if (search->blame == REASON_NO_PEER && search->acquaintance.refusal)
+			search->blame = search->acquaintance.refusal;
 		close_rendezvous(search);
 		return REASON_NONE;
 	}

@@ -14,6 +14,7 @@ struct acquaintance {
 	struct peer *peer;
 	uint32_t generation;
 	uint64_t until;
+	enum reason refusal; /* the last; it stays the reason while the other end rests */
 };
 
 struct discovery {
@@ -89,7 +90,7 @@ enum reason discovery_vet(struct discovery *search, struct peer *peer, const str
 /* REASON_NONE if what is sent to this peer goes the way of the connection, whose socket this is. */
 enum reason discovery_check_route(const struct discovery *search, struct peer *peer, int fd);
 /* This peer holds the other end, but there will be no link for now. Later searches go back to it. */
-void discovery_note_refusal(struct discovery *search, struct peer *peer);
+void discovery_note_refusal(struct discovery *search, struct peer *peer, enum reason why);
 /* Gives a reason to the searches that this peer may have been the answer to. */
 void discovery_blame(struct peer *peer, enum reason reason);
 void discovery_forget(void);

@@ -281,8 +281,8 @@ static void refuse(struct stream *stream, struct peer *peer, enum reason why)
 {
 	struct message refusal = message_about(stream, peer, MESSAGE_REFUSE);
 
-	discovery_note_refusal(&stream->search.discovery, peer);
 	give_up(stream, why);
+	discovery_note_refusal(&stream->search.discovery, peer, stream->policy.reason);
 	refusal.reason = stream->policy.reason;
 	peer_send(peer, &refusal);
 }
@@ -403,6 +403,7 @@ static void doubt(struct stream *stream, struct peer *peer, const struct message
 	if (message->type == MESSAGE_OFFER) {
 		upgrade_decline(peer, message, why);
 		give_up(stream, why);
+		discovery_note_refusal(&stream->search.discovery, peer, why);
 	} else if (why == REASON_PROXY) {
 		refuse(stream, peer, why);
 	} else if (!stream->anchor.connector) {
@@ -413,8 +414,8 @@ static void doubt(struct stream *stream, struct peer *peer, const struct message
 static void hear_holder(struct stream *stream, struct peer *peer, const struct message *message, int fd)
 {
 	if (message->type == MESSAGE_REFUSE) {
-		discovery_note_refusal(&stream->search.discovery, peer);
 		give_up(stream, epoch_peers_reason(message->reason));
+		discovery_note_refusal(&stream->search.discovery, peer, stream->policy.reason);
 		return;
 	}
 

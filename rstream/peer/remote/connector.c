@@ -20,7 +20,7 @@ static const uint64_t PATIENCE = 20 * MILLISECOND;
 static const uint64_t SHORTEST_PAUSE = MILLISECOND, USUAL_PAUSE = SECOND, LONGEST_PAUSE = 4 * SECOND;
 static const uint64_t REMEMBERED_FOR = 2 * SECOND;
 
-struct round {
+struct call_round {
 	struct remote_search *search; /* NULL between rounds */
 	struct call *awaited;
 	unsigned asked, gap; /* ports */
@@ -32,7 +32,7 @@ struct destination {
 	LIST_ENTRY(destination) entry;
 	struct tuple name; /* but for the local port */
 	struct searches searches; /* in the order of their turns */
-	struct round round;
+	struct call_round round;
 	struct timer step;
 	unsigned rounds;
 	bool has_answered;
@@ -46,7 +46,7 @@ static LIST_HEAD(, destination) destinations;
 static struct pool pool = POOL_OF(struct destination);
 static struct calls calls = { TAILQ_HEAD_INITIALIZER(calls.oldest_first), 0, CALLS_AT_ONCE, note_end };
 
-static void count_port(struct round *round, bool listens)
+static void count_port(struct call_round *round, bool listens)
 {
 	round->gap = listens || round->asked == 1 ? 0 : round->gap + 1;
 	round->awaited = NULL;
@@ -83,7 +83,7 @@ static void hear_answer(struct source *source, uint32_t events)
 		destination->has_answered = true;
 		destination->silent_since = clock_now();
 		destination->next_round = destination->silent_since + SHORTEST_PAUSE;
-		destination->round = (struct round){ 0 };
+		destination->round = (struct call_round){ 0 };
 		loop_schedule(&destination->step, destination->next_round);
 		search_succeed(search, call);
 	}
@@ -135,7 +135,7 @@ static struct call *call_port(struct remote_search *search, uint16_t port)
 
 static void ask_next_port(struct destination *destination, uint64_t now)
 {
-	struct round *round = &destination->round;
+	struct call_round *round = &destination->round;
 	const struct tuple *anchor = &round->search->anchor;
 
 	if (round->asked++)
@@ -158,7 +158,7 @@ static void begin_round(struct destination *destination)
 
 	TAILQ_REMOVE(&destination->searches, search, entry);
 	TAILQ_INSERT_TAIL(&destination->searches, search, entry);
-	destination->round = (struct round){ .search = search };
+	destination->round = (struct call_round){ .search = search };
 	destination->rounds++;
 }
 
@@ -167,7 +167,7 @@ static void end_round(struct destination *destination, uint64_t now)
 	uint64_t silence = now - destination->silent_since;
 	uint64_t longest = least(most(silence / 16, USUAL_PAUSE), LONGEST_PAUSE);
 
-	destination->round = (struct round){ 0 };
+	destination->round = (struct call_round){ 0 };
 	destination->next_round = now + least(most(silence, SHORTEST_PAUSE), longest);
 	loop_schedule(&destination->step, destination->next_round);
 }
@@ -175,7 +175,7 @@ static void end_round(struct destination *destination, uint64_t now)
 static void take_step(struct timer *timer)
 {
 	struct destination *destination = container_of(timer, struct destination, step);
-	struct round *round = &destination->round;
+	struct call_round *round = &destination->round;
 	uint64_t now = clock_now();
 
 	if (round->awaited)

@@ -183,14 +183,15 @@ bool route_is_translated(int fd, const struct tuple *anchor)
 }
 
 /* All that a routing rule can select by. The tuple's scope is the bound device. */
-struct flow {
+struct route_flow {
 	struct tuple tuple;
 	uint32_t mark, uid, tos, protocol, mtu;
 };
 
-static struct flow flow_of(int fd, const struct tuple *anchor)
+static struct route_flow flow_of(int fd, const struct tuple *anchor)
 {
-	struct flow flow = { *anchor, option(fd, SOL_SOCKET, SO_MARK), .protocol = IPPROTO_TCP, .mtu = mtu_of(fd) };
+	struct route_flow flow = { *anchor, option(fd, SOL_SOCKET, SO_MARK), .protocol = IPPROTO_TCP,
+				   .mtu = mtu_of(fd) };
 	struct stat file = { .st_uid = -1 };
 
 	flow.tuple.scope = option(fd, SOL_SOCKET, SO_BINDTOIFINDEX) ?: (int)anchor->scope;
@@ -203,7 +204,7 @@ static struct flow flow_of(int fd, const struct tuple *anchor)
 }
 
 /* The kernel answers with the routing table's entry, so equal answers are one route, even with several next hops. */
-static bool look_up(int netlink, const struct flow *flow, struct route_message *answer)
+static bool look_up(int netlink, const struct route_flow *flow, struct route_message *answer)
 {
 	uint16_t from = htons(flow->tuple.local_port), to = htons(flow->tuple.peer_port);
 
@@ -221,7 +222,7 @@ static bool look_up(int netlink, const struct flow *flow, struct route_message *
 	       answer->header.nlmsg_len == length;
 }
 
-static bool goes_by(int netlink, const struct flow *flow, const struct route_message *route)
+static bool goes_by(int netlink, const struct route_flow *flow, const struct route_message *route)
 {
 	struct route_message answer;
 
@@ -288,7 +289,8 @@ static bool read_rules(int netlink, const struct tuple *anchor, struct port_edge
 	return false;
 }
 
-static bool has_one_route(int netlink, const struct flow *own, struct flow side, bool connector, bool *by_port)
+static bool has_one_route(int netlink, const struct route_flow *own, struct route_flow side, bool connector,
+			  bool *by_port)
 {
 	struct port_edges edges = { .count = 1, .ports = { settings.side_port_first } };
 	struct route_message route;
@@ -304,7 +306,8 @@ static bool has_one_route(int netlink, const struct flow *own, struct flow side,
 }
 
 /* Without netlink no rule can be read, so the socket must have nothing but its ports for one to select by. */
-static enum reason compare_flows(const struct flow *own, const struct flow *side, bool connector, bool *by_port)
+static enum reason compare_flows(const struct route_flow *own, const struct route_flow *side, bool connector,
+				 bool *by_port)
 {
 	long mtu = side_mtu(&side->tuple, connector ? settings.side_port_first : side->tuple.peer_port);
 
@@ -326,16 +329,16 @@ static enum reason compare_flows(const struct flow *own, const struct flow *side
 
 enum reason route_check_side(int fd, const struct tuple *anchor, bool connector, uint16_t client_port)
 {
-	static THREAD_LOCAL struct flow proven;
+	static THREAD_LOCAL struct route_flow proven;
 	static THREAD_LOCAL uint64_t valid_until;
-	struct flow own = flow_of(fd, anchor), portless = own;
+	struct route_flow own = flow_of(fd, anchor), portless = own;
 	uint64_t now = clock_now();
 
 	portless.tuple.local_port = portless.tuple.peer_port = 0;
 	if (now < valid_until && !memcmp(&portless, &proven, sizeof proven))
 		return REASON_NONE;
 
-	struct flow side = { .tuple = *anchor, .uid = sys(geteuid) };
+	struct route_flow side = { .tuple = *anchor, .uid = sys(geteuid) };
 	bool by_port = false;
 
 	*(connector ? &side.tuple.local_port : &side.tuple.peer_port) = client_port ?: SOME_CLIENT_PORT;

@@ -2,9 +2,10 @@
 
 enum { MOST_WRONG_GUESSES = 4 };
 
+/* A proxy on the same kernel may differ only in the low bits, and both ends should see that. */
 static uint16_t half_of(uint32_t sequence, bool connector)
 {
-	return connector ? sequence : sequence >> 16;
+	return connector ? sequence : sequence ^ sequence >> 16;
 }
 
 void vetting_learn(struct vetting *vetting, bool connector, const struct syn_marks *marks, bool peer_can_know)
