@@ -259,11 +259,13 @@ static void take_prefix(struct epoch *epoch, struct notice notice, const struct 
 	take_notice(epoch, &notice, link);
 }
 
-/* With a clean end and nothing before it, the writer had nothing to replay. */
+/* With a clean end and nothing before it, the writer had nothing to replay, or its replay has been read unawares. */
 static void take_bare_replay(struct epoch *epoch, bool empty, const struct link_view *link)
 {
 	if (!empty)
 		epoch->incoming.bare = true;
+	else if (epoch->rx == RX_READY)
+		move_rx(epoch, RX_DONE);
 	else if (unread(link))
 		doom(epoch, FATE_BROKEN);
 	else
@@ -856,10 +858,13 @@ static unsigned due_to_freeze_rx(const struct epoch *epoch, const struct link_vi
 
 static unsigned due_for_replay_in(const struct epoch *epoch, const struct link_view *link)
 {
+	/* The notice of the writer's start may be lost with the channel. The anchor's end then says all. */
+	bool unplaced = epoch->rx == RX_ON_LINK || (epoch->rx == RX_READY && epoch->urgency);
+
 	if (has_outlived_writer(epoch, link))
 		return BIT(ACTION_CLEAR_ERROR);
-	if (!epoch->shared_offsets && epoch->rx == RX_ON_LINK && !epoch_is_broken(epoch) && !epoch->escape &&
-	    !epoch->incoming.bare && !epoch->anchor_failed && !epoch->read_unseen)
+	if (!epoch->shared_offsets && unplaced && !epoch_is_broken(epoch) && !epoch->escape && !epoch->incoming.bare &&
+	    !epoch->anchor_failed && !epoch->read_unseen)
 		return BIT(ACTION_FIND_REPLAY);
 	if (epoch->rx != RX_BOUNDED || epoch->fate >= FATE_RESETTING)
 		return 0;

@@ -82,7 +82,10 @@ void stream_tell(struct stream *stream)
 		stream->link->ops->post_notice(stream->link, &message.notice);
 	if (shortcut_tell(stream) || !attachment->peer || !attachment->peer_handle)
 		return;
-	if (stream->epoch.urgency || epoch_is_shut(&stream->epoch, TX))
+	/* A write that follows our start must outlive the process, and so must the news of that start. */
+	bool starting = stream->link->durable && message.notice.flags & ~stream->epoch.done.flags & NOTICE_STARTED;
+
+	if (starting || stream->epoch.urgency || epoch_is_shut(&stream->epoch, TX))
 		peer_send(attachment->peer, &message);
 	else
 		peer_send_soon(attachment->peer, &message);
@@ -222,7 +225,7 @@ static bool find_replay(struct stream *stream, const struct link_view *view, str
 	uint64_t received;
 	long length = events & POLLIN && anchor_unread(fd) ? anchor_peek(fd, &prefix, sizeof prefix) : 0;
 
-	if (length <= 0 && !(events & POLLRDHUP))
+	if (length > 0 ? epoch->rx == RX_READY : !(events & POLLRDHUP))
 		return false;
 	if (length <= 0) {
 		anchor_count_received(fd, &received);

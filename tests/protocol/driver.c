@@ -90,7 +90,7 @@ static bool can_find_replay(const struct end *end)
 
 	if (!socket_unread(end))
 		return socket->fin || socket->dead;
-	return socket->bytes[socket->read] == PREFIX_BYTE || end->epoch.urgency;
+	return end->epoch.rx != RX_READY && (socket->bytes[socket->read] == PREFIX_BYTE || end->epoch.urgency);
 }
 
 static void find_replay(struct end *end)
