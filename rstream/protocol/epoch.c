@@ -568,7 +568,7 @@ static void follow_link_and_peer(struct epoch *epoch, const struct link_view *li
 	if (link->state == LINK_DOWN)
 		leave(epoch, link->failure ?: REASON_LINK_FAILED, URGENCY_GENTLE);
 	if (heard(epoch, NOTICE_STOP | NOTICE_GONE) || (link->tx_frozen && !is_tx_leaving(epoch)))
-		leave(epoch, epoch_peers_reason(epoch->theirs.reason), URGENCY_GENTLE);
+		leave(epoch, link->failure ?: epoch_peers_reason(epoch->theirs.reason), URGENCY_GENTLE);
 }
 
 static void advance_tx(struct epoch *epoch)

@@ -204,7 +204,7 @@ static void on_link_change(struct link_owner *owner)
 
 	if (link_needs_progress(stream->link)) {
 		stream->link->ops->refresh_rx(stream->link);
-		if (stream->link->state != LINK_UP || stream->route[RX] != ROUTE_LINK ||
+		if (stream->link->state != LINK_UP || stream->link->tx_frozen || stream->route[RX] != ROUTE_LINK ||
 		    stream->route[TX] != ROUTE_LINK)
 			stream_step(stream);
 		if (stream->link && link_unread(stream->link))
