@@ -20,7 +20,7 @@ enum {
 	READ_ROUNDS = 16, /* then the other connections have their turn */
 	BULK_STAGING = 1024, /* enough for a header, so that little of a large payload is copied twice */
 	FIRST_SEND_BUFFER = 1 << 20,
-	NEAR_MICROSECONDS = 300,
+	FAR_MICROSECONDS = 300,
 	MIN_RTT_WORD = 37, /* tcpi_min_rtt, which glibc's tcp_info lacks */
 };
 
@@ -203,17 +203,28 @@ static int measure_room(struct tcp_channel *tcp, struct kernel_room *room)
 	return 0;
 }
 
-/* BBR starts a timer for each packet, which costs more than the packet does. A path this short has no use for that. */
-static void stop_pacing_if_near(int fd)
+/*
+ * BBR starts a timer for each packet, which on a short path costs more than the packet does. A connection that has
+ * begun with BBR goes on doing so, and only Reno is sure to be allowed in its place.
+ */
+void tcp_put_off_pacing(struct transport_network *network, int fd)
 {
-	uint32_t info[MIN_RTT_WORD + 1] = { [MIN_RTT_WORD] = NEAR_MICROSECONDS };
 	char name[16] = "";
 
-	getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){ sizeof(info) });
+	if (!network->paces_only_far)
+		return;
 	getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){ sizeof(name) - 1 });
-	/* Only Reno is sure to be there, and to be allowed. */
-	if (info[MIN_RTT_WORD] < NEAR_MICROSECONDS && !strcmp(name, "bbr"))
-		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+	if (!strcmp(name, "bbr") && !setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno")))
+		sockets_network_of(network)->prefers_bbr = true;
+}
+
+static void pace_if_far(struct tcp_channel *tcp)
+{
+	uint32_t info[MIN_RTT_WORD + 1] = { [MIN_RTT_WORD] = FAR_MICROSECONDS };
+
+	getsockopt(tcp->watch.fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){ sizeof(info) });
+	if (tcp->network->prefers_bbr && info[MIN_RTT_WORD] >= FAR_MICROSECONDS)
+		setsockopt(tcp->watch.fd, IPPROTO_TCP, TCP_CONGESTION, "bbr", strlen("bbr"));
 }
 
 /* The buffer starts as large as a user may ask for, provided that the kernel can still enlarge it afterwards. */
@@ -221,7 +232,7 @@ static int begin_writing_through(struct tcp_channel *tcp)
 {
 	int fd = tcp->watch.fd, unlocked = 0;
 
-	stop_pacing_if_near(fd);
+	pace_if_far(tcp);
 	/* MSG_MORE alone would let each acknowledgement push. */
 	socket_set(fd, IPPROTO_TCP, TCP_CORK, 1);
 	socket_set(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
@@ -303,6 +314,7 @@ int tcp_connect(struct transport_network *network, const union inet_address *loc
 	(void)home;
 	if (fd < 0)
 		return fd;
+	tcp_put_off_pacing(network, fd);
 	if (connect(fd, &peer->any, address_length(peer)) && errno != EINPROGRESS) {
 		int error = -errno;
 

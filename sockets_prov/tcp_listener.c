@@ -88,6 +88,7 @@ int tcp_bind(struct transport_network *network, const union inet_address *local,
 		free(tcp);
 		return fd;
 	}
+	tcp_put_off_pacing(network, fd);
 	tcp->network = network;
 	tcp->watch = (struct fd_watch){ .ready = ready, .fd = fd };
 	tcp->rest.expired = wake;

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <sys/socket.h>
 
-/* The ep_attr->protocol of fabsock_sockets, whose connected MSG endpoints take all but the last command. */
+/* The ep_attr->protocol of fabsock_sockets, whose connected MSG endpoints take all but the last two commands. */
 #define PROTOCOL_SOCKETS (1U << 31 | 0x667301)
 
 enum {
@@ -23,6 +23,8 @@ enum {
 	CONTROL_HAS_ENDED_IN_ORDER,
 	/* For a passive endpoint: takes a struct host_filter. */
 	CONTROL_FILTER_HOSTS,
+	/* For a domain: later connections use the host's BBR only if they write through, and over a long path. */
+	CONTROL_PACE_ONLY_FAR,
 };
 
 /* Of a send buffer, in the kernel's own measure, which counts its overhead too. */

@@ -8,6 +8,7 @@
 #include "util/api/region.h"
 #include "util/api/request.h"
 #include "util/api/trigger.h"
+#include "util/provider_controls.h"
 
 static int close_domain(struct fid *fid)
 {
@@ -37,10 +38,20 @@ static int bind_domain(struct fid *fid, struct fid *other, uint64_t flags)
 	return error;
 }
 
+static int pace_only_far(struct provider_fabric *fabric)
+{
+	loop_lock(&fabric->loop);
+	fabric->network->paces_only_far = true;
+	loop_unlock(&fabric->loop);
+	return 0;
+}
+
 static int control_domain(struct fid *fid, int command, void *argument)
 {
 	struct provider_domain *domain = owner_of(fid, struct provider_domain, fid.fid);
 
+	if (command == CONTROL_PACE_ONLY_FAR)
+		return pace_only_far(domain->fabric);
 	return domain->fabric->transport->extended ? trigger_control(domain, command, argument) : -FI_ENOSYS;
 }
 

@@ -80,6 +80,7 @@ struct query {
 struct transport_network {
 	struct loop *loop;
 	unsigned spin_count; /* progress passes that a blocking call makes before it sleeps */
+	bool paces_only_far; /* CONTROL_PACE_ONLY_FAR */
 };
 
 struct provider_transport {

@@ -72,6 +72,8 @@ void endpoint_serve_trunk(struct endpoint *endpoint)
 	endpoint->window.free_writes = endpoint->own.free_writes =
 		!domain->pins_memory && !domain->writes_use_receives && !domain->trailing_send;
 	endpoint->own.one_way = domain->library.bundled && domain->info->ep_attr->protocol == PROTOCOL_SOCKETS;
+	if (endpoint->own.one_way)
+		fi_control(&domain->fid->fid, CONTROL_PACE_ONLY_FAR, NULL);
 }
 
 static bool is_incoming(const struct endpoint *endpoint, bool returning)
