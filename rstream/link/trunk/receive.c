@@ -46,11 +46,22 @@ static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t
 		link->durable = false;
 		return;
 	}
-	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden, ring, offset,
-		  length);
+	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden - link->rx_origin,
+		  ring, offset, length);
 	self->hidden += length;
 	if (!(frame->flags & FRAME_MORE) || self->hidden >= link->window / 4)
 		stream_link_show_hidden(self);
+}
+
+/* Requests and answers then use the same cache lines each time. A frozen link may keep bytes past `written`. */
+static void rewind_empty_buffers(struct stream_link *self)
+{
+	struct link *link = &self->link;
+
+	if (!link_unread(link) && !self->hidden)
+		link->rx_origin = link->received;
+	if (link->acked == link->written && !link->tx_frozen)
+		link->tx_origin = link->written;
 }
 
 /* False when the frame breaks a rule. One for a link that has gone is only late. */
@@ -72,6 +83,7 @@ static bool deliver(struct trunk *trunk, const struct trunk_frame *frame, struct
 		unlock(self->owner->lock);
 		return late;
 	}
+	rewind_empty_buffers(self);
 	take_bytes(self, ring, offset, frame);
 	link->durable &= !(frame->flags & FRAME_FROZEN);
 	stream_link_stir(self);

@@ -10,7 +10,7 @@
 enum { LIGHT = 8 << 10 };
 /* Waiting for more would gain nothing. */
 enum { WORTH_PUSHING = 32 << 10 };
-enum { TURNS_AT_ONCE = 16 };
+enum { TURNS_AT_ONCE = 16, PREFETCHED = 192 };
 enum { FRAME_OVERHEAD = sizeof(struct trunk_frame) + RECORD_OVERHEAD };
 /* The most that the kernel charges for a send, apart from an eighth on top of its bytes. */
 enum { SEND_COST = 2 << 10 };
@@ -155,7 +155,7 @@ static bool send_frames(struct stream_link *self, size_t length, unsigned flags)
 {
 	struct trunk *trunk = self->trunk;
 	struct link *carrier = trunk->carrier;
-	uint64_t at = carrier->written, offset = self->link.written;
+	uint64_t at = carrier->written, offset = self->link.written - self->link.tx_origin;
 
 	check_held(&trunk->lock);
 	trunk->out.room.free -= least(trunk->out.room.free, cost_of(length));
@@ -164,6 +164,8 @@ static bool send_frames(struct stream_link *self, size_t length, unsigned flags)
 	at = put_frame(self, at, offset, length, flags);
 	if (!carrier->ops->publish(carrier, at - carrier->written))
 		return false;
+	for (size_t ahead = 0; ahead < PREFETCHED; ahead += 64)
+		__builtin_prefetch(carrier->tx_ring + ((at + ahead + 64) & (carrier->window - 1)), 1);
 	self->credited = self->link.consumed;
 	self->owes_frame = false;
 	trunk_wake(trunk);

@@ -66,7 +66,8 @@ static void replace_tx_buffer(struct link *link, struct byte_ring buffer)
 bool stream_link_make_room(struct stream_link *self, size_t length)
 {
 	struct link *link = &self->link;
-	struct byte_ring larger = enlarge(self, rx_buffer(link), link->consumed, link->received + self->hidden, length);
+	struct byte_ring larger = enlarge(self, rx_buffer(link), link->consumed - link->rx_origin,
+					  link->received + self->hidden - link->rx_origin, length);
 
 	if (larger.bytes)
 		replace_rx_buffer(link, larger);
@@ -76,7 +77,8 @@ bool stream_link_make_room(struct stream_link *self, size_t length)
 static bool grow(struct link *link, size_t length)
 {
 	struct stream_link *self = stream_link_of(link);
-	struct byte_ring larger = enlarge(self, tx_buffer(link), link->acked, link->written, length);
+	struct byte_ring larger =
+		enlarge(self, tx_buffer(link), link->acked - link->tx_origin, link->written - link->tx_origin, length);
 
 	if (larger.bytes)
 		replace_tx_buffer(link, larger);
