@@ -365,7 +365,7 @@ struct anchor_contact anchor_contact(int fd)
 
 	return (struct anchor_contact){ .silence = least(now.last_data_received, now.last_ack_received) * MILLISECOND,
 					.round_trip = now.round_trip * MICROSECOND,
-					.unanswered = now.probes && now.state != TCP_CLOSE,
+					.unanswered = now.state == TCP_CLOSE ? 0 : now.probes,
 					.is_sending = now.packets_out || now.not_sent || now.state != TCP_ESTABLISHED };
 }
 

@@ -20,7 +20,7 @@ struct keepalive {
 
 struct anchor_contact {
 	uint64_t silence, round_trip; /* since its last packet came; in nanoseconds */
-	bool unanswered; /* a keep-alive probe */
+	unsigned unanswered; /* keep-alive probes */
 	bool is_sending; /* so the kernel sends no such probe */
 };
 

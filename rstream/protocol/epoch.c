@@ -321,7 +321,10 @@ static void take_timeout(struct epoch *epoch, const struct link_view *link)
 	bool link_is_next = is_past_start(epoch) && anchor_position(epoch) <= link->consumed && !epoch->escape;
 
 	leave(epoch, REASON_CLOSED, URGENCY_GENTLE);
-	if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_SALVAGING)
+	/* A dead writer's reset looks like a timeout when it answers a probe. */
+	if (link->durable && epoch->rx == RX_ON_LINK && epoch->contact == CONTACT_LOST && link->state == LINK_DOWN)
+		epoch->anchor_failed = true;
+	else if (epoch->rx != RX_ON_ANCHOR && epoch->rx < RX_SALVAGING)
 		move_rx(epoch, link_is_next ? RX_SALVAGING : RX_DONE);
 }
 
@@ -1045,7 +1048,10 @@ enum reason epoch_peers_reason(unsigned reason)
 enum reason epoch_final_reason(const struct epoch *epoch)
 {
 	/* The link shows that the peer has left before its notice says why. */
-	if ((epoch->reason == REASON_LINK_FAILED || epoch->reason == REASON_PEER_LEFT) && epoch->theirs.reason)
+	bool guessed = epoch->reason == REASON_LINK_FAILED || epoch->reason == REASON_PEER_LEFT ||
+		       (epoch->reason == REASON_PEER_DIED && !epoch->shared_offsets);
+
+	if (guessed && epoch->theirs.reason)
 		return epoch_peers_reason(epoch->theirs.reason);
 	return epoch->reason ?: REASON_CLOSED;
 }

@@ -255,15 +255,20 @@ static bool clear_error(struct stream *stream, const struct link_view *view, str
 	return true;
 }
 
-/* On a cut anchor, a replay that nobody needs yet would only keep the program's keep-alive from running. */
+/*
+ * A replay that nobody needs yet does harm. On a cut anchor it keeps the program's keep-alive from running. A dead
+ * peer's kernel answers it with a reset, and drops the bytes and the FIN that it has still to deliver.
+ */
 static bool may_put_off_freeze(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 	const struct link *link = stream->link;
+	bool cut = epoch->reason == REASON_CUT && (link->state == LINK_UP || link->acked == link->written);
+	/* A firewall can end the channel too. How the link ends tells which it was. */
+	bool dead = link->state == LINK_UP ? epoch->contact == CONTACT_LOST : link->failure == REASON_PEER_DIED;
 
-	return !epoch->shared_offsets && epoch->reason == REASON_CUT && epoch->urgency == URGENCY_GENTLE &&
-	       !epoch->shutdowns_asked && !(epoch->theirs.flags & NOTICE_STOP) && !stream->attachment.write_waits &&
-	       (link->state == LINK_UP || link->acked == link->written) &&
+	return !epoch->shared_offsets && (cut || dead) && epoch->urgency == URGENCY_GENTLE && !epoch->shutdowns_asked &&
+	       !(epoch->theirs.flags & NOTICE_STOP) && !stream->attachment.write_waits &&
 	       !(anchor_poll(stream->anchor.fd) & POLLRDHUP);
 }
 

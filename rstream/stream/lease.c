@@ -10,6 +10,8 @@ enum { STREAMS_TOGETHER = 128, GROUPS = 50 };
 enum { MOST_IDLE = 256 };
 /* In seconds. A program's keep-alive that is shorter would fire between our probes. */
 enum { SHORTEST_OWN_IDLE = 5 };
+/* Well below the kernel's count of unanswered probes that end a connection. */
+enum { MOST_PROBES_FOR_RESET = 4 };
 
 static const uint64_t PERIOD = 2500 * MILLISECOND, PROBE_TIME = 20 * MILLISECOND, ANSWER_TIME = 500 * MILLISECOND;
 /* The kernel sends no probe while it has heard from the peer more lately than this. */
@@ -71,6 +73,14 @@ static bool is_strict(const struct keepalive *keepalive)
 	return keepalive->on && (keepalive->user_timeout || keepalive->count == 1);
 }
 
+/* The peer is gone. A program with timeouts of its own needs no second probe, and might lose its connection to one. */
+static uint64_t ask_for_reset(struct stream *stream, uint64_t now, unsigned unanswered)
+{
+	bool has_timeouts = stream->lease.keepalive.on || stream->anchor.user_timeout;
+
+	return unanswered < (has_timeouts ? 1 : MOST_PROBES_FOR_RESET) ? begin_probe(stream, now, false) : NEVER;
+}
+
 static uint64_t renew(struct stream *stream, uint64_t now)
 {
 	struct lease *lease = &stream->lease;
@@ -88,6 +98,8 @@ static uint64_t renew(struct stream *stream, uint64_t now)
 	}
 	if (contact.silence < FRESH)
 		return next_period(stream, now);
+	if (stream->epoch.urgency)
+		return ask_for_reset(stream, now, contact.unanswered);
 	if (contact.unanswered)
 		return leave(stream, REASON_CUT, URGENCY_GENTLE);
 	if (idle && !has_room_for_idle_stream(now))
@@ -143,7 +155,9 @@ static uint64_t await_answer(struct stream *stream, uint64_t now)
 		return renew(stream, now);
 	if (is_leased(stream))
 		leave(stream, REASON_CUT, URGENCY_GENTLE);
-	return lease->must_clear ? clear(stream, now) : NEVER;
+	if (lease->must_clear)
+		return clear(stream, now);
+	return is_leased(stream) ? next_period(stream, now) : NEVER;
 }
 
 uint64_t lease_attend(struct stream *stream, uint64_t now)
