@@ -122,8 +122,10 @@ static void refresh(struct link *link)
 		return;
 	link->congested = false;
 	link->durable &= trunk->ended_in_order;
-	if (trunk->ended_in_order)
-		stream_link_show_hidden(stream_link_of(link));
+	if (!trunk->ended_in_order)
+		return;
+	link->failure = REASON_PEER_DIED;
+	stream_link_show_hidden(stream_link_of(link));
 }
 
 static void freeze_tx(struct link *link)
