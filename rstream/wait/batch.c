@@ -77,7 +77,7 @@ static bool more_will_follow(const struct link *link, uint64_t now)
 	batch.consumed = link->consumed;
 	batch.events -= batch.events > 0;
 	count_write(now);
-	return batch.events || is_streaming() || batch_has_threads_due();
+	return batch.events || batch.loaded || is_streaming() || batch_has_threads_due();
 }
 
 /* Half of the events or of the threads, so that the peer has work while we do the other half. */

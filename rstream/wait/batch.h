@@ -14,6 +14,7 @@
 struct batch {
 	unsigned events; /* of its last wait, less the writes since */
 	unsigned limit; /* frames */
+	bool loaded; /* so many of its streams are busy that the next wait will find more events */
 	unsigned excused; /* empty reads that need not look at the fabric, since a wait is about to */
 	unsigned writes_in_a_row; /* with no pause between them */
 	unsigned prompt_writes; /* so many more of those are pushed at once, since such a burst has met the timer */
@@ -59,6 +60,20 @@ static inline void batch_after_wait(long events)
 {
 	if (unlikely(load_relaxed(&transport_driven_links)) && events > 1)
 		batch = (struct batch){ .events = events, .limit = events / 2, .excused = events };
+}
+
+/*
+ * After batch_after_wait. With many busy streams a batch is a third of them, so that each end has one to work on while
+ * another is under way. It is held across a wait that finds more events at once.
+ */
+static inline void batch_note_busy_streams(unsigned streams)
+{
+	enum { MANY = 24 };
+
+	if (unlikely(load_relaxed(&transport_driven_links)) && streams >= MANY && batch.events) {
+		batch.loaded = true;
+		batch.limit = most(batch.limit, streams / 3);
+	}
 }
 
 /* A call that may not wait has found nothing. Returns whether it should look at the fabric, as a wait would. */

@@ -532,8 +532,15 @@ static long harvest(struct wait *wait)
 
 	unsigned moves = set->moves;
 	bool overlapping = load_relaxed(&set->overlapping);
+	bool holds_frames = batch.loaded;
+
+	if (!holds_frames)
+		batch_before_wait();
+
 	long error = collect(wait);
 
+	if (holds_frames && wait->count < 2)
+		batch_before_wait();
 	if (!wait->count && !error && wait->deadline)
 		error = spin_for_events(wait);
 	while (!wait->count && !error && !guard.interrupted && set->detached && clock_left(wait->deadline)) {
@@ -614,9 +621,9 @@ static long wait_with_streams(struct wait *wait)
 	if (wait->set) {
 		if (unlikely(wait->set->share.cell) && share_is_contested(&wait->set->share))
 			set_hand_back_members(wait->set);
-		batch_before_wait();
 		result = harvest(wait);
 		batch_after_wait(result);
+		batch_note_busy_streams(wait->hot_seen + wait->count);
 		if (!result && (!wait->set->detached || (wait->deadline && clock_left(wait->deadline))))
 			result = -EAGAIN;
 		set_release(wait->set);
