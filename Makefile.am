@@ -15,7 +15,8 @@ check_LTLIBRARIES =
 dist_man_MANS =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE NEWS.md docs .ci/packages scripts/check scripts/demo scripts/install-packages scripts/lint scripts/setup.bash
+EXTRA_DIST = CONTRIBUTING.md LICENSE NEWS.md SECURITY.md docs \
+	.ci/packages scripts/check scripts/demo scripts/install-packages scripts/lint scripts/setup.bash
 
 # Every test speaks TAP: the C ones through cmocka, the rest through bats. None inherits an ignored signal, as from nohup.
 FAILED_RUNS ?= $(abs_top_srcdir)/failed-runs
