@@ -12,9 +12,18 @@ assert_documented() {
 	done
 }
 
-@test "every setting in the code is in fabsock(7), and no other" {
+settings_in_code() {
+	grep -rhoE --include '*.[ch]' '"FABSOCK_[A-Z_]+"' "$SOURCE"/{preload,rstream,tools} | tr -d '"' | sort -u
+}
+
+@test "every user's setting in the code is in fabsock(7), and no other" {
 	assert_equal "$(sed -n 's/^\.B \(FABSOCK_[A-Z_]*\)$/\1/p' "$SOURCE/man/fabsock.7" | sort -u)" \
-		"$(grep -rhoE --include '*.[ch]' '"FABSOCK_[A-Z_]+"' "$SOURCE"/{preload,rstream,tools} | tr -d '"' | sort -u)"
+		"$(settings_in_code | grep -v ^FABSOCK_TEST_)"
+}
+
+@test "every test hook in the code is in development.md, and no other" {
+	assert_equal "$(grep -oP '^\| `\KFABSOCK_TEST_[A-Z_]+' "$SOURCE/docs/development.md" | sort -u)" \
+		"$(settings_in_code | grep ^FABSOCK_TEST_)"
 }
 
 @test "every reason is in fabsock(7)" {
@@ -59,9 +68,11 @@ completions() {
 	done
 }
 
-@test "the links of the README lead somewhere" {
+@test "the links of the README and the other pages lead somewhere" {
 	cd "$SOURCE"
-	while read -r link; do
-		[[ -e $link ]] || fail "the README links $link"
-	done < <(grep -oP '\]\(\K[^)#:]+(?=[)#])' README.md)
+	for page in *.md docs/*.md docs/formats/*.md; do
+		while read -r link; do
+			[[ -e $(dirname "$page")/$link ]] || fail "$page links $link"
+		done < <(grep -oP '\]\(\K[^)#:]+(?=[)#])' "$page")
+	done
 }
