@@ -1,6 +1,6 @@
 /*
  * One end of one stay on a link, as a state machine: upgrade, hand-back, close, exit and the peer's death. It has no
- * clock, lock or system call. docs/architecture.md has the diagram.
+ * clock, lock or system call. docs/protocol.md has the diagrams.
  *
  * The writer's bytes lie in this order: the anchor up to `start`; the link; the anchor again, beginning with the replay
  * of link offsets [from, to). The reader prefers the link, and discards from the replay what it has had already.

@@ -263,8 +263,7 @@ static bool settle(void)
 	}
 
 	/* Streams that the program has closed, and messages that are queued, are the service thread's to finish. */
-	bool stopped = service_suspend(REASON_CLOSED, clock_now() + EXIT_PATIENCE,
-				       STOP_OR_STAY);
+	bool stopped = service_suspend(REASON_CLOSED, clock_now() + EXIT_PATIENCE, STOP_OR_STAY);
 
 	service_resume();
 	if (service_has_run())

@@ -1,6 +1,7 @@
 /*
  * The first use of a socket after a fork, when a relative may have it on a link and must hand it back. Until then no
- * byte may be read from the anchor or written to it. A relative that is stopped does not answer. With the stream's lock.
+ * byte may be read from the anchor or written to it. A relative that is stopped does not answer. With the stream's
+ * lock.
  */
 #pragma once
 

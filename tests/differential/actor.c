@@ -15,7 +15,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-
 /* An end's progress is the step that it has come to, times this, plus its meetings in that step. */
 enum { MEETINGS = 64 };
 

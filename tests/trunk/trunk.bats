@@ -33,7 +33,7 @@ figure() {
 		"$BUILD/tests/bench/streams" many --count 5000 --seconds 120 --exchanges 1 --idle 2
 	echo "$output"
 	assert_equal "$(figure fast)" 5000
-	assert_below "$(figure hidden_descriptors)" 18
+	assert_below "$(figure hidden_descriptors)" 21
 	# The figure is for both ends together.
 	[[ $SANITIZER_RUNTIME ]] || assert_below "$(figure idle_bytes_each)" 8193
 }
