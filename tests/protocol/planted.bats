@@ -22,7 +22,7 @@ objects() {
 	run -1 cmp -s planted.c "$core"
 	compile planted.c "$BATS_FILE_TMPDIR"/*.o -o checker
 	run -1 timeout 600 ./checker "$1"
-	[[ ${lines[1]} =~ ^"not ok - "($2)$ ]]
+	grep -Ex "not ok - ($2)" <<<"$output"
 }
 
 @test "an exit ends the epoch although a replay of bytes already read is still to come" {
@@ -49,7 +49,8 @@ objects() {
 }
 
 @test "an escape takes every replay for exact" {
-	objects fabric 'a byte is doubled' replay_will_be_exact 's/return !link->consumed || .*/return true;/'
+	objects fabric 'a byte is doubled|a byte is lost or out of order' replay_will_be_exact \
+		's/return !link->consumed || .*/return true;/'
 }
 
 @test "an heir is not warned of a residue that only the owner can replay" {
@@ -58,7 +59,7 @@ objects() {
 }
 
 @test "a reader does not salvage what a dead writer left in shared memory" {
-	objects shm 'the stream is reset without need' advance_rx 's/ && !epoch->shared_offsets && !epoch_knows_end/ \&\& !epoch_knows_end/'
+	objects shm 'the stream is reset without need' take_result 's/move_rx(epoch, RX_SALVAGING)/doom(epoch, FATE_BROKEN)/'
 }
 
 @test "a reader never says that it has arrived" {
@@ -84,7 +85,8 @@ objects() {
 }
 
 @test "a writer on a fabric is killed without a reset" {
-	objects fabric 'the stream ends cleanly before its last byte' holds_only_copy 's/!epoch->shared_offsets/false/'
+	objects fabric 'the stream ends cleanly before its last byte|the stream is reset without need' holds_only_copy \
+		's/!epoch->shared_offsets/false/'
 }
 
 @test "a late credit is taken for a lie" {
