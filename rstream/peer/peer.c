@@ -378,12 +378,10 @@ static void on_timer(struct timer *timer)
 	lock(&peer->lock);
 	if (!peer->streams && now < peer->unused_since + UNUSED_LIFE)
 		due = peer->unused_since + UNUSED_LIFE;
-	else if (!peer->streams && awaited)
-		due = now + UNUSED_LIFE;
 	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
-	else if (!peer->streams && (!peer->writing || retiring))
+	else if (!peer->streams && !awaited && (!peer->writing || retiring))
 		peer_break(peer);
-	else if (peer->spares.idle && peer->channel.fd >= 0)
+	else if ((!peer->streams && awaited) || (peer->spares.idle && peer->channel.fd >= 0))
 		due = now + UNUSED_LIFE;
 	peer->keeps_time = due != NEVER;
 	unlock(&peer->lock);

@@ -257,9 +257,10 @@ static bool clear_error(struct stream *stream, const struct link_view *view, str
 
 /*
  * A replay that nobody needs yet does harm. On a cut anchor it keeps the program's keep-alive from running. A dead
- * peer's kernel answers it with a reset, and drops the bytes and the FIN that it has still to deliver.
+ * peer's kernel answers it with a reset, and drops the bytes and the FIN that it has still to deliver. In a partition
+ * the reader may be asking for an exact replay, and has to reset the stream if it gets another.
  */
-static bool may_put_off_freeze(const struct stream *stream)
+static bool may_put_off_freeze(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 	const struct link *link = stream->link;
@@ -267,9 +268,9 @@ static bool may_put_off_freeze(const struct stream *stream)
 	/* A firewall can end the channel too. How the link ends tells which it was. */
 	bool dead = link->state == LINK_UP ? epoch->contact == CONTACT_LOST : link->failure == REASON_PEER_DIED;
 
-	return !epoch->shared_offsets && (cut || dead) && epoch->urgency == URGENCY_GENTLE && !epoch->shutdowns_asked &&
-	       !(epoch->theirs.flags & NOTICE_STOP) && !stream->attachment.write_waits &&
-	       !(anchor_poll(stream->anchor.fd) & POLLRDHUP);
+	return !epoch->shared_offsets && (cut || dead || timers_await_reader(stream)) &&
+	       epoch->urgency == URGENCY_GENTLE && !epoch->shutdowns_asked && !(epoch->theirs.flags & NOTICE_STOP) &&
+	       !stream->attachment.write_waits && !(anchor_poll(stream->anchor.fd) & POLLRDHUP);
 }
 
 static bool freeze_tx(struct stream *stream, const struct link_view *view, struct epoch_event *result)

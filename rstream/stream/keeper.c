@@ -79,7 +79,7 @@ bool keeper_add(struct stream *stream)
 					.watched_here = stream->epoch.patience != PATIENCE_ABANDONED };
 
 	lock(&list.lock);
-	bool added = anchor.channel_inode &&
+	bool added = attachment->peer && anchor.channel_inode &&
 		     pages_reserve(&list.anchors, &list.size, (list.count + 1) * sizeof anchor) &&
 		     map_again(&anchor, shm_of(stream->link));
 

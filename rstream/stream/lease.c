@@ -11,7 +11,7 @@ enum { MOST_IDLE = 256 };
 /* In seconds. A program's keep-alive that is shorter would fire between our probes. */
 enum { SHORTEST_OWN_IDLE = 5 };
 /* Well below the kernel's count of unanswered probes that end a connection. */
-enum { MOST_PROBES_FOR_RESET = 4 };
+enum { MOST_UNANSWERED = 4 };
 
 static const uint64_t PERIOD = 2500 * MILLISECOND, PROBE_TIME = 20 * MILLISECOND, ANSWER_TIME = 500 * MILLISECOND;
 /* The kernel sends no probe while it has heard from the peer more lately than this. */
@@ -73,12 +73,13 @@ static bool is_strict(const struct keepalive *keepalive)
 	return keepalive->on && (keepalive->user_timeout || keepalive->count == 1);
 }
 
-/* The peer is gone. A program with timeouts of its own needs no second probe, and might lose its connection to one. */
-static uint64_t ask_for_reset(struct stream *stream, uint64_t now, unsigned unanswered)
+/* The stream is leaving. A program with timeouts of its own needs no second probe, and might lose its connection to
+ * one. */
+static uint64_t probe_again(struct stream *stream, uint64_t now, unsigned unanswered)
 {
 	bool has_timeouts = stream->lease.keepalive.on || stream->anchor.user_timeout;
 
-	return unanswered < (has_timeouts ? 1 : MOST_PROBES_FOR_RESET) ? begin_probe(stream, now, false) : NEVER;
+	return unanswered < (has_timeouts ? 1 : MOST_UNANSWERED) ? begin_probe(stream, now, false) : NEVER;
 }
 
 static uint64_t renew(struct stream *stream, uint64_t now)
@@ -99,7 +100,7 @@ static uint64_t renew(struct stream *stream, uint64_t now)
 	if (contact.silence < FRESH)
 		return next_period(stream, now);
 	if (stream->epoch.urgency)
-		return ask_for_reset(stream, now, contact.unanswered);
+		return probe_again(stream, now, contact.unanswered);
 	if (contact.unanswered)
 		return leave(stream, REASON_CUT, URGENCY_GENTLE);
 	if (idle && !has_room_for_idle_stream(now))
@@ -122,13 +123,18 @@ static uint64_t clear(struct stream *stream, uint64_t now)
 	return silence < own_idle ? now + least(own_idle - silence, LOOK_AGAIN) : begin_probe(stream, now, true);
 }
 
-/* A dead peer's reset may have been lost, and its kernel answers a probe with another. */
+/*
+ * A dead peer's reset may have been lost, and its kernel answers a probe with another. After a link's failure, an
+ * answer shows that there is no partition.
+ */
 static bool is_leased(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 
-	return stream_is_engaged(stream) &&
-	       (!epoch->urgency || (epoch->contact == CONTACT_LOST && !epoch_knows_end(epoch)));
+	if (!stream_is_engaged(stream))
+		return false;
+	return !epoch->urgency || (epoch->contact == CONTACT_LOST && !epoch_knows_end(epoch)) ||
+	       (stream->timers.link_down_since && epoch->tx < TX_FROZEN);
 }
 
 static uint64_t await_answer(struct stream *stream, uint64_t now)

@@ -61,7 +61,7 @@ struct attachment {
 /* When things happened in an epoch, and when they are due. Zeroed as it begins. */
 struct stream_timers {
 	uint64_t began, quiet_since, forced_since, suspect_since, active_at;
-	uint64_t starved_since, starved_acked;
+	uint64_t starved_since, starved_acked, link_down_since;
 	uint64_t traffic; /* written + consumed at active_at */
 	uint64_t calm_until; /* nothing is to be done before, but to notice traffic */
 	uint64_t churn_at;

@@ -16,7 +16,7 @@ static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECON
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
 static const uint64_t NOTICE_PATIENCE = 8 * SECOND, LOOK_FOR_DELIVERY = 250 * MILLISECOND;
 static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
-static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND;
+static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND, READER_PATIENCE = 8 * SECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
 {
@@ -232,9 +232,23 @@ static uint64_t watch_silence(struct stream *stream, uint64_t now)
 	return NEVER;
 }
 
+bool timers_await_reader(struct stream *stream)
+{
+	if (stream->link->state != LINK_DOWN || stream->epoch.contact == CONTACT_LOST || stream->anchor.user_timeout)
+		return false;
+
+	uint64_t now = clock_now(), since = stream->timers.link_down_since = stream->timers.link_down_since ?: now;
+
+	/* A reader that needs an exact replay keeps its anchor silent. */
+	return now < since + READER_PATIENCE && anchor_contact(stream->anchor.fd).silence >= now - since;
+}
+
 static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 {
 	uint64_t due = timers_overdue(stream, now);
+
+	if (stream->timers.link_down_since && now < stream->timers.link_down_since + READER_PATIENCE)
+		due = least(due, stream->timers.link_down_since + READER_PATIENCE);
 
 	/* For its heirs, a closed stream that has escaped is watched no longer than it would have lingered. */
 	if (stream_is_engaged(stream) && stream->closed && stream->epoch.escape == ESCAPE_EXACT &&

@@ -14,6 +14,8 @@ uint64_t timers_attend(struct stream *stream, uint64_t now);
 uint64_t timers_skip_idle(const struct stream *stream, uint64_t now);
 /* The anchor has had an event. */
 void timers_anchor(struct stream *stream, uint32_t events);
+/* After its link has failed: whether a writer should still wait for the reader's notice before it replays. */
+bool timers_await_reader(struct stream *stream);
 /* Any thread: a writer has found no room. */
 void timers_starved(struct stream *stream);
 /* Any thread: ends the wait of a forced hand-back if its time is up. Returns when to call again. */

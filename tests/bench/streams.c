@@ -229,10 +229,10 @@ static void measure_many(void)
 	for (uint64_t i = 0; i < count; i++)
 		fds[i] = dial(FAMILY_IPV4, port);
 	make_all_busy(fds);
-	/* The server has a listener and a set besides. */
+	weigh_small_messages(fds, cold);
+	/* By now the last searches have ended. The server has a listener and a set besides. */
 	printf("hidden_descriptors %ld\n",
 	       (long)most(count_descriptors(getpid()), count_descriptors(server) - 1) - ours - (long)count);
-	weigh_small_messages(fds, cold);
 	time_epoll(fds);
 	if (idle)
 		rest(fds, cold);

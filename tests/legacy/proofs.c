@@ -189,7 +189,7 @@ static void redirect(int from, int to)
 		maps[i] = bpf(BPF_MAP_CREATE, &with);
 	}
 	const struct bpf_insn code[] = {
-		{ BPF_LD | BPF_DW | BPF_IMM, BPF_REG_2, BPF_PSEUDO_MAP_FD, 0, maps[1] },
+		{ BPF_LD | BPF_DW, BPF_REG_2, BPF_PSEUDO_MAP_FD, 0, maps[1] },
 		{ 0 },
 		{ BPF_ALU64 | BPF_MOV, BPF_REG_3, 0, 0, 0 },
 		{ BPF_ALU64 | BPF_MOV, BPF_REG_4, 0, 0, BPF_F_INGRESS },

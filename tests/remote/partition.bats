@@ -19,7 +19,7 @@ cut_off() {
 		"$nft 'add table inet cut;
 			add chain inet cut in { type filter hook input priority 0; policy drop; };
 			add chain inet cut out { type filter hook output priority 0; policy drop; }'" \
-		"$nft delete table inet cut"
+		"sleep ${OUTAGE:-0}; $nft delete table inet cut"
 }
 
 # The server's firewall admits the service's SYNs, and forgets a connection after five silent seconds.
@@ -67,7 +67,8 @@ teardown() {
 }
 
 @test "no call waits for a host that is cut off, and the stream is whole when it is back" {
-	everywhere cut_off ways-out
+	# Long enough for the server to give its trunk up.
+	OUTAGE=1 everywhere cut_off ways-out
 }
 
 @test "TCP_USER_TIMEOUT and keep-alive fire on time" {
