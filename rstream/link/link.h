@@ -63,6 +63,7 @@ struct link {
 	enum reason failure; /* why it is LINK_DOWN */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
+	bool tells_of_death; /* it goes down soon after the channel, with REASON_PEER_DIED if that is why */
 	bool congested; /* it waits its turn on a full trunk, and has no room until its owner is told */
 	bool batches; /* its frames may wait in the kernel for others to share a packet (rstream/wait/batch.h) */
 

@@ -266,7 +266,8 @@ static bool may_put_off_freeze(struct stream *stream)
 	const struct link *link = stream->link;
 	bool cut = epoch->reason == REASON_CUT && (link->state == LINK_UP || link->acked == link->written);
 	/* A firewall can end the channel too. How the link ends tells which it was. */
-	bool dead = link->state == LINK_UP ? epoch->contact == CONTACT_LOST : link->failure == REASON_PEER_DIED;
+	bool dead = link->state == LINK_UP ? link->tells_of_death && epoch->contact == CONTACT_LOST
+					   : link->failure == REASON_PEER_DIED;
 
 	return !epoch->shared_offsets && (cut || dead || timers_await_reader(stream)) &&
 	       epoch->urgency == URGENCY_GENTLE && !epoch->shutdowns_asked && !(epoch->theirs.flags & NOTICE_STOP) &&

@@ -351,9 +351,9 @@ static bool has_crashed(const struct mass_round *round, enum host host)
 static bool was_handing_back(unsigned index)
 {
 	const struct mass_end *writer = &board->ends[plan->writer];
+	enum reason reason = board->ends[!plan->writer].streams[index].reason;
 
-	return writer->exiting || writer->streams[index].closing ||
-	       board->ends[!plan->writer].streams[index].reason == REASON_UNREAD;
+	return writer->exiting || writer->streams[index].closing || reason == REASON_UNREAD || reason == REASON_CUT;
 }
 
 /* The one thing that TCP does better. What is missing must then be an error. */
