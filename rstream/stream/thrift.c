@@ -1,7 +1,7 @@
 #include "rstream/stream/thrift.h"
 
 /* In calls. */
-enum { PAYING_LIFE = 640, PAYING_LIFE_IN_COMPANY = 160, LONGEST_LIFE = 4 * PAYING_LIFE };
+enum { PAYING_LIFE = 640, PAYING_LIFE_IN_COMPANY = 320, LONGEST_LIFE = 4 * PAYING_LIFE };
 enum { SERVICES = 61, COMPANY = 12, LARGEST_COMPANY = 4 * COMPANY, MOST_MISSES = 64, RETRY_ONE_IN = 31 };
 
 /* By port. An update that is lost to another thread does no harm. */

@@ -3,7 +3,7 @@
 #include "rstream/base/clock.h"
 
 /* Beyond these, the thread was kept by something else than this traffic. */
-enum { MOST_TOLL = 4 * TOLL_SLEEP, MOST_TURNS_MISSED = 64 };
+enum { MOST_TOLL = TOLL_CROWDED_SLEEP + TOLL_SEND, MOST_TURNS_MISSED = 64 };
 
 static const uint64_t TURN_MISSED = 8 * MICROSECOND;
 
