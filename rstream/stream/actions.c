@@ -283,6 +283,9 @@ static bool freeze_tx(struct stream *stream, const struct link_view *view, struc
 		stream_post(stream);
 		return false;
 	}
+	/* Our prefix leaves BARE out, so it must not overtake the notice that has it. */
+	if (stream->epoch.mine.flags & ~stream->epoch.done.flags & NOTICE_BARE && stream->epoch.reason == REASON_UNREAD)
+		stream_tell(stream);
 	link_freeze_tx(stream->link);
 	result->kind = EVENT_TX_FROZEN;
 	return true;

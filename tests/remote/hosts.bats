@@ -287,7 +287,7 @@ for serial in itertools.count(1):
 }
 
 @test "many such connections at once move early" {
-	converse epoll 32 64 0 100
+	converse epoll 32 64 0 200
 	flows_on tcp_side $((4 * MB))
 	local side anchor
 	side=$(counted server tcp_side) anchor=$(counted server anchor)
