@@ -13,7 +13,7 @@
 
 enum { MOST_CLOSERS = 64, CLOSER_STACK = 256 << 10, LONGEST_DRAIN = 1024 };
 
-static int stand_in = -1;
+static _Atomic int stand_in = -1;
 static _Atomic unsigned closers;
 static _Atomic bool failed_closer;
 

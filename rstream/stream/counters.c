@@ -131,6 +131,16 @@ static void shorten_idle_time(uint8_t *info, size_t offset, uint64_t used_at)
 	memcpy(info + offset, &idle, sizeof idle);
 }
 
+/* The answer to one of the lease's probes is no traffic of the program's. */
+static void hide_probes(uint8_t *info)
+{
+	uint32_t sent, received;
+
+	memcpy(&sent, info + LAST_DATA_SENT, sizeof sent);
+	memcpy(&received, info + LAST_DATA_RECEIVED, sizeof received);
+	add(info, LAST_ACK_RECEIVED, sizeof sent, 0, least(sent, received));
+}
+
 void counters_add_link(struct stream *stream, void *answer, size_t length)
 {
 	uint8_t info[INFO_SIZE] = { 0 };
@@ -151,6 +161,8 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 	shorten_idle_time(info, LAST_DATA_SENT, stream->used_at[TX]);
 	shorten_idle_time(info, LAST_DATA_RECEIVED, stream->used_at[RX]);
 	shorten_idle_time(info, LAST_ACK_RECEIVED, most(stream->used_at[RX], stream->used_at[TX]));
+	if (stream->lease.probed_at)
+		hide_probes(info);
 	memcpy(answer, info, length);
 }
 
