@@ -10,11 +10,8 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/limits.h"
+#include "rstream/base/newer_linux.h"
 #include "rstream/base/sys.h"
-
-#ifndef SO_BUF_LOCK
-#define SO_BUF_LOCK 72
-#endif
 
 /* The kernel's tcp_info, as far as the counters that glibc's lacks. */
 struct counters {
@@ -29,7 +26,7 @@ struct counters {
 _Static_assert(offsetof(struct counters, last_data_sent) == 44 && offsetof(struct counters, acked) == 120,
 	       "as in tcp_info");
 
-static int option(int fd, int level, int name, int otherwise)
+int anchor_option(int fd, int level, int name, int otherwise)
 {
 	int value = 0;
 
@@ -43,8 +40,8 @@ static void set_option(int fd, int level, int name, int value)
 
 bool anchor_is_tcp(int fd)
 {
-	return option(fd, SOL_SOCKET, SO_PROTOCOL, 0) == IPPROTO_TCP &&
-	       option(fd, SOL_SOCKET, SO_TYPE, 0) == SOCK_STREAM;
+	return anchor_option(fd, SOL_SOCKET, SO_PROTOCOL, 0) == IPPROTO_TCP &&
+	       anchor_option(fd, SOL_SOCKET, SO_TYPE, 0) == SOCK_STREAM;
 }
 
 uint64_t anchor_inode(int fd)
@@ -104,15 +101,15 @@ bool anchor_lacks_counters(int fd)
 
 static bool passes_fence(int fd)
 {
-	return option(fd, IPPROTO_IP, IP_TTL, 0) == UINT8_MAX ||
-	       option(fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, 0) == UINT8_MAX;
+	return anchor_option(fd, IPPROTO_IP, IP_TTL, 0) == UINT8_MAX ||
+	       anchor_option(fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, 0) == UINT8_MAX;
 }
 
 bool anchor_has_rare_option(int fd)
 {
-	return option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) ||
-	       option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) || option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) ||
-	       option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 || option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
+	return anchor_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1) > 1 || anchor_option(fd, SOL_SOCKET, SO_TIMESTAMP, 0) ||
+	       anchor_option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) || anchor_option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) ||
+	       anchor_option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 || anchor_option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
 	       sys(fcntl, fd, F_GETFL) & O_ASYNC || passes_fence(fd);
 }
 
@@ -207,7 +204,7 @@ long anchor_peek(int fd, void *bytes, size_t length)
 
 void anchor_take_error(int fd)
 {
-	option(fd, SOL_SOCKET, SO_ERROR, 0);
+	anchor_option(fd, SOL_SOCKET, SO_ERROR, 0);
 }
 
 unsigned anchor_poll(int fd)
@@ -225,8 +222,8 @@ static long send_now(int fd, const void *bytes, size_t length, bool more)
 
 static long send_with_large_buffer(int fd, const void *bytes, size_t length)
 {
-	int size = option(fd, SOL_SOCKET, SO_SNDBUF, 0), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
-	int low_water = option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0);
+	int size = anchor_option(fd, SOL_SOCKET, SO_SNDBUF, 0), locks = anchor_option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	int low_water = anchor_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0);
 
 	set_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
 	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
@@ -243,7 +240,7 @@ static long send_with_large_buffer(int fd, const void *bytes, size_t length)
 
 void anchor_push(int fd)
 {
-	int no_delay = option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	int no_delay = anchor_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 
 	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 	set_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay);
@@ -272,7 +269,7 @@ uint32_t anchor_largest_window(int scratch_fd, uint32_t limit)
 
 	set_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, limit);
 	/* A third of the buffer may go to the kernel's bookkeeping. */
-	uint32_t usable = option(scratch_fd, SOL_SOCKET, SO_SNDBUF, 0) / 3 * 2;
+	uint32_t usable = anchor_option(scratch_fd, SOL_SOCKET, SO_SNDBUF, 0) / 3 * 2;
 
 	while (window > usable && window > LINK_SMALLEST_WINDOW)
 		window /= 2;
@@ -342,15 +339,15 @@ struct linger anchor_set_linger(int fd, struct linger linger)
 /* No packet that has been sent with the usual hop limit, or has passed a router, has this many hops left. */
 bool anchor_fence(int fd, int saved[2])
 {
-	saved[0] = option(fd, IPPROTO_IP, IP_MINTTL, 0);
-	saved[1] = option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, 0);
+	saved[0] = anchor_option(fd, IPPROTO_IP, IP_MINTTL, 0);
+	saved[1] = anchor_option(fd, IPPROTO_IPV6, IPV6_MINHOPCOUNT, 0);
 	anchor_unfence(fd, (int[]){ UINT8_MAX, UINT8_MAX });
 	return anchor_is_fenced(fd);
 }
 
 bool anchor_is_fenced(int fd)
 {
-	return option(fd, IPPROTO_IP, IP_MINTTL, 0) == UINT8_MAX;
+	return anchor_option(fd, IPPROTO_IP, IP_MINTTL, 0) == UINT8_MAX;
 }
 
 void anchor_unfence(int fd, const int saved[2])
@@ -371,13 +368,13 @@ struct anchor_contact anchor_contact(int fd)
 
 struct keepalive anchor_keepalive(int fd)
 {
-	struct keepalive keepalive = { .on = option(fd, SOL_SOCKET, SO_KEEPALIVE, 0),
-				       .idle = option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0),
-				       .interval = option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 0) };
+	struct keepalive keepalive = { .on = anchor_option(fd, SOL_SOCKET, SO_KEEPALIVE, 0),
+				       .idle = anchor_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 0),
+				       .interval = anchor_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 0) };
 
 	if (keepalive.on) {
-		keepalive.count = option(fd, IPPROTO_TCP, TCP_KEEPCNT, 0);
-		keepalive.user_timeout = option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
+		keepalive.count = anchor_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 0);
+		keepalive.user_timeout = anchor_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
 	}
 	return keepalive;
 }
@@ -414,7 +411,7 @@ void anchor_probe(int fd, const struct keepalive *own, bool again)
 
 bool anchor_tells_unread(int fd)
 {
-	return option(fd, IPPROTO_TCP, TCP_INQ, 0);
+	return anchor_option(fd, IPPROTO_TCP, TCP_INQ, 0);
 }
 
 struct anchor_measures anchor_measure(int fd)
@@ -426,14 +423,15 @@ struct anchor_measures anchor_measure(int fd)
 
 uint64_t anchor_user_timeout(int fd)
 {
-	return (uint32_t)option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0) * MILLISECOND;
+	return (uint32_t)anchor_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0) * MILLISECOND;
 }
 
 /* The kernel tunes a buffer that the program has left alone, and one that tuning has made is never this small. */
 uint32_t anchor_fitting_window(int fd)
 {
 	enum { SEND_BUFFER_LOCKED = 1, SMALLEST_TUNED = 40 << 10 };
-	int size = option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX), locks = option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
+	int size = anchor_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX),
+	    locks = anchor_option(fd, SOL_SOCKET, SO_BUF_LOCK, -1);
 	uint32_t window = LINK_WINDOW;
 
 	if (locks < 0 ? size >= SMALLEST_TUNED : !(locks & SEND_BUFFER_LOCKED))

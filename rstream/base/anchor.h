@@ -33,6 +33,8 @@ bool anchor_is_tcp(int fd);
 /* 0 when it is not a socket. */
 uint64_t anchor_inode(int fd);
 bool anchor_identify(int fd, struct tuple *tuple);
+/* An option whose value is an int, or `otherwise` if the kernel refuses. */
+int anchor_option(int fd, int level, int name, int otherwise);
 /* TCP_ESTABLISHED and the like; TCP_CLOSE on an error. */
 int anchor_state(int fd);
 /* Whether the kernel shows the connection with no count of its packets, as gVisor does. */

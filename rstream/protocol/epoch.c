@@ -103,6 +103,11 @@ uint64_t epoch_received_apart(const struct epoch *epoch, const struct link_view 
 	return replayed ? epoch->incoming.from - incoming_prefix(epoch) : link->consumed;
 }
 
+uint64_t epoch_sent_apart(const struct epoch *epoch)
+{
+	return epoch->mine.from - (said(epoch, NOTICE_PREFIXED) ? PREFIX_SIZE : 0);
+}
+
 /* A writer on a fabric that dies before its replay is in the anchor resets that. */
 bool epoch_knows_end(const struct epoch *epoch)
 {
@@ -125,12 +130,6 @@ static bool is_tx_leaving(const struct epoch *epoch)
 static bool has_readers(const struct epoch *epoch)
 {
 	return epoch->closing < CLOSING_ORDERLY;
-}
-
-/* Nothing will be replayed. Any replay, even just before a reset or an exit, must begin where the reader has said. */
-bool epoch_is_hurried(const struct epoch *epoch)
-{
-	return epoch_is_broken(epoch);
 }
 
 /* The anchor alone would tell the program something wrong, and no word from the peer can change that. */

@@ -168,7 +168,7 @@ enum epoch_action {
 	ACTION_COUNT_WRITTEN, /* between two writes: WRITTEN_COUNTED */
 	ACTION_FIND_REPLAY, /* look at the anchor's next bytes: PREFIX_FOUND, BARE_REPLAY_FOUND or ANCHOR_FAILED */
 	ACTION_CLEAR_ERROR, /* take the anchor's error, and drop it: ERROR_CLEARED */
-	ACTION_FREEZE_TX, /* unless epoch_is_hurried, after the notices that have come are heard: TX_FROZEN */
+	ACTION_FREEZE_TX, /* unless epoch_is_broken, after the notices that have come are heard: TX_FROZEN */
 	ACTION_CLAIM_REPLAY, /* REPLAY_CLAIMED, or REPLAY_FAILED if the anchor is no longer there */
 	ACTION_REPLAY, /* send the last `prefix_left` bytes of `prefix`, or else [replayed, replay_end): REPLAYED or
 			  REPLAY_FAILED */
@@ -255,10 +255,11 @@ struct read_plan epoch_plan(const struct epoch *epoch, const struct link_view *l
 bool epoch_knows_end(const struct epoch *epoch);
 /* Whoever asked for the hand-back may go on, although the epoch has not ended. */
 bool epoch_is_settled(const struct epoch *epoch);
-bool epoch_is_hurried(const struct epoch *epoch);
 
 /* Bytes that the link has brought and the anchor has not, less those of a prefix; it may wrap. */
 uint64_t epoch_received_apart(const struct epoch *epoch, const struct link_view *link);
+/* The same for those that it has sent, once that direction is frozen. */
+uint64_t epoch_sent_apart(const struct epoch *epoch);
 
 /* The arguments of actions. */
 enum ownership epoch_ownership(const struct epoch *epoch, const struct link_view *link);

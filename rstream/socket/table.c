@@ -258,9 +258,8 @@ static struct sock *remove_socket(struct sock *sock, int fd)
 
 static bool close_may_wait(int fd)
 {
-	struct linger linger = { 0 };
+	struct linger linger = anchor_linger(fd);
 
-	sys(getsockopt, fd, SOL_SOCKET, SO_LINGER, &linger, &(socklen_t){ sizeof linger });
 	return linger.l_onoff && linger.l_linger;
 }
 

@@ -44,6 +44,11 @@ void stream_record(struct stream *stream, struct epoch_event event)
 	apply(stream, &event);
 }
 
+void stream_record_leave(struct stream *stream, enum reason reason)
+{
+	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
+}
+
 void stream_save_error(struct stream *stream, long result)
 {
 	/* The kernel repeats EPIPE by itself. */
@@ -210,7 +215,7 @@ static bool must_hear_first(const struct stream *stream)
 {
 	const struct epoch *epoch = &stream->epoch;
 
-	return !epoch->shared_offsets && stream->link->written && !epoch_is_hurried(epoch) && stream->attachment.peer &&
+	return !epoch->shared_offsets && stream->link->written && !epoch_is_broken(epoch) && stream->attachment.peer &&
 	       peer_has_news(stream->attachment.peer) && !(anchor_poll(stream->anchor.fd) & POLLHUP);
 }
 
@@ -506,7 +511,7 @@ static void leave_link(struct stream *stream)
 	struct link_view view = link_view(link);
 
 	stream_report(stream);
-	stream->bytes.link[TX] += epoch->mine.from - (epoch->mine.flags & NOTICE_PREFIXED ? PREFIX_SIZE : 0);
+	stream->bytes.link[TX] += epoch_sent_apart(epoch);
 	stream->bytes.link[RX] += epoch_received_apart(epoch, &view);
 	stream_notify(stream); /* while the futex in the link's memory is still there */
 	shortcut_leave_link(stream);

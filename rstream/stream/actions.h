@@ -22,6 +22,8 @@ void stream_step(struct stream *stream);
 void stream_step_with(struct stream *stream, struct epoch_event event);
 /* Only records an event; the next step acts on it. */
 void stream_record(struct stream *stream, struct epoch_event event);
+/* The same for the beginning of a gentle hand-back. */
+void stream_record_leave(struct stream *stream, enum reason reason);
 /* Records the error, if any, that a call of ours has taken off the anchor. */
 void stream_save_error(struct stream *stream, long result);
 /* Records an event that ends the wait for the peer, and steps. */

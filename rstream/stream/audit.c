@@ -58,15 +58,10 @@ static void adopt_kernels_count(struct stream *stream, enum direction direction)
 		atomic_compare_exchange_strong(&stream->audit.seen[direction], &seen, count);
 }
 
-static void leave(struct stream *stream, enum reason reason)
-{
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
-}
-
 static void leave_for_good(struct stream *stream, enum reason reason)
 {
 	stream->policy.pin = stream->policy.pin ?: reason;
-	leave(stream, reason);
+	stream_record_leave(stream, reason);
 }
 
 bool audit_start(struct stream *stream, enum direction direction, uint64_t offset)
@@ -82,7 +77,7 @@ bool audit_start(struct stream *stream, enum direction direction, uint64_t offse
 	/* The next upgrade shows whether the two counts keep together from here on. */
 	adopt_kernels_count(stream, RX);
 	adopt_kernels_count(stream, TX);
-	leave(stream, REASON_SHARED);
+	stream_record_leave(stream, REASON_SHARED);
 	return false;
 }
 

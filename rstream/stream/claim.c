@@ -85,15 +85,6 @@ bool claim_for_shutdown(struct stream *stream, int how)
 	return false;
 }
 
-static void stop_sleeping(void *pointer)
-{
-	struct stream *stream = pointer;
-
-	lock(&stream->lock);
-	stream_let_go(stream);
-	stream_unlock(stream);
-}
-
 static void sleep_while_owned(struct stream *stream, uint64_t deadline)
 {
 	_Atomic uint32_t *ownership = &stream->share.cell->ownership;
@@ -103,7 +94,7 @@ static void sleep_while_owned(struct stream *stream, uint64_t deadline)
 		return;
 	stream->waiting.holds++;
 	unlock(&stream->lock);
-	sleep_in_call(call, least(deadline, clock_now() + SHARE_RETRY), stop_sleeping, stream);
+	sleep_in_call(call, least(deadline, clock_now() + SHARE_RETRY), stream_cancel_hold, stream);
 	lock(&stream->lock);
 	stream_let_go(stream);
 }

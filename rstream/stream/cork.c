@@ -1,7 +1,6 @@
 #include "rstream/stream/cork.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/base/sys.h"
 #include "rstream/stream/actions.h"
 #include "rstream/wait/batch.h"
 
@@ -9,10 +8,7 @@ static const uint64_t LONGEST_HOLD = 200 * MILLISECOND;
 
 void cork_begin(struct stream *stream)
 {
-	int on = 0;
-
-	sys(getsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_CORK, &on, &(socklen_t){ sizeof on });
-	stream->cork = (struct cork){ .on = on };
+	stream->cork = (struct cork){ .on = anchor_option(stream->anchor.fd, IPPROTO_TCP, TCP_CORK, 0) };
 }
 
 void cork_hold(struct stream *stream, bool first)

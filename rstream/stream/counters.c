@@ -88,7 +88,7 @@ static uint64_t sent_on_link(struct stream *stream)
 		return past;
 	if (epoch->tx < TX_FROZEN)
 		return past + stream->link->written - counters_queued(stream);
-	return past + epoch->mine.from - (epoch->mine.flags & NOTICE_PREFIXED ? PREFIX_SIZE : 0);
+	return past + epoch_sent_apart(epoch);
 }
 
 /* Bytes that only the link has brought. A replay may reach the anchor ahead of its notice, or behind it. */

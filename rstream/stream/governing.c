@@ -5,9 +5,14 @@
 #include "rstream/peer/local.h"
 #include "rstream/stream/actions.h"
 
+bool governing_is_off(void)
+{
+	return settings.transport_named || settings.upgrade_after_named || settings.require;
+}
+
 bool governing_is_waived(const struct stream *stream)
 {
-	return settings.transport_named || settings.upgrade_after_named || settings.require || stream->policy.eager;
+	return governing_is_off() || stream->policy.eager;
 }
 
 void governing_watch(struct stream *stream, uint64_t now)
@@ -95,8 +100,7 @@ void governing_review(struct stream *stream)
 	stream->metering.effort = (struct effort){ 0 };
 	if (!verdict || stream->epoch.urgency)
 		return;
-	stream_record(stream,
-		      (struct epoch_event){ .kind = EVENT_LEAVE, .reason = verdict, .urgency = URGENCY_GENTLE });
+	stream_record_leave(stream, verdict);
 	stream_post(stream);
 }
 

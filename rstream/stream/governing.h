@@ -3,6 +3,8 @@
 
 #include "rstream/stream/stream.h"
 
+/* No lock: whether the settings ask for links. */
+bool governing_is_off(void);
 /* Whether the user has asked for a link, so that the governor has no say at either end. */
 bool governing_is_waived(const struct stream *stream);
 /* As a search begins. */

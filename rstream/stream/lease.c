@@ -3,6 +3,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/peer/peer.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/timers.h"
 
 /* Streams are probed together, so that they share wake-ups, but not so many that a queue of packets overflows. */
 enum { STREAMS_TOGETHER = 128, GROUPS = 50 };
@@ -86,7 +87,7 @@ static uint64_t renew(struct stream *stream, uint64_t now)
 {
 	struct lease *lease = &stream->lease;
 	struct anchor_contact contact = anchor_contact(stream->anchor.fd);
-	uint64_t traffic = stream->link->written + stream->link->consumed + stream->heat;
+	uint64_t traffic = timers_traffic(stream);
 	bool idle = traffic == lease->traffic;
 
 	lease->traffic = traffic;

@@ -1,22 +1,10 @@
 #include "rstream/stream/overflow.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/base/sys.h"
+#include "rstream/base/newer_linux.h"
 #include "rstream/stream/ready.h"
 
-#ifndef SO_BUF_LOCK
-#define SO_BUF_LOCK 72
-#endif
-
 static const uint64_t LONGEST_WRITE = 20 * MILLISECOND, PAUSE = 250 * MILLISECOND;
-
-static int option(const struct stream *stream, int name)
-{
-	int value = 0;
-
-	sys(getsockopt, stream->anchor.fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value });
-	return value;
-}
 
 static uint64_t total_sent(const struct stream *stream)
 {
@@ -30,8 +18,8 @@ static void begin_burst(struct stream *stream)
 	const struct link *link = stream->link;
 
 	overflow->delivered = total_sent(stream) - (link->written - link->acked);
-	overflow->capacity = option(stream, SO_SNDBUF);
-	overflow->chosen |= option(stream, SO_BUF_LOCK) & SEND_BUFFER_LOCKED;
+	overflow->capacity = anchor_option(stream->anchor.fd, SOL_SOCKET, SO_SNDBUF, 0);
+	overflow->chosen |= anchor_option(stream->anchor.fd, SOL_SOCKET, SO_BUF_LOCK, 0) & SEND_BUFFER_LOCKED;
 	overflow->cut = false;
 }
 

@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/transport.h"
+#include "rstream/stream/governing.h"
 #include "rstream/stream/transfer.h"
 
 enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
@@ -59,11 +60,6 @@ static bool has_key_file(void)
 	return found;
 }
 
-static bool governor_stands_aside(void)
-{
-	return settings.transport_named || settings.upgrade_after_named || settings.require;
-}
-
 bool probe_saves_syns(void)
 {
 	return meeting_is_wanted() || has_key_file();
@@ -78,7 +74,7 @@ static bool probes_first_write(void)
 	static _Atomic uint64_t paid_until;
 	uint64_t now = clock_now(), paid = most(load_relaxed(&paid_until), now);
 
-	if (governor_stands_aside())
+	if (governing_is_off())
 		return true;
 	if (paid > now + EARLY_BURST * EARLY_INTERVAL)
 		return false;
@@ -96,14 +92,6 @@ void probe_arm(struct stream *stream)
 	probe->tries = meeting_is_wanted() || probes_first_write() ? TRIES : 0;
 	if (sys(setsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int)) == 0)
 		probe->saver = SAVER_LIBRARY;
-}
-
-static bool is_corked(int fd)
-{
-	int cork = 0;
-
-	sys(getsockopt, fd, IPPROTO_TCP, TCP_CORK, &cork, &(socklen_t){ sizeof cork });
-	return cork;
 }
 
 /* Until a search has shown otherwise, a peer on loopback is taken to be in this namespace. */
@@ -127,14 +115,13 @@ static size_t fitting_length(const struct stream *stream, const struct transfer 
 	int fd = stream->anchor.fd;
 
 	if (transfer->flags & MSG_MORE || CALLS_IN_KERNEL(stream->kernel_calls, TX) || anchor_unsent(fd) ||
-	    is_corked(fd))
+	    anchor_option(fd, IPPROTO_TCP, TCP_CORK, 0))
 		return 0;
 	/* Only now, with nothing left to acknowledge, does its count of bytes stand still. */
 	*sender = sender_of(fd);
 
 	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
-	bool wanted =
-		sender->round_trip <= LONGEST_ROUND_TRIP || stream->phase == PHASE_SEEKING || governor_stands_aside();
+	bool wanted = sender->round_trip <= LONGEST_ROUND_TRIP || stream->phase == PHASE_SEEKING || governing_is_off();
 
 	return wanted && sender->state == TCP_ESTABLISHED && length <= sender->peer_window ? length : 0;
 }

@@ -327,15 +327,6 @@ static bool spin_on(struct stream *stream, const struct snapshot *snapshot, uint
 	return changed;
 }
 
-static void stop_waiting_in_kernel(void *pointer)
-{
-	struct stream *stream = pointer;
-
-	lock(&stream->lock);
-	stream_let_go(stream);
-	stream_unlock(stream);
-}
-
 /* For the rest of a call that began on a link. */
 static long sleep_on_anchor(struct stream *stream, enum direction direction, uint64_t deadline)
 {
@@ -346,7 +337,7 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 	stream_enter_kernel(stream, direction, true, &ticket);
 	unlock(&stream->lock);
 	/* ppoll knows the anchor by a number, which another thread may close or reuse. */
-	sleep_in_call(call, least(deadline, clock_now() + LONGEST_POLL), stop_waiting_in_kernel, stream);
+	sleep_in_call(call, least(deadline, clock_now() + LONGEST_POLL), stream_cancel_hold, stream);
 	stream_leave_kernel(stream, direction, ticket, -1);
 	lock(&stream->lock);
 	if (entry.revents & POLLERR)

@@ -622,6 +622,15 @@ void stream_let_go(struct stream *stream)
 	}
 }
 
+void stream_cancel_hold(void *pointer)
+{
+	struct stream *stream = pointer;
+
+	lock(&stream->lock);
+	stream_let_go(stream);
+	stream_unlock(stream);
+}
+
 void stream_forget(struct stream *stream, int fd)
 {
 	struct fork_share share = share_inherited(&stream->share);

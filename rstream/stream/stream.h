@@ -254,6 +254,8 @@ void stream_move(struct stream *stream, int fd);
 void stream_close(struct stream *stream);
 /* Ends a hold. */
 void stream_let_go(struct stream *stream);
+/* The same with no lock, for a thread that is cancelled in its sleep. */
+void stream_cancel_hold(void *pointer);
 /* In a fork child, with no lock: cold again, and nothing of the parent's touched. */
 void stream_forget(struct stream *stream, int fd);
 

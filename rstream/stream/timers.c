@@ -20,7 +20,7 @@ static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND, READER_PATIENCE = 8 * SE
 
 static uint64_t leave(struct stream *stream, enum reason reason)
 {
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
+	stream_record_leave(stream, reason);
 	return NEVER;
 }
 
@@ -113,11 +113,6 @@ static uint64_t watch_delivery(struct stream *stream, uint64_t now)
 	return residue ? timers->delivery_at : lie_dormant(stream);
 }
 
-static uint64_t traffic_of(const struct stream *stream)
-{
-	return stream->link->written + stream->link->consumed + stream->heat;
-}
-
 /* On a grid, so that all idle streams share one wake-up. */
 static uint64_t next_tick(uint64_t now)
 {
@@ -129,7 +124,7 @@ static uint64_t next_tick(uint64_t now)
 static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 {
 	struct stream_timers *timers = &stream->timers;
-	uint64_t traffic = traffic_of(stream), limit = settings.idle * SECOND;
+	uint64_t traffic = timers_traffic(stream), limit = settings.idle * SECOND;
 
 	stream_report(stream);
 	if (traffic != timers->traffic && stream->link->state != LINK_CONNECTING) {
@@ -310,7 +305,7 @@ uint64_t timers_skip_idle(const struct stream *stream, uint64_t now)
 	const struct stream_timers *timers = &stream->timers;
 
 	if (!stream_is_engaged(stream) || stream->epoch.urgency || now >= timers->calm_until ||
-	    traffic_of(stream) != timers->traffic)
+	    timers_traffic(stream) != timers->traffic)
 		return 0;
 	return least(timers->calm_until, next_tick(now));
 }

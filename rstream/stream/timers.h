@@ -8,6 +8,12 @@
 #define OVERDUE_AFTER (500 * MILLISECOND)
 #define ABANDON_AFTER (5 * SECOND)
 
+/* A count that moves while an engaged stream is in use. */
+static inline uint64_t timers_traffic(const struct stream *stream)
+{
+	return stream->link->written + stream->link->consumed + stream->heat;
+}
+
 /* Returns when to look again. */
 uint64_t timers_attend(struct stream *stream, uint64_t now);
 /* The same for a stream that is only idle, without touching its link's memory. 0 when it needs attending to. */

@@ -128,7 +128,7 @@ static bool commit_piece(struct stream *stream, const struct transfer *rest, siz
 
 static int leave_link(struct stream *stream, enum reason why)
 {
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = why, .urgency = URGENCY_GENTLE });
+	stream_record_leave(stream, why);
 	return AGAIN;
 }
 
@@ -294,7 +294,7 @@ static int take_error(struct stream *stream)
 	int error = stream->epoch.error;
 
 	if (stream->epoch.fate == FATE_RESET)
-		sys(getsockopt, stream->anchor.fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, &(socklen_t){ sizeof(int) });
+		anchor_take_error(stream->anchor.fd);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return -error;
 }

@@ -68,7 +68,7 @@ static bool can_be_done(const struct end *end, enum epoch_action action)
 	case ACTION_COUNT_WRITTEN:
 		return socket_is_established(end);
 	case ACTION_FREEZE_TX:
-		return !end->promised || !link->written || epoch_is_hurried(epoch);
+		return !end->promised || !link->written || epoch_is_broken(epoch);
 	case ACTION_FIND_REPLAY:
 		return can_find_replay(end);
 	case ACTION_REPLAY:

@@ -144,7 +144,7 @@ static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
 		struct epoch epoch = upgraded_epoch(false);
 
 		assert_true(give(&epoch, ends[i], &busy) & 1U << ACTION_FREEZE_TX);
-		assert_false(epoch_is_hurried(&epoch));
+		assert_false(epoch_is_broken(&epoch));
 	}
 }
 

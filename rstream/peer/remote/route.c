@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/settings.h"
@@ -125,33 +126,25 @@ static bool is_just_below(int hops, int usual_limit)
 	return hops < usual_limit && hops >= usual_limit - MOST_ROUTERS;
 }
 
-static int option(int fd, int level, int name)
-{
-	int value = 0;
-
-	sys(getsockopt, fd, level, name, &value, &(socklen_t){ sizeof value });
-	return value;
-}
-
 /* An accepted socket keeps its SYN's hop limit where a multicast socket would keep its own. */
 static int hops_of_syn(int fd, const struct tuple *anchor)
 {
-	return IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? option(fd, IPPROTO_IP, IP_MULTICAST_TTL)
-						   : option(fd, IPPROTO_IPV6, IPV6_MULTICAST_HOPS);
+	return IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? anchor_option(fd, IPPROTO_IP, IP_MULTICAST_TTL, 0)
+						   : anchor_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_HOPS, 0);
 }
 
 /* And likewise its interface, which IPv4 shows only as packet information. */
 static int interface_of_syn(int fd, const struct tuple *anchor)
 {
 	if (!IN6_IS_ADDR_V4MAPPED(&anchor->peer))
-		return option(fd, IPPROTO_IPV6, IPV6_MULTICAST_IF);
+		return anchor_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_IF, 0);
 
 	struct {
 		struct cmsghdr header;
 		struct in_pktinfo packet;
 		char others[64];
 	} control = { 0 };
-	int was = option(fd, IPPROTO_IP, IP_PKTINFO);
+	int was = anchor_option(fd, IPPROTO_IP, IP_PKTINFO, 0);
 
 	sys(setsockopt, fd, IPPROTO_IP, IP_PKTINFO, &(int){ 1 }, sizeof(int));
 	sys(getsockopt, fd, IPPROTO_IP, IP_PKTOPTIONS, &control, &(socklen_t){ sizeof control });
@@ -190,13 +183,13 @@ struct route_flow {
 
 static struct route_flow flow_of(int fd, const struct tuple *anchor)
 {
-	struct route_flow flow = { *anchor, option(fd, SOL_SOCKET, SO_MARK), .protocol = IPPROTO_TCP,
+	struct route_flow flow = { *anchor, anchor_option(fd, SOL_SOCKET, SO_MARK, 0), .protocol = IPPROTO_TCP,
 				   .mtu = mtu_of(fd) };
 	struct stat file = { .st_uid = -1 };
 
-	flow.tuple.scope = option(fd, SOL_SOCKET, SO_BINDTOIFINDEX) ?: (int)anchor->scope;
-	flow.tos = IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? option(fd, IPPROTO_IP, IP_TOS)
-						       : option(fd, IPPROTO_IPV6, IPV6_TCLASS);
+	flow.tuple.scope = anchor_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX, 0) ?: (int)anchor->scope;
+	flow.tos = IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? anchor_option(fd, IPPROTO_IP, IP_TOS, 0)
+						       : anchor_option(fd, IPPROTO_IPV6, IPV6_TCLASS, 0);
 	flow.tos &= ~IPTOS_ECN_MASK;
 	sys(fstat, fd, &file);
 	flow.uid = file.st_uid;
