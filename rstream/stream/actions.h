@@ -6,13 +6,10 @@
 
 #include "rstream/stream/stream.h"
 
-/* The service thread, or one that holds it and the peer. */
-enum reason stream_engage(struct stream *stream, struct peer *peer, struct link *link, unsigned transport);
-/* Service thread only. */
-void stream_accepted(struct stream *stream, uint64_t peer_handle);
-void stream_declined(struct stream *stream, unsigned reason);
-void stream_hear(struct stream *stream, const struct notice *notice);
-void stream_peer_died(struct stream *stream);
+/* False if the descriptor has been closed past our sight, and may be another file by now. */
+bool stream_has_anchor(const struct stream *stream);
+/* Gives up its place among the peer's streams, if it has one. */
+void stream_leave_peer(struct stream *stream);
 /* Sends our notice as it stands. */
 void stream_tell(struct stream *stream);
 

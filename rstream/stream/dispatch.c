@@ -3,6 +3,7 @@
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/attachment.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/upgrade.h"
 

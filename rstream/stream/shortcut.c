@@ -8,6 +8,7 @@
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/attachment.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/histories.h"
 #include "rstream/stream/thrift.h"

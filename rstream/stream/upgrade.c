@@ -9,6 +9,7 @@
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/actions.h"
+#include "rstream/stream/attachment.h"
 #include "rstream/stream/governing.h"
 #include "rstream/wait/progress.h"
 
