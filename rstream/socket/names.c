@@ -4,6 +4,7 @@
 
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/io.h"
 #include "rstream/socket/libc.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/table.h"
@@ -48,9 +49,15 @@ static int correct(int result, int fd, bool peer, struct sockaddr *address, sock
 	return 0;
 }
 
+/* 0 where the kernel's answer stands, which for a bad pointer is EFAULT. */
+static socklen_t room_for_name(int fd, const struct sockaddr *address, const socklen_t *length)
+{
+	return address && as_sock(table_find(fd)) && io_can_read(length, sizeof *length) ? *length : 0;
+}
+
 int engine_getsockname(int fd, struct sockaddr *address, socklen_t *length)
 {
-	socklen_t room = length && address ? *length : 0;
+	socklen_t room = room_for_name(fd, address, length);
 	int result = REAL_AS(typeof(engine_getsockname), "getsockname")(fd, address, length);
 
 	return room ? correct(result, fd, false, address, length, room) : result;
@@ -58,7 +65,7 @@ int engine_getsockname(int fd, struct sockaddr *address, socklen_t *length)
 
 int engine_getpeername(int fd, struct sockaddr *address, socklen_t *length)
 {
-	socklen_t room = length && address ? *length : 0;
+	socklen_t room = room_for_name(fd, address, length);
 	int result = REAL_AS(typeof(engine_getpeername), "getpeername")(fd, address, length);
 
 	return room ? correct(result, fd, true, address, length, room) : result;

@@ -134,6 +134,8 @@ static void expect_bad_arguments_to_fail(int fd)
 	FAILS(recvmmsg(fd, bad, 1, 0, NULL), EFAULT);
 	FAILS(ioctl(fd, FIONREAD, bad), EFAULT);
 	FAILS(getsockopt(fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, bad), EFAULT);
+	FAILS(getsockname(fd, &(struct sockaddr){ 0 }, bad), EFAULT);
+	FAILS(getpeername(fd, &(struct sockaddr){ 0 }, bad), EFAULT);
 	carry_on(fd);
 }
 
