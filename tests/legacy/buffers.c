@@ -372,11 +372,6 @@ SCENARIO(a_negative_send_timeout_does_not_wait)
 	finish_with_promise(fd, total);
 }
 
-static void ignore(int number)
-{
-	(void)number;
-}
-
 static int shared_set;
 
 /* The parent goes on only when all of this has returned. */
@@ -393,7 +388,7 @@ static void use_while_parent_is_stopped(int fd)
 	set_timeout(fd, SO_RCVTIMEO, (struct timeval){ .tv_usec = 30000 });
 	FAILS(read(fd, &byte, 1), EAGAIN);
 	set_timeout(fd, SO_RCVTIMEO, (struct timeval){ 0 });
-	handle(SIGALRM, ignore, 0);
+	handle(SIGALRM, empty_handler, 0);
 	tick(30000);
 	FAILS(read(fd, &byte, 1), EINTR);
 	tick(0);

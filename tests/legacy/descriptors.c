@@ -104,11 +104,6 @@ SCENARIO(dup2_of_the_same_socket_keeps_its_watch_and_speed)
 	finish(fd);
 }
 
-static void ignore(int number)
-{
-	(void)number;
-}
-
 static void expect_load(int fd)
 {
 	expect_pattern(fd, LOAD);
@@ -120,7 +115,7 @@ SCENARIO(restarted_read_goes_on_with_the_socket_that_took_its_number)
 	int fd = open_loaded(), ends[2];
 
 	MUST(pipe(ends));
-	handle(SIGUSR1, ignore, SA_RESTART);
+	handle(SIGUSR1, empty_handler, SA_RESTART);
 	pthread_t reader = in_sleeping_thread(expect_load, ends[0]);
 
 	MUST(dup2(fd, ends[0]));

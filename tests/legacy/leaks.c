@@ -75,18 +75,13 @@ static void save_registers(void)
 	MUST(raise(SIGUSR1));
 }
 
-static void do_nothing(int number)
-{
-	(void)number;
-}
-
 /* Sends the secret over a link, reads its echo, and wipes both. */
 static int pass_secret(void)
 {
 	static volatile uint8_t secret[SECRET_SIZE];
 
 	skip_if_sanitized();
-	handle(SIGUSR1, do_nothing, SA_ONSTACK);
+	handle(SIGUSR1, empty_handler, SA_ONSTACK);
 	int fd = open_stream(NULL);
 	uint64_t before = kernel_received(fd);
 

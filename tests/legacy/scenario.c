@@ -226,6 +226,11 @@ void *join(pthread_t thread)
 	return result;
 }
 
+void empty_handler(int number)
+{
+	(void)number;
+}
+
 void handle(int number, void (*handler)(int), int flags)
 {
 	MUST(sigaction(number, &(struct sigaction){ .sa_handler = handler, .sa_flags = flags }, NULL));

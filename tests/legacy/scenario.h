@@ -86,6 +86,7 @@ pid_t in_child(stream_function *function, int fd);
 pthread_t in_sleeping_thread(stream_function *function, int fd);
 void *join(pthread_t thread);
 void await_sleep(pid_t thread);
+void empty_handler(int number);
 void handle(int number, void (*handler)(int), int flags);
 /* SIGALRM at this interval in microseconds; 0 stops it. */
 void tick(long interval);

@@ -300,18 +300,13 @@ SCENARIO(blocked_read_keeps_a_closed_stream_open)
 	CHECK(reap(peer) == 0);
 }
 
-static void ignore(int number)
-{
-	(void)number;
-}
-
 SCENARIO(read_is_ended_by_dup2_and_a_signal)
 {
 	int fd = open_stream(NULL), marker[2];
 
 	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, marker));
 	close(marker[1]);
-	handle(SIGUSR1, ignore, SA_RESTART);
+	handle(SIGUSR1, empty_handler, SA_RESTART);
 	pthread_t thread = in_sleeping_thread(expect_end, fd);
 
 	MUST(dup2(marker[0], fd));
