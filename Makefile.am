@@ -20,7 +20,7 @@ EXTRA_DIST = CONTRIBUTING.md LICENSE NEWS.md SECURITY.md docs \
 
 # Every test speaks TAP: the C ones through cmocka, the rest through bats. None inherits an ignored signal, as from nohup.
 FAILED_RUNS ?= $(abs_top_srcdir)/failed-runs
-TAP_DRIVER = env --default-signal AM_TAP_AWK='$(AWK)' $(top_srcdir)/tests/run-and-keep '$(FAILED_RUNS)' \
+TAP_DRIVER = env --default-signal AM_TAP_AWK='$(AWK)' $(top_srcdir)/tests/lib/run-and-keep '$(FAILED_RUNS)' \
 	$(SHELL) $(top_srcdir)/build-aux/tap-driver.sh
 TEST_EXTENSIONS = .bats
 LOG_DRIVER = $(TAP_DRIVER)
@@ -47,8 +47,4 @@ include tools/Makemodule.am
 include man/Makemodule.am
 include systemd/Makemodule.am
 include tests/Makemodule.am
-include tests/broken/Makemodule.am
-include tests/fuzz/Makemodule.am
-include tests/package/Makemodule.am
-include tests/platforms/Makemodule.am
-include tests/remote/Makemodule.am
+include bench/Makemodule.am

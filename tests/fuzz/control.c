@@ -23,8 +23,8 @@
 #include "rstream/stream/transfer.h"
 #include "rstream/stream/upgrade.h"
 #include "rstream/wait/service.h"
-#include "tests/broken/wire.h"
 #include "tests/fuzz/fuzz.h"
+#include "tests/scenarios/bad_peer/wire.h"
 
 enum step { STEP_MESSAGE, STEP_STORE, STEP_READ, STEP_WRITE, STEP_PEER_WRITE, STEP_PEER_END, STEP_OWN_END, STEPS };
 /* What a message gets right or carries, whatever its bytes say. */

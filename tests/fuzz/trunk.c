@@ -1,5 +1,6 @@
-/* A trunk's peer: forged frames and messages, between honest traffic, cuts and shortages. See tests/trunk/model.h. */
-#include "tests/trunk/model.h"
+/* A trunk's peer: forged frames and messages, between honest traffic, cuts and shortages. See
+ * tests/model/trunk/model.h. */
+#include "tests/model/trunk/model.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

@@ -1,0 +1,95 @@
+/*
+ * A scenario is a small program that passes on kernel TCP and must pass under the interposer. Each runs in a process of
+ * its own. Under the interposer, its stream has left the kernel before the scenario proper begins.
+ */
+#pragma once
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "tests/lib/ways.h"
+
+struct scenario {
+	const char *file, *name;
+	void (*run)(void);
+	struct scenario *next;
+};
+
+void scenario_add(struct scenario *scenario);
+
+#define SCENARIO(name)                                                                                                 \
+	static void name(void);                                                                                        \
+	__attribute__((constructor)) static void add_##name(void)                                                      \
+	{                                                                                                              \
+		static struct scenario scenario = { __FILE__, #name, name, NULL };                                     \
+		scenario_add(&scenario);                                                                               \
+	}                                                                                                              \
+	static void name(void)
+
+#define FAILS(call, error) CHECK((call) == -1 && errno == (error))
+/* Waits for a condition, as long as the scenario's deadline allows. */
+#define EVENTUALLY(condition)                                                                                          \
+	while (!(condition))                                                                                           \
+	pause_for(200 * MICROSECOND)
+
+enum { LOAD = 30000, PATIENCE = 30000 /* milliseconds */, SKIPPED = 77 /* an exit status */ };
+
+_Noreturn void skip(const char *reason);
+/* The runtimes of the sanitizers make system calls, start threads and put off signals of their own. */
+void skip_if_sanitized(void);
+
+/* This program's path, and the process at the far end of the latest stream. */
+extern char program[];
+extern pid_t peer;
+
+typedef void stream_function(int fd);
+
+/* A new connection to a child that echoes until `hand_over`, and then runs `then` if there is one. */
+int open_cold(stream_function *then);
+int open_stream(stream_function *then);
+/* With LOAD bytes waiting unread. */
+int open_loaded(void);
+void hand_over(int fd);
+/* The peer's echo. True when it was told to hand over, and false at the end of the stream. */
+bool echo(int fd);
+/* A peer that writes a byte now and again, and drops what it gets, until the end of the stream. */
+void tick_and_discard(int fd);
+/* Ends the stream in order, and checks that the peer is content. */
+void finish(int fd);
+
+/* Ping-pong until the kernel no longer counts the bytes; just once without the interposer. */
+void expect_fast(int fd);
+void round_trip(int fd);
+void send_pattern(int fd, size_t length);
+void expect_pattern(int fd, size_t length);
+void expect_end(int fd);
+void await_queued(int fd, int length);
+void load(int fd);
+/* Reads what `load` left and makes a round trip. Running the program as "scenarios carry-on FD" does the same. */
+void carry_on(int fd);
+
+/* Runs the function in a child, which then calls _exit. */
+pid_t in_child(stream_function *function, int fd);
+/* Runs the function in a thread, and returns once that thread sleeps. */
+pthread_t in_sleeping_thread(stream_function *function, int fd);
+void *join(pthread_t thread);
+void await_sleep(pid_t thread);
+void empty_handler(int number);
+void handle(int number, void (*handler)(int), int flags);
+/* SIGALRM at this interval in microseconds; 0 stops it. */
+void tick(long interval);
+int watch(int set, int operation, int fd, uint32_t events);
+/* The events of the one entry that is ready, or 0. */
+uint32_t ready(int set, int timeout);

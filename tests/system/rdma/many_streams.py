@@ -1,0 +1,86 @@
+#!/usr/bin/env python3
+"""Usage: many_streams.py COUNT GATE, under the preload, with CONFORMANCE_ADDRESS and CONFORMANCE_HEAT_SECONDS set.
+
+Makes COUNT streams to an echoing child busy until the kernel carries none of them. Then prints "fast", keeps all of
+them busy until the file GATE exists, and fails if the kernel has carried a byte meanwhile. Checks every byte.
+"""
+
+import os
+import select
+import sys
+import time
+from pathlib import Path
+
+sys.dont_write_bytecode = True
+sys.path.insert(0, str(Path(__file__).parents[2] / "scenarios/conformance"))
+import harness  # noqa: E402
+
+COUNT, GATE = int(sys.argv[1]), sys.argv[2]
+DATA = harness.pattern(1 << 20)
+
+
+def serve(listener):
+    socks = {sock.fileno(): sock for sock in (harness.accept(listener) for _ in range(COUNT))}
+    ready = select.epoll()
+    for fd in socks:
+        ready.register(fd, select.EPOLLIN)
+    while socks:
+        for fd, _ in ready.poll():
+            if data := socks[fd].recv(1 << 16):
+                socks[fd].sendall(data)
+            else:
+                ready.unregister(fd)
+                socks.pop(fd).close()
+
+
+class Stream:
+    def __init__(self, address, number):
+        self.sock = harness.dial(address)
+        self.offset = number * 2003  # so that one stream's bytes show in another
+        self.asked = b""
+
+    def ask(self, length):
+        start = self.offset % (len(DATA) - length)
+        self.asked = DATA[start : start + length]
+        self.offset += length
+        self.sock.sendall(self.asked)
+
+    def expect(self):
+        harness.same(harness.read_exactly(self.sock, len(self.asked)), self.asked)
+
+
+def count_on_kernel(streams, lengths):
+    """Has a message of each length under way on all streams at once, and counts those that used the kernel."""
+    before = [harness.kernel_bytes(stream.sock) for stream in streams]
+    for length in lengths:
+        for stream in streams:
+            stream.ask(length)
+        for stream in streams:
+            stream.expect()
+    return sum(harness.kernel_bytes(stream.sock) != old for stream, old in zip(streams, before))
+
+
+def lengths_until_gate():
+    yield from (1, 1000, 9001)  # the last round is many times what the trunk's ring holds
+    print("fast", flush=True)
+    while not os.path.exists(GATE):
+        yield 64
+
+
+def main():
+    with harness.listen() as listener:
+        server = harness.spawn(serve, listener)
+        address = listener.getsockname()
+    streams = [Stream(address, number) for number in range(COUNT)]
+    deadline = time.monotonic() + harness.HEAT_SECONDS
+    while slow := count_on_kernel(streams, [64] * 4):
+        assert time.monotonic() < deadline, f"{slow} streams are still on the kernel"
+    slow = count_on_kernel(streams, lengths_until_gate())
+    assert not slow, f"{slow} streams went back to the kernel"
+    for stream in streams:
+        stream.sock.close()
+    harness.reap(server)
+    print("done")
+
+
+main()

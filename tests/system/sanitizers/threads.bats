@@ -1,0 +1,33 @@
+#!/usr/bin/env bats
+# The tests in which a program's threads share streams, for make check-threads.
+
+load ../../lib/runs
+
+# A forked child of a threaded process starts a service thread of its own.
+export TSAN_OPTIONS=die_after_fork=0:halt_on_error=1:report_thread_leaks=0:disable_coredump=0
+TSAN_OPTIONS+=:suppressions=$SOURCE/tests/system/sanitizers/tsan.supp
+# The runtime must be nearest to libc, or it would start threads and install handlers through our instrumented hooks.
+PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
+
+@test "the threaded scenarios" {
+	on shm scenarios/scenarios threads.c another_thread parents_thread
+}
+
+# The runtime cannot follow a case that forks a new peer beside a running service thread, so none of those is here.
+@test "the threaded conformance cases" {
+	DEADLINE=600 limited "$SOURCE/tests/scenarios/conformance/run" --preload "$PRELOAD" --require-fast --timeout 120 \
+		at_once from_threads another_thread single_thread other_threads thread_stack
+}
+
+@test "random scripts beside the service thread" {
+	on shm random/differential/differential --count 300 --mortal 0 --fast 10
+}
+
+@test "threaded scripts" {
+	TSAN_OPTIONS+=:suppressions=$SOURCE/tests/random/threaded/tsan.supp
+	on shm random/threaded/threaded --count 500 --mortal 0
+}
+
+@test "faults" {
+	on shm random/faults/faults --count 50 --fast 30
+}

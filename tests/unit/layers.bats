@@ -1,0 +1,75 @@
+#!/usr/bin/env bats
+# No include and no call points up the layers of docs/architecture.md, and a tag has one meaning.
+
+load ../lib/helpers
+
+# From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
+ENGINE=(rstream/{base,protocol,link,peer,wait,stream,socket} preload)
+PROVIDERS=(util/{base,wire,api,standalone})
+
+# foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
+foreign_includes() {
+	local layer allowed='util/(kernel_clock|payload_copy|provider_controls|standalone)\.h|config\.h|fabsock/'
+	for layer; do
+		allowed+="|$layer/"
+		(cd "$SOURCE" && grep -rnP --include '*.[ch]' "^#include \"(?!$allowed)" "$layer") || true
+	done
+}
+
+# symbols NM-OPTION LAYER...
+symbols() {
+	(cd "$BUILD" && find "${@:2}" -path '*/.libs/*.o' -exec nm -P -g "$1" {} +) | awk 'NF > 1 { print $1 }' | sort -u
+}
+
+libc_names() {
+	symbols --defined-only preload | sed -n 's/^hooked_//p'
+	symbols --defined-only util/standalone | grep -v '^allocator_\|^fabsock_'
+}
+
+# A call of one of libc's or libfabric's names is no call of the layer that stands in for them.
+own_symbols() {
+	comm -23 <(symbols --defined-only "$@") <(libc_names | sort -u)
+}
+
+# upward_calls LAYER...: each symbol that a layer takes from a later one.
+upward_calls() {
+	while (($# > 1)); do
+		comm -12 <(symbols -u "$1") <(own_symbols "${@:2}") | sed "s|^|$1: |"
+		shift
+	done
+}
+
+# repeated_tags FOLDER...
+repeated_tags() {
+	grep -rhoP --include '*.[ch]' '\b(struct|union|enum) (__attribute__\(\(.*?\)\) )?\K\w+(?= \{)' "$@" | sort | uniq -d
+}
+
+@test "every folder of rstream and util has its place" {
+	cd "$SOURCE"
+	assert_equal "$(find rstream util -mindepth 2 -name '*.c' | cut -d / -f 1,2 | sort -u)" \
+		"$(printf '%s\n' "${ENGINE[@]}" "${PROVIDERS[@]}" rstream/provider | grep / | sort)"
+}
+
+@test "no include points up" {
+	assert_equal "$(foreign_includes "${ENGINE[@]}")" ""
+	assert_equal "$(foreign_includes "${ENGINE[@]:0:3}" rstream/provider)" ""
+	assert_equal "$(foreign_includes "${PROVIDERS[@]}" sockets_prov)" ""
+	assert_equal "$(foreign_includes "${PROVIDERS[@]}" rxd)" ""
+}
+
+@test "no call points up" {
+	assert_equal "$(upward_calls "${ENGINE[@]}")" ""
+	assert_equal "$(upward_calls "${PROVIDERS[@]}")" ""
+}
+
+@test "every struct, union and enum tag is defined once" {
+	assert_equal "$(repeated_tags "$SOURCE"/{include,preload,rstream,rxd,sockets_prov,tools,util})" ""
+}
+
+@test "the checks find layers that are upside down, and a repeated tag" {
+	assert_contains "$(foreign_includes rstream/stream rstream/protocol)" rstream/protocol/epoch.h
+	assert_contains "$(upward_calls rstream/stream rstream/protocol)" "rstream/stream: epoch_step"
+	assert_contains "$(upward_calls util/api util/wire)" connection_submit
+	printf 'struct twice {\nenum twice {\nstruct once {\n' >"$BATS_TEST_TMPDIR/tags.h"
+	assert_equal "$(repeated_tags "$BATS_TEST_TMPDIR")" twice
+}
