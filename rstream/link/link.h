@@ -60,7 +60,7 @@ struct link {
 	uint64_t refresh_at; /* a writer that has come this far calls refresh_tx, though it has room */
 	uint32_t window; /* a power of two, the same at both ends */
 	enum link_state state;
-	enum reason failure; /* why it is LINK_DOWN */
+	enum reason failure; /* why it is down, has frozen by itself, or will have no room again */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
 	bool tells_of_death; /* it goes down soon after the channel, with REASON_PEER_DIED if that is why */

@@ -63,6 +63,6 @@ bool overflow_make_room(struct stream *stream, struct overflow_write write)
 		return true;
 	stream->link->ops->refresh_tx(stream->link);
 	if (link_room(stream->link) < stream->link->window / 4)
-		stream_hand_back(stream, REASON_SLOW_READER, URGENCY_GENTLE);
+		stream_hand_back(stream, stream->link->failure ?: REASON_SLOW_READER, URGENCY_GENTLE);
 	return true;
 }

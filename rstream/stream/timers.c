@@ -74,7 +74,7 @@ static uint64_t watch_window(struct stream *stream, uint64_t now)
 		return NEVER;
 	}
 	if (link->acked == timers->starved_acked)
-		return leave(stream, REASON_SLOW_READER);
+		return leave(stream, link->failure ?: REASON_SLOW_READER);
 	timers->starved_since = now;
 	timers->starved_acked = link->acked;
 	return now + FULL_WINDOW_PATIENCE;

@@ -151,8 +151,10 @@ static int send_pieces(struct stream *stream, struct transfer *transfer)
 		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length))
 			return leave_link(stream, REASON_MEMORY);
 		length = link_reserve(link, length);
-		if (unlikely(!length))
-			return link->congested ? -EAGAIN : leave_link(stream, REASON_SLOW_READER);
+		if (unlikely(!length)) {
+			link->ops->refresh_tx(link);
+			return link->congested ? -EAGAIN : leave_link(stream, link->failure ?: REASON_SLOW_READER);
+		}
 
 		long moved = exchange(stream, link->written, &next, length);
 

@@ -30,7 +30,7 @@ struct endpoint {
 	struct greeting own, peer;
 	struct queue_limits limits;
 	bool accepted;
-	bool cannot_send; /* `out` alone has ended; `in` may have more to give */
+	_Atomic bool cannot_send; /* `out` alone has ended; `in` may have more to give */
 	bool ended_in_order; /* the peer has died, and all that it had sent has come; final before the state is */
 	bool more; /* what is posted now need not be pushed */
 	bool wants_room; /* it counts as changed at each progress */

@@ -162,6 +162,11 @@ bool fabric_room(struct link *link, struct kernel_room *room)
 	return sends;
 }
 
+bool fabric_cannot_send(struct link *link)
+{
+	return load_relaxed(&fabric_link_of(link)->endpoint.cannot_send);
+}
+
 void fabric_watch_room(struct link *link, bool wanted)
 {
 	enter_fabric();

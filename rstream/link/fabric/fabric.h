@@ -28,6 +28,8 @@ enum reason fabric_connect(struct link *link, uint16_t port);
 void fabric_push(struct link *link);
 /* What publish can hand on at once, apart from the window. False if the link will never send again. */
 bool fabric_room(struct link *link, struct kernel_room *room);
+/* No lock: its outgoing connection has ended. It stays up while a dead peer's last frames may still come. */
+bool fabric_cannot_send(struct link *link);
 /* While this is wanted, the owner is told of a change at each progress, and at least every millisecond. */
 void fabric_watch_room(struct link *link, bool wanted);
 /* The peer's link will not be `durable` once it is down, even if this process dies. */

@@ -1,5 +1,6 @@
 /* One stream's link on a trunk, and its buffers. */
 #include "rstream/base/pool.h"
+#include "rstream/link/fabric/fabric.h"
 #include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
@@ -128,6 +129,13 @@ static void refresh(struct link *link)
 	stream_link_show_hidden(stream_link_of(link));
 }
 
+static void refresh_tx(struct link *link)
+{
+	refresh(link);
+	if (unlikely(fabric_cannot_send(stream_link_of(link)->trunk->carrier)))
+		link->failure = link->failure ?: REASON_LINK_FAILED;
+}
+
 static void freeze_tx(struct link *link)
 {
 	struct stream_link *self = stream_link_of(link);
@@ -241,7 +249,7 @@ static const struct link_ops operations = {
 	.publish = publish,
 	.stage = stage,
 	.release = release,
-	.refresh_tx = refresh,
+	.refresh_tx = refresh_tx,
 	.refresh_rx = refresh,
 	.close = close_link,
 	.grow = grow,

@@ -90,6 +90,12 @@ bool fabric_room(struct link *link, struct kernel_room *room)
 	return self->state == LINK_UP && !(self->one_way && self->peer && self->peer->dead);
 }
 
+bool fabric_cannot_send(struct link *link)
+{
+	(void)link;
+	return false;
+}
+
 void fabric_watch_room(struct link *link, bool wanted)
 {
 	carrier_of(link)->wants_room = wanted;

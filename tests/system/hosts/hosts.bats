@@ -145,7 +145,10 @@ upgrade_first() {
 	begin $GB
 	runs_on sockets tcp_side
 	fault_on_link "${RESET[@]}"
+	before=$(grep -c 'on sockets' client.trace)
 	runs_on rxd udp_side
+	# The writer must not take its broken trunk for a slow reader, and return to it again and again.
+	assert_below "$(grep -c 'on sockets' client.trace)" $((before + 2))
 	finish
 }
 
