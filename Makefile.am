@@ -31,6 +31,7 @@ AM_TESTS_ENVIRONMENT = export BUILD='$(abs_top_builddir)' SANITIZERS='$(SANITIZE
 
 include rstream/base/Makemodule.am
 include rstream/protocol/Makemodule.am
+include rstream/policy/Makemodule.am
 include rstream/link/Makemodule.am
 include rstream/peer/Makemodule.am
 include rstream/wait/Makemodule.am

@@ -1,16 +1,10 @@
 /* Time is the kernel's monotonic nanoseconds everywhere. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
 #include <time.h>
 
+#include "rstream/base/common.h"
 #include "util/kernel_clock.h"
-
-#define MICROSECOND UINT64_C(1000)
-#define MILLISECOND UINT64_C(1000000)
-#define SECOND UINT64_C(1000000000)
-#define NEVER UINT64_MAX
 
 static inline uint64_t clock_now(void)
 {

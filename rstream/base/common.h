@@ -17,6 +17,12 @@
 /* The other models may call malloc on first use, which a hook must never do. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
+/* Times are in nanoseconds. */
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+#define NEVER UINT64_MAX
+
 #define load_relaxed(atomic) atomic_load_explicit(atomic, memory_order_relaxed)
 #define load_acquire(atomic) atomic_load_explicit(atomic, memory_order_acquire)
 #define store_relaxed(atomic, value) atomic_store_explicit(atomic, value, memory_order_relaxed)

@@ -17,7 +17,7 @@
 #include "rstream/peer/remote/route.h"
 #include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
-#include "rstream/protocol/governor.h"
+#include "rstream/policy/governor.h"
 
 struct slot {
 	void *owner; /* NULL when free */

@@ -1,4 +1,4 @@
-/* Measures a stream for the governor (rstream/protocol/governor.h), and follows its word. With the stream's lock. */
+/* Measures a stream for the governor (rstream/policy/governor.h), and follows its word. With the stream's lock. */
 #pragma once
 
 #include "rstream/stream/stream.h"

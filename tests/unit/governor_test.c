@@ -3,7 +3,7 @@
 #include <stdarg.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/protocol/governor.h"
+#include "rstream/policy/governor.h"
 
 #include <cmocka.h>
 

@@ -4,7 +4,7 @@
 load ../lib/helpers
 
 # From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
-ENGINE=(rstream/{base,protocol,link,peer,wait,stream,socket} preload)
+ENGINE=(rstream/{base,protocol,policy,link,peer,wait,stream,socket} preload)
 PROVIDERS=(util/{base,wire,api,standalone})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
@@ -52,7 +52,7 @@ repeated_tags() {
 
 @test "no include points up" {
 	assert_equal "$(foreign_includes "${ENGINE[@]}")" ""
-	assert_equal "$(foreign_includes "${ENGINE[@]:0:3}" rstream/provider)" ""
+	assert_equal "$(foreign_includes "${ENGINE[@]:0:4}" rstream/provider)" ""
 	assert_equal "$(foreign_includes "${PROVIDERS[@]}" sockets_prov)" ""
 	assert_equal "$(foreign_includes "${PROVIDERS[@]}" rxd)" ""
 }

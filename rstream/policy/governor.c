@@ -1,6 +1,4 @@
-#include "rstream/protocol/governor.h"
-
-#include "rstream/base/clock.h"
+#include "rstream/policy/governor.h"
 
 /* Calls a second. The kernel is slower, so it takes fewer there to suggest what a link must then prove. */
 enum { PROMISING_RATE = 6000, PAYING_RATE = 16000 };
