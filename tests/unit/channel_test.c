@@ -1,15 +1,12 @@
 /* A channel between hosts delivers each message once, however the bytes are cut and bunched. */
 #include <errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "rstream/base/pool.h"
 #include "rstream/peer/channel.h"
 #include "rstream/peer/remote/handshake.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { MOST_BYTES = 3 * CHANNEL_READ_AHEAD * sizeof(struct sealed_message) };
 
@@ -66,9 +63,10 @@ static void carry(size_t length)
 	assert_false(channel_has_read_ahead(&reader));
 }
 
-static void bursts_of_every_size_arrive(void **state)
+#define CHANNEL_TEST(name) TEST_WITH(name, open_ends, close_ends)
+
+CHANNEL_TEST(bursts_of_every_size_arrive)
 {
-	(void)state;
 	for (unsigned count = 1; count <= 3 * CHANNEL_READ_AHEAD; count++) {
 		send_together(count);
 		carry(count * sizeof(struct sealed_message));
@@ -76,9 +74,8 @@ static void bursts_of_every_size_arrive(void **state)
 	}
 }
 
-static void a_burst_may_be_cut_anywhere(void **state)
+CHANNEL_TEST(a_burst_may_be_cut_anywhere)
 {
-	(void)state;
 	for (size_t cut = 1; cut < MOST_BYTES; cut += 13) {
 		send_together(3 * CHANNEL_READ_AHEAD);
 		carry(cut);
@@ -102,21 +99,19 @@ static long give(const struct sealed_message *sealed)
 	return result == -EAGAIN ? channel_receive(&reader, &(int){ -1 }) : result;
 }
 
-static void a_message_does_not_show_on_the_wire(void **state)
+CHANNEL_TEST(a_message_does_not_show_on_the_wire)
 {
 	static const uint8_t zeros[8];
 	struct sealed_message two[2];
 
-	(void)state;
 	take_two(two);
 	assert_null(memmem(two, sizeof two, zeros, sizeof zeros));
 }
 
-static void a_damaged_message_ends_the_channel_for_good(void **state)
+CHANNEL_TEST(a_damaged_message_ends_the_channel_for_good)
 {
 	struct sealed_message two[2];
 
-	(void)state;
 	take_two(two);
 	two[0].message.to ^= 1;
 	assert_int_equal(give(&two[0]), -EPROTO);
@@ -124,21 +119,19 @@ static void a_damaged_message_ends_the_channel_for_good(void **state)
 	assert_int_equal(give(&two[0]), -EPROTO);
 }
 
-static void a_replayed_message_ends_the_channel(void **state)
+CHANNEL_TEST(a_replayed_message_ends_the_channel)
 {
 	struct sealed_message two[2];
 
-	(void)state;
 	take_two(two);
 	assert_int_equal(give(&two[0]), MESSAGE_SIZE);
 	assert_int_equal(give(&two[0]), -EPROTO);
 }
 
-static void a_message_sent_back_ends_the_channel(void **state)
+CHANNEL_TEST(a_message_sent_back_ends_the_channel)
 {
 	struct sealed_message own;
 
-	(void)state;
 	assert_true(channel_queue(&reader, &(struct message){ .bytes = { 0 } }));
 	own = reader.queue[0];
 	pages_put(reader.queue, reader.queue_size);
@@ -147,14 +140,5 @@ static void a_message_sent_back_ends_the_channel(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test_setup_teardown(bursts_of_every_size_arrive, open_ends, close_ends),
-		cmocka_unit_test_setup_teardown(a_burst_may_be_cut_anywhere, open_ends, close_ends),
-		cmocka_unit_test_setup_teardown(a_message_does_not_show_on_the_wire, open_ends, close_ends),
-		cmocka_unit_test_setup_teardown(a_damaged_message_ends_the_channel_for_good, open_ends, close_ends),
-		cmocka_unit_test_setup_teardown(a_replayed_message_ends_the_channel, open_ends, close_ends),
-		cmocka_unit_test_setup_teardown(a_message_sent_back_ends_the_channel, open_ends, close_ends),
-	};
-
-	return crypto_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;
+	return crypto_load() ? unit_run("channel", NULL, NULL) : 1;
 }

@@ -1,11 +1,8 @@
 /* What lies beyond the model checker: a peer that lies, and the reasons that an epoch gives. */
 #include <errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
 
 #include "rstream/protocol/epoch.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { START = 100, WRITTEN = 50, RECEIVED = 30, CONSUMED = 10, WINDOW = 64 };
 enum { UPGRADED = NOTICE_READY | NOTICE_STARTED, REPLAYING = UPGRADED | NOTICE_REPLAYING };
@@ -54,7 +51,7 @@ static void assert_distrusted(const struct epoch *epoch, unsigned due)
 	assert_int_equal(epoch_route(epoch, &busy, TX), ROUTE_CAREFUL);
 }
 
-static void a_false_notice_resets_the_stream(void **state)
+TEST(a_false_notice_resets_the_stream)
 {
 	static const struct notice lies[] = {
 		{ UPGRADED | (NOTICE_ALL + 1), .start = START },
@@ -67,7 +64,6 @@ static void a_false_notice_resets_the_stream(void **state)
 		{ REPLAYING, .start = START, .from = CONSUMED, .to = CONSUMED + WINDOW + 1 },
 	};
 
-	(void)state;
 	for (size_t i = 0; i < 2 * ARRAY_LENGTH(lies); i++) {
 		struct epoch epoch = upgraded_epoch(i % 2);
 
@@ -75,41 +71,37 @@ static void a_false_notice_resets_the_stream(void **state)
 	}
 }
 
-static void the_widest_true_bounds_hold_and_may_not_change(void **state)
+TEST(the_widest_true_bounds_hold_and_may_not_change)
 {
 	struct notice notice = { REPLAYING, .start = START, .from = CONSUMED, .to = CONSUMED + WINDOW };
 	struct epoch epoch = upgraded_epoch(false);
 
-	(void)state;
 	hear(&epoch, notice, &busy);
 	assert_false(epoch_is_broken(&epoch));
 	notice.to--;
 	assert_distrusted(&epoch, hear(&epoch, notice, &busy));
 }
 
-static void a_writer_may_not_start_before_the_reader_is_ready(void **state)
+TEST(a_writer_may_not_start_before_the_reader_is_ready)
 {
 	struct epoch epoch = epoch_new(false);
 
-	(void)state;
 	assert_distrusted(&epoch, hear(&epoch, (struct notice){ .flags = NOTICE_STARTED }, &fresh));
 }
 
-static void a_writer_that_never_started_has_no_replay(void **state)
+TEST(a_writer_that_never_started_has_no_replay)
 {
 	struct epoch epoch = ready_epoch(false);
 
-	(void)state;
 	assert_distrusted(&epoch, hear(&epoch, (struct notice){ NOTICE_REPLAYING, .to = 1 }, &fresh));
 }
 
-static void a_frozen_tail_may_not_pass_what_was_consumed(void **state)
+TEST(a_frozen_tail_may_not_pass_what_was_consumed)
 {
 	struct epoch epoch = upgraded_epoch(true);
 	struct epoch_event frozen = { .kind = EVENT_RX_FROZEN, .count = CONSUMED + 1 };
 	struct link_view view = busy;
 
-	(void)state;
 	view.rx_sealed = view.rx_frozen = true;
 
 	unsigned due = give(&epoch, frozen, &view);
@@ -118,12 +110,11 @@ static void a_frozen_tail_may_not_pass_what_was_consumed(void **state)
 	assert_false(due & 1U << ACTION_FREEZE_RX);
 }
 
-static void a_corrupt_link_owes_the_program_a_reset(void **state)
+TEST(a_corrupt_link_owes_the_program_a_reset)
 {
 	struct epoch epoch = upgraded_epoch(true);
 	struct link_view corrupt = busy;
 
-	(void)state;
 	corrupt.state = LINK_CORRUPT;
 	assert_distrusted(&epoch, give(&epoch, (struct epoch_event){ .kind = EVENT_LOOK }, &corrupt));
 	give(&epoch, (struct epoch_event){ .kind = EVENT_RESET }, &corrupt);
@@ -131,7 +122,7 @@ static void a_corrupt_link_owes_the_program_a_reset(void **state)
 }
 
 /* The reader may have escaped, counting on its notice. The model needs LONG=1 to come this far. */
-static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
+TEST(a_writer_hears_its_reader_before_even_its_last_replay)
 {
 	static const struct epoch_event ends[] = {
 		{ .kind = EVENT_CLOSE, .flag = true },
@@ -139,7 +130,6 @@ static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
 		{ .kind = EVENT_ABANDON, .reason = REASON_CLOSED },
 	};
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(ends); i++) {
 		struct epoch epoch = upgraded_epoch(false);
 
@@ -148,12 +138,11 @@ static void a_writer_hears_its_reader_before_even_its_last_replay(void **state)
 	}
 }
 
-static void an_abrupt_close_replays_and_then_resets_and_then_tells(void **state)
+TEST(an_abrupt_close_replays_and_then_resets_and_then_tells)
 {
 	const unsigned later = 1U << ACTION_RESET | 1U << ACTION_TELL;
 	struct epoch epoch = upgraded_epoch(false), overdue;
 
-	(void)state;
 	assert_false(give(&epoch, (struct epoch_event){ .kind = EVENT_CLOSE }, &busy) & later);
 	overdue = epoch;
 	assert_true(give(&overdue, (struct epoch_event){ .kind = EVENT_OVERDUE }, &busy) & 1U << ACTION_RESET);
@@ -165,23 +154,21 @@ static void an_abrupt_close_replays_and_then_resets_and_then_tells(void **state)
 	assert_true(ACTION_REPLAY < ACTION_RESET && ACTION_RESET < ACTION_TELL);
 }
 
-static void a_failed_exec_does_not_undo_an_abandonment(void **state)
+TEST(a_failed_exec_does_not_undo_an_abandonment)
 {
 	struct epoch epoch = upgraded_epoch(true);
 
-	(void)state;
 	give(&epoch, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED }, &busy);
 	give(&epoch, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = true }, &busy);
 	assert_int_equal(epoch.urgency, URGENCY_FORCED);
 	assert_int_equal(epoch.patience, PATIENCE_ABANDONED);
 }
 
-static void a_failed_link_is_blamed_only_if_nothing_explains_it(void **state)
+TEST(a_failed_link_is_blamed_only_if_nothing_explains_it)
 {
 	struct epoch failed = upgraded_epoch(false), died, left;
 	struct link_view down = busy;
 
-	(void)state;
 	down.state = LINK_DOWN;
 	give(&failed, (struct epoch_event){ .kind = EVENT_LOOK }, &down);
 	died = left = failed;
@@ -192,25 +179,22 @@ static void a_failed_link_is_blamed_only_if_nothing_explains_it(void **state)
 	assert_int_equal(epoch_final_reason(&left), REASON_IDLE);
 }
 
-static void a_reason_that_only_the_peer_has_is_not_ours(void **state)
+TEST(a_reason_that_only_the_peer_has_is_not_ours)
 {
-	(void)state;
 	assert_int_equal(epoch_peers_reason(REASON_MEMLOCK), REASON_MEMLOCK);
 	assert_int_equal(epoch_peers_reason(REASON_EXEC), REASON_PEER_LEFT);
 	assert_int_equal(epoch_peers_reason(UINT32_MAX), REASON_PEER_LEFT);
 }
 
-static void an_unseen_write_resets_the_stream(void **state)
+TEST(an_unseen_write_resets_the_stream)
 {
 	struct epoch epoch = upgraded_epoch(true);
 
-	(void)state;
 	assert_true(give(&epoch, (struct epoch_event){ .kind = EVENT_WRITTEN_UNSEEN }, &busy) & 1U << ACTION_RESET);
 }
 
-static void an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes(void **state)
+TEST(an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes)
 {
-	(void)state;
 	for (uint64_t from = CONSUMED - 1; from <= CONSUMED; from++) {
 		struct epoch epoch = upgraded_epoch(false);
 
@@ -223,21 +207,5 @@ static void an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes(void 
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(a_false_notice_resets_the_stream),
-		cmocka_unit_test(the_widest_true_bounds_hold_and_may_not_change),
-		cmocka_unit_test(a_writer_may_not_start_before_the_reader_is_ready),
-		cmocka_unit_test(a_writer_that_never_started_has_no_replay),
-		cmocka_unit_test(a_frozen_tail_may_not_pass_what_was_consumed),
-		cmocka_unit_test(a_corrupt_link_owes_the_program_a_reset),
-		cmocka_unit_test(a_writer_hears_its_reader_before_even_its_last_replay),
-		cmocka_unit_test(an_abrupt_close_replays_and_then_resets_and_then_tells),
-		cmocka_unit_test(an_unseen_write_resets_the_stream),
-		cmocka_unit_test(an_unseen_read_of_a_replay_is_harmless_unless_it_repeats_bytes),
-		cmocka_unit_test(a_failed_exec_does_not_undo_an_abandonment),
-		cmocka_unit_test(a_failed_link_is_blamed_only_if_nothing_explains_it),
-		cmocka_unit_test(a_reason_that_only_the_peer_has_is_not_ours),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("epoch", NULL, NULL);
 }

@@ -1,13 +1,10 @@
 /* CPace against its published vectors, the exchange on top of it, and the reading of packets. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "rstream/peer/meet/exchange.h"
 #include "rstream/peer/meet/packet.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 #define TEXT(text) ((struct cpace_input){ text, sizeof(text) - 1 })
 
@@ -29,7 +26,7 @@ static void assert_hex(const void *bytes, const char *hex)
 }
 
 /* draft-irtf-cfrg-cpace, "Test vector for CPace using group ristretto255 and hash SHA-512". */
-static void cpace_matches_the_draft(void **state)
+TEST(cpace_matches_the_draft)
 {
 	uint8_t id[16], key[CPACE_KEY_SIZE];
 	struct cpace_input session = { id, from_hex(id, "7e4b4791d6a8ef019b936c79fb7f2c57") };
@@ -37,7 +34,6 @@ static void cpace_matches_the_draft(void **state)
 	struct cpace_point share_a, share_b, product;
 	struct cpace_scalar a, b;
 
-	(void)state;
 	assert_hex(&generator, "a6fc82c3b8968fbb2e06fee81ca858586dea50d248f0c7ca6a18b0902a30b36b");
 	from_hex(&a, "da3d23700a9e5699258aef94dc060dfda5ebb61f02a5ea77fad53f4ff0976d08");
 	from_hex(&b, "d2316b454718c35362d83d69df6320f38578ed5984651435e2949762d900b80d");
@@ -52,11 +48,10 @@ static void cpace_matches_the_draft(void **state)
 			"8346f30aa58377117eb20d527f2cbc5c76381f7fd372e89df8239f87f2e02ed1");
 }
 
-static void neutral_and_invalid_points_are_refused(void **state)
+TEST(neutral_and_invalid_points_are_refused)
 {
 	struct cpace_point point = { { 0 } }, product;
 
-	(void)state;
 	assert_false(cpace_multiply(&product, &(struct cpace_scalar){ { 7 } }, &point));
 	memset(&point, 0xff, sizeof point);
 	assert_false(cpace_multiply(&product, &(struct cpace_scalar){ { 7 } }, &point));
@@ -93,11 +88,10 @@ static bool agree(struct party *connector, struct party *acceptor)
 	return believed;
 }
 
-static void only_the_same_secret_place_and_true_names_agree(void **state)
+TEST(only_the_same_secret_place_and_true_names_agree)
 {
 	struct party connector, acceptor, other;
 
-	(void)state;
 	prepare(&connector);
 	prepare(&acceptor);
 	prepare(&other);
@@ -143,9 +137,8 @@ static void assert_marks(const char *syn_hex, const char *write_hex, uint32_t la
 	assert_false(packet_read_write(packet, length, &place, &marks[1]));
 }
 
-static void a_write_leads_back_to_the_syn_across_wraps(void **state)
+TEST(a_write_leads_back_to_the_syn_across_wraps)
 {
-	(void)state;
 	assert_marks("45000028fffe4000400600000a0000020a000001"
 		     "80001b58fffffff0000000005002ffff00000000",
 		     ETHERNET "0800"
@@ -158,24 +151,15 @@ static void a_write_leads_back_to_the_syn_across_wraps(void **state)
 		     0xabcde);
 }
 
-static void a_flow_label_of_zero_is_no_secret(void **state)
+TEST(a_flow_label_of_zero_is_no_secret)
 {
 	uint8_t packet[PACKET_HEADERS_SIZE];
 	size_t length = from_hex(packet, "6000000000140640" IPV6_ADDRESSES "80001b58fffffff0000000005002ffff00000000");
 
-	(void)state;
 	assert_false(packet_read_syn(packet, length, &(struct syn_marks){ 0 }));
 }
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(cpace_matches_the_draft),
-		cmocka_unit_test(neutral_and_invalid_points_are_refused),
-		cmocka_unit_test(only_the_same_secret_place_and_true_names_agree),
-		cmocka_unit_test(a_write_leads_back_to_the_syn_across_wraps),
-		cmocka_unit_test(a_flow_label_of_zero_is_no_secret),
-	};
-
-	return cpace_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;
+	return cpace_load() ? unit_run("exchange", NULL, NULL) : 1;
 }

@@ -1,11 +1,8 @@
 /* How long pieces are copied into a shared ring. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <string.h>
 
 #include "rstream/link/shm/filler.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { PIECE = 32 << 10, PIECES = 2048, ROOM = 512, UNTOUCHED = 0xff };
 
@@ -25,23 +22,20 @@ static unsigned streamed_at(struct filler *filler, uint64_t cached, uint64_t str
 	return streamed;
 }
 
-static void cores_that_share_a_cache_never_stream(void **state)
+TEST(cores_that_share_a_cache_never_stream)
 {
-	(void)state;
 	assert_int_equal(streamed_at(&(struct filler){ 0 }, 1000, 100), 0);
 }
 
-static void a_slow_source_is_no_reason_to_stream(void **state)
+TEST(a_slow_source_is_no_reason_to_stream)
 {
-	(void)state;
 	assert_in_range(streamed_at(&(struct filler){ 0 }, 20000, 15000), 1, PIECES / 100);
 }
 
-static void the_way_follows_the_cores(void **state)
+TEST(the_way_follows_the_cores)
 {
 	struct filler filler = { 0 };
 
-	(void)state;
 	assert_in_range(streamed_at(&filler, 20000, 1500), PIECES * 95 / 100, PIECES);
 	assert_in_range(streamed_at(&filler, 1000, 1500), 1, PIECES / 20);
 	assert_int_equal(streamed_at(&filler, 1000, 1500), 0);
@@ -61,9 +55,8 @@ static void expect_exact_copy(enum fill_way way, size_t offset, size_t length)
 	assert_memory_equal(ring, expected, ROOM);
 }
 
-static void both_ways_copy_exactly_at_any_alignment(void **state)
+TEST(both_ways_copy_exactly_at_any_alignment)
 {
-	(void)state;
 	for (size_t offset = 0; offset <= 64; offset++)
 		for (size_t length = 0; length < 300; length++) {
 			expect_exact_copy(FILL_CACHED, offset, length);
@@ -73,12 +66,5 @@ static void both_ways_copy_exactly_at_any_alignment(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(cores_that_share_a_cache_never_stream),
-		cmocka_unit_test(a_slow_source_is_no_reason_to_stream),
-		cmocka_unit_test(the_way_follows_the_cores),
-		cmocka_unit_test(both_ways_copy_exactly_at_any_alignment),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("filler", NULL, NULL);
 }

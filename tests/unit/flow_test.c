@@ -1,12 +1,9 @@
 /* rxd's reliability core, on a simulated network with a simulated clock. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 
-#include <cmocka.h>
-
 #include "rxd/flow.h"
+#include "tests/lib/unit.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -258,7 +255,9 @@ static int tear_down(void **state)
 	return 0;
 }
 
-static void every_byte_arrives_once_in_any_weather(void **state)
+#define FLOW_TEST(name) TEST_WITH(name, NULL, tear_down)
+
+FLOW_TEST(every_byte_arrives_once_in_any_weather)
 {
 	static const struct weather weathers[] = {
 		{ .delay = 20 * MICROSECOND },
@@ -269,7 +268,6 @@ static void every_byte_arrives_once_in_any_weather(void **state)
 		{ .loss = 10, .duplication = 10, .reordering = 10, .delay = 40 * MILLISECOND, .jitter = SECOND },
 	};
 
-	(void)state;
 	for (unsigned seed = 0; seed < 120; seed++) {
 		start(weathers[seed % 6], seed, 50);
 		caller->to_write = 300000 + seed;
@@ -286,11 +284,10 @@ static void every_byte_arrives_once_in_any_weather(void **state)
 	}
 }
 
-static void only_the_lost_packet_is_repeated_and_without_a_timeout(void **state)
+FLOW_TEST(only_the_lost_packet_is_repeated_and_without_a_timeout)
 {
 	uint64_t began;
 
-	(void)state;
 	start_calm(10 * MICROSECOND);
 	began = world.now;
 	world.drop_data_packet = 5;
@@ -301,9 +298,8 @@ static void only_the_lost_packet_is_repeated_and_without_a_timeout(void **state)
 	assert_int_equal(caller->data_packets, 31);
 }
 
-static void timeouts_double_from_a_millisecond_to_four_seconds(void **state)
+FLOW_TEST(timeouts_double_from_a_millisecond_to_four_seconds)
 {
-	(void)state;
 	start_calm(10 * MICROSECOND);
 	world.weather.loss = 100;
 	caller->to_write = 1;
@@ -315,9 +311,8 @@ static void timeouts_double_from_a_millisecond_to_four_seconds(void **state)
 				 smaller(MILLISECOND << i, 4 * SECOND));
 }
 
-static void the_timeout_follows_a_long_round_trip(void **state)
+FLOW_TEST(the_timeout_follows_a_long_round_trip)
 {
-	(void)state;
 	start_calm(3 * MILLISECOND);
 	for (int i = 0; i < 50; i++) {
 		caller->to_write++;
@@ -327,9 +322,8 @@ static void the_timeout_follows_a_long_round_trip(void **state)
 	assert_in_range(congestion_timeout(&caller->flow.sender.congestion, 0), 6 * MILLISECOND, 9 * MILLISECOND);
 }
 
-static void a_paused_reader_stops_the_writer_and_is_not_taken_for_dead(void **state)
+FLOW_TEST(a_paused_reader_stops_the_writer_and_is_not_taken_for_dead)
 {
-	(void)state;
 	start_calm(MILLISECOND);
 	callee->paused = true;
 	caller->to_write = 5 * CAPACITY;
@@ -345,9 +339,8 @@ static void a_paused_reader_stops_the_writer_and_is_not_taken_for_dead(void **st
 	assert_int_equal(callee->read, 5 * CAPACITY);
 }
 
-static void a_peer_that_owes_a_reply_is_found_dead(void **state)
+FLOW_TEST(a_peer_that_owes_a_reply_is_found_dead)
 {
-	(void)state;
 	start_calm(MILLISECOND);
 	caller->flow.expecting = true;
 	run_until(world.now + 600 * SECOND);
@@ -357,12 +350,11 @@ static void a_peer_that_owes_a_reply_is_found_dead(void **state)
 	assert_int_equal(caller->flow.error, -ETIMEDOUT);
 }
 
-static void a_bottleneck_is_filled_but_not_flooded(void **state)
+FLOW_TEST(a_bottleneck_is_filled_but_not_flooded)
 {
 	enum { PACKETS = 10000 };
 	const uint64_t spacing = 100 * MICROSECOND;
 
-	(void)state;
 	start((struct weather){ .delay = MILLISECOND, .spacing = spacing, .queue = 20 }, 1, 20);
 	caller->to_write = PACKETS * BODY;
 	run_until(SECOND + PACKETS * spacing * 12 / 10);
@@ -370,11 +362,10 @@ static void a_bottleneck_is_filled_but_not_flooded(void **state)
 	assert_in_range(caller->data_packets, PACKETS + 1, PACKETS * 103 / 100);
 }
 
-static void an_acknowledgement_of_unsent_data_is_ignored(void **state)
+FLOW_TEST(an_acknowledgement_of_unsent_data_is_ignored)
 {
 	struct packet packet = { .type = PACKET_ACK, .room = CAPACITY };
 
-	(void)state;
 	start_calm(MILLISECOND);
 	world.drop_data_packet = 1;
 	caller->to_write = 1;
@@ -389,16 +380,5 @@ static void an_acknowledgement_of_unsent_data_is_ignored(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test_teardown(every_byte_arrives_once_in_any_weather, tear_down),
-		cmocka_unit_test_teardown(only_the_lost_packet_is_repeated_and_without_a_timeout, tear_down),
-		cmocka_unit_test_teardown(timeouts_double_from_a_millisecond_to_four_seconds, tear_down),
-		cmocka_unit_test_teardown(the_timeout_follows_a_long_round_trip, tear_down),
-		cmocka_unit_test_teardown(a_paused_reader_stops_the_writer_and_is_not_taken_for_dead, tear_down),
-		cmocka_unit_test_teardown(a_peer_that_owes_a_reply_is_found_dead, tear_down),
-		cmocka_unit_test_teardown(a_bottleneck_is_filled_but_not_flooded, tear_down),
-		cmocka_unit_test_teardown(an_acknowledgement_of_unsent_data_is_ignored, tear_down),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("flow", NULL, NULL);
 }

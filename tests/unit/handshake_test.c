@@ -1,13 +1,10 @@
 /* The handshake and the proof of a stream, without a network. */
 #include <arpa/inet.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <string.h>
 
 #include "rstream/peer/remote/handshake.h"
 #include "rstream/peer/remote/vetting.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { PORT = 7000 };
 
@@ -54,9 +51,8 @@ static enum reason verdict(struct handshake end, enum greeting_kind kind, const 
 	return reason;
 }
 
-static void both_ends_come_to_agree(void **state)
+TEST_WITH(both_ends_come_to_agree, greet, NULL)
 {
-	(void)state;
 	assert_int_equal(handshake_read(&connector, &key, GREETING_ANSWER, &answer, sizeof answer), REASON_NONE);
 	handshake_write(&connector, &key, 1, GREETING_OPEN, &open);
 	assert_int_equal(handshake_read(&acceptor, &key, GREETING_OPEN, &open, sizeof open), REASON_NONE);
@@ -64,11 +60,10 @@ static void both_ends_come_to_agree(void **state)
 }
 
 /* These values were computed from the format's description with Python's hashlib. */
-static void version_2_is_unchanged(void **state)
+TEST_WITH(version_2_is_unchanged, greet, NULL)
 {
 	struct remote_session session;
 
-	(void)state;
 	assert_memory_equal(hello.macs, "\x67\xa9\x0c\xa6\x87\x7f\xcb\x1a\xd5\xb1\x7c\x4e\x49\xa8\x24\xfb", MAC_SIZE);
 	assert_memory_equal(answer.macs, "\x35\x57\x68\x50\xd4\x07\x0b\x35\xde\xd6\x99\xba\x04\xa4\x50\x30", MAC_SIZE);
 	assert_memory_equal(open.macs, "\x70\x25\x83\xac\x17\x22\x86\x58\x2a\x0d\x67\x02\x23\xb5\x75\xa0", MAC_SIZE);
@@ -77,11 +72,10 @@ static void version_2_is_unchanged(void **state)
 	assert_memory_equal(&session.receive_key, "\x1c\xba\xfc\x43\x31\x1b\xaa\x7e", 8);
 }
 
-static void any_of_the_connectors_keys_will_do(void **state)
+TEST_WITH(any_of_the_connectors_keys_will_do, greet, NULL)
 {
 	struct key keys[MOST_KEYS] = { [MOST_KEYS - 1] = key };
 
-	(void)state;
 	handshake_write(&connector, keys, MOST_KEYS, GREETING_HELLO, &hello);
 	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_NONE);
 }
@@ -99,26 +93,23 @@ static void assert_only_intact(const struct handshake *end, enum greeting_kind k
 	}
 }
 
-static void short_long_and_damaged_greetings_are_refused(void **state)
+TEST_WITH(short_long_and_damaged_greetings_are_refused, greet, NULL)
 {
-	(void)state;
 	assert_only_intact(&acceptor, GREETING_HELLO, hello);
 	assert_only_intact(&connector, GREETING_ANSWER, answer);
 	assert_only_intact(&acceptor, GREETING_OPEN, open);
 }
 
-static void replayed_greetings_are_refused(void **state)
+TEST_WITH(replayed_greetings_are_refused, greet, NULL)
 {
-	(void)state;
 	acceptor.acceptor_nonce[0]++;
 	assert_int_equal(verdict(acceptor, GREETING_OPEN, &open, sizeof open), REASON_WRONG_KEY);
 	connector.connector_nonce[0]++;
 	assert_int_not_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_NONE);
 }
 
-static void relayed_greetings_are_refused(void **state)
+TEST_WITH(relayed_greetings_are_refused, greet, NULL)
 {
-	(void)state;
 	connector.channel.connector_port++;
 	assert_int_equal(verdict(connector, GREETING_ANSWER, &answer, sizeof answer), REASON_NAT);
 	acceptor.anchor.acceptor_port++;
@@ -127,9 +118,8 @@ static void relayed_greetings_are_refused(void **state)
 	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
 }
 
-static void reflected_greetings_are_refused(void **state)
+TEST_WITH(reflected_greetings_are_refused, greet, NULL)
 {
-	(void)state;
 	assert_int_equal(verdict(acceptor, GREETING_OPEN, &answer, sizeof answer), REASON_NO_PEER);
 	answer.head.kind = GREETING_OPEN;
 	assert_int_equal(verdict(acceptor, GREETING_OPEN, &answer, sizeof answer), REASON_WRONG_KEY);
@@ -137,9 +127,8 @@ static void reflected_greetings_are_refused(void **state)
 	assert_int_not_equal(verdict(connector, GREETING_ANSWER, &hello, sizeof hello), REASON_NONE);
 }
 
-static void both_ends_learn_of_another_key_or_version(void **state)
+TEST_WITH(both_ends_learn_of_another_key_or_version, greet, NULL)
 {
-	(void)state;
 	key.bytes[KEY_SIZE - 1]++;
 	assert_int_equal(verdict(acceptor, GREETING_HELLO, &hello, sizeof hello), REASON_WRONG_KEY);
 	handshake_write(&acceptor, NULL, 0, GREETING_REFUSAL, &answer);
@@ -164,11 +153,10 @@ static enum reason judges(struct vetting judge, struct vetting other)
 	return vetting_judge(&judge, vetting_flags(&other));
 }
 
-static void an_end_that_knows_its_syn_wants_the_other_half(void **state)
+TEST(an_end_that_knows_its_syn_wants_the_other_half)
 {
 	struct vetting client = vetting_of(true, 0x12345678, true), server = vetting_of(false, 0x12345678, true);
 
-	(void)state;
 	assert_int_equal(judges(client, server), REASON_NONE);
 	assert_int_equal(judges(server, client), REASON_NONE);
 	assert_int_equal(judges(client, client), REASON_PROXY);
@@ -178,29 +166,15 @@ static void an_end_that_knows_its_syn_wants_the_other_half(void **state)
 	assert_int_equal(judges(vetting_of(false, 0x12345678, false), vetting_of(true, 0, false)), REASON_NONE);
 }
 
-static void a_half_cannot_be_found_by_trying(void **state)
+TEST(a_half_cannot_be_found_by_trying)
 {
 	struct vetting server = vetting_of(false, 0x12345678, true);
 
-	(void)state;
 	for (uint32_t half = 0; half <= UINT16_MAX; half++)
 		assert_int_equal(vetting_judge(&server, SYN_SHOWN | half << SYN_HALF_SHIFT), REASON_PROXY);
 }
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test_setup(both_ends_come_to_agree, greet),
-		cmocka_unit_test_setup(version_2_is_unchanged, greet),
-		cmocka_unit_test_setup(any_of_the_connectors_keys_will_do, greet),
-		cmocka_unit_test_setup(short_long_and_damaged_greetings_are_refused, greet),
-		cmocka_unit_test_setup(replayed_greetings_are_refused, greet),
-		cmocka_unit_test_setup(relayed_greetings_are_refused, greet),
-		cmocka_unit_test_setup(reflected_greetings_are_refused, greet),
-		cmocka_unit_test_setup(both_ends_learn_of_another_key_or_version, greet),
-		cmocka_unit_test(an_end_that_knows_its_syn_wants_the_other_half),
-		cmocka_unit_test(a_half_cannot_be_found_by_trying),
-	};
-
-	return crypto_load() ? cmocka_run_group_tests(tests, NULL, NULL) : 1;
+	return crypto_load() ? unit_run("handshake", NULL, NULL) : 1;
 }

@@ -1,8 +1,6 @@
 /* Reading key files. */
 #include <fcntl.h>
 #include <limits.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,8 +8,7 @@
 #include <unistd.h>
 
 #include "rstream/peer/remote/key.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 #define HEX "000102030405060708090a0b0c0d0e0ff0e1d2c3b4a5968778695a4b3c2d1e0f"
 #define OTHER "ff0102030405060708090a0b0c0d0e0ff0e1d2c3b4a5968778695a4b3c2d1e0f"
@@ -30,11 +27,10 @@ static void assert_key(const void *text, size_t length)
 	assert_memory_equal(keys.keys, &expected, sizeof expected);
 }
 
-static void stored_version_1_is_read_and_written(void **state)
+TEST(stored_version_1_is_read_and_written)
 {
 	char name[PATH_MAX], stored[KEY_FILE_LIMIT], written[KEY_TEXT_SIZE];
 
-	(void)state;
 	snprintf(name, sizeof name, "%s/tests/unit/data/key-1", getenv("srcdir") ?: ".");
 
 	int fd = open(name, O_RDONLY);
@@ -46,7 +42,7 @@ static void stored_version_1_is_read_and_written(void **state)
 	assert_memory_equal(written, stored, KEY_TEXT_SIZE);
 }
 
-static void copies_made_by_people_are_read(void **state)
+TEST(copies_made_by_people_are_read)
 {
 	static const char *const copies[] = {
 		"fabsock-key-1 " HEX,
@@ -58,23 +54,21 @@ static void copies_made_by_people_are_read(void **state)
 		"fabsock-key-1 000102030405060708090A0B0C0D0E0FF0E1D2C3B4A5968778695A4B3C2D1E0F",
 	};
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(copies); i++)
 		assert_key(copies[i], strlen(copies[i]));
 }
 
-static void utf_16_is_read_in_both_orders(void **state)
+TEST(utf_16_is_read_in_both_orders)
 {
 	uint16_t wide[] = u"\ufefffabsock-key-1 " HEX "\r\n";
 
-	(void)state;
 	assert_key(wide, sizeof wide - 2);
 	for (size_t i = 0; i < ARRAY_LENGTH(wide); i++)
 		wide[i] = __builtin_bswap16(wide[i]);
 	assert_key(wide, sizeof wide - 2);
 }
 
-static void damaged_text_is_refused(void **state)
+TEST(damaged_text_is_refused)
 {
 	static const char whole[] = "fabsock-key-1 " HEX;
 	static const char *const damaged[] = {
@@ -90,7 +84,6 @@ static void damaged_text_is_refused(void **state)
 	};
 	struct keyring keys = { 0 };
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(damaged); i++)
 		assert_false(key_parse(damaged[i], strlen(damaged[i]), &keys, &line));
 	for (size_t length = 0; length < strlen(whole); length++)
@@ -98,7 +91,7 @@ static void damaged_text_is_refused(void **state)
 	assert_memory_equal(&keys, &(struct keyring){ 0 }, sizeof keys);
 }
 
-static void several_keys_are_read_and_a_bad_line_is_named(void **state)
+TEST(several_keys_are_read_and_a_bad_line_is_named)
 {
 	static const char good[] =
 		"# old\r\nfabsock-key-1 " OTHER " # until May\r\n#fabsock-key-1 00\r\n\xef\xbb\xbf" KEY_LABEL " " HEX;
@@ -106,7 +99,6 @@ static void several_keys_are_read_and_a_bad_line_is_named(void **state)
 	char many[MOST_KEYS + 1][KEY_TEXT_SIZE];
 	struct keyring keys;
 
-	(void)state;
 	assert_true(key_parse(good, strlen(good), &keys, &line));
 	assert_int_equal(keys.count, 2);
 	assert_int_equal(keys.keys[0].bytes[0], 0xff);
@@ -138,12 +130,11 @@ static enum reason read_with(const char *text, mode_t mode, uid_t owner)
 	return reason;
 }
 
-static void files_give_their_reasons(void **state)
+TEST(files_give_their_reasons)
 {
 	static const char good[] = "fabsock-key-1 " HEX "\n";
 	struct keyring keys;
 
-	(void)state;
 	assert_int_equal(read_with(good, 0600, getuid()), REASON_NONE);
 	assert_int_equal(read_with(good, 0400, getuid()), REASON_NONE);
 	assert_int_equal(read_with(good, 0440, getuid()), REASON_NONE);
@@ -164,18 +155,9 @@ static void files_give_their_reasons(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(stored_version_1_is_read_and_written),
-		cmocka_unit_test(copies_made_by_people_are_read),
-		cmocka_unit_test(utf_16_is_read_in_both_orders),
-		cmocka_unit_test(damaged_text_is_refused),
-		cmocka_unit_test(several_keys_are_read_and_a_bad_line_is_named),
-		cmocka_unit_test(files_give_their_reasons),
-	};
-
 	close(mkstemp(path));
 
-	int failed = cmocka_run_group_tests(tests, NULL, NULL);
+	int failed = unit_run("key", NULL, NULL);
 
 	unlink(path);
 	return failed;

@@ -1,13 +1,10 @@
 /* The status table as it grows, read as `fabsock status` reads it. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stddef.h>
 #include <unistd.h>
 
-#include <cmocka.h>
-
 #include "rstream/base/hidden.h"
 #include "rstream/stream/status_table.h"
+#include "tests/lib/unit.h"
 
 static struct status_row *rows[STATUS_ROWS];
 
@@ -19,11 +16,10 @@ static uint64_t inode_of_row(uint32_t index)
 	return load_relaxed(&row.inode);
 }
 
-static void every_row_shows_in_the_file(void **state)
+TEST(every_row_shows_in_the_file)
 {
 	struct status_header header;
 
-	(void)state;
 	for (uint32_t i = STATUS_HEADER_ROWS; i < STATUS_ROWS; i++) {
 		rows[i] = status_table_get(i);
 		assert_int_equal(inode_of_row(i), i);
@@ -41,7 +37,5 @@ static void every_row_shows_in_the_file(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = { cmocka_unit_test(every_row_shows_in_the_file) };
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("rows", NULL, NULL);
 }

@@ -1,12 +1,9 @@
 /* Records under libsodium's ciphers, and the keys that two ends derive for a trunk. */
-#include <setjmp.h>
-#include <stdarg.h>
 
 #include "rstream/base/settings.h"
 #include "rstream/link/ciphers.h"
 #include "rstream/link/trunk/keys.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { SMALL = 76, WIRE = SMALL + RECORD_OVERHEAD };
 
@@ -17,10 +14,12 @@ static struct seal_cipher cipher;
 
 static void start(void **state, uint64_t bytes_per_key)
 {
-	if (!*state)
+	const struct seal_cipher *found = ciphers_find((uintptr_t)*state);
+
+	if (!found)
 		skip();
 	/* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): skip does not return */
-	cipher = *(const struct seal_cipher *)*state;
+	cipher = *found;
 	cipher.bytes_per_key = bytes_per_key ?: cipher.bytes_per_key;
 	memset(out.seal.next_key, 0, SEAL_KEY_SIZE);
 	memset(in.seal.next_key, 0, SEAL_KEY_SIZE);
@@ -53,7 +52,10 @@ static void carry(uint64_t offset, size_t length)
 		assert_int_equal(in.text[i], (uint8_t)(i + length));
 }
 
-static void a_record_may_wrap_anywhere(void **state)
+#define WITH(name, kind) ((struct CMUnitTest){ #name " with " #kind, name, NULL, NULL, (void *)(kind) })
+#define CIPHER_TEST(name) TEST_AS(name, WITH(name, SEAL_CHACHA20_POLY1305), WITH(name, SEAL_AES_GCM))
+
+CIPHER_TEST(a_record_may_wrap_anywhere)
 {
 	start(state, 0);
 	for (size_t before_end = 0; before_end <= WIRE; before_end++)
@@ -63,19 +65,19 @@ static void a_record_may_wrap_anywhere(void **state)
 }
 
 /* Sixteen zeros under a key and a nonce of zeros: the GCM specification's case 14, and RFC 8439's A.1 #2. */
-static void the_ciphers_are_the_standard_ones(void **state)
+CIPHER_TEST(the_ciphers_are_the_standard_ones)
 {
 	uint8_t text[16 + SEAL_TAG_SIZE] = { 0 };
 
 	start(state, 0);
 	seal_encrypt(&out.seal, text, text, 16);
-	if (*state == ciphers_find(SEAL_AES_GCM))
+	if ((uintptr_t)*state == SEAL_AES_GCM)
 		assert_memory_equal(text + 12, "\xba\xf3\x9d\x18\xd0\xd1\xc8\xa7", 8);
 	else
 		assert_memory_equal(text, "\x9f\x07\xe7\xbe\x55\x51\x38\x7a", 8);
 }
 
-static void every_changed_bit_is_found(void **state)
+CIPHER_TEST(every_changed_bit_is_found)
 {
 	for (unsigned bit = 0; bit < 8 * WIRE; bit++) {
 		start(state, 0);
@@ -87,7 +89,7 @@ static void every_changed_bit_is_found(void **state)
 	}
 }
 
-static void a_forged_length_is_found(void **state)
+CIPHER_TEST(a_forged_length_is_found)
 {
 	static const uint16_t lengths[] = { 0, SMALL - 1, SMALL + 1, RECORD_LONGEST + 1, UINT16_MAX };
 
@@ -99,7 +101,7 @@ static void a_forged_length_is_found(void **state)
 	}
 }
 
-static void records_open_once_and_in_order(void **state)
+CIPHER_TEST(records_open_once_and_in_order)
 {
 	start(state, 0);
 	carry(0, SMALL);
@@ -111,7 +113,7 @@ static void records_open_once_and_in_order(void **state)
 	assert_int_equal(take(&in, WIRE), FRAME_BAD);
 }
 
-static void both_ends_change_keys_together(void **state)
+CIPHER_TEST(both_ends_change_keys_together)
 {
 	uint8_t before[SEAL_STATE_SIZE];
 	unsigned changes = 0;
@@ -152,12 +154,11 @@ static unsigned agree(bool proposer_encrypts, bool follower_encrypts, bool follo
 	return terms.kind;
 }
 
-static void a_trunk_is_plain_only_if_both_ends_say_so(void **state)
+TEST(a_trunk_is_plain_only_if_both_ends_say_so)
 {
 	unsigned best = ciphers_find(SEAL_AES_GCM) ? SEAL_AES_GCM : SEAL_CHACHA20_POLY1305;
 	struct trunk_keys *keys;
 
-	(void)state;
 	assert_int_equal(agree(false, false, true), SEAL_PLAIN);
 	assert_int_equal(agree(true, false, true), best);
 	assert_int_equal(agree(false, true, true), best);
@@ -168,24 +169,22 @@ static void a_trunk_is_plain_only_if_both_ends_say_so(void **state)
 			REASON_PEER_BROKEN);
 }
 
-static void terms_are_followed_once(void **state)
+TEST(terms_are_followed_once)
 {
 	struct trunk_keying follower = { 0 };
 	struct seal_terms terms = { SEAL_CHACHA20_POLY1305, 2, { 0 } };
 	struct trunk_keys *keys;
 
-	(void)state;
 	assert_int_equal(trunk_keys_follow(&follower, &terms, &keys), REASON_NONE);
 	trunk_keys_free(keys);
 	for (; terms.serial; terms.serial--)
 		assert_int_equal(trunk_keys_follow(&follower, &terms, &keys), REASON_UPGRADING);
 }
 
-static void keys_depend_on_the_secret_and_on_the_terms(void **state)
+TEST(keys_depend_on_the_secret_and_on_the_terms)
 {
 	static const struct key secret = { { 1 } };
 
-	(void)state;
 	for (unsigned change = 0; change < 4; change++) {
 		struct trunk_keying proposer = { .secret = &secret }, follower = proposer;
 		struct trunk_keys *near, *far;
@@ -203,28 +202,7 @@ static void keys_depend_on_the_secret_and_on_the_terms(void **state)
 	}
 }
 
-#define WITH(name, kind)                                                                                               \
-	{                                                                                                              \
-#name " with " #kind, name, NULL, NULL, (void *)ciphers_find(kind)                                     \
-	}
-#define WITH_EACH(name) WITH(name, SEAL_CHACHA20_POLY1305), WITH(name, SEAL_AES_GCM)
-
 int main(void)
 {
-	if (!ciphers_load())
-		return 1;
-
-	const struct CMUnitTest tests[] = {
-		WITH_EACH(a_record_may_wrap_anywhere),
-		WITH_EACH(the_ciphers_are_the_standard_ones),
-		WITH_EACH(every_changed_bit_is_found),
-		WITH_EACH(a_forged_length_is_found),
-		WITH_EACH(records_open_once_and_in_order),
-		WITH_EACH(both_ends_change_keys_together),
-		cmocka_unit_test(a_trunk_is_plain_only_if_both_ends_say_so),
-		cmocka_unit_test(terms_are_followed_once),
-		cmocka_unit_test(keys_depend_on_the_secret_and_on_the_terms),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return ciphers_load() ? unit_run("seal", NULL, NULL) : 1;
 }

@@ -1,8 +1,6 @@
 /* Both roles of the search on one loop, between two loopback addresses that only this process uses. */
 #include <fcntl.h>
 #include <netinet/tcp.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,8 +12,7 @@
 #include "rstream/peer/remote/ports.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum {
 	CLIENT_PORT = 61500,
@@ -141,9 +138,10 @@ static int close_loop_with_nothing_left(void **state)
 	return 0;
 }
 
-static void either_end_may_be_first(void **state)
+#define SEARCH_TEST(name) TEST_WITH(name, open_loop, close_loop_with_nothing_left)
+
+SEARCH_TEST(either_end_may_be_first)
 {
-	(void)state;
 	start(0, true);
 	start(1, false);
 	run_for(300 * MILLISECOND);
@@ -154,9 +152,8 @@ static void either_end_may_be_first(void **state)
 	assert_joined(1);
 }
 
-static void many_streams_share_one_side_port(void **state)
+SEARCH_TEST(many_streams_share_one_side_port)
 {
-	(void)state;
 	settings.side_port_first = settings.side_port_last = SIDE_PORT;
 	for (int i = 0; i < 2 * STREAMS; i++)
 		start(i / 2, i % 2);
@@ -171,9 +168,8 @@ static void many_streams_share_one_side_port(void **state)
 	}
 }
 
-static void a_fork_child_counts_as_another_process(void **state)
+SEARCH_TEST(a_fork_child_counts_as_another_process)
 {
-	(void)state;
 	for (int i = 0; i < 2; i++) {
 		start(i, true);
 		start(i, false);
@@ -183,12 +179,11 @@ static void a_fork_child_counts_as_another_process(void **state)
 	assert_false(remote_is_duplicate(clients[1].session, clients[0].session));
 }
 
-static void taken_ports_are_named_and_tried_again(void **state)
+SEARCH_TEST(taken_ports_are_named_and_tried_again)
 {
 	struct tuple server = anchor_of(0, false);
 	int tcp = side_listen(&server, SIDE_PORT);
 
-	(void)state;
 	settings.side_port_first = settings.side_port_last = SIDE_PORT;
 	start(0, true);
 	start(0, false);
@@ -197,14 +192,13 @@ static void taken_ports_are_named_and_tried_again(void **state)
 	assert_joined(0);
 }
 
-static void held_and_wrong_calls_hold_nothing_up(void **state)
+SEARCH_TEST(held_and_wrong_calls_hold_nothing_up)
 {
 	struct tuple client = anchor_of(0, true);
 	struct handshake guess = { .anchor = connection_name_of(&client, true) };
 	struct rendezvous_greeting open;
 	int strangers[STRANGERS];
 
-	(void)state;
 	settings.side_port_first = settings.side_port_last = SIDE_PORT;
 	start(0, false);
 	handshake_write(&guess, &(struct key){ "another" }, 1, GREETING_OPEN, &open);
@@ -222,12 +216,11 @@ static void held_and_wrong_calls_hold_nothing_up(void **state)
 	}
 }
 
-static void another_host_is_turned_away_at_once(void **state)
+SEARCH_TEST(another_host_is_turned_away_at_once)
 {
 	struct tuple stranger = { .local = host(3), .peer = host(2) };
 	char byte;
 
-	(void)state;
 	start(0, false);
 
 	int fd = side_connect(&stranger, ports_own(CLIENT_PORT));
@@ -238,12 +231,11 @@ static void another_host_is_turned_away_at_once(void **state)
 	hidden_close(&fd);
 }
 
-static void another_version_is_named(void **state)
+SEARCH_TEST(another_version_is_named)
 {
 	struct tuple client = anchor_of(0, true);
 	struct rendezvous_greeting refusal;
 
-	(void)state;
 	start(0, false);
 
 	int fd = side_connect(&client, ports_own(CLIENT_PORT));
@@ -256,13 +248,12 @@ static void another_version_is_named(void **state)
 }
 
 /* Other processes of the server hold the row's first places, and some of them leave a gap. */
-static void a_server_is_found_far_down_the_row(void **state)
+SEARCH_TEST(a_server_is_found_far_down_the_row)
 {
 	struct tuple server = anchor_of(0, false);
 	int others[STRANGERS];
 	uint16_t port = 0;
 
-	(void)state;
 	for (int i = 0; i < STRANGERS; i++)
 		others[i] = side_listen(&server, port = ports_after(port));
 	start(0, false);
@@ -275,9 +266,8 @@ static void a_server_is_found_far_down_the_row(void **state)
 		hidden_close(&others[i]);
 }
 
-static void a_client_finds_a_server_with_fewer_ports(void **state)
+SEARCH_TEST(a_client_finds_a_server_with_fewer_ports)
 {
-	(void)state;
 	start(0, false);
 	start(1, false);
 	settings.side_port_last += 4 * SIDE_PORTS;
@@ -286,13 +276,12 @@ static void a_client_finds_a_server_with_fewer_ports(void **state)
 }
 
 /* Both ends have hundreds of searches that nobody answers. */
-static void a_crowd_holds_nothing_up(void **state)
+SEARCH_TEST(a_crowd_holds_nothing_up)
 {
 	struct remote_search *crowd[2 * CROWD];
 	enum reason why;
 	int descriptors = 0;
 
-	(void)state;
 	for (int i = 0; i < 2 * CROWD; i++) {
 		struct tuple anchor = anchor_of(STREAMS + i, i % 2);
 
@@ -310,23 +299,8 @@ static void a_crowd_holds_nothing_up(void **state)
 		remote_search_stop(crowd[i]);
 }
 
-#define TEST(name) cmocka_unit_test_setup_teardown(name, open_loop, close_loop_with_nothing_left)
-
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		TEST(either_end_may_be_first),
-		TEST(many_streams_share_one_side_port),
-		TEST(a_fork_child_counts_as_another_process),
-		TEST(taken_ports_are_named_and_tried_again),
-		TEST(held_and_wrong_calls_hold_nothing_up),
-		TEST(another_host_is_turned_away_at_once),
-		TEST(another_version_is_named),
-		TEST(a_server_is_found_far_down_the_row),
-		TEST(a_client_finds_a_server_with_fewer_ports),
-		TEST(a_crowd_holds_nothing_up),
-	};
-
 	char text[KEY_TEXT_SIZE];
 	int file = memfd_create("key", 0);
 
@@ -334,5 +308,5 @@ int main(void)
 	snprintf(settings.key_file, sizeof settings.key_file, "/proc/self/fd/%d", file);
 	if (!crypto_load() || fchmod(file, 0600) || write(file, text, sizeof text) < 0 || keyring_refresh())
 		return 1;
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("search", NULL, NULL);
 }

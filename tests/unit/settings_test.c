@@ -1,18 +1,15 @@
 #include <arpa/inet.h>
 #include <errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cmocka.h>
-
 #include "rstream/base/log.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/settings_file.h"
+#include "tests/lib/unit.h"
 
 static char error[SETTINGS_ERROR_SIZE];
 
@@ -81,9 +78,8 @@ static enum reason verdict(const char *peer, uint16_t local_port, uint16_t peer_
 	return settings_exclude(&tuple);
 }
 
-static void an_empty_value_is_the_default(void **state)
+TEST(an_empty_value_is_the_default)
 {
-	(void)state;
 	assert_true(load("FABSOCK_TRANSPORT", " "));
 	assert_int_equal(settings.transport_count, 4);
 	assert_int_equal(settings.upgrade_after, 128);
@@ -92,11 +88,10 @@ static void an_empty_value_is_the_default(void **state)
 	assert_int_equal(verdict("::1", 1, 2), REASON_NONE);
 }
 
-static void lists_are_read_as_typed(void **state)
+TEST(lists_are_read_as_typed)
 {
 	char name[TRANSPORT_NAME_SIZE];
 
-	(void)state;
 	assert_true(load("FABSOCK_TRANSPORT", " RXD , Ofi: TCP shm,,rxd,\r\n"));
 	assert_int_equal(settings.transport_count, 3);
 	assert_string_equal(transport_name(&settings.transports[0], name), "rxd");
@@ -106,20 +101,18 @@ static void lists_are_read_as_typed(void **state)
 	assert_int_equal(settings.transport_count, 0);
 }
 
-static void sizes_take_units(void **state)
+TEST(sizes_take_units)
 {
 	static const char *const forms[] = { "2097152", "2048k", "2M", " 2 MB ", "2MiB" };
 
-	(void)state;
 	for (size_t index = 0; index < ARRAY_LENGTH(forms); index++) {
 		assert_true(load("FABSOCK_MEMORY", forms[index]));
 		assert_int_equal(settings.memory, 2 << 20);
 	}
 }
 
-static void ports_choose_streams(void **state)
+TEST(ports_choose_streams)
 {
-	(void)state;
 	assert_true(load("FABSOCK_PORTS", "6379, 8000 - 8999 ! 8080,"));
 	assert_int_equal(verdict("::1", 6379, 40000), REASON_NONE);
 	assert_int_equal(verdict("::1", 40000, 8999), REASON_NONE);
@@ -130,9 +123,8 @@ static void ports_choose_streams(void **state)
 	assert_int_equal(verdict("::1", 22, 40000), REASON_PORT);
 }
 
-static void networks_choose_streams(void **state)
+TEST(networks_choose_streams)
 {
-	(void)state;
 	assert_true(load("FABSOCK_NETWORKS", "10.16.0.0/12 FD00:: / 64 ::1, !10.16.0.7"));
 	assert_true(settings_name_networks());
 	assert_int_equal(verdict("::ffff:10.31.255.255", 1, 2), REASON_NONE);
@@ -143,9 +135,8 @@ static void networks_choose_streams(void **state)
 	assert_int_equal(verdict("::1", 1, 2), REASON_NONE);
 }
 
-static void paths_become_absolute(void **state)
+TEST(paths_become_absolute)
 {
-	(void)state;
 	assert_int_equal(chdir("/usr"), 0);
 	assert_true(load("FABSOCK_KEY_FILE", "My Key\r"));
 	assert_string_equal(settings.key_file, "/usr/My Key");
@@ -155,7 +146,7 @@ static void paths_become_absolute(void **state)
 	assert_string_equal(settings.key_file, "/config/fabsock/key");
 }
 
-static void bad_settings_are_named_in_one_line(void **state)
+TEST(bad_settings_are_named_in_one_line)
 {
 	static const char *const cases[][3] = {
 		{ "FABSOCK_TRANSPORT", "shm,smh", "\"smh\" is not valid; use a list of up to 8 of shm, hardware" },
@@ -175,7 +166,6 @@ static void bad_settings_are_named_in_one_line(void **state)
 		{ "FABSOCK_NETWORKS", "10.0.0.0/33", "10.0.0.0/8" },
 	};
 
-	(void)state;
 	for (size_t index = 0; index < ARRAY_LENGTH(cases); index++) {
 		assert_false(load(cases[index][0], cases[index][1]));
 		assert_ptr_equal(strstr(error, cases[index][0]), error);
@@ -184,9 +174,8 @@ static void bad_settings_are_named_in_one_line(void **state)
 	}
 }
 
-static void unknown_variables_give_one_warning(void **state)
+TEST(unknown_variables_give_one_warning)
 {
-	(void)state;
 	assert_true(load("FABSOCK_TRANSPORTS", "shm"));
 	assert_int_equal(settings.transport_count, 4);
 	assert_ptr_equal(strstr(settings.warning, "FABSOCK_TRANSPORTS is not a setting"), settings.warning);
@@ -201,23 +190,21 @@ static void unknown_variables_give_one_warning(void **state)
 	assert_string_equal(settings.warning, "");
 }
 
-static void what_the_user_named_is_known(void **state)
+TEST(what_the_user_named_is_known)
 {
-	(void)state;
 	assert_true(load("FABSOCK_UPGRADE_AFTER", "128"));
 	assert_true(settings.upgrade_after_named && !settings.transport_named);
 	assert_true(load_file("nginx", "transport = shm\n[postgres]\nupgrade_after = 0\n"));
 	assert_true(settings.transport_named && !settings.upgrade_after_named);
 }
 
-static void sections_override_the_top_for_their_programs(void **state)
+TEST(sections_override_the_top_for_their_programs)
 {
 	static const char text[] = "ports = 80\nspin = 1\n"
 				   "[nginx, haproxy]\nports = 443\nidle = 5\n"
 				   "[nginx-debug]\nspin = 9\nlog = on\n"
 				   "[haproxy]\nidle =\n";
 
-	(void)state;
 	assert_true(load_file("/usr/sbin/nginx", text));
 	assert_int_equal(verdict("::1", 443, 40000), REASON_NONE);
 	assert_int_equal(verdict("::1", 80, 40000), REASON_PORT);
@@ -231,9 +218,8 @@ static void sections_override_the_top_for_their_programs(void **state)
 	assert_int_equal(settings.spin, 3);
 }
 
-static void the_environment_wins(void **state)
+TEST(the_environment_wins)
 {
-	(void)state;
 	assert_true(load_file("nginx", "log = off\nspin = 1\nidle = 2\n[nginx]\nports = 80\n"));
 	setenv("FABSOCK_PORTS", "443", 1);
 	setenv("FABSOCK_LOG_FILE", "/dev/null", 1);
@@ -243,7 +229,7 @@ static void the_environment_wins(void **state)
 	assert_true(settings.log && settings.spin == 1 && settings.idle == 2);
 }
 
-static void the_file_is_read_as_people_save_it(void **state)
+TEST(the_file_is_read_as_people_save_it)
 {
 	static const char *const forms[] = {
 		"[nginx]\nupgrade_after = 7\nports = 80,443\n",
@@ -254,7 +240,6 @@ static void the_file_is_read_as_people_save_it(void **state)
 		"\ufeff#\n\ufeff[nginx]\nupgrade_after\u00a0=\u00a07\nports = 80,\u00a0443\n",
 	};
 
-	(void)state;
 	for (size_t index = 0; index < ARRAY_LENGTH(forms); index++) {
 		assert_true(load_file("nginx", forms[index]));
 		assert_int_equal(settings.upgrade_after, 7);
@@ -262,16 +247,15 @@ static void the_file_is_read_as_people_save_it(void **state)
 	}
 }
 
-static void paths_in_the_file_start_from_its_folder(void **state)
+TEST(paths_in_the_file_start_from_its_folder)
 {
-	(void)state;
 	assert_true(load_file("nginx", "key_file = My Key#1 # ours\nlog_file = \"/var/a #b=c\"\n"));
 	assert_memory_equal(settings.key_file, folder, strlen(folder));
 	assert_string_equal(settings.key_file + strlen(folder), "/My Key#1");
 	assert_string_equal(settings.log_file, "/var/a #b=c");
 }
 
-static void a_bad_line_gets_its_file_line_and_cause(void **state)
+TEST(a_bad_line_gets_its_file_line_and_cause)
 {
 	static const char *const cases[][2] = {
 		{ "\r\n# note\r\n\r\ntransport = smh\r\n", ":4: transport: \"smh\" is not valid; use a list" },
@@ -292,7 +276,6 @@ static void a_bad_line_gets_its_file_line_and_cause(void **state)
 		{ "report = 1,2,3", ":1: FABSOCK_REPORT can only be set in the environment" },
 	};
 
-	(void)state;
 	for (size_t index = 0; index < ARRAY_LENGTH(cases); index++) {
 		assert_false(load_file("nginx", cases[index][0]));
 		assert_error(cases[index][1]);
@@ -301,11 +284,10 @@ static void a_bad_line_gets_its_file_line_and_cause(void **state)
 	assert_error(":1: it holds a zero byte; save the file as UTF-8");
 }
 
-static void a_file_that_cannot_serve_is_refused_at_once(void **state)
+TEST(a_file_that_cannot_serve_is_refused_at_once)
 {
 	static char text[SETTINGS_FILE_LIMIT + 1];
 
-	(void)state;
 	memset(text, '\n', sizeof(text));
 	memcpy(text + SETTINGS_FILE_LIMIT - 6, "spin=3\n", 7); // NOLINT(bugprone-not-null-terminated-result)
 	assert_true(load_bytes("nginx", text, SETTINGS_FILE_LIMIT));
@@ -323,13 +305,12 @@ static void a_file_that_cannot_serve_is_refused_at_once(void **state)
 	assert_false(load("FABSOCK_CONFIG", "/dev/zero"));
 }
 
-static void the_trace_goes_to_its_file_and_keeps_errno(void **state)
+TEST(the_trace_goes_to_its_file_and_keeps_errno)
 {
 	char path[] = "/tmp/fabsock-log-XXXXXX", text[256] = "";
 	struct tuple tuple = tuple_to("::ffff:192.0.2.1", 1, 80);
 	int fd = mkstemp(path);
 
-	(void)state;
 	assert_true(load("FABSOCK_LOG_FILE", path));
 	errno = EDOM;
 	log_trace(&tuple, "step %d", 7);
@@ -343,11 +324,10 @@ static void the_trace_goes_to_its_file_and_keeps_errno(void **state)
 	assert_string_equal(strstr(text, " [::1]"), " [::1]:1 -> 192.0.2.1:80: step 7\n");
 }
 
-static void an_alert_survives_a_closed_stderr(void **state)
+TEST(an_alert_survives_a_closed_stderr)
 {
 	int ends[2], saved = dup(STDERR_FILENO);
 
-	(void)state;
 	assert_int_equal(pipe(ends), 0);
 	dup2(ends[1], STDERR_FILENO);
 	close(ends[0]);
@@ -361,27 +341,7 @@ static void an_alert_survives_a_closed_stderr(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(an_empty_value_is_the_default),
-		cmocka_unit_test(lists_are_read_as_typed),
-		cmocka_unit_test(sizes_take_units),
-		cmocka_unit_test(ports_choose_streams),
-		cmocka_unit_test(networks_choose_streams),
-		cmocka_unit_test(paths_become_absolute),
-		cmocka_unit_test(bad_settings_are_named_in_one_line),
-		cmocka_unit_test(unknown_variables_give_one_warning),
-		cmocka_unit_test(what_the_user_named_is_known),
-		cmocka_unit_test(sections_override_the_top_for_their_programs),
-		cmocka_unit_test(the_environment_wins),
-		cmocka_unit_test(the_file_is_read_as_people_save_it),
-		cmocka_unit_test(paths_in_the_file_start_from_its_folder),
-		cmocka_unit_test(a_bad_line_gets_its_file_line_and_cause),
-		cmocka_unit_test(a_file_that_cannot_serve_is_refused_at_once),
-		cmocka_unit_test(the_trace_goes_to_its_file_and_keeps_errno),
-		cmocka_unit_test(an_alert_survives_a_closed_stderr),
-	};
-
 	/* The tests clear the environment, where cmocka would look for this. */
 	cmocka_set_message_output(CM_OUTPUT_TAP);
-	return cmocka_run_group_tests(tests, make_folder, remove_folder);
+	return unit_run("settings", make_folder, remove_folder);
 }

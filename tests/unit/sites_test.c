@@ -1,17 +1,14 @@
 /* The site finders, on code as compilers write it and on bytes that only look like it. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cmocka.h>
-
 #include "preload/scan/sites.h"
 #include "preload/scan/x86.h"
 #include "rstream/base/common.h"
+#include "tests/lib/unit.h"
 
 enum { NO_SITE = -2, LONGEST_SAMPLE = 512 };
 
@@ -54,7 +51,7 @@ static struct site aarch64(const char *text)
 	return only_site(sites_next_aarch64, code, parse(text, 4, code));
 }
 
-static void x86_instructions_have_their_lengths(void **state)
+TEST(x86_instructions_have_their_lengths)
 {
 	static const char *const samples[] = {
 		"c3",
@@ -77,7 +74,6 @@ static void x86_instructions_have_their_lengths(void **state)
 	};
 	uint8_t code[LONGEST_SAMPLE] = { 0 };
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(samples); i++) {
 		size_t length = parse(samples[i], 1, code);
 
@@ -86,9 +82,8 @@ static void x86_instructions_have_their_lengths(void **state)
 	}
 }
 
-static void x86_numbers_are_followed(void **state)
+TEST(x86_numbers_are_followed)
 {
-	(void)state;
 	assert_int_equal(x86("b8 01 00 00 00 0f 05").number, 1);
 	assert_int_equal(x86("48 c7 c0 e8 00 00 00 49 89 ca 0f 05").number, 232);
 	assert_int_equal(x86("31 c0 48 89 df 0f 05").number, 0); /* xor %eax, %eax */
@@ -100,9 +95,8 @@ static void x86_numbers_are_followed(void **state)
 	assert_int_equal(x86("b8 10 00 00 00 0f 05").command, SITE_UNKNOWN);
 }
 
-static void x86_numbers_are_not_guessed(void **state)
+TEST(x86_numbers_are_not_guessed)
 {
-	(void)state;
 	assert_int_equal(x86("48 89 f8 48 89 f7 0f 05").number, SITE_UNKNOWN); /* an argument */
 	assert_int_equal(x86("b8 27 00 00 00 48 8b 45 f8 0f 05").number, SITE_UNKNOWN); /* from the stack */
 	assert_int_equal(x86("b8 27 00 00 00 0f 44 c1 0f 05").number, SITE_UNKNOWN); /* cmove */
@@ -111,21 +105,19 @@ static void x86_numbers_are_not_guessed(void **state)
 	assert_int_equal(x86("bf 27 00 00 00 c3 48 89 f8 0f 05").number, SITE_UNKNOWN); /* another function's %edi */
 }
 
-static void x86_lookalikes_are_no_sites(void **state)
+TEST(x86_lookalikes_are_no_sites)
 {
-	(void)state;
 	assert_int_equal(x86("b8 01 00 00 00 e8 0f 05 00 00").number, NO_SITE); /* in a call */
 	assert_int_equal(x86("31 c0 48 8d 35 10 0f 05 00").number, NO_SITE); /* in an address */
 	assert_int_equal(x86("31 c0 83 e1 0f 05 01 00 00 00").number, NO_SITE); /* across two instructions */
 	assert_int_equal(x86("31 c0 c3 06 07 0e 16 d6 27 0f 05").number, NO_SITE); /* in a table */
 }
 
-static void x86_sites_are_found_at_every_offset(void **state)
+TEST(x86_sites_are_found_at_every_offset)
 {
 	static const uint8_t call[] = { 0xb8, 0x2c, 0, 0, 0, 0x0f, 0x05 };
 	uint8_t code[300];
 
-	(void)state;
 	for (size_t offset = 0; offset + sizeof call <= sizeof code; offset++) {
 		memset(code, 0x90, sizeof code);
 		memcpy(code + offset, call, sizeof call);
@@ -137,9 +129,8 @@ static void x86_sites_are_found_at_every_offset(void **state)
 	}
 }
 
-static void aarch64_numbers_are_followed(void **state)
+TEST(aarch64_numbers_are_followed)
 {
-	(void)state;
 	assert_int_equal(aarch64("d2800808 d4000001").number, 64); /* mov x8, 64 */
 	assert_int_equal(aarch64("528002c8 aa1303e0 d4000001").number, 22); /* mov w8, 22; mov x0, x19 */
 	assert_int_equal(aarch64("d2800733 94000010 aa1303e8 d4000001").number, 57); /* a call keeps x19 */
@@ -148,9 +139,8 @@ static void aarch64_numbers_are_followed(void **state)
 	assert_int_equal(aarch64("d2800808 d4000002 d65f03c0").number, NO_SITE); /* hvc */
 }
 
-static void aarch64_numbers_are_not_guessed(void **state)
+TEST(aarch64_numbers_are_not_guessed)
 {
-	(void)state;
 	assert_int_equal(aarch64("aa0003e8 d4000001").number, SITE_UNKNOWN); /* an argument */
 	assert_int_equal(aarch64("d2801588 f94007e8 d4000001").number, SITE_UNKNOWN); /* ldr */
 	assert_int_equal(aarch64("d2801588 a94123e7 d4000001").number, SITE_UNKNOWN); /* the second of ldp */
@@ -160,13 +150,12 @@ static void aarch64_numbers_are_not_guessed(void **state)
 }
 
 /* The page lies between two that cannot be read. */
-static void nothing_is_read_beyond_the_code(void **state)
+TEST(nothing_is_read_beyond_the_code)
 {
 	size_t size = getpagesize(), sites = 0;
 	uint8_t *pages = mmap(NULL, 3 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *code = pages + size;
 	uint32_t seed = 1;
 
-	(void)state;
 	assert_int_equal(mprotect(code, size, PROT_READ | PROT_WRITE), 0);
 	for (size_t round = 0; round < 2000; round++) {
 		for (size_t i = 0; i < size; i++)
@@ -185,16 +174,5 @@ static void nothing_is_read_beyond_the_code(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(x86_instructions_have_their_lengths),
-		cmocka_unit_test(x86_numbers_are_followed),
-		cmocka_unit_test(x86_numbers_are_not_guessed),
-		cmocka_unit_test(x86_lookalikes_are_no_sites),
-		cmocka_unit_test(x86_sites_are_found_at_every_offset),
-		cmocka_unit_test(aarch64_numbers_are_followed),
-		cmocka_unit_test(aarch64_numbers_are_not_guessed),
-		cmocka_unit_test(nothing_is_read_beyond_the_code),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("sites", NULL, NULL);
 }

@@ -1,13 +1,10 @@
 /* The service thread's timers, against a plain array. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stddef.h>
 #include <stdlib.h>
 
-#include <cmocka.h>
-
 #include "rstream/base/clock.h"
 #include "rstream/base/loop.h"
+#include "tests/lib/unit.h"
 
 enum { TIMERS = 500, CHANGES = 2000, ROUNDS = 20 };
 
@@ -38,9 +35,8 @@ static void fire(struct timer *timer)
 	change_one();
 }
 
-static void timers_fire_in_order_however_they_are_moved(void **state)
+TEST(timers_fire_in_order_however_they_are_moved)
 {
-	(void)state;
 	assert_int_equal(loop_open(), 0);
 	for (int i = 0; i < TIMERS; i++) {
 		timers[i].fire = fire;
@@ -57,7 +53,5 @@ static void timers_fire_in_order_however_they_are_moved(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = { cmocka_unit_test(timers_fire_in_order_however_they_are_moved) };
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("timer", NULL, NULL);
 }

@@ -1,14 +1,11 @@
 /* The credit window and the connection data, without a network. */
 #include <errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "rstream/protocol/greeting.h"
 #include "rstream/protocol/window.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { SIZE = 1 << 16, UNIT = SIZE / WINDOW_UNITS, RECEIVES = 32 };
 
@@ -83,9 +80,8 @@ static void take_random_step(struct end ends[2], unsigned *seed)
 	}
 }
 
-static void any_schedule_delivers_everything_and_falls_silent(void **state)
+TEST(any_schedule_delivers_everything_and_falls_silent)
 {
-	(void)state;
 	for (unsigned run = 0, seed = 1; run < 2000; run++) {
 		struct end ends[2];
 
@@ -106,11 +102,10 @@ static void any_schedule_delivers_everything_and_falls_silent(void **state)
 	}
 }
 
-static void an_exchange_costs_one_message_each_way(void **state)
+TEST(an_exchange_costs_one_message_each_way)
 {
 	struct end ends[2];
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	for (int turn = 0; turn < 10000; turn++) {
 		ends[turn % 2].window.written += 64;
@@ -122,11 +117,10 @@ static void an_exchange_costs_one_message_each_way(void **state)
 	assert_int_equal(ends[1].sent, 5000);
 }
 
-static void writes_that_wait_for_credits_leave_together(void **state)
+TEST(writes_that_wait_for_credits_leave_together)
 {
 	struct end ends[2];
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	for (int i = 0; i < 1000; i++) {
 		ends[0].window.written++;
@@ -138,11 +132,10 @@ static void writes_that_wait_for_credits_leave_together(void **state)
 	assert_int_equal(ends[1].window.received, 1000);
 }
 
-static void the_accepting_end_waits_to_be_spoken_to(void **state)
+TEST(the_accepting_end_waits_to_be_spoken_to)
 {
 	struct end ends[2];
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	ends[0].window.must_speak = ends[1].window.must_listen = true;
 	ends[1].window.written = 5;
@@ -151,11 +144,10 @@ static void the_accepting_end_waits_to_be_spoken_to(void **state)
 	assert_int_equal(ends[0].window.received, 5);
 }
 
-static void the_farewell_follows_the_last_byte(void **state)
+TEST(the_farewell_follows_the_last_byte)
 {
 	struct end ends[2];
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	for (int i = 0; i < 100; i++) {
 		ends[0].window.written++;
@@ -178,12 +170,11 @@ static void assert_refused(struct window *window, uint32_t word)
 	assert_memory_equal(&before, window, sizeof before);
 }
 
-static void words_that_break_a_rule_change_nothing(void **state)
+TEST(words_that_break_a_rule_change_nothing)
 {
 	struct end ends[2];
 	struct window *window = &ends[0].window;
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	window->written = UNIT;
 	send_one(&ends[0]);
@@ -201,13 +192,12 @@ static void words_that_break_a_rule_change_nothing(void **state)
 	assert_refused(window, WORD(WINDOW_LONGEST_WRITE + 1, 0, 0));
 }
 
-static void free_writes_are_limited_by_the_ring_alone(void **state)
+TEST(free_writes_are_limited_by_the_ring_alone)
 {
 	struct end ends[2];
 	struct window *writer = &ends[0].window, *reader = &ends[1].window;
 	struct window_message message;
 
-	(void)state;
 	open_ends(ends, SIZE, RECEIVES, RECEIVES);
 	writer->free_writes = reader->free_writes = true;
 	while (writer->written < SIZE) {
@@ -228,12 +218,11 @@ static const struct greeting sample = {
 	true, false, true, false, RECEIVES, SIZE, 0x01020304, 0x1112131415161718, 0x21, "0123456789abcdef"
 };
 
-static void a_greeting_has_the_documented_bytes(void **state)
+TEST(a_greeting_has_the_documented_bytes)
 {
 	uint8_t bytes[196] = { 0 };
 	struct greeting read;
 
-	(void)state;
 	greeting_encode(&sample, bytes);
 	assert_memory_equal(bytes,
 			    "rstm\1\5\x10\x20\1\2\3\4\x11\x12\x13\x14\x15\x16\x17\x18\0\0\0\0\0\0\0!0123456789abcdef",
@@ -246,7 +235,7 @@ static void a_greeting_has_the_documented_bytes(void **state)
 	assert_false(greeting_has_token(&read, sample.token));
 }
 
-static void bad_greetings_are_refused(void **state)
+TEST(bad_greetings_are_refused)
 {
 	static const struct {
 		int at, value, error;
@@ -255,7 +244,6 @@ static void bad_greetings_are_refused(void **state)
 	uint8_t bytes[GREETING_SIZE];
 	struct greeting read;
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(faults); i++) {
 		greeting_encode(&sample, bytes);
 		bytes[faults[i].at] = faults[i].value;
@@ -270,17 +258,5 @@ static void bad_greetings_are_refused(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(any_schedule_delivers_everything_and_falls_silent),
-		cmocka_unit_test(an_exchange_costs_one_message_each_way),
-		cmocka_unit_test(writes_that_wait_for_credits_leave_together),
-		cmocka_unit_test(the_accepting_end_waits_to_be_spoken_to),
-		cmocka_unit_test(the_farewell_follows_the_last_byte),
-		cmocka_unit_test(words_that_break_a_rule_change_nothing),
-		cmocka_unit_test(free_writes_are_limited_by_the_ring_alone),
-		cmocka_unit_test(a_greeting_has_the_documented_bytes),
-		cmocka_unit_test(bad_greetings_are_refused),
-	};
-
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("window", NULL, NULL);
 }

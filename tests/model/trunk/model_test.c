@@ -1,18 +1,15 @@
 /* The trunk's promises, in the model: first one by one, and then in random runs. LONG=1 makes many more of those. */
 #include <inttypes.h>
-#include <setjmp.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <unistd.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/link/budget.h"
 #include "rstream/protocol/frame.h"
 #include "tests/lib/lib.h"
+#include "tests/lib/unit.h"
 #include "tests/model/trunk/model.h"
 #include "tests/model/trunk/wire.h"
-
-#include <cmocka.h>
 
 enum { CARRIER_WINDOW = 256 << 10, BULK_STREAMS = 4 };
 
@@ -53,9 +50,13 @@ static void assert_all_down(const struct party *party, enum reason why)
 	}
 }
 
-static void unread_streams_delay_no_other(void **state)
+#define ON(kind, name) cmocka_unit_test_prestate_setup_teardown(name, open_streams, finish, (void *)(kind))
+#define PLAIN_TEST(name) TEST_AS(name, ON(0, name), ON(MODEL_DURABLE, name))
+#define TEST_ON(kind, name) TEST_AS(name, ON(kind, name))
+#define SEALED_TEST(name) TEST_ON(MODEL_DURABLE | MODEL_SEALED, name)
+
+PLAIN_TEST(unread_streams_delay_no_other)
 {
-	(void)state;
 	for (unsigned i = 0; i < 20; i++) {
 		fill_bulk_streams();
 		model_settle();
@@ -69,9 +70,8 @@ static void unread_streams_delay_no_other(void **state)
 	assert_int_equal(link_unread(far->ends[0].link), LINK_WINDOW);
 }
 
-static void a_small_message_passes_those_that_wait(void **state)
+SEALED_TEST(a_small_message_passes_those_that_wait)
 {
-	(void)state;
 	fill_bulk_streams();
 	assert_true(near->ends[0].link->congested);
 	assert_int_equal(model_write(&near->ends[BULK_STREAMS], 100), 100);
@@ -79,9 +79,8 @@ static void a_small_message_passes_those_that_wait(void **state)
 }
 
 /* The first stream always tries first, and takes all that it can. */
-static void writers_take_turns_on_a_full_trunk(void **state)
+PLAIN_TEST(writers_take_turns_on_a_full_trunk)
 {
-	(void)state;
 	for (unsigned round = 0; round < 400; round++) {
 		fill_bulk_streams();
 		trunk_send_all();
@@ -93,20 +92,18 @@ static void writers_take_turns_on_a_full_trunk(void **state)
 		assert_in_range(near->ends[i].written, near->ends[0].written / 3, near->ends[0].written * 3);
 }
 
-static void a_refused_writer_is_woken_when_there_is_room(void **state)
+PLAIN_TEST(a_refused_writer_is_woken_when_there_is_room)
 {
-	(void)state;
 	fill_bulk_streams();
 	model_settle();
 	for (unsigned i = 0; i < BULK_STREAMS; i++)
 		assert_false(near->ends[i].link->congested);
 }
 
-static void writers_do_not_wait_for_a_trunk_that_has_long_been_full(void **state)
+SEALED_TEST(writers_do_not_wait_for_a_trunk_that_has_long_been_full)
 {
 	struct end *late = &near->ends[BULK_STREAMS];
 
-	(void)state;
 	fill_bulk_streams();
 	usleep(210000);
 	assert_int_equal(model_write(late, FRAME_LONGEST), 0);
@@ -123,9 +120,8 @@ static void assert_outlived(const struct end *writer, bool whole)
 		assert_int_equal(writer->other->woken.received, writer->written);
 }
 
-static void all_that_a_killed_writer_wrote_arrives(void **state)
+SEALED_TEST(all_that_a_killed_writer_wrote_arrives)
 {
-	(void)state;
 	fill_bulk_streams();
 	assert_int_equal(model_write(&near->ends[BULK_STREAMS], 100), 100);
 	assert_int_equal(model_stage(&near->ends[BULK_STREAMS + 1], 10), 10);
@@ -138,18 +134,16 @@ static void all_that_a_killed_writer_wrote_arrives(void **state)
 		assert_outlived(&near->ends[i], true);
 }
 
-static void a_killed_writer_on_rdma_promises_nothing(void **state)
+TEST_ON(MODEL_SEALED, a_killed_writer_on_rdma_promises_nothing)
 {
-	(void)state;
 	model_write(&near->ends[0], 100);
 	model_kill(near);
 	model_settle();
 	assert_outlived(&near->ends[0], false);
 }
 
-static void a_frozen_link_is_not_durable_and_gives_its_credit(void **state)
+SEALED_TEST(a_frozen_link_is_not_durable_and_gives_its_credit)
 {
-	(void)state;
 	model_write(&far->ends[0], 100);
 	model_settle();
 	model_read(&near->ends[0], 60);
@@ -180,18 +174,16 @@ static void freeze_without_room(void)
 		assert_true(near->ends[i].woken.tx_frozen);
 }
 
-static void a_marker_without_room_forbids_a_clean_end(void **state)
+SEALED_TEST(a_marker_without_room_forbids_a_clean_end)
 {
-	(void)state;
 	freeze_without_room();
 	model_kill(near);
 	model_settle();
 	assert_outlived(&near->ends[0], false);
 }
 
-static void a_marker_without_room_does_not_stop_the_reading(void **state)
+SEALED_TEST(a_marker_without_room_does_not_stop_the_reading)
 {
-	(void)state;
 	freeze_without_room();
 	assert_int_equal(model_write(&far->ends[1], 100), 100);
 	model_kill(far);
@@ -199,9 +191,8 @@ static void a_marker_without_room_does_not_stop_the_reading(void **state)
 	assert_outlived(&far->ends[1], true);
 }
 
-static void a_fin_that_never_comes_is_not_awaited_for_ever(void **state)
+SEALED_TEST(a_fin_that_never_comes_is_not_awaited_for_ever)
 {
-	(void)state;
 	model_cut(near, true);
 	model_kill(near);
 	model_rest();
@@ -219,9 +210,8 @@ static void pass_ticks(unsigned count, uint64_t silence)
 	model_settle();
 }
 
-static void a_channel_that_stays_unanswered_ends_the_trunk(void **state)
+SEALED_TEST(a_channel_that_stays_unanswered_ends_the_trunk)
 {
-	(void)state;
 	pass_ticks(20, SECOND);
 	pass_ticks(1, 0);
 	/* After an idle time, the last acknowledgement is old at once. */
@@ -233,16 +223,14 @@ static void a_channel_that_stays_unanswered_ends_the_trunk(void **state)
 	assert_all_down(near, REASON_LINK_FAILED);
 }
 
-static void only_the_end_that_is_offered_a_trunk_listens(void **state)
+SEALED_TEST(only_the_end_that_is_offered_a_trunk_listens)
 {
-	(void)state;
 	assert_true(wire_listens(&far->anchor));
 	assert_false(wire_listens(&near->anchor));
 }
 
-static void only_a_plain_trunk_shows_its_bytes_and_its_token(void **state)
+TEST(only_a_plain_trunk_shows_its_bytes_and_its_token)
 {
-	(void)state;
 	for (unsigned kind = MODEL_DURABLE; kind < MODEL_KINDS; kind += MODEL_SEALED) {
 		model_begin(kind);
 		model_offer(&near->ends[0], LINK_WINDOW);
@@ -276,15 +264,15 @@ static void assert_second_record_refused(void)
 	assert_all_down(near, REASON_LINK_FAILED);
 }
 
-static void a_replayed_record_ends_the_trunk(void **state)
+SEALED_TEST(a_replayed_record_ends_the_trunk)
 {
-	(void)state;
 	send_one_of_two_records();
 	assert_true(wire_replay(&far->anchor, SHORT_RECORD));
 	assert_second_record_refused();
 }
 
-static void damage_anywhere_in_a_record_ends_the_trunk(void **state)
+TEST_AS(damage_anywhere_in_a_record_ends_the_trunk,
+	cmocka_unit_test_prestate(damage_anywhere_in_a_record_ends_the_trunk, (void *)MODEL_SEALED))
 {
 	for (size_t at = 0; at + 8 <= SHORT_RECORD; at += 4) {
 		open_streams(state);
@@ -295,17 +283,15 @@ static void damage_anywhere_in_a_record_ends_the_trunk(void **state)
 	}
 }
 
-static void a_forged_length_is_not_awaited_for_ever(void **state)
+SEALED_TEST(a_forged_length_is_not_awaited_for_ever)
 {
-	(void)state;
 	send_one_of_two_records();
 	assert_true(model_forge(far, 0, (uint16_t[]){ 1000, UINT16_MAX - 1000 }, RECORD_HEAD));
 	assert_second_record_refused();
 }
 
-static void an_idle_trunk_keeps_no_timer_though_bytes_are_unread(void **state)
+PLAIN_TEST(an_idle_trunk_keeps_no_timer_though_bytes_are_unread)
 {
-	(void)state;
 	uint64_t rings = budget_used;
 
 	model_write(&near->ends[0], 5000);
@@ -315,9 +301,8 @@ static void an_idle_trunk_keeps_no_timer_though_bytes_are_unread(void **state)
 	assert_int_equal(budget_used, rings);
 }
 
-static void a_cut_fails_every_stream_at_both_ends(void **state)
+PLAIN_TEST(a_cut_fails_every_stream_at_both_ends)
 {
-	(void)state;
 	fill_bulk_streams();
 	model_cut(far, false);
 	model_settle();
@@ -325,9 +310,8 @@ static void a_cut_fails_every_stream_at_both_ends(void **state)
 	assert_all_down(far, REASON_LINK_FAILED);
 }
 
-static void silence_is_noticed_when_only_credit_is_lost(void **state)
+PLAIN_TEST(silence_is_noticed_when_only_credit_is_lost)
 {
-	(void)state;
 	fill_bulk_streams();
 	while (wire_step(&far->anchor))
 		continue;
@@ -356,37 +340,32 @@ static void assert_refused(struct trunk_frame frame)
 		assert_int_equal(far->ends[i].link->received, 0);
 }
 
-static void a_frame_that_is_too_long_ends_the_trunk(void **state)
+PLAIN_TEST(a_frame_that_is_too_long_ends_the_trunk)
 {
-	(void)state;
 	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), .length = FRAME_LONGEST + 1 });
 }
 
-static void a_frame_beyond_the_window_ends_the_trunk(void **state)
+PLAIN_TEST(a_frame_beyond_the_window_ends_the_trunk)
 {
-	(void)state;
 	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[MODEL_STREAMS - 1].handle),
 					     .length = LINK_SMALLEST_WINDOW + 1 });
 }
 
-static void credit_for_unwritten_bytes_ends_the_trunk(void **state)
+PLAIN_TEST(credit_for_unwritten_bytes_ends_the_trunk)
 {
-	(void)state;
 	assert_refused((struct trunk_frame){ trunk_frame_tag(far->ends[0].handle), FRAME_LONGEST, .consumed = 1 });
 }
 
-static void the_tag_of_another_peers_stream_reaches_nothing(void **state)
+PLAIN_TEST(the_tag_of_another_peers_stream_reaches_nothing)
 {
-	(void)state;
 	send_forged((struct trunk_frame){ trunk_frame_tag(bystander->other->handle), .length = FRAME_LONGEST });
 	assert_int_equal(bystander->other->link->received, 1000);
 	assert_int_equal(far->ends[0].link->received, 0);
 }
 
 /* The owner of the carrier is not told, as when the thread that would tell it has been preempted. */
-static void a_dead_peers_frames_reach_their_streams_first(void **state)
+PLAIN_TEST(a_dead_peers_frames_reach_their_streams_first)
 {
-	(void)state;
 	model_write(&near->ends[0], 100);
 	trunk_send_all();
 	assert_int_equal(link_unread(far->ends[0].link), 0);
@@ -394,11 +373,10 @@ static void a_dead_peers_frames_reach_their_streams_first(void **state)
 	assert_int_equal(link_unread(far->ends[0].link), 100);
 }
 
-static void the_first_stream_sizes_the_queues_at_each_end(void **state)
+TEST_WITH(the_first_stream_sizes_the_queues_at_each_end, NULL, finish)
 {
 	static const struct queue_limits offerers = { 8, 16, 0 }, takers = { 32, 8, 64 }, later = { 9, 9, 9 };
 
-	(void)state;
 	model_begin(MODEL_DURABLE | MODEL_SEALED);
 	near->ends[0].limits = &offerers;
 	far->ends[0].limits = &takers;
@@ -412,9 +390,8 @@ static void the_first_stream_sizes_the_queues_at_each_end(void **state)
 	assert_ptr_equal(wire_limits(&far->anchor), &takers);
 }
 
-static void a_trunk_outlives_a_first_stream_that_leaves_early(void **state)
+TEST_WITH(a_trunk_outlives_a_first_stream_that_leaves_early, NULL, finish)
 {
-	(void)state;
 	model_begin(MODEL_DURABLE | MODEL_SEALED);
 	model_offer(&near->ends[0], LINK_WINDOW);
 	model_offer(&near->ends[1], LINK_WINDOW);
@@ -426,9 +403,8 @@ static void a_trunk_outlives_a_first_stream_that_leaves_early(void **state)
 	assert_int_equal(model_write(&near->ends[1], 10), 10);
 }
 
-static void a_trunk_that_the_peer_has_dropped_is_offered_only_once(void **state)
+TEST_WITH(a_trunk_that_the_peer_has_dropped_is_offered_only_once, NULL, finish)
 {
-	(void)state;
 	model_begin(MODEL_DURABLE | MODEL_SEALED);
 	model_offer(&near->ends[0], LINK_WINDOW);
 	model_hear(far);
@@ -466,19 +442,17 @@ static unsigned amount(unsigned usual)
 	return getenv("LONG") ? 50 * usual : usual;
 }
 
-static void random_runs_keep_every_promise(void **state)
+TEST(random_runs_keep_every_promise)
 {
-	(void)state;
 	for (unsigned seed = 0; seed < amount(300); seed++)
 		play(seed, 20 << seed / 2 % 7, UINT32_MAX, seed % 3 == 0);
 }
 
 /* At either end, loud and silent. */
-static void a_cut_at_any_step_loses_nothing(void **state)
+TEST(a_cut_at_any_step_loses_nothing)
 {
 	enum { STEPS = 40 };
 
-	(void)state;
 	for (unsigned seed = 0; seed < amount(2 * MODEL_KINDS); seed++)
 		for (unsigned cut_at = 0; cut_at < 4 * STEPS; cut_at++)
 			play(seed, STEPS, cut_at, false);
@@ -491,45 +465,8 @@ static void on_abort(int number)
 	fflush(stdout); /* NOLINT(bugprone-signal-handler) */
 }
 
-#define ON(kind, test) cmocka_unit_test_prestate_setup_teardown(test, open_streams, finish, (void *)(kind))
-#define WITH_STREAMS(test) ON(0, test), ON(MODEL_DURABLE, test)
-#define SEALED(test) ON(MODEL_DURABLE | MODEL_SEALED, test)
-
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		WITH_STREAMS(unread_streams_delay_no_other),
-		SEALED(a_small_message_passes_those_that_wait),
-		WITH_STREAMS(writers_take_turns_on_a_full_trunk),
-		WITH_STREAMS(a_refused_writer_is_woken_when_there_is_room),
-		SEALED(writers_do_not_wait_for_a_trunk_that_has_long_been_full),
-		SEALED(all_that_a_killed_writer_wrote_arrives),
-		ON(MODEL_SEALED, a_killed_writer_on_rdma_promises_nothing),
-		SEALED(a_frozen_link_is_not_durable_and_gives_its_credit),
-		SEALED(a_marker_without_room_forbids_a_clean_end),
-		SEALED(a_marker_without_room_does_not_stop_the_reading),
-		SEALED(a_fin_that_never_comes_is_not_awaited_for_ever),
-		SEALED(a_channel_that_stays_unanswered_ends_the_trunk),
-		SEALED(only_the_end_that_is_offered_a_trunk_listens),
-		cmocka_unit_test(only_a_plain_trunk_shows_its_bytes_and_its_token),
-		SEALED(a_replayed_record_ends_the_trunk),
-		cmocka_unit_test_prestate(damage_anywhere_in_a_record_ends_the_trunk, (void *)MODEL_SEALED),
-		SEALED(a_forged_length_is_not_awaited_for_ever),
-		WITH_STREAMS(an_idle_trunk_keeps_no_timer_though_bytes_are_unread),
-		WITH_STREAMS(a_cut_fails_every_stream_at_both_ends),
-		WITH_STREAMS(a_dead_peers_frames_reach_their_streams_first),
-		WITH_STREAMS(silence_is_noticed_when_only_credit_is_lost),
-		WITH_STREAMS(a_frame_that_is_too_long_ends_the_trunk),
-		WITH_STREAMS(a_frame_beyond_the_window_ends_the_trunk),
-		WITH_STREAMS(credit_for_unwritten_bytes_ends_the_trunk),
-		WITH_STREAMS(the_tag_of_another_peers_stream_reaches_nothing),
-		cmocka_unit_test_teardown(the_first_stream_sizes_the_queues_at_each_end, finish),
-		cmocka_unit_test_teardown(a_trunk_outlives_a_first_stream_that_leaves_early, finish),
-		cmocka_unit_test_teardown(a_trunk_that_the_peer_has_dropped_is_offered_only_once, finish),
-		cmocka_unit_test(random_runs_keep_every_promise),
-		cmocka_unit_test(a_cut_at_any_step_loses_nothing),
-	};
-
 	signal(SIGABRT, on_abort);
-	return cmocka_run_group_tests(tests, NULL, NULL);
+	return unit_run("model", NULL, NULL);
 }

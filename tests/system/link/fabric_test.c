@@ -2,9 +2,7 @@
 #include <arpa/inet.h>
 #include <dirent.h>
 #include <poll.h>
-#include <setjmp.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,8 +13,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/link/fabric/fabric.h"
-
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 #define PATIENCE (60 * SECOND)
 
@@ -166,13 +163,21 @@ static void exchange_on_new_pair(uint32_t window, uint64_t total, int bits)
 	close_ends(pair, 2);
 }
 
-static void loading_leaves_handlers_and_environment_alone(void **state)
+static int shut_down(void **state)
+{
+	(void)state;
+	fabric_shut_down();
+	return 0;
+}
+
+#define FABRIC_TEST(name) TEST_WITH(name, NULL, shut_down)
+
+FABRIC_TEST(loading_leaves_handlers_and_environment_alone)
 {
 	struct sigaction before[SIGSYS], after;
 	char **environment = environ, **unreadable = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	uint8_t code[16];
 
-	(void)state;
 	memcpy(code, munmap, sizeof code);
 	for (int number = 1; number < SIGSYS; number++)
 		sigaction(number, NULL, &before[number]);
@@ -193,20 +198,18 @@ static void loading_leaves_handlers_and_environment_alone(void **state)
 	assert_memory_equal(code, munmap, sizeof code);
 }
 
-static void bytes_cross_both_ways_in_any_pieces(void **state)
+FABRIC_TEST(bytes_cross_both_ways_in_any_pieces)
 {
-	(void)state;
 	exchange_on_new_pair(LINK_WINDOW, 4 << 20, 18);
 	exchange_on_new_pair(LINK_SMALLEST_WINDOW, 200000, 12);
 	exchange_on_new_pair(LINK_WINDOW, 300000, 3);
 	exchange_on_new_pair(1 << 20, 3 << 20, 20);
 }
 
-static void more_links_than_one_completion_queue_holds(void **state)
+FABRIC_TEST(more_links_than_one_completion_queue_holds)
 {
 	static struct end ends[100];
 
-	(void)state;
 	for (size_t i = 0; i < ARRAY_LENGTH(ends); i += 2)
 		connect_pair(&ends[i], LINK_SMALLEST_WINDOW);
 	exchange(ends, ARRAY_LENGTH(ends), 10000, 10);
@@ -215,9 +218,8 @@ static void more_links_than_one_completion_queue_holds(void **state)
 	close_ends(ends, 2);
 }
 
-static void what_arrived_outlives_the_peer(void **state)
+FABRIC_TEST(what_arrived_outlives_the_peer)
 {
-	(void)state;
 	for (int closer = 0; closer < 2; closer++) {
 		struct end pair[2], *reader = &pair[!closer];
 
@@ -235,12 +237,11 @@ static void what_arrived_outlives_the_peer(void **state)
 	}
 }
 
-static void a_reused_ring_holds_nothing_of_its_last_stream(void **state)
+FABRIC_TEST(a_reused_ring_holds_nothing_of_its_last_stream)
 {
 	static const uint8_t zeros[LINK_SMALLEST_WINDOW];
 	struct end pair[2];
 
-	(void)state;
 	exchange_on_new_pair(LINK_SMALLEST_WINDOW, 10000, 10);
 	await_progress();
 	connect_pair(pair, LINK_SMALLEST_WINDOW);
@@ -248,12 +249,11 @@ static void a_reused_ring_holds_nothing_of_its_last_stream(void **state)
 	close_ends(pair, 2);
 }
 
-static void only_the_right_token_joins_and_only_once(void **state)
+FABRIC_TEST(only_the_right_token_joins_and_only_once)
 {
 	struct invitation invitation, wrong;
 	struct end ends[4];
 
-	(void)state;
 	invite(&ends[0], LINK_WINDOW, &invitation);
 	wrong = invitation;
 	wrong.proofs.requests[0][3] ^= 1;
@@ -269,12 +269,11 @@ static void only_the_right_token_joins_and_only_once(void **state)
 	close_ends(ends, 4);
 }
 
-static void ends_with_different_windows_do_not_connect(void **state)
+FABRIC_TEST(ends_with_different_windows_do_not_connect)
 {
 	struct invitation invitation;
 	struct end pair[2];
 
-	(void)state;
 	invite(&pair[0], LINK_WINDOW, &invitation);
 	follow(&pair[1], LINK_WINDOW / 2, &invitation);
 	await_state(&pair[0], LINK_CORRUPT);
@@ -282,11 +281,10 @@ static void ends_with_different_windows_do_not_connect(void **state)
 	close_ends(pair, 2);
 }
 
-static void a_writer_that_overruns_the_window_is_caught(void **state)
+FABRIC_TEST(a_writer_that_overruns_the_window_is_caught)
 {
 	struct end pair[2];
 
-	(void)state;
 	connect_pair(pair, LINK_SMALLEST_WINDOW);
 	pair[1].link->ops->publish(pair[1].link, LINK_SMALLEST_WINDOW + 1);
 	fabric_push(pair[1].link);
@@ -295,12 +293,11 @@ static void a_writer_that_overruns_the_window_is_caught(void **state)
 	close_ends(pair, 2);
 }
 
-static void links_survive_a_fork(void **state)
+FABRIC_TEST(links_survive_a_fork)
 {
 	struct end pair[2];
 	int kernel_calls[2];
 
-	(void)state;
 	connect_pair(pair, LINK_WINDOW);
 	exchange(pair, 2, LINK_WINDOW, 16);
 	assert_int_equal(pipe(kernel_calls), 0);
@@ -319,12 +316,11 @@ static void links_survive_a_fork(void **state)
 	close_ends(pair, 2);
 }
 
-static void the_passive_endpoint_keeps_to_the_side_ports(void **state)
+FABRIC_TEST(the_passive_endpoint_keeps_to_the_side_ports)
 {
 	struct invitation invitation;
 	struct end end;
 
-	(void)state;
 	settings.side_port_first = 20000 + getpid() % 10000;
 	settings.side_port_last = settings.side_port_first + 20;
 	invite(&end, LINK_WINDOW, &invitation);
@@ -333,13 +329,12 @@ static void the_passive_endpoint_keeps_to_the_side_ports(void **state)
 	close_ends(&end, 1);
 }
 
-static void another_host_is_turned_away_at_once(void **state)
+FABRIC_TEST(another_host_is_turned_away_at_once)
 {
 	struct sockaddr_in stranger = { AF_INET, 0, { htonl(INADDR_LOOPBACK + 1) }, { 0 } }, listener = stranger;
 	struct invitation invitation;
 	struct end end;
 
-	(void)state;
 	if (transport->path != PATH_SOCKETS || !IN6_IS_ADDR_V4MAPPED(&anchor.local))
 		skip();
 	invite(&end, LINK_WINDOW, &invitation);
@@ -375,9 +370,8 @@ static void write_and_die(const struct invitation *invitation, bool revokes)
 	raise(SIGKILL);
 }
 
-static void a_death_ends_a_durable_link_in_order_unless_that_was_revoked(void **state)
+FABRIC_TEST(a_death_ends_a_durable_link_in_order_unless_that_was_revoked)
 {
-	(void)state;
 	if (transport->path != PATH_SOCKETS)
 		skip();
 	for (int revokes = 0; revokes < 2; revokes++) {
@@ -415,11 +409,10 @@ static int count_entries(const char *path)
 	return count;
 }
 
-static void shutting_down_leaves_no_descriptor_or_thread(void **state)
+FABRIC_TEST(shutting_down_leaves_no_descriptor_or_thread)
 {
 	int descriptors = count_entries("/proc/self/fd"), threads = count_entries("/proc/self/task");
 
-	(void)state;
 	exchange_on_new_pair(LINK_WINDOW, 100, 4);
 	fabric_shut_down();
 	assert_int_equal(fabric_wait_fd(), -1);
@@ -427,38 +420,13 @@ static void shutting_down_leaves_no_descriptor_or_thread(void **state)
 	assert_int_equal(count_entries("/proc/self/task"), threads);
 }
 
-static void a_missing_provider_is_named(void **state)
+FABRIC_TEST(a_missing_provider_is_named)
 {
-	(void)state;
 	assert_int_equal(fabric_prepare(&(struct transport){ PATH_OFI, "absent" }, &anchor), REASON_NO_PROVIDER);
-}
-
-static int shut_down(void **state)
-{
-	(void)state;
-	fabric_shut_down();
-	return 0;
 }
 
 int main(int count, char **arguments)
 {
-#define TEST(function) cmocka_unit_test_teardown(function, shut_down)
-	const struct CMUnitTest tests[] = {
-		TEST(loading_leaves_handlers_and_environment_alone),
-		TEST(bytes_cross_both_ways_in_any_pieces),
-		TEST(more_links_than_one_completion_queue_holds),
-		TEST(what_arrived_outlives_the_peer),
-		TEST(a_reused_ring_holds_nothing_of_its_last_stream),
-		TEST(only_the_right_token_joins_and_only_once),
-		TEST(ends_with_different_windows_do_not_connect),
-		TEST(a_writer_that_overruns_the_window_is_caught),
-		TEST(links_survive_a_fork),
-		TEST(the_passive_endpoint_keeps_to_the_side_ports),
-		TEST(another_host_is_turned_away_at_once),
-		TEST(a_death_ends_a_durable_link_in_order_unless_that_was_revoked),
-		TEST(shutting_down_leaves_no_descriptor_or_thread),
-		TEST(a_missing_provider_is_named),
-	};
 	const char *name = count > 1 ? arguments[1] : "ofi:tcp";
 	const char *address = count > 2 ? arguments[2] : "::ffff:127.0.0.1";
 	char error[200] = "that is no address";
@@ -469,5 +437,5 @@ int main(int count, char **arguments)
 		return 1;
 	}
 	anchor.peer = anchor.local;
-	return cmocka_run_group_tests_name(name, tests, NULL, NULL);
+	return unit_run(name, NULL, NULL);
 }

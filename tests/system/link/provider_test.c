@@ -5,14 +5,12 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include <cmocka.h>
+#include "tests/lib/unit.h"
 
 enum { PATIENCE = 60000, WINDOW = 256 << 10, BULK = 8 << 20 };
 
@@ -124,14 +122,15 @@ static ssize_t receive(struct fid_ep *endpoint, void *buffer, size_t length, uin
 	return result;
 }
 
-static void bytes_are_a_stream_that_can_be_peeked_at(void **state)
+#define PROVIDER_TEST(name) TEST_WITH(name, set_up, tear_down)
+
+PROVIDER_TEST(bytes_are_a_stream_that_can_be_peeked_at)
 {
 	struct iovec pieces[] = { { "hel", 3 }, { NULL, 0 }, { "lo", 2 } };
 	struct sockaddr_storage peer;
 	size_t length = sizeof peer;
 	char text[8] = "";
 
-	(void)state;
 	connect_pair();
 	assert_ok(fi_getpeer(client, &peer, &length));
 	assert_memory_equal(&peer, &name, length);
@@ -146,11 +145,10 @@ static void bytes_are_a_stream_that_can_be_peeked_at(void **state)
 	assert_int_equal(receive(client, text, sizeof text, 0), 4);
 }
 
-static void a_full_window_holds_the_sender_until_it_is_read(void **state)
+PROVIDER_TEST(a_full_window_holds_the_sender_until_it_is_read)
 {
 	static char bytes[WINDOW + 1];
 
-	(void)state;
 	connect_pair();
 	assert_int_equal(fi_send(client, bytes, WINDOW - 1, NULL, 0, NULL), WINDOW - 1);
 	assert_int_equal(fi_sendmsg(client, &(struct fi_msg){ 0 }, FI_PEEK), 1);
@@ -184,14 +182,13 @@ static void *send_bulk_and_close(void *bytes)
 	return NULL;
 }
 
-static void closing_delivers_everything_and_then_the_end(void **state)
+PROVIDER_TEST(closing_delivers_everything_and_then_the_end)
 {
 	static uint8_t sent[BULK], received[BULK + 1];
 	size_t total = 0;
 	pthread_t sender;
 	ssize_t result;
 
-	(void)state;
 	for (size_t i = 0; i < BULK; i++)
 		sent[i] = i + i / 251;
 	connect_pair();
@@ -205,11 +202,10 @@ static void closing_delivers_everything_and_then_the_end(void **state)
 	expect_event(server_events, FI_SHUTDOWN, &server->fid);
 }
 
-static void shutdown_follows_the_bytes_that_wait_for_credits(void **state)
+PROVIDER_TEST(shutdown_follows_the_bytes_that_wait_for_credits)
 {
 	char bytes[1000];
 
-	(void)state;
 	connect_pair();
 	assert_ok(fi_close(&listener->fid));
 	listener = NULL;
@@ -223,14 +219,13 @@ static void shutdown_follows_the_bytes_that_wait_for_credits(void **state)
 	assert_int_equal(receive(client, bytes, sizeof bytes, 0), 0);
 }
 
-static void a_rejected_request_is_an_error_event(void **state)
+PROVIDER_TEST(a_rejected_request_is_an_error_event)
 {
 	struct fi_info *request = request_connection();
 	struct fi_eq_err_entry error = { 0 };
 	struct fi_eq_cm_entry entry;
 	uint32_t kind;
 
-	(void)state;
 	assert_ok(fi_reject(listener, request->handle, NULL, 0));
 	assert_int_equal(fi_reject(listener, request->handle, NULL, 0), -FI_EINVAL);
 	fi_freeinfo(request);
@@ -241,12 +236,11 @@ static void a_rejected_request_is_an_error_event(void **state)
 	assert_int_equal(fi_recv(client, &kind, 1, NULL, 0, NULL), -FI_ECONNRESET);
 }
 
-static void what_is_not_offered_is_refused(void **state)
+PROVIDER_TEST(what_is_not_offered_is_refused)
 {
 	struct fi_info *other;
 	struct fid_cq *queue;
 
-	(void)state;
 	assert_int_equal(ask(FI_RMA, FI_EP_SOCK_STREAM, core, &other), -FI_ENODATA);
 	assert_int_equal(ask(FI_MSG, FI_EP_RDM, core, &other), -FI_ENODATA);
 	assert_int_equal(ask(FI_MSG, FI_EP_SOCK_STREAM, "absent", &other), -FI_ENODATA);
@@ -260,17 +254,7 @@ static void what_is_not_offered_is_refused(void **state)
 
 int main(int count, char **arguments)
 {
-#define TEST(function) cmocka_unit_test_setup_teardown(function, set_up, tear_down)
-	const struct CMUnitTest tests[] = {
-		TEST(bytes_are_a_stream_that_can_be_peeked_at),
-		TEST(a_full_window_holds_the_sender_until_it_is_read),
-		TEST(closing_delivers_everything_and_then_the_end),
-		TEST(shutdown_follows_the_bytes_that_wait_for_credits),
-		TEST(a_rejected_request_is_an_error_event),
-		TEST(what_is_not_offered_is_refused),
-	};
-
 	core = count > 1 ? arguments[1] : core;
 	host = count > 2 ? arguments[2] : host;
-	return cmocka_run_group_tests_name(core, tests, NULL, NULL);
+	return unit_run(core, NULL, NULL);
 }

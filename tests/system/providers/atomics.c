@@ -100,7 +100,7 @@ static void try_one(struct buffers *buffers, int datatype, int op, uint64_t kind
 		expect(datatype, buffers->result, targets);
 }
 
-static void every_type_with_every_operation(void)
+SCENARIO(every_type_with_every_operation, USUAL | RELIABLE)
 {
 	struct buffers *buffers = allocate(sizeof(*buffers));
 
@@ -124,7 +124,7 @@ static void apply(void *memory, const void *operand, size_t offset, enum fi_data
 	close_now(&region->fid);
 }
 
-static void signs_wrapping_and_odd_addresses(void)
+SCENARIO(signs_wrapping_and_odd_addresses, BOTH | RDM)
 {
 	int32_t numbers[8] = { 1, INT32_MAX };
 	double complex product[2] = { CMPLX(1, 2) };
@@ -145,7 +145,7 @@ static void signs_wrapping_and_odd_addresses(void)
 	assert_int_equal(found, 1ULL << 40);
 }
 
-static void the_largest_operation_with_vectors(void)
+SCENARIO(the_largest_operation_with_vectors, EVERYWHERE | RDM)
 {
 	uint64_t *memory, *operand, *compare, *result;
 	struct fi_ioc operand_parts[2], compare_part, result_part;
@@ -171,7 +171,7 @@ static void the_largest_operation_with_vectors(void)
 			 -FI_EINVAL);
 }
 
-static void each_injected_sum_counts_once(void)
+SCENARIO(each_injected_sum_counts_once, USUAL | RELIABLE)
 {
 	uint64_t total = 0, fetched = 0, one = 1;
 
@@ -184,11 +184,3 @@ static void each_injected_sum_counts_once(void)
 	completion(&a, NULL);
 	assert_int_equal(fetched, 2000);
 }
-
-const struct scenario atomic_scenarios[] = {
-	SCENARIO(every_type_with_every_operation, USUAL | RELIABLE),
-	SCENARIO(signs_wrapping_and_odd_addresses, BOTH | RDM),
-	SCENARIO(the_largest_operation_with_vectors, EVERYWHERE | RDM),
-	SCENARIO(each_injected_sum_counts_once, USUAL | RELIABLE),
-	{ 0 },
-};

@@ -52,7 +52,7 @@ static void expect_hang_up(int fd)
 	close(fd);
 }
 
-static void a_stranger_is_hung_up_on(void)
+SCENARIO(a_stranger_is_hung_up_on, SOCKETS | RELIABLE)
 {
 	static const struct frame openers[] = {
 		{ .type = FRAME_CONNECT },
@@ -80,7 +80,7 @@ static void a_stranger_is_hung_up_on(void)
 	exchange(&a, &b);
 }
 
-static void a_malformed_frame_fails_only_its_connection(void)
+SCENARIO(a_malformed_frame_fails_only_its_connection, SOCKETS | RDM)
 {
 	static const struct frame frames[] = {
 		{ .type = FRAME_TYPES },
@@ -119,7 +119,7 @@ static void a_malformed_frame_fails_only_its_connection(void)
 	exchange(&a, &b);
 }
 
-static void a_sequel_needs_a_write_before_it_and_stays_in_its_region(void)
+SCENARIO(a_sequel_needs_a_write_before_it_and_stays_in_its_region, SOCKETS | RDM)
 {
 	struct frame frame = {
 		.type = FRAME_WRITE, .flags = FRAME_HAS_DATA, .length = 2, .target_count = 1, .targets = { { 0, 2, 1 } }
@@ -144,7 +144,7 @@ static void a_sequel_needs_a_write_before_it_and_stays_in_its_region(void)
 	assert_memory_equal(memory, "abcd....", 8);
 }
 
-static void frames_may_come_a_byte_at_a_time(void)
+SCENARIO(frames_may_come_a_byte_at_a_time, SOCKETS | RDM)
 {
 	struct frame frame = {
 		.type = FRAME_WRITE, .length = 2, .target_count = 2, .targets = { { 0, 1, 1 }, { 2, 1, 1 } }
@@ -165,7 +165,7 @@ static void frames_may_come_a_byte_at_a_time(void)
 	close(fd);
 }
 
-static void a_peer_that_never_reads_its_replies_is_dropped(void)
+SCENARIO(a_peer_that_never_reads_its_replies_is_dropped, SOCKETS | RDM)
 {
 	enum { SIZE = 1 << 20 };
 	struct frame read = {
@@ -183,7 +183,7 @@ static void a_peer_that_never_reads_its_replies_is_dropped(void)
 	exchange(&a, &b);
 }
 
-static void stray_datagrams_change_nothing(void)
+SCENARIO(stray_datagrams_change_nothing, RXD | CARRIED | RELIABLE)
 {
 	uint8_t *noise = pattern(2000, 1), header[PACKET_HEADER_SIZE + 1] = { 0 };
 	int fd;
@@ -207,7 +207,12 @@ static void stray_datagrams_change_nothing(void)
 	close(fd);
 }
 
-static void replayed_packets_change_nothing(void)
+SCENARIO(stray_datagrams_change_nothing_on_sockets, SOCKETS | DGRAM)
+{
+	stray_datagrams_change_nothing();
+}
+
+SCENARIO(replayed_packets_change_nothing, RXD | RELIABLE)
 {
 	struct fi_eq_cm_entry entry;
 	uint64_t total = 0, one = 1;
@@ -229,15 +234,3 @@ static void replayed_packets_change_nothing(void)
 	assert_int_equal(total, 1);
 	assert_int_equal(fi_eq_read(b.events, &type, &entry, sizeof(entry), 0), -FI_EAGAIN);
 }
-
-const struct scenario bad_input_scenarios[] = {
-	SCENARIO(a_stranger_is_hung_up_on, SOCKETS | RELIABLE),
-	SCENARIO(a_malformed_frame_fails_only_its_connection, SOCKETS | RDM),
-	SCENARIO(a_sequel_needs_a_write_before_it_and_stays_in_its_region, SOCKETS | RDM),
-	SCENARIO(frames_may_come_a_byte_at_a_time, SOCKETS | RDM),
-	SCENARIO(a_peer_that_never_reads_its_replies_is_dropped, SOCKETS | RDM),
-	SCENARIO(stray_datagrams_change_nothing, RXD | CARRIED | RELIABLE),
-	SCENARIO(stray_datagrams_change_nothing, SOCKETS | DGRAM),
-	SCENARIO(replayed_packets_change_nothing, RXD | RELIABLE),
-	{ 0 },
-};

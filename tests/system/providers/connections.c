@@ -13,7 +13,7 @@ static struct connection_event call(const void *data, size_t length)
 	return next_event(&b, FI_CONNREQ);
 }
 
-static void connection_data_travels_both_ways(void)
+SCENARIO(connection_data_travels_both_ways, EVERYWHERE | MSG)
 {
 	uint8_t *out = pattern(300, 1), *back = pattern(256, 2);
 	struct connection_event event = call(out, 300);
@@ -32,7 +32,7 @@ static void connection_data_travels_both_ways(void)
 	assert_memory_equal(event.data, back, 256);
 }
 
-static void a_rejection_carries_its_data(void)
+SCENARIO(a_rejection_carries_its_data, EVERYWHERE | MSG)
 {
 	struct connection_event event = call(NULL, 0);
 	struct fi_eq_err_entry error;
@@ -48,7 +48,7 @@ static void a_rejection_carries_its_data(void)
 }
 
 /* The address is bound, so that nobody else can have it, but it does not listen. */
-static void calling_a_closed_address_is_refused(void)
+SCENARIO(calling_a_closed_address_is_refused, EVERYWHERE | MSG)
 {
 	struct sockaddr_storage name;
 
@@ -61,7 +61,7 @@ static void calling_a_closed_address_is_refused(void)
 	assert_int_equal(next_event_error(&a).err, FI_ECONNREFUSED);
 }
 
-static void a_request_outlives_its_caller_and_its_listener(void)
+SCENARIO(a_request_outlives_its_caller_and_its_listener, USUAL | MSG)
 {
 	struct connection_event event = call(NULL, 0);
 	struct fi_eq_err_entry error = { 0 };
@@ -81,7 +81,7 @@ static void a_request_outlives_its_caller_and_its_listener(void)
 		assert_int_equal(fi_eq_readerr(b.events, &error, 0), sizeof(error));
 }
 
-static void both_ends_know_both_names(void)
+SCENARIO(both_ends_know_both_names, EVERYWHERE | MSG)
 {
 	struct sockaddr_storage peer = { 0 }, name;
 	size_t length = sizeof(peer);
@@ -98,7 +98,7 @@ static void both_ends_know_both_names(void)
 	assert_true(length >= sizeof(struct sockaddr_in));
 }
 
-static void a_caller_can_choose_its_address_and_port(void)
+SCENARIO(a_caller_can_choose_its_address_and_port, BOTH | MSG)
 {
 	struct sockaddr_storage chosen, seen = { 0 };
 	size_t length = sizeof(seen);
@@ -119,7 +119,7 @@ static void a_caller_can_choose_its_address_and_port(void)
 	assert_int_equal(ntohl(((struct sockaddr_in *)&seen)->sin_addr.s_addr), 0x7f000009);
 }
 
-static void an_address_has_one_listener(void)
+SCENARIO(an_address_has_one_listener, BOTH | MSG)
 {
 	struct sockaddr_storage name;
 	struct fid_pep *second;
@@ -132,7 +132,7 @@ static void an_address_has_one_listener(void)
 	assert_int_equal(fi_setname(&second->fid, &name, sizeof(name)), -FI_EADDRINUSE);
 }
 
-static void shutdown_comes_after_the_last_message(void)
+SCENARIO(shutdown_comes_after_the_last_message, EVERYWHERE | MSG)
 {
 	enum { SIZE = 300000 };
 	uint8_t *sent = pattern(SIZE, 1), *received = allocate(SIZE);
@@ -151,7 +151,7 @@ static void shutdown_comes_after_the_last_message(void)
 	assert_int_equal(fi_inject(b.endpoint, "x", 1, 0), -FI_ENOTCONN);
 }
 
-static void a_message_cut_short_is_an_error(void)
+SCENARIO(a_message_cut_short_is_an_error, USUAL | MSG)
 {
 	enum { SIZE = 64 << 20 };
 	uint8_t *buffer = allocate(SIZE), *sent = allocate(SIZE);
@@ -167,7 +167,7 @@ static void a_message_cut_short_is_an_error(void)
 	expect_silence(&a);
 }
 
-static void sending_to_a_closed_peer_ends_without_a_signal(void)
+SCENARIO(sending_to_a_closed_peer_ends_without_a_signal, USUAL | MSG)
 {
 	struct deadline deadline = deadline_start();
 	ssize_t result;
@@ -182,7 +182,7 @@ static void sending_to_a_closed_peer_ends_without_a_signal(void)
 	next_event(&a, FI_SHUTDOWN);
 }
 
-static void a_silent_peer_is_reported_dead(void)
+SCENARIO(a_silent_peer_is_reported_dead, RXD | RELIABLE)
 {
 	char byte;
 
@@ -197,7 +197,7 @@ static void a_silent_peer_is_reported_dead(void)
 		next_event(&a, FI_SHUTDOWN);
 }
 
-static void a_sender_that_dies_in_mid_message_is_reported_dead(void)
+SCENARIO(a_sender_that_dies_in_mid_message_is_reported_dead, RXD | RELIABLE)
 {
 	enum { SIZE = 32 << 20 };
 	uint8_t *received = allocate(SIZE), *sent = allocate(SIZE);
@@ -212,7 +212,7 @@ static void a_sender_that_dies_in_mid_message_is_reported_dead(void)
 	failure(&b, CONTEXT(1), FI_ETIMEDOUT);
 }
 
-static void the_peer_limit_refuses_further_callers(void)
+SCENARIO(the_peer_limit_refuses_further_callers, RXD | MSG)
 {
 	struct sockaddr_storage name;
 
@@ -226,7 +226,7 @@ static void the_peer_limit_refuses_further_callers(void)
 	assert_int_equal(next_event_error(&a).err, FI_ECONNREFUSED);
 }
 
-static void many_connections_share_one_queue(void)
+SCENARIO(many_connections_share_one_queue, USUAL | MSG)
 {
 	enum { COUNT = 100 };
 	struct fid_ep *callers[COUNT];
@@ -247,21 +247,3 @@ static void many_connections_share_one_queue(void)
 		assert_int_equal(*slot, slot - received);
 	}
 }
-
-const struct scenario connection_scenarios[] = {
-	SCENARIO(connection_data_travels_both_ways, EVERYWHERE | MSG),
-	SCENARIO(a_rejection_carries_its_data, EVERYWHERE | MSG),
-	SCENARIO(calling_a_closed_address_is_refused, EVERYWHERE | MSG),
-	SCENARIO(a_request_outlives_its_caller_and_its_listener, USUAL | MSG),
-	SCENARIO(both_ends_know_both_names, EVERYWHERE | MSG),
-	SCENARIO(a_caller_can_choose_its_address_and_port, BOTH | MSG),
-	SCENARIO(an_address_has_one_listener, BOTH | MSG),
-	SCENARIO(shutdown_comes_after_the_last_message, EVERYWHERE | MSG),
-	SCENARIO(a_message_cut_short_is_an_error, USUAL | MSG),
-	SCENARIO(sending_to_a_closed_peer_ends_without_a_signal, USUAL | MSG),
-	SCENARIO(a_silent_peer_is_reported_dead, RXD | RELIABLE),
-	SCENARIO(a_sender_that_dies_in_mid_message_is_reported_dead, RXD | RELIABLE),
-	SCENARIO(the_peer_limit_refuses_further_callers, RXD | MSG),
-	SCENARIO(many_connections_share_one_queue, USUAL | MSG),
-	{ 0 },
-};

@@ -31,7 +31,7 @@ static void start_context(struct fid_ep *context, struct fid_cq *queue, uint64_t
 }
 
 /* The messages are sent before the receive contexts exist. */
-static void scalable_endpoints_route_by_context(void)
+SCENARIO(scalable_endpoints_route_by_context, SOCKETS | RDM)
 {
 	struct fid_cq *sent[CONTEXTS], *received[CONTEXTS];
 	struct fid_ep *sender, *receiver, *context;
@@ -63,7 +63,7 @@ static void scalable_endpoints_route_by_context(void)
 	assert_int_equal(fi_close(&receiver->fid), -FI_EBUSY);
 }
 
-static void a_context_and_its_full_queue_can_close_under_a_waiting_peer(void)
+SCENARIO(a_context_and_its_full_queue_can_close_under_a_waiting_peer, SOCKETS | RDM)
 {
 	struct fid_cq *queues[CONTEXTS];
 	struct fid_ep *scalable, *context;
@@ -94,7 +94,7 @@ static void bind_shared(struct node *node)
 	OK(fi_ep_bind(node->endpoint, node == &a ? &shared_transmit->fid : &shared_receive->fid, 0));
 }
 
-static void endpoints_share_contexts(void)
+SCENARIO(endpoints_share_contexts, SOCKETS | RELIABLE | DGRAM)
 {
 	struct node first;
 	int values[2];
@@ -124,7 +124,7 @@ static void endpoints_share_contexts(void)
 	assert_int_equal(fi_close(&shared_receive->fid), -FI_EBUSY);
 }
 
-static void a_named_vector_is_shared(void)
+SCENARIO(a_named_vector_is_shared, SOCKETS | RDM)
 {
 	struct fi_av_attr attr = { .count = 8 };
 	struct node writer;
@@ -157,7 +157,7 @@ static void a_named_vector_is_shared(void)
 }
 
 /* Without the fence, the write would change the end of the region before the read has got that far. */
-static void a_fence_keeps_a_write_behind_a_large_read(void)
+SCENARIO(a_fence_keeps_a_write_behind_a_large_read, SOCKETS | RELIABLE)
 {
 	enum { SIZE = 32 << 20 };
 	uint8_t *memory = allocate(SIZE), *fetched = allocate(SIZE);
@@ -177,7 +177,7 @@ static void a_fence_keeps_a_write_behind_a_large_read(void)
 	assert_int_equal(memory[SIZE - 1], 'x');
 }
 
-static void triggers_fire_in_the_order_of_their_thresholds(void)
+SCENARIO(triggers_fire_in_the_order_of_their_thresholds, SOCKETS | RELIABLE)
 {
 	static const size_t thresholds[] = { 3, 1, 2, 9, 10 };
 	struct fi_triggered_context triggers[5];
@@ -210,7 +210,7 @@ static int control_work(int command, struct fi_deferred_work *work)
 }
 
 /* A write, then a fetch of what it wrote, then a counter: each starts when the one before has completed. */
-static void deferred_work_forms_a_chain(void)
+SCENARIO(deferred_work_forms_a_chain, SOCKETS | RELIABLE)
 {
 	uint64_t memory = 0, value = 40, fetched = 0;
 	struct fi_op_rma write = { .msg = { &(struct iovec){ &value, 8 }, NULL, 1, 0, &(struct fi_rma_iov){ 0, 8, KEY },
@@ -247,14 +247,3 @@ static void deferred_work_forms_a_chain(void)
 	OK(fi_cntr_add(steps, 1));
 	assert_int_equal(fi_cntr_read(steps), 104);
 }
-
-const struct scenario extended_scenarios[] = {
-	SCENARIO(scalable_endpoints_route_by_context, SOCKETS | RDM),
-	SCENARIO(a_context_and_its_full_queue_can_close_under_a_waiting_peer, SOCKETS | RDM),
-	SCENARIO(endpoints_share_contexts, SOCKETS | RELIABLE | DGRAM),
-	SCENARIO(a_named_vector_is_shared, SOCKETS | RDM),
-	SCENARIO(a_fence_keeps_a_write_behind_a_large_read, SOCKETS | RELIABLE),
-	SCENARIO(triggers_fire_in_the_order_of_their_thresholds, SOCKETS | RELIABLE),
-	SCENARIO(deferred_work_forms_a_chain, SOCKETS | RELIABLE),
-	{ 0 },
-};

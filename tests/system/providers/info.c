@@ -25,7 +25,7 @@ static int ask(void)
 		rig.hints->field = before;                                                                             \
 	} while (0)
 
-static void hints_that_cannot_be_met_find_nothing(void)
+SCENARIO(hints_that_cannot_be_met_find_nothing, BOTH | RELIABLE | DGRAM)
 {
 	REFUSED_WITH(caps, FI_MSG | FI_MULTICAST);
 	REFUSED_WITH(caps, FI_MSG | FI_HMEM);
@@ -43,7 +43,7 @@ static void hints_that_cannot_be_met_find_nothing(void)
 	OK(ask());
 }
 
-static void rxd_does_not_offer_what_only_sockets_has(void)
+SCENARIO(rxd_does_not_offer_what_only_sockets_has, RXD | RDM)
 {
 	struct fid_ep *endpoint;
 
@@ -57,7 +57,7 @@ static void rxd_does_not_offer_what_only_sockets_has(void)
 	assert_int_equal(fi_srx_context(a.domain, a.info->rx_attr, &endpoint, NULL), -FI_ENOSYS);
 }
 
-static void only_the_capabilities_asked_for_are_given(void)
+SCENARIO(only_the_capabilities_asked_for_are_given, BOTH | RDM)
 {
 	char byte;
 
@@ -69,7 +69,7 @@ static void only_the_capabilities_asked_for_are_given(void)
 	assert_int_equal(fi_recv(a.endpoint, &byte, 1, NULL, FI_ADDR_UNSPEC, NULL), -FI_EOPNOTSUPP);
 }
 
-static void a_destination_gets_the_source_that_reaches_it(void)
+SCENARIO(a_destination_gets_the_source_that_reaches_it, BOTH | IPV6 | MSG)
 {
 	struct fi_info *info;
 
@@ -82,7 +82,7 @@ static void a_destination_gets_the_source_that_reaches_it(void)
 	fi_freeinfo(info);
 }
 
-static void bad_settings_find_nothing(void)
+SCENARIO(bad_settings_find_nothing, RXD | MSG)
 {
 	static const char *const values[] = { "0", "4097", "ten", "12x", "-1" };
 
@@ -96,7 +96,7 @@ static void bad_settings_find_nothing(void)
 	assert_int_equal(ask(), -FI_ENODATA);
 }
 
-static void objects_in_use_do_not_close(void)
+SCENARIO(objects_in_use_do_not_close, BOTH | RELIABLE | DGRAM)
 {
 	open_pair();
 	assert_int_equal(fi_close(&a.queue->fid), -FI_EBUSY);
@@ -128,7 +128,7 @@ static unsigned count_inheritable(void)
 	return count;
 }
 
-static void it_leaves_no_trace_in_the_process(void)
+SCENARIO(it_leaves_no_trace_in_the_process, BOTH | RELIABLE | DGRAM)
 {
 	unsigned descriptors, threads, inheritable;
 	int fd;
@@ -147,7 +147,7 @@ static void it_leaves_no_trace_in_the_process(void)
 	assert_int_equal(count_entries("/proc/self/fd"), descriptors);
 }
 
-static void rxd_connections_share_their_sockets(void)
+SCENARIO(rxd_connections_share_their_sockets, RXD | MSG)
 {
 	unsigned descriptors;
 
@@ -159,7 +159,7 @@ static void rxd_connections_share_their_sockets(void)
 	exchange(&b, &a);
 }
 
-static void the_plug_in_can_be_called_directly(void)
+SCENARIO(the_plug_in_can_be_called_directly, BOTH | MSG)
 {
 	struct fi_provider *(*initialise)(void);
 	struct fid_fabric *fabric;
@@ -179,16 +179,3 @@ static void the_plug_in_can_be_called_directly(void)
 	fi_freeinfo(info);
 	dlclose(library);
 }
-
-const struct scenario info_scenarios[] = {
-	SCENARIO(hints_that_cannot_be_met_find_nothing, BOTH | RELIABLE | DGRAM),
-	SCENARIO(rxd_does_not_offer_what_only_sockets_has, RXD | RDM),
-	SCENARIO(only_the_capabilities_asked_for_are_given, BOTH | RDM),
-	SCENARIO(a_destination_gets_the_source_that_reaches_it, BOTH | IPV6 | MSG),
-	SCENARIO(bad_settings_find_nothing, RXD | MSG),
-	SCENARIO(objects_in_use_do_not_close, BOTH | RELIABLE | DGRAM),
-	SCENARIO(it_leaves_no_trace_in_the_process, BOTH | RELIABLE | DGRAM),
-	SCENARIO(rxd_connections_share_their_sockets, RXD | MSG),
-	SCENARIO(the_plug_in_can_be_called_directly, BOTH | MSG),
-	{ 0 },
-};

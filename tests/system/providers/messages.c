@@ -16,7 +16,7 @@ static void receive_with(void *bytes, size_t length, void *context, uint64_t fla
 		      flags));
 }
 
-static void every_size_arrives_whole(void)
+SCENARIO(every_size_arrives_whole, EVERYWHERE | RELIABLE | DGRAM)
 {
 	static const size_t sizes[] = { 0, 1, 255, 256, 257, 1439, 4096, 16320, 65000, 65537, 1 << 20, (3 << 20) + 1 };
 
@@ -37,7 +37,7 @@ static void every_size_arrives_whole(void)
 	}
 }
 
-static void vectors_gather_and_scatter(void)
+SCENARIO(vectors_gather_and_scatter, USUAL | RELIABLE | DGRAM)
 {
 	uint8_t *sent = pattern(40000, 1), *received = allocate(40000);
 	struct iovec out[5] = { { sent, 3 }, { sent, 0 }, { sent + 3, 30000 }, { sent + 30003, 9997 } };
@@ -52,7 +52,7 @@ static void vectors_gather_and_scatter(void)
 	assert_memory_equal(received, sent + 1000, 39000);
 }
 
-static void inject_copies_and_reports_nothing(void)
+SCENARIO(inject_copies_and_reports_nothing, USUAL | RELIABLE | DGRAM)
 {
 	uint8_t *sent = pattern(257, 1), *expected = pattern(256, 1), received[256];
 
@@ -66,7 +66,7 @@ static void inject_copies_and_reports_nothing(void)
 	expect_silence(&a);
 }
 
-static void a_long_message_is_truncated_and_the_next_is_not_harmed(void)
+SCENARIO(a_long_message_is_truncated_and_the_next_is_not_harmed, USUAL | RELIABLE | DGRAM)
 {
 	uint8_t *sent = pattern(50000, 1), *received = allocate(101);
 	struct fi_cq_err_entry error;
@@ -82,7 +82,7 @@ static void a_long_message_is_truncated_and_the_next_is_not_harmed(void)
 	exchange(&a, &b);
 }
 
-static void order_holds_in_both_directions_at_once(void)
+SCENARIO(order_holds_in_both_directions_at_once, EVERYWHERE | RELIABLE)
 {
 	enum { COUNT = 400, STEP = 37 };
 	struct node *nodes[] = { &a, &b };
@@ -102,7 +102,7 @@ static void order_holds_in_both_directions_at_once(void)
 }
 
 /* Far more is offered than the receiver and the network can hold. */
-static void unexpected_messages_push_back_and_none_is_lost(void)
+SCENARIO(unexpected_messages_push_back_and_none_is_lost, USUAL | RELIABLE)
 {
 	enum { SIZE = 1 << 20, COUNT = 40, QUEUE = 8 };
 	uint8_t *sent = pattern(SIZE + COUNT, 1), *received = allocate(SIZE);
@@ -124,7 +124,7 @@ static void unexpected_messages_push_back_and_none_is_lost(void)
 	}
 }
 
-static void datagrams_beyond_the_budget_are_dropped(void)
+SCENARIO(datagrams_beyond_the_budget_are_dropped, SOCKETS | DGRAM)
 {
 	uint8_t *sent = pattern(65001, 1), received[1000];
 
@@ -142,7 +142,7 @@ static void datagrams_beyond_the_budget_are_dropped(void)
 	exchange(&a, &b);
 }
 
-static void the_receive_queue_is_bounded(void)
+SCENARIO(the_receive_queue_is_bounded, BOTH | RELIABLE)
 {
 	char bytes[8];
 
@@ -156,7 +156,7 @@ static void the_receive_queue_is_bounded(void)
 	OK(fi_recv(b.endpoint, bytes, 8, NULL, ANY, NULL));
 }
 
-static void a_cancelled_receive_takes_no_message(void)
+SCENARIO(a_cancelled_receive_takes_no_message, USUAL | RELIABLE | DGRAM)
 {
 	char first[8] = "";
 
@@ -182,7 +182,7 @@ static void expect_slice(void *context, const uint8_t *place, const uint8_t *sen
 	assert_memory_equal(place, sent, length);
 }
 
-static void a_multi_receive_buffer_fills_and_is_released(void)
+SCENARIO(a_multi_receive_buffer_fills_and_is_released, USUAL | RELIABLE | DGRAM)
 {
 	uint8_t *sent = pattern(300, 1), *one = allocate(250), *two = allocate(250), *three = allocate(250);
 	size_t minimum = 60;
@@ -204,7 +204,7 @@ static void a_multi_receive_buffer_fills_and_is_released(void)
 	expect_slice(CONTEXT(3), three, sent + 3, 200, true);
 }
 
-static void selective_completion_reports_what_asks_and_what_fails(void)
+SCENARIO(selective_completion_reports_what_asks_and_what_fails, USUAL | RELIABLE | DGRAM)
 {
 	char bytes[3][8];
 
@@ -223,7 +223,7 @@ static void selective_completion_reports_what_asks_and_what_fails(void)
 	expect_silence(&a);
 }
 
-static void completion_levels_wait_for_the_peer_or_do_not(void)
+SCENARIO(completion_levels_wait_for_the_peer_or_do_not, USUAL | RELIABLE)
 {
 	static const uint64_t levels[] = { FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE };
 	struct fi_cq_tagged_entry entry;
@@ -244,7 +244,7 @@ static void completion_levels_wait_for_the_peer_or_do_not(void)
 	assert_int_equal(send_with("x", 1, NULL, FI_MATCH_COMPLETE), -FI_EBADFLAGS);
 }
 
-static void each_format_has_its_size(void)
+SCENARIO(each_format_has_its_size, BOTH | RDM)
 {
 	static const size_t sizes[] = { 0, sizeof(struct fi_cq_entry), sizeof(struct fi_cq_msg_entry),
 					sizeof(struct fi_cq_data_entry), sizeof(struct fi_cq_tagged_entry) };
@@ -268,7 +268,7 @@ static void each_format_has_its_size(void)
 	}
 }
 
-static void an_alias_has_flags_of_its_own(void)
+SCENARIO(an_alias_has_flags_of_its_own, BOTH | RELIABLE)
 {
 	uint64_t flags = FI_TRANSMIT;
 	struct fid_ep *alias = NULL;
@@ -285,7 +285,7 @@ static void an_alias_has_flags_of_its_own(void)
 	assert_int_equal(fi_close(&a.endpoint->fid), -FI_EBUSY);
 }
 
-static void small_packets_and_windows_are_honoured(void)
+SCENARIO(small_packets_and_windows_are_honoured, RXD | MSG)
 {
 	uint8_t *sent = pattern(20000, 1), *received = allocate(20000);
 
@@ -301,22 +301,3 @@ static void small_packets_and_windows_are_honoured(void)
 	assert_memory_equal(received, sent, 20000);
 	assert_int_equal(wire_largest_packet(), 300);
 }
-
-const struct scenario message_scenarios[] = {
-	SCENARIO(every_size_arrives_whole, EVERYWHERE | RELIABLE | DGRAM),
-	SCENARIO(vectors_gather_and_scatter, USUAL | RELIABLE | DGRAM),
-	SCENARIO(inject_copies_and_reports_nothing, USUAL | RELIABLE | DGRAM),
-	SCENARIO(a_long_message_is_truncated_and_the_next_is_not_harmed, USUAL | RELIABLE | DGRAM),
-	SCENARIO(order_holds_in_both_directions_at_once, EVERYWHERE | RELIABLE),
-	SCENARIO(unexpected_messages_push_back_and_none_is_lost, USUAL | RELIABLE),
-	SCENARIO(datagrams_beyond_the_budget_are_dropped, SOCKETS | DGRAM),
-	SCENARIO(the_receive_queue_is_bounded, BOTH | RELIABLE),
-	SCENARIO(a_cancelled_receive_takes_no_message, USUAL | RELIABLE | DGRAM),
-	SCENARIO(a_multi_receive_buffer_fills_and_is_released, USUAL | RELIABLE | DGRAM),
-	SCENARIO(selective_completion_reports_what_asks_and_what_fails, USUAL | RELIABLE | DGRAM),
-	SCENARIO(completion_levels_wait_for_the_peer_or_do_not, USUAL | RELIABLE),
-	SCENARIO(each_format_has_its_size, BOTH | RDM),
-	SCENARIO(an_alias_has_flags_of_its_own, BOTH | RELIABLE),
-	SCENARIO(small_packets_and_windows_are_honoured, RXD | MSG),
-	{ 0 },
-};

@@ -8,7 +8,7 @@
 
 #define ANY FI_ADDR_UNSPEC
 
-static void sources_are_reported_and_receives_directed(void)
+SCENARIO(sources_are_reported_and_receives_directed, EVERYWHERE | RDM | DGRAM)
 {
 	struct node c;
 	fi_addr_t source, of_c;
@@ -36,7 +36,7 @@ static void sources_are_reported_and_receives_directed(void)
 	assert_int_equal(fi_inject(b.endpoint, NULL, 0, 99), -FI_EINVAL);
 }
 
-static void everybody_calls_everybody_and_itself(void)
+SCENARIO(everybody_calls_everybody_and_itself, EVERYWHERE | RDM | DGRAM)
 {
 	enum { COUNT = 5 };
 	struct node *nodes = allocate(COUNT * sizeof(*nodes));
@@ -58,7 +58,7 @@ static void everybody_calls_everybody_and_itself(void)
 	}
 }
 
-static void a_peer_that_is_gone_is_an_error_until_it_is_back(void)
+SCENARIO(a_peer_that_is_gone_is_an_error_until_it_is_back, USUAL | IPV6 | RDM)
 {
 	struct sockaddr_storage name;
 	char byte;
@@ -89,7 +89,7 @@ static void expect_address(fi_addr_t handle, const char *text)
 	assert_int_equal(size, strlen(text) + 1);
 }
 
-static void a_vector_inserts_looks_up_and_removes(void)
+SCENARIO(a_vector_inserts_looks_up_and_removes, BOTH | RDM)
 {
 	struct sockaddr_in addresses[3] = { { AF_INET, htons(1), { htonl(INADDR_LOOPBACK) }, { 0 } } };
 	fi_addr_t handles[4];
@@ -113,7 +113,7 @@ static void a_vector_inserts_looks_up_and_removes(void)
 	expect_address(handles[2], "fi_sockaddr_in://127.0.1.0:80");
 }
 
-static void an_asynchronous_vector_reports_to_its_queue(void)
+SCENARIO(an_asynchronous_vector_reports_to_its_queue, BOTH | RDM)
 {
 	struct fi_eq_entry entry;
 	fi_addr_t handle;
@@ -131,12 +131,3 @@ static void an_asynchronous_vector_reports_to_its_queue(void)
 	assert_int_equal(entry.data, 1);
 	expect_address(handle, "fi_sockaddr_in://127.0.0.1:9");
 }
-
-const struct scenario peer_scenarios[] = {
-	SCENARIO(sources_are_reported_and_receives_directed, EVERYWHERE | RDM | DGRAM),
-	SCENARIO(everybody_calls_everybody_and_itself, EVERYWHERE | RDM | DGRAM),
-	SCENARIO(a_peer_that_is_gone_is_an_error_until_it_is_back, USUAL | IPV6 | RDM),
-	SCENARIO(a_vector_inserts_looks_up_and_removes, BOTH | RDM),
-	SCENARIO(an_asynchronous_vector_reports_to_its_queue, BOTH | RDM),
-	{ 0 },
-};

@@ -54,17 +54,19 @@ struct scenario {
 	const char *name;
 	void (*run)(void);
 	unsigned where;
+	struct scenario *next;
 };
 
-#define SCENARIO(function, where)                                                                                      \
-	{                                                                                                              \
-#function, function, where                                                                             \
-	}
+void scenario_add(struct scenario *scenario);
 
-/* Each list ends with an empty entry. */
-extern const struct scenario info_scenarios[], connection_scenarios[], message_scenarios[], tagged_scenarios[],
-	rma_scenarios[], atomic_scenarios[], waiting_scenarios[], peer_scenarios[], extended_scenarios[],
-	bad_input_scenarios[];
+#define SCENARIO(name, where)                                                                                          \
+	static void name(void);                                                                                        \
+	__attribute__((constructor)) static void add_##name(void)                                                      \
+	{                                                                                                              \
+		static struct scenario scenario = { #name, name, where, NULL };                                        \
+		scenario_add(&scenario);                                                                               \
+	}                                                                                                              \
+	static void name(void)
 
 struct node {
 	struct fi_info *info;

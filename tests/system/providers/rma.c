@@ -4,7 +4,7 @@
 
 enum { KEY = 77 };
 
-static void writes_and_reads_of_every_size(void)
+SCENARIO(writes_and_reads_of_every_size, EVERYWHERE | RELIABLE)
 {
 	enum { LARGEST = 2 << 20 };
 	static const size_t sizes[] = { 0, 1, 256, 257, 70000, LARGEST };
@@ -25,7 +25,7 @@ static void writes_and_reads_of_every_size(void)
 	expect_silence(&b);
 }
 
-static void remote_data_is_reported_after_the_bytes_and_takes_no_receive(void)
+SCENARIO(remote_data_is_reported_after_the_bytes_and_takes_no_receive, USUAL | RELIABLE)
 {
 	uint8_t *memory = allocate(100000), *sent = pattern(100000, 1);
 	struct fi_cq_tagged_entry entry;
@@ -42,7 +42,7 @@ static void remote_data_is_reported_after_the_bytes_and_takes_no_receive(void)
 	assert_int_equal(completion(&b, NULL).data, 5);
 }
 
-static void one_operation_spans_several_buffers_and_regions(void)
+SCENARIO(one_operation_spans_several_buffers_and_regions, USUAL | RELIABLE)
 {
 	uint8_t *one = allocate(1000), *two = allocate(1000), *sent = pattern(900, 1), *fetched = allocate(900);
 	struct fi_rma_iov targets[] = { { 500, 500, 1 }, { 0, 100, 2 }, { 700, 300, 2 } };
@@ -66,7 +66,7 @@ static void one_operation_spans_several_buffers_and_regions(void)
 	assert_int_equal(fi_writemsg(a.endpoint, &message, 0), -FI_EINVAL);
 }
 
-static void key_bounds_and_access_are_checked(void)
+SCENARIO(key_bounds_and_access_are_checked, USUAL | RELIABLE)
 {
 	static const struct fi_rma_iov bad[] = {
 		{ 0, 8, 99 }, { 93, 8, KEY }, { 101, 8, KEY }, { 0, 101, KEY }, { UINT64_MAX - 3, 8, KEY }, { 0, 8, 3 },
@@ -99,7 +99,7 @@ static void key_bounds_and_access_are_checked(void)
 	exchange(&a, &b);
 }
 
-static void an_unreported_bad_write_fails_only_its_connection(void)
+SCENARIO(an_unreported_bad_write_fails_only_its_connection, USUAL | MSG)
 {
 	struct node other_a, other_b;
 
@@ -130,17 +130,17 @@ static void close_region_in_mid_transfer(bool writing)
 	assert_int_equal(to[SIZE - 1], 0);
 }
 
-static void a_closed_region_is_never_written_again(void)
+SCENARIO(a_closed_region_is_never_written_again, USUAL | RELIABLE)
 {
 	close_region_in_mid_transfer(true);
 }
 
-static void a_closed_region_is_never_read_again(void)
+SCENARIO(a_closed_region_is_never_read_again, USUAL | RELIABLE)
 {
 	close_region_in_mid_transfer(false);
 }
 
-static void basic_registration_uses_addresses_and_our_keys(void)
+SCENARIO(basic_registration_uses_addresses_and_our_keys, BOTH | MSG)
 {
 	char memory[8] = "";
 	uint64_t key;
@@ -156,7 +156,7 @@ static void basic_registration_uses_addresses_and_our_keys(void)
 	assert_string_equal(memory + 1, "yes");
 }
 
-static void a_key_names_one_region(void)
+SCENARIO(a_key_names_one_region, BOTH | MSG)
 {
 	struct fid_mr *second;
 	char memory[8];
@@ -166,7 +166,7 @@ static void a_key_names_one_region(void)
 	assert_int_equal(fi_mr_reg(a.domain, memory, 8, REMOTE, 0, KEY, 0, &second, NULL), -FI_ENOKEY);
 }
 
-static void more_reads_than_may_be_awaited_all_finish(void)
+SCENARIO(more_reads_than_may_be_awaited_all_finish, USUAL | RELIABLE)
 {
 	enum { COUNT = 3000 };
 	uint8_t *memory = pattern(COUNT, 1), *fetched = allocate(COUNT);
@@ -181,7 +181,7 @@ static void more_reads_than_may_be_awaited_all_finish(void)
 	assert_memory_equal(fetched, memory, COUNT);
 }
 
-static void a_full_queue_holds_remote_data_back(void)
+SCENARIO(a_full_queue_holds_remote_data_back, USUAL | RELIABLE)
 {
 	enum { COUNT = 200, SIZE = 8 };
 	struct fi_cq_tagged_entry entries[COUNT];
@@ -198,18 +198,3 @@ static void a_full_queue_holds_remote_data_back(void)
 	for (size_t i = SIZE; i < COUNT; i++)
 		assert_int_equal(completion(&b, NULL).data, i);
 }
-
-const struct scenario rma_scenarios[] = {
-	SCENARIO(writes_and_reads_of_every_size, EVERYWHERE | RELIABLE),
-	SCENARIO(remote_data_is_reported_after_the_bytes_and_takes_no_receive, USUAL | RELIABLE),
-	SCENARIO(one_operation_spans_several_buffers_and_regions, USUAL | RELIABLE),
-	SCENARIO(key_bounds_and_access_are_checked, USUAL | RELIABLE),
-	SCENARIO(an_unreported_bad_write_fails_only_its_connection, USUAL | MSG),
-	SCENARIO(a_closed_region_is_never_written_again, USUAL | RELIABLE),
-	SCENARIO(a_closed_region_is_never_read_again, USUAL | RELIABLE),
-	SCENARIO(basic_registration_uses_addresses_and_our_keys, BOTH | MSG),
-	SCENARIO(a_key_names_one_region, BOTH | MSG),
-	SCENARIO(more_reads_than_may_be_awaited_all_finish, USUAL | RELIABLE),
-	SCENARIO(a_full_queue_holds_remote_data_back, USUAL | RELIABLE),
-	{ 0 },
-};

@@ -38,6 +38,13 @@ static struct run {
 
 static struct CMUnitTest tests[RUN_LIMIT];
 static size_t run_count;
+static struct scenario *scenarios, **last = &scenarios;
+
+void scenario_add(struct scenario *scenario)
+{
+	*last = scenario;
+	last = &scenario->next;
+}
 
 static bool has_ipv6(void)
 {
@@ -125,10 +132,6 @@ static void rxd_reads_its_settings_before_libfabric_has_started(void **state)
 
 int main(int argc, char **argv)
 {
-	static const struct scenario *const lists[] = { info_scenarios,	    connection_scenarios, message_scenarios,
-							tagged_scenarios,   rma_scenarios,	  atomic_scenarios,
-							waiting_scenarios,  peer_scenarios,	  extended_scenarios,
-							bad_input_scenarios };
 	const char *build = getenv("BUILD") ? getenv("BUILD") : ".";
 	char path[2 * PATH_MAX];
 
@@ -138,8 +141,7 @@ int main(int argc, char **argv)
 	setenv("FI_PROVIDER_PATH", path, 1);
 	setenv("FI_PROVIDER", "fabsock_sockets,fabsock_rxd,udp,verbs", 1);
 	for (size_t i = 0; i < sizeof(configurations) / sizeof(*configurations); i++)
-		for (size_t list = 0; list < sizeof(lists) / sizeof(void *); list++)
-			for (const struct scenario *scenario = lists[list]; scenario->run; scenario++)
-				add_runs(scenario, &configurations[i], argc > 1 ? argv[1] : "");
+		for (const struct scenario *scenario = scenarios; scenario; scenario = scenario->next)
+			add_runs(scenario, &configurations[i], argc > 1 ? argv[1] : "");
 	return _cmocka_run_group_tests("providers", tests, run_count, NULL, NULL);
 }

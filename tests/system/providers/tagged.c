@@ -22,7 +22,7 @@ static struct fi_cq_tagged_entry peek_until_found(uint64_t tag, void *context, u
 	}
 }
 
-static void tags_and_masks_choose_the_receive(void)
+SCENARIO(tags_and_masks_choose_the_receive, EVERYWHERE | RELIABLE | DGRAM)
 {
 	char bytes[3][8];
 
@@ -43,7 +43,7 @@ static void tags_and_masks_choose_the_receive(void)
 	assert_string_equal(bytes[2], "any");
 }
 
-static void unexpected_messages_match_in_any_order_of_tags(void)
+SCENARIO(unexpected_messages_match_in_any_order_of_tags, USUAL | RELIABLE | DGRAM)
 {
 	unsigned value;
 
@@ -58,7 +58,7 @@ static void unexpected_messages_match_in_any_order_of_tags(void)
 	}
 }
 
-static void peek_claim_and_discard(void)
+SCENARIO(peek_claim_and_discard, USUAL | RELIABLE | DGRAM)
 {
 	struct fi_context claims[2];
 	struct fi_cq_tagged_entry entry;
@@ -88,7 +88,7 @@ static void peek_claim_and_discard(void)
 	assert_string_equal(bytes, "first");
 }
 
-static void a_message_too_large_to_buffer_can_be_peeked_claimed_and_discarded(void)
+SCENARIO(a_message_too_large_to_buffer_can_be_peeked_claimed_and_discarded, USUAL | RELIABLE)
 {
 	enum { SIZE = 500000 };
 	uint8_t *sent = pattern(SIZE, 1), *received = allocate(SIZE);
@@ -106,7 +106,7 @@ static void a_message_too_large_to_buffer_can_be_peeked_claimed_and_discarded(vo
 	exchange(&a, &b);
 }
 
-static void a_receive_takes_over_a_message_that_is_half_here(void)
+SCENARIO(a_receive_takes_over_a_message_that_is_half_here, USUAL | RDM)
 {
 	enum { SIZE = 12 << 20 };
 	uint8_t *sent = pattern(SIZE, 1), *received = allocate(SIZE);
@@ -118,12 +118,3 @@ static void a_receive_takes_over_a_message_that_is_half_here(void)
 	completion(&b, CONTEXT(2));
 	OK(memcmp(received, sent, SIZE));
 }
-
-const struct scenario tagged_scenarios[] = {
-	SCENARIO(tags_and_masks_choose_the_receive, EVERYWHERE | RELIABLE | DGRAM),
-	SCENARIO(unexpected_messages_match_in_any_order_of_tags, USUAL | RELIABLE | DGRAM),
-	SCENARIO(peek_claim_and_discard, USUAL | RELIABLE | DGRAM),
-	SCENARIO(a_message_too_large_to_buffer_can_be_peeked_claimed_and_discarded, USUAL | RELIABLE),
-	SCENARIO(a_receive_takes_over_a_message_that_is_half_here, USUAL | RDM),
-	{ 0 },
-};

@@ -24,7 +24,7 @@ static void bind_counters(struct node *node)
 	}
 }
 
-static void counters_count_each_kind_at_both_ends(void)
+SCENARIO(counters_count_each_kind_at_both_ends, USUAL | RELIABLE)
 {
 	static const uint64_t expected[2][KINDS] = { { 1, 0, 1, 3, 0, 0 }, { 0, 1, 0, 0, 1, 3 } };
 	uint64_t memory = 0, fetched;
@@ -48,7 +48,7 @@ static void counters_count_each_kind_at_both_ends(void)
 	assert_int_equal(fi_cntr_read(of_region), 3);
 }
 
-static void a_counter_can_be_set_and_waited_for(void)
+SCENARIO(a_counter_can_be_set_and_waited_for, BOTH | RDM)
 {
 	struct fid_cntr *counter;
 
@@ -79,7 +79,7 @@ static bool may_sleep(struct node *node)
 }
 
 /* Progress is made only when a descriptor asks for it, so a lost wake-up or an unannounced timer ends the case. */
-static void descriptors_alone_drive_a_transfer(void)
+SCENARIO(descriptors_alone_drive_a_transfer, USUAL | CARRIED | UD | RELIABLE)
 {
 	enum { SIZE = 8 << 20 };
 	uint8_t *sent = pattern(SIZE, 1), *received = allocate(SIZE);
@@ -105,7 +105,7 @@ static void descriptors_alone_drive_a_transfer(void)
 	OK(memcmp(received, sent, SIZE));
 }
 
-static void an_idle_descriptor_stays_quiet(void)
+SCENARIO(an_idle_descriptor_stays_quiet, USUAL | CARRIED | RELIABLE | DGRAM)
 {
 	struct pollfd watch;
 
@@ -124,7 +124,7 @@ static void *signal_queue(void *queue)
 	return NULL;
 }
 
-static void a_blocking_read_times_out_or_is_signalled(void)
+SCENARIO(a_blocking_read_times_out_or_is_signalled, BOTH | RDM)
 {
 	struct fi_cq_tagged_entry entry;
 	uint64_t start = now_ms();
@@ -138,7 +138,7 @@ static void a_blocking_read_times_out_or_is_signalled(void)
 	pthread_join(thread, NULL);
 }
 
-static void an_event_queue_takes_the_application_s_events(void)
+SCENARIO(an_event_queue_takes_the_application_s_events, BOTH | MSG)
 {
 	struct fi_eq_entry written = { .data = 9 }, found;
 	uint32_t type;
@@ -153,7 +153,7 @@ static void an_event_queue_takes_the_application_s_events(void)
 	assert_int_equal(fi_eq_read(a.events, &type, &found, sizeof(found), 0), -FI_EAGAIN);
 }
 
-static void a_poll_set_names_what_has_news(void)
+SCENARIO(a_poll_set_names_what_has_news, USUAL | RDM)
 {
 	struct fid_poll *set;
 	void *found[4];
@@ -175,7 +175,7 @@ static void a_poll_set_names_what_has_news(void)
 	OK(fi_poll(set, found, 4));
 }
 
-static void a_wait_set_wakes_for_any_member(void)
+SCENARIO(a_wait_set_wakes_for_any_member, USUAL | RDM | DGRAM)
 {
 	struct fi_cntr_attr attr = { .wait_obj = FI_WAIT_SET };
 	struct fid_cntr *counter;
@@ -202,7 +202,7 @@ static void a_wait_set_wakes_for_any_member(void)
 	assert_int_equal(fi_close(&attr.wait_set->fid), -FI_EBUSY);
 }
 
-static void automatic_progress_serves_a_peer_that_makes_no_call(void)
+SCENARIO(automatic_progress_serves_a_peer_that_makes_no_call, USUAL | CARRIED | RELIABLE)
 {
 	enum { SIZE = 1 << 20 };
 	uint8_t *memory = pattern(SIZE, 1), *fetched = allocate(SIZE);
@@ -249,7 +249,7 @@ static void *wait_for_count(void *threshold)
 	return fi_cntr_wait(counters[1][RECEIVED], (char *)threshold - contexts, PATIENCE_MS) ? threshold : NULL;
 }
 
-static void threads_share_endpoints_queues_and_counters(void)
+SCENARIO(threads_share_endpoints_queues_and_counters, USUAL | RELIABLE)
 {
 	pthread_t threads[THREADS][3];
 	uint64_t sums[THREADS] = { 0 }, total = 0;
@@ -277,17 +277,3 @@ static void threads_share_endpoints_queues_and_counters(void)
 	OK(failures);
 	assert_int_equal(total, THREADS * EACH * (THREADS * EACH - 1) / 2);
 }
-
-const struct scenario waiting_scenarios[] = {
-	SCENARIO(counters_count_each_kind_at_both_ends, USUAL | RELIABLE),
-	SCENARIO(a_counter_can_be_set_and_waited_for, BOTH | RDM),
-	SCENARIO(descriptors_alone_drive_a_transfer, USUAL | CARRIED | UD | RELIABLE),
-	SCENARIO(an_idle_descriptor_stays_quiet, USUAL | CARRIED | RELIABLE | DGRAM),
-	SCENARIO(a_blocking_read_times_out_or_is_signalled, BOTH | RDM),
-	SCENARIO(an_event_queue_takes_the_application_s_events, BOTH | MSG),
-	SCENARIO(a_poll_set_names_what_has_news, USUAL | RDM),
-	SCENARIO(a_wait_set_wakes_for_any_member, USUAL | RDM | DGRAM),
-	SCENARIO(automatic_progress_serves_a_peer_that_makes_no_call, USUAL | CARRIED | RELIABLE),
-	SCENARIO(threads_share_endpoints_queues_and_counters, USUAL | RELIABLE),
-	{ 0 },
-};
