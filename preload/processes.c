@@ -195,7 +195,7 @@ HOOK(int, daemon, int keep_folder, int keep_descriptors)
 
 	/* It has put /dev/null on these, inside libc. */
 	for (int fd = 0; result == 0 && !keep_descriptors && fd <= 2; fd++)
-		PROCESS_GUARDED(table_remove_stale(fd));
+		PROCESS_GUARDED(files_remove_stale(fd));
 	process_daemonize(false);
 	return result;
 }

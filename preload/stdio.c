@@ -28,7 +28,7 @@ static void forget(FILE *file)
 
 	numbers_remove_file(fd);
 	if (table_find(fd) && !table_in_vfork_child())
-		PROCESS_GUARDED(table_remove(fd));
+		PROCESS_GUARDED(files_remove(fd));
 }
 
 HOOK(FILE *, fopen, const char *path, const char *mode)

@@ -43,10 +43,10 @@ int engine_socket(int domain, int type, int protocol)
 	if (fd < 0 || !is_tracking())
 		return fd;
 	if (is_tcp(domain, type, protocol)) {
-		PROCESS_GUARDED(cover_arm(table_add_socket(fd, true)));
+		PROCESS_GUARDED(cover_arm(files_add_socket(fd, true)));
 	} else {
 		numbers_note_not_tcp(fd);
-		PROCESS_GUARDED(table_remove_stale(fd));
+		PROCESS_GUARDED(files_remove_stale(fd));
 	}
 	return fd;
 }
@@ -71,7 +71,7 @@ static void add_accepted(int listener_fd, int fd)
 	if (listener)
 		unlock(&listener->stream.lock);
 
-	struct sock *sock = table_add_socket(fd, false);
+	struct sock *sock = files_add_socket(fd, false);
 
 	cover_inherit(listener_fd, sock);
 	if (!sock || likely(!eager && !rare && !window && !overdue))
@@ -103,7 +103,7 @@ int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flag
 		accepted = kernel_accept(fd, address, length, flags);
 	if (accepted < 0 || !is_tracking())
 		return accepted;
-	PROCESS_GUARDED(tcp ? add_accepted(fd, accepted) : table_remove_stale(accepted));
+	PROCESS_GUARDED(tcp ? add_accepted(fd, accepted) : files_remove_stale(accepted));
 	start_if_eager(accepted);
 	return accepted;
 }
@@ -112,7 +112,7 @@ int engine_connect(int fd, const struct sockaddr *address, socklen_t length)
 {
 	if (as_sock(table_find(fd)) && address && length >= sizeof address->sa_family &&
 	    address->sa_family == AF_UNSPEC)
-		PROCESS_GUARDED(table_pin(fd, REASON_CLOSED));
+		PROCESS_GUARDED(files_pin(fd, REASON_CLOSED));
 
 	int result = REAL(connect)(fd, address, length);
 
@@ -126,7 +126,7 @@ int engine_epoll_create1(int flags)
 	int fd = REAL(epoll_create1)(flags);
 
 	if (fd >= 0 && is_tracking())
-		PROCESS_GUARDED(set_add(fd));
+		PROCESS_GUARDED(files_add_set(fd));
 	return fd;
 }
 
@@ -145,7 +145,7 @@ static int close_behind_placeholder(int fd, struct sock *placeholder)
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	int result = REAL(close)(fd);
 
-	table_end_change(fd, placeholder);
+	files_end_change(fd, placeholder);
 	pthread_setcancelstate(cancellation, NULL);
 	return result;
 }
@@ -155,7 +155,7 @@ static int close_known(int fd)
 	int saved = errno;
 
 	guard_enter();
-	struct sock *placeholder = table_begin_change(fd);
+	struct sock *placeholder = files_begin_change(fd);
 
 	errno = saved;
 	int result = placeholder ? close_behind_placeholder(fd, placeholder) : 0;
@@ -208,10 +208,10 @@ static long close_range_guarded(unsigned first, unsigned last, int flags)
 		if (!table_peek(fd))
 			continue;
 
-		struct sock *placeholder = table_begin_change(fd);
+		struct sock *placeholder = files_begin_change(fd);
 
 		result = close_around_hidden(first, fd, flags);
-		table_end_change(fd, placeholder);
+		files_end_change(fd, placeholder);
 		first = fd + 1;
 	}
 	return result ?: close_around_hidden(first, last, flags);
@@ -236,7 +236,7 @@ static bool escapes_in_vfork_child(int fd)
 {
 	if (!table_open || guard.depth || !table_in_vfork_child())
 		return false;
-	PROCESS_GUARDED(table_pin(fd, REASON_EXEC));
+	PROCESS_GUARDED(files_pin(fd, REASON_EXEC));
 	return true;
 }
 
@@ -256,7 +256,7 @@ int descriptors_copy(int fd, int command, int lowest)
 	if (copy < 0 && made_room(copy))
 		copy = kernel_copy(fd, command, lowest);
 	if (copy >= 0 && (table_peek(fd) || table_peek(copy)) && !guard.depth && !escapes_in_vfork_child(fd))
-		PROCESS_GUARDED(table_duplicate(fd, copy));
+		PROCESS_GUARDED(files_duplicate(fd, copy));
 	return copy;
 }
 
@@ -287,9 +287,9 @@ static bool is_open(int fd)
 static void pin_if_used_unseen(int fd, int target)
 {
 	if (numbers_used_by_stdio(target))
-		table_pin(fd, REASON_STDIO);
+		files_pin(fd, REASON_STDIO);
 	else if (table_peek(fd) && is_open(target) && !hidden_is(target) && has_other_threads())
-		table_pin(fd, REASON_DESCRIPTORS);
+		files_pin(fd, REASON_DESCRIPTORS);
 }
 
 static int replace(int fd, int target, int flags)
@@ -302,7 +302,7 @@ static int replace(int fd, int target, int flags)
 		return kernel_dup3(fd, target, flags);
 	pin_if_used_unseen(fd, target);
 
-	struct sock *placeholder = table_begin_change(target);
+	struct sock *placeholder = files_begin_change(target);
 
 	errno = saved;
 	lock(&hidden_lock);
@@ -312,9 +312,9 @@ static int replace(int fd, int target, int flags)
 		hidden_cede(target);
 	unlock(&hidden_lock);
 	saved = errno;
-	table_end_change(target, placeholder);
+	files_end_change(target, placeholder);
 	if (result >= 0)
-		table_duplicate(fd, target);
+		files_duplicate(fd, target);
 	errno = saved;
 	return result;
 }

@@ -167,7 +167,7 @@ static void lock_for_fork(void)
 		process_hold_off_forks();
 		lock(&table_lock);
 		lock(&share_lock);
-		if (!table_placeholders)
+		if (!files_placeholders)
 			return;
 		unlock_after_fork();
 	}
@@ -237,7 +237,7 @@ void process_after_fork_in_child(void)
 		service_forbid(REASON_NO_LIBFABRIC);
 	}
 	poll_forget();
-	table_forget_pools();
+	files_forget_pools();
 	set_forget_pools();
 	table_for_each(fd, file) {
 		struct sock *sock = as_sock(file);

@@ -22,8 +22,6 @@ enum { SMALL_TABLE = 256 };
 
 static const uint64_t FNV_BASIS = 0xcbf29ce484222325, FNV_PRIME = 0x100000001b3;
 
-static _Atomic unsigned borrowed;
-
 static uint64_t hash_text(uint64_t hash, const char *text)
 {
 	do
@@ -124,7 +122,7 @@ static void lend_inheritable(struct borrower *borrower, enum starter starter)
 		struct sock *sock = table_lock_sock(fd);
 
 		if (!sock) {
-			table_pin(fd, REASON_EXEC);
+			files_pin(fd, REASON_EXEC);
 			continue;
 		}
 		if (!lend(&sock->stream, borrower, starter))
@@ -195,11 +193,11 @@ static bool adopt(int fd)
 
 	/* As inetd leaves them. Other copies count as sockets of their own, which does no harm on the kernel. */
 	if (inode == last_inode && last_fd <= STDERR_FILENO) {
-		table_duplicate(last_fd, fd);
+		files_duplicate(last_fd, fd);
 		return true;
 	}
 
-	struct sock *sock = table_add_socket(fd, false);
+	struct sock *sock = files_add_socket(fd, false);
 
 	if (!sock)
 		return false;
@@ -208,7 +206,7 @@ static bool adopt(int fd)
 	lock(&sock->stream.lock);
 	sock->stream.policy.pin = sock->stream.policy.reason = REASON_EXEC;
 	sock->stream.share.borrowed = fd > STDERR_FILENO;
-	borrowed += sock->stream.share.borrowed;
+	files_borrowed += sock->stream.share.borrowed;
 	unlock(&sock->stream.lock);
 	return true;
 }
@@ -271,7 +269,7 @@ static void adopt_inherited(char *const *environment)
 {
 	const char *path = (const char *)getauxval(AT_EXECFN);
 
-	if (!adopt_all() || !borrowed || !path)
+	if (!adopt_all() || !files_borrowed || !path)
 		return;
 
 	uint64_t after_exec = key_of(path, environment, STARTER_SELF, sys(getpid));
@@ -286,12 +284,4 @@ void lending_adopt_inherited(char *const *environment)
 {
 	if (load_relaxed(&table_open))
 		PROCESS_GUARDED(adopt_inherited(environment));
-}
-
-void lending_note_close(bool cleanly)
-{
-	if (!cleanly)
-		ledger_default();
-	else if (--borrowed == 0)
-		ledger_repay();
 }

@@ -27,5 +27,3 @@ void lending_cancel(struct borrower *borrower);
 
 /* As a program starts, and only if the library sees all its calls: enters the connections that it has inherited. */
 void lending_adopt_inherited(char *const *environment);
-/* Inside the guard, with its lock: a borrowed socket is closing. With `cleanly`, nothing here can use it any more. */
-void lending_note_close(bool cleanly);

@@ -81,7 +81,7 @@ static void note_sent(int fd, const struct parcel *parcel)
 	struct sock *sock = table_lock_sock(fd);
 
 	if (!sock) {
-		table_pin(fd, REASON_PASSED);
+		files_pin(fd, REASON_PASSED);
 		return;
 	}
 
@@ -105,7 +105,7 @@ static void note_received(int fd, const struct parcel *parcel)
 	/* The stamp serves once: a copy that comes later, by any way, has been in other hands. */
 	bool direct = stamp_read(fd, STAMP_SENT, &sent) && stamp_erase(fd) && !parcel->peeked &&
 		      sent / 2 == anchor_inode(parcel->channel);
-	struct sock *sock = table_add_socket(fd, direct && sent % 2);
+	struct sock *sock = files_add_socket(fd, direct && sent % 2);
 
 	if (!sock)
 		return;
@@ -164,10 +164,4 @@ void passing_note_receipt(int channel, const struct msghdr *message, int flags)
 {
 	if (may_carry_descriptors(message))
 		for_each_descriptor(&(struct parcel){ channel, message, flags & MSG_PEEK }, on_received);
-}
-
-void passing_release(struct stream *stream)
-{
-	if (!stream->share.cell)
-		stamp_released(stream->anchor.fd, stream->share.went_to);
 }

@@ -11,5 +11,3 @@
 /* Outside the guard, keeping errno: before a message is sent on the channel, and after one has come. */
 void passing_note_send(int channel, const struct msghdr *message);
 void passing_note_receipt(int channel, const struct msghdr *message, int flags);
-/* Inside the guard, with its lock: a socket that was sent is closing, and nothing here can use it any more. */
-void passing_release(struct stream *stream);

@@ -61,7 +61,7 @@ void process_escape(int fd, enum reason reason)
 	if (!table_peek(fd) || !is_active())
 		return;
 	table_in_vfork_child();
-	PROCESS_GUARDED(table_pin(fd, reason));
+	PROCESS_GUARDED(files_pin(fd, reason));
 }
 
 static void suspend(enum reason reason, bool vacate)
@@ -425,7 +425,7 @@ static const struct stream_owner owner = {
 	.is_contested = watches_are_contested,
 	.disengage = watches_disengage,
 	.notify = watches_notify,
-	.free = table_free_socket,
+	.free = files_free_socket,
 	.service_wanted = on_service_wanted,
 	.service_ended = poll_vacate,
 };

@@ -4,9 +4,9 @@
 #include <errno.h>
 #include <poll.h>
 
+#include "rstream/socket/files.h"
 #include "rstream/socket/fork.h"
 #include "rstream/socket/lending.h"
-#include "rstream/socket/table.h"
 
 #define PROCESS_GUARDED(action)                                                                                        \
 	do {                                                                                                           \

@@ -1,15 +1,7 @@
 #include "rstream/socket/table.h"
 
-#include <sys/socket.h>
-
-#include "rstream/base/clock.h"
-#include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
-#include "rstream/socket/epoll/set.h"
-#include "rstream/socket/lending.h"
-#include "rstream/socket/numbers.h"
-#include "rstream/socket/passing.h"
 
 enum { FIRST_CAPACITY = 1024, LOW_PROCESS_IDS = 1024 };
 
@@ -17,12 +9,10 @@ static struct file *_Atomic first_entries[FIRST_CAPACITY];
 static _Atomic int capacity = FIRST_CAPACITY;
 
 struct file *_Atomic *_Atomic table = first_entries;
-unsigned table_placeholders;
 _Atomic int table_end;
 struct lock table_lock = LOCK_OF(RANK_TABLE);
 _Atomic bool table_open;
 
-static struct pool socks = POOL_OF(struct sock), placeholders = POOL_OF(struct sock);
 static long process;
 static bool leader_has_robust_list;
 
@@ -82,56 +72,11 @@ bool table_reserve(int fd)
 	return fd < capacity;
 }
 
-static void set_entry(int fd, struct file *file)
+void table_enter(int fd, struct file *file)
 {
 	file->descriptors++;
 	table_end = most(table_end, fd + 1);
 	store_release(&table[fd], file);
-}
-
-void table_add(int fd, struct file *file)
-{
-	table_remove_stale(fd);
-	lock(&table_lock);
-	set_entry(fd, file);
-	unlock(&table_lock);
-}
-
-struct sock *table_add_socket(int fd, bool connector)
-{
-	struct sock *sock = table_reserve(fd) ? pool_get(&socks) : NULL;
-
-	if (!sock) {
-		table_remove_stale(fd);
-		return NULL;
-	}
-	lock(&sock->stream.lock);
-	sock->watches = NULL;
-	sock->pollers = NULL;
-	stream_init(&sock->stream, fd, connector);
-	if (numbers_used_by_stdio(fd))
-		sock->stream.policy.pin = REASON_STDIO;
-	unlock(&sock->stream.lock);
-	table_add(fd, &sock->file);
-	return sock;
-}
-
-void table_free_socket(struct stream *stream)
-{
-	pool_put(&socks, sock_of(stream));
-}
-
-void table_duplicate(int fd, int copy)
-{
-	bool fits = table_peek(fd) && table_reserve(copy);
-
-	if (!fits || numbers_used_by_stdio(copy))
-		table_pin(fd, fits ? REASON_STDIO : REASON_DESCRIPTORS);
-	table_remove_stale(copy);
-	lock(&table_lock);
-	if (fits && table_peek(fd))
-		set_entry(copy, table[fd]);
-	unlock(&table_lock);
 }
 
 int table_other_descriptor(const struct file *file, int fd)
@@ -140,185 +85,4 @@ int table_other_descriptor(const struct file *file, int fd)
 		if (other != fd && table[other] == file)
 			return other;
 	return -1;
-}
-
-static bool has_other_descriptors(struct sock *sock)
-{
-	lock(&table_lock);
-	bool shared = sock->file.descriptors > 1;
-
-	unlock(&table_lock);
-	return shared;
-}
-
-/* The kernel keeps a registration while any descriptor of the socket is open, here or in a relative. */
-static void return_lasting_watches(struct sock *sock, int fd)
-{
-	if (!watches_use_descriptor(sock, fd))
-		return;
-	if (has_other_descriptors(sock)) {
-		stream_pin(&sock->stream, REASON_EPOLL);
-	} else if (sock->stream.anchor.fd >= 0 && watches_owed_to_relative(sock)) {
-		stream_hand_back(&sock->stream, REASON_EPOLL, URGENCY_FORCED);
-		stream_await_release(&sock->stream, NEVER);
-	}
-}
-
-/* A call that waits in the kernel keeps the connection open past a close, so only the kernel can tell when it ends. */
-static void leave_close_to_kernel_calls(struct sock *sock)
-{
-	struct stream *stream = &sock->stream;
-
-	if (!stream_is_engaged(stream) || !stream_has_kernel_calls(stream) || stream->anchor.fd < 0 ||
-	    has_other_descriptors(sock))
-		return;
-	stream_hand_back(stream, REASON_CLOSED, URGENCY_FORCED);
-	stream_await_release(stream, NEVER);
-}
-
-/* A placeholder sends every call the slow way, where it waits for the lock. */
-static struct sock *make_placeholder(void)
-{
-	struct sock *placeholder = pool_get(&placeholders);
-
-	if (!placeholder)
-		return NULL;
-	if (!placeholder->stream.lock.rank)
-		placeholder->stream.lock.rank = RANK_PLACEHOLDER;
-	/* Out of order, but whoever has a spare one only finds that it is stale, and waits for nothing. */
-	while (!lock_try(&placeholder->stream.lock))
-		sys(sched_yield);
-	placeholder->stream.kernel_calls = CALLS_SLOW;
-	placeholder->stream.busy_at = NEVER;
-	return placeholder;
-}
-
-void table_end_change(int fd, struct sock *placeholder)
-{
-	if (!placeholder)
-		return;
-	lock(&table_lock);
-	if (table[fd] == &placeholder->file)
-		table[fd] = NULL;
-	table_placeholders--;
-	unlock(&table_lock);
-	unlock(&placeholder->stream.lock);
-	pool_put(&placeholders, placeholder);
-}
-
-/* Whether another process waits to hear that this one has closed the socket. */
-static bool is_close_awaited(const struct stream *stream)
-{
-	return stream->share.borrowed || stream->share.went_to;
-}
-
-/* A call that is under way keeps the anchor open, even when no new one can reach it. */
-static void announce_close(struct stream *stream, bool out_of_reach)
-{
-	atomic_thread_fence(memory_order_seq_cst);
-
-	bool cleanly = out_of_reach && stream->anchor.fd >= 0 && !stream_is_engaged(stream) && !stream->waiting.holds &&
-		       !stream_has_kernel_calls(stream);
-
-	if (stream->share.borrowed)
-		lending_note_close(cleanly);
-	else if (cleanly)
-		passing_release(stream);
-}
-
-static struct sock *remove_socket(struct sock *sock, int fd)
-{
-	struct stream *stream = &sock->stream;
-	/* A cold socket that loses its last descriptor stays on the kernel, where any call is in order. */
-	bool guarded = stream_is_engaged(stream) || is_close_awaited(stream) || has_other_descriptors(sock);
-	struct sock *placeholder = guarded ? make_placeholder() : NULL;
-
-	lock(&table_lock);
-	bool last = --sock->file.descriptors == 0;
-	int other = !last && stream->anchor.fd == fd ? table_other_descriptor(&sock->file, fd) : -1;
-
-	store_release(&table[fd], placeholder ? &placeholder->file : NULL);
-	table_placeholders += placeholder != NULL;
-	unlock(&table_lock);
-
-	/* A registration in an epoll set lasts for as long as anybody has the socket. */
-	bool out_of_reach = placeholder && !sock->watches;
-
-	watches_drop(sock, fd);
-	if (other >= 0)
-		stream_move(stream, other);
-	if (last && is_close_awaited(stream))
-		announce_close(stream, out_of_reach);
-	if (last) {
-		stream_close(stream);
-		ticks_note_kernel_write();
-	}
-	return placeholder;
-}
-
-static bool close_may_wait(int fd)
-{
-	struct linger linger = anchor_linger(fd);
-
-	return linger.l_onoff && linger.l_linger;
-}
-
-struct sock *table_begin_change(int fd)
-{
-	struct sock *sock = table_lock_sock(fd), *placeholder = NULL;
-
-	if (!sock) {
-		set_remove(fd);
-		return NULL;
-	}
-	return_lasting_watches(sock, fd);
-	leave_close_to_kernel_calls(sock);
-	if (table_peek(fd) == &sock->file)
-		placeholder = remove_socket(sock, fd);
-
-	/* The number is free while a close lingers, and its next user must not wait for that. */
-	bool early = placeholder && sock->stream.closed && !stream_is_engaged(&sock->stream) && close_may_wait(fd);
-
-	stream_unlock(&sock->stream);
-	if (!early)
-		return placeholder;
-	table_end_change(fd, placeholder);
-	return NULL;
-}
-
-void table_remove(int fd)
-{
-	if (table_peek(fd))
-		table_end_change(fd, table_begin_change(fd));
-}
-
-void table_remove_stale(int fd)
-{
-	struct sock *sock = table_lock_sock(fd);
-
-	if (sock) {
-		lock(&table_lock);
-		if (sock->stream.anchor.fd == fd)
-			sock->stream.anchor.fd = table_other_descriptor(&sock->file, fd);
-		unlock(&table_lock);
-		unlock(&sock->stream.lock);
-	}
-	table_remove(fd);
-}
-
-void table_pin(int fd, enum reason reason)
-{
-	struct sock *sock = table_lock_sock(fd);
-
-	if (sock) {
-		stream_pin(&sock->stream, reason);
-		stream_unlock(&sock->stream);
-	} else {
-		set_expose(fd);
-	}
-}
-
-void table_forget_pools(void)
-{
-	socks = placeholders = (struct pool)POOL_OF(struct sock);
 }

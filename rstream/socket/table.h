@@ -24,7 +24,6 @@ struct sock {
 extern struct file *_Atomic *_Atomic table;
 extern _Atomic int table_end; /* no entry from here on was ever filled */
 extern struct lock table_lock;
-extern unsigned table_placeholders; /* how many are in the table; under table_lock */
 /* Set once the settings are read, and cleared for good by seccomp. */
 extern _Atomic bool table_open;
 
@@ -88,26 +87,9 @@ static inline struct sock *table_lock_sock(int fd)
 /* No guard, no lock: a write to the anchor was cut short, so edge-triggered watches are owed the next room. */
 void watches_note_no_room(struct sock *sock);
 
-/* The rest is called inside the guard, with no lock. */
-struct sock *table_add_socket(int fd, bool connector);
-/* Whether there is an entry for this number, which table_add needs. */
+/* Inside the guard, with no lock: whether there is an entry for this number. */
 bool table_reserve(int fd);
-void table_add(int fd, struct file *file);
-void table_duplicate(int fd, int copy);
-/*
- * Before the descriptor is closed or replaced. Where a call must not reach the anchor meanwhile, the entry becomes a
- * placeholder: a locked stand-in at which other threads wait. Returns it or NULL, for table_end_change after the
- * kernel's call.
- */
-struct sock *table_begin_change(int fd);
-void table_end_change(int fd, struct sock *placeholder);
-/* Both at once, for a descriptor whose socket is on the kernel. */
-void table_remove(int fd);
-/* When it turns out to have been closed past our sight: the number is another file's by now. */
-void table_remove_stale(int fd);
-/* Puts a socket, or the sockets in a set, on the kernel for good. */
-void table_pin(int fd, enum reason reason);
+/* With table_lock: fills an entry that has been reserved. */
+void table_enter(int fd, struct file *file);
 /* With table_lock: another descriptor of the file, or -1. */
 int table_other_descriptor(const struct file *file, int fd);
-void table_forget_pools(void);
-void table_free_socket(struct stream *stream);

@@ -33,14 +33,12 @@ static void clear_lists(struct set *set)
 	watch_list_clear(&set->queue);
 }
 
-void set_add(int fd)
+struct set *set_create(int fd)
 {
-	struct set *set = table_reserve(fd) ? pool_get(&sets) : NULL;
+	struct set *set = pool_get(&sets);
 
-	if (!set) {
-		table_remove_stale(fd);
-		return;
-	}
+	if (!set)
+		return NULL;
 	init_locks(set);
 	memset(&set->fd, 0, sizeof *set - offsetof(struct set, fd));
 	waiter_init(&set->waiter, adopt);
@@ -49,7 +47,7 @@ void set_add(int fd)
 	clear_lists(set);
 	set->kernel_seen = ticks_next();
 	set->references = 1;
-	table_add(fd, &set->file);
+	return set;
 }
 
 void set_release(struct set *set)

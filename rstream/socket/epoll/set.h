@@ -106,7 +106,7 @@ static inline struct set *as_set(struct file *file)
 }
 
 /* Inside the guard, with no lock. */
-void set_add(int fd);
+struct set *set_create(int fd);
 void set_remove(int fd);
 void set_expose(int fd);
 /* Returns the set with a reference, made this process's own if it was inherited; or NULL. */

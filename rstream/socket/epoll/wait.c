@@ -59,7 +59,7 @@ int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *even
 		if (!ordered && unlikely(load_relaxed(&set->members) > 1))
 			set_begin_order(set, target);
 	} else if (operation == EPOLL_CTL_ADD && fd != target) {
-		table_pin(target, REASON_EPOLL);
+		files_pin(target, REASON_EPOLL);
 	}
 	if (set)
 		set_release(set);
