@@ -34,7 +34,7 @@ static int hide_pair(long result, int pair[2])
 HOOK(int, socket, int domain, int type, int protocol)
 {
 	if (unlikely(redirect_was_skipped) && (domain == AF_INET || domain == AF_INET6))
-		process_abandon(REASON_DIRECT);
+		process_hand_back(REASON_DIRECT, STREAMS_FOR_GOOD);
 	return is_for_library() ? libc_result(HIDDEN(sys(socket, domain, type, protocol)))
 				: engine_socket(domain, type, protocol);
 }

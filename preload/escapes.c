@@ -7,13 +7,13 @@
 
 HOOK(int, __vdprintf_chk, int fd, int level, const char *format, va_list arguments)
 {
-	process_escape(fd, REASON_STDIO);
+	process_pin_descriptor(fd, REASON_STDIO);
 	return NEXT(__vdprintf_chk)(fd, level, format, arguments);
 }
 
 HOOK(int, vdprintf, int fd, const char *format, va_list arguments)
 {
-	process_escape(fd, REASON_STDIO);
+	process_pin_descriptor(fd, REASON_STDIO);
 	return NEXT(vdprintf)(fd, format, arguments);
 }
 
@@ -41,20 +41,20 @@ HOOK(int, dprintf, int fd, const char *format, ...)
 
 HOOK(void, backtrace_symbols_fd, void *const *frames, int count, int fd)
 {
-	process_escape(fd, REASON_STDIO);
+	process_pin_descriptor(fd, REASON_STDIO);
 	NEXT(backtrace_symbols_fd)(frames, count, fd);
 }
 
 HOOK(int, aio_read, struct aiocb *request)
 {
-	process_escape(request->aio_fildes, REASON_ASYNC_IO);
+	process_pin_descriptor(request->aio_fildes, REASON_ASYNC_IO);
 	return NEXT(aio_read)(request);
 }
 ALIAS(aio_read64, aio_read);
 
 HOOK(int, aio_write, struct aiocb *request)
 {
-	process_escape(request->aio_fildes, REASON_ASYNC_IO);
+	process_pin_descriptor(request->aio_fildes, REASON_ASYNC_IO);
 	return NEXT(aio_write)(request);
 }
 ALIAS(aio_write64, aio_write);
@@ -63,7 +63,7 @@ HOOK(int, lio_listio, int mode, struct aiocb *const requests[], int count, struc
 {
 	for (int i = 0; i < count; i++)
 		if (requests[i])
-			process_escape(requests[i]->aio_fildes, REASON_ASYNC_IO);
+			process_pin_descriptor(requests[i]->aio_fildes, REASON_ASYNC_IO);
 	return NEXT(lio_listio)(mode, requests, count, event);
 }
 ALIAS(lio_listio64, lio_listio);
@@ -76,7 +76,7 @@ ALIAS(lio_listio64, lio_listio);
 		return ((typeof(hook_##name) *)libc_resolve_in(library, #name))(a, b, c, d, e);                        \
 	}
 
-LIBRARY_HOOK(io_uring_queue_init, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
-LIBRARY_HOOK(io_uring_queue_init_params, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
-LIBRARY_HOOK(io_uring_queue_init_mem, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
-LIBRARY_HOOK(io_uring_setup, "liburing.so.2", process_abandon(REASON_ASYNC_IO))
+LIBRARY_HOOK(io_uring_queue_init, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
+LIBRARY_HOOK(io_uring_queue_init_params, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
+LIBRARY_HOOK(io_uring_queue_init_mem, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
+LIBRARY_HOOK(io_uring_setup, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))

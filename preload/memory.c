@@ -18,7 +18,7 @@ HOOK(int, mlockall, int flags)
 {
 	if (guard.depth || !is_locking_limited())
 		return NEXT(mlockall)(flags);
-	process_suspend(REASON_MEMORY, false);
+	process_hand_back(REASON_MEMORY, STREAMS_UNTIL_RESUME);
 	shared_stay_unlocked();
 	int result = NEXT(mlockall)(flags);
 
@@ -36,7 +36,7 @@ long preload_obey_limit(long resource, const void *limit, long result)
 	space_note_new_limit();
 	IF_ACTIVE(exceeded = space_is_exceeded());
 	if (exceeded) {
-		process_suspend(REASON_MEMORY, false);
+		process_hand_back(REASON_MEMORY, STREAMS_UNTIL_RESUME);
 		process_resume();
 	}
 	return result;

@@ -13,7 +13,7 @@ __attribute__((used)) void *before_dlmopen(Lmid_t namespace)
 	if (namespace != LM_ID_BASE) {
 		/* Another library's constructor may come before ours. */
 		engine_start();
-		process_abandon(REASON_DIRECT);
+		process_hand_back(REASON_DIRECT, STREAMS_FOR_GOOD);
 	}
 	return REAL(dlmopen);
 }

@@ -27,7 +27,7 @@ static inline void preload_check_size(size_t wanted, size_t size)
 /* For a call that the service thread would disturb, or be left behind by. */
 #define WITHOUT_THREAD(call)                                                                                           \
 	({                                                                                                             \
-		process_suspend(REASON_PRIVILEGES, false);                                                             \
+		process_hand_back(REASON_PRIVILEGES, STREAMS_UNTIL_RESUME);                                            \
 		__auto_type unthreaded = (call);                                                                       \
 		IF_ACTIVE(keyring_review());                                                                           \
 		process_resume();                                                                                      \
@@ -40,13 +40,6 @@ static inline void preload_check_size(size_t wanted, size_t size)
 		IF_ACTIVE(keyring_keep());                                                                             \
 		call;                                                                                                  \
 	}))
-
-/* Evaluates it inside the guard, unless the library is inactive, or its memory is a vfork parent's. */
-#define IF_ACTIVE(action)                                                                                              \
-	do {                                                                                                           \
-		if (load_relaxed(&table_open) && !guard.depth && !table_in_vfork_child())                              \
-			PROCESS_GUARDED(action);                                                                       \
-	} while (0)
 
 /* Shared with syscall(). */
 long preload_prctl(long option, long a, long b, long c, long d);

@@ -40,7 +40,7 @@ long preload_namespace_call(long number, long a, long b, long flags)
 {
 	/* The thread goes on with descriptors that the table cannot follow. */
 	if (flags & CLONE_FILES)
-		process_abandon(REASON_SHARED);
+		process_hand_back(REASON_SHARED, STREAMS_FOR_GOOD);
 	/* A relative that owns a socket of ours cannot be asked for it from another network. */
 	if (flags & CLONE_NEWNET || (number == SYS_setns && !flags))
 		process_claim_all();
@@ -63,7 +63,7 @@ HOOK(int, setns, int fd, int type)
 long preload_seccomp(long operation, long flags, long filter)
 {
 	if (operation == SECCOMP_SET_MODE_STRICT ? !flags : operation == SECCOMP_SET_MODE_FILTER && filter)
-		process_fall_silent(REASON_SECCOMP);
+		process_hand_back(REASON_SECCOMP, EVERYTHING_FOR_GOOD);
 	return libc_result(sys(seccomp, operation, flags, filter));
 }
 
@@ -99,7 +99,7 @@ long preload_prctl(long option, long a, long b, long c, long d)
 	switch ((int)option) {
 	case PR_SET_SECCOMP:
 		if ((int)a == SECCOMP_MODE_STRICT || b)
-			process_fall_silent(REASON_SECCOMP);
+			process_hand_back(REASON_SECCOMP, EVERYTHING_FOR_GOOD);
 		break;
 	case PR_SET_NO_NEW_PRIVS:
 		return forbid_new_privileges(a, b, c, d);

@@ -33,7 +33,7 @@ __attribute__((constructor)) static void start(void)
 	if (table_open && serves_process())
 		fault_install(REAL(sigaction));
 	if (!sees_every_call)
-		process_abandon(REASON_DIRECT);
+		process_hand_back(REASON_DIRECT, STREAMS_FOR_GOOD);
 	else if (serves_process())
 		lending_adopt_inherited(environ);
 }
@@ -137,7 +137,7 @@ static struct {
 
 HOOK(int, posix_spawn_file_actions_adddup2, posix_spawn_file_actions_t *actions, int fd, int target)
 {
-	process_escape(fd, REASON_EXEC);
+	process_pin_descriptor(fd, REASON_EXEC);
 	for (size_t i = 0; i < ARRAY_LENGTH(copied); i++) {
 		if (atomic_compare_exchange_strong(&copied[i].actions, &(const void *){ NULL }, actions)) {
 			copied[i].fd = fd;
@@ -159,7 +159,7 @@ static void before_spawn(const posix_spawn_file_actions_t *actions, struct borro
 {
 	for (size_t i = 0; actions && i < ARRAY_LENGTH(copied); i++)
 		if (copied[i].actions == actions)
-			process_escape(copied[i].fd, REASON_EXEC);
+			process_pin_descriptor(copied[i].fd, REASON_EXEC);
 	lending_before_spawn(borrower);
 }
 
@@ -222,6 +222,6 @@ HOOK(int, clone, int (*function)(void *), void *stack, int flags, void *argument
 
 	va_end(rest);
 	if (!(flags & CLONE_VFORK && flags & CLONE_VM))
-		process_abandon(REASON_SHARED);
+		process_hand_back(REASON_SHARED, STREAMS_FOR_GOOD);
 	return NEXT(clone)(function, stack, flags, argument, parent_id, storage, child_id);
 }

@@ -48,7 +48,7 @@ HOOK(FILE *, fdopen, int fd, const char *mode)
 	FILE *file = note(NEXT(fdopen)(fd, mode));
 
 	if (file)
-		process_escape(fd, REASON_STDIO);
+		process_pin_descriptor(fd, REASON_STDIO);
 	return file;
 }
 

@@ -152,7 +152,7 @@ static long raw(long number, const long a[6])
 static long raw_fork(long number, const long a[6], uint64_t flags)
 {
 	if (flags & (CLONE_VM | CLONE_FILES | CLONE_NEWNET)) {
-		process_abandon(REASON_SHARED);
+		process_hand_back(REASON_SHARED, STREAMS_FOR_GOOD);
 		return NOT_OURS;
 	}
 	process_before_fork();
@@ -192,17 +192,17 @@ static long process(long number, const long a[6])
 	}
 	case SYS_io_submit:
 		for (long i = 0; a[2] && i < a[1]; i++)
-			process_escape(((struct iocb **)a[2])[i]->aio_fildes, REASON_ASYNC_IO);
+			process_pin_descriptor(((struct iocb **)a[2])[i]->aio_fildes, REASON_ASYNC_IO);
 		return NOT_OURS;
 	case SYS_pidfd_getfd:
 		/* If it is another process's descriptor, ours of that number only loses its speed. */
-		process_escape(a[1], REASON_PASSED);
+		process_pin_descriptor(a[1], REASON_PASSED);
 		return NOT_OURS;
 	case SYS_io_uring_setup:
 		/* libuv only batches its epoll_ctl calls that way, and does without. */
 		if (dlsym(RTLD_DEFAULT, "uv_version"))
 			return libc_result(-ENOSYS);
-		process_abandon(REASON_ASYNC_IO);
+		process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD);
 		return NOT_OURS;
 	default:
 		return NOT_OURS;

@@ -123,7 +123,7 @@ static void on_load(enum load_sign sign)
 	/* Under a ban no stream can leave the kernel, and a seccomp filter may forbid the calls of a pass. */
 	if (!service_ban() && !(for_us && sign == LOAD_LOOKING_UP))
 		PROCESS_GUARDED(make_pass(for_us));
-	if (scan.found && !scan.handed_back && process_abandon_amid_loading(REASON_INLINE))
+	if (scan.found && !scan.handed_back && process_hand_back(REASON_INLINE, STREAMS_FOR_GOOD_AMID_LOADING))
 		scan.handed_back = true;
 }
 

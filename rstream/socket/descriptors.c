@@ -30,7 +30,7 @@ static bool made_room(int fd)
 	bool short_of_room = fd < 0 ? errno == EMFILE && hidden_next(0) >= 0 : hidden_crowded_by(fd);
 
 	if (unlikely(short_of_room) && is_tracking())
-		process_vacate(fd < 0);
+		process_hand_back(REASON_DESCRIPTORS, fd < 0 ? DESCRIPTORS_NOW : DESCRIPTORS_SOON);
 	return short_of_room && fd < 0 && is_tracking();
 }
 
@@ -226,7 +226,7 @@ int engine_close_range(unsigned first, unsigned last, int flags)
 		return libc_result(sys(close_range, first, last, flags));
 	/* A table of its own is more than we can follow, if there is another thread to keep the old one. */
 	if (flags && !table_in_vfork_child())
-		process_abandon(REASON_SHARED);
+		process_hand_back(REASON_SHARED, STREAMS_FOR_GOOD);
 	PROCESS_GUARDED(result = close_range_guarded(first, last, flags));
 	return libc_result(result);
 }
@@ -334,7 +334,7 @@ int engine_dup3(int fd, int target, int flags)
 	bool ours = hidden_is(target);
 
 	if (ours)
-		process_suspend(REASON_DESCRIPTORS, true);
+		process_hand_back(REASON_DESCRIPTORS, DESCRIPTORS_UNTIL_RESUME);
 	guard_enter();
 	int result = replace(fd, target, flags);
 

@@ -10,6 +10,7 @@
 #include "rstream/socket/process.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/ledger.h"
+#include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 
@@ -18,31 +19,25 @@ static const uint64_t LOADING_PATIENCE = SECOND, RETRY = 100 * MICROSECOND;
 static THREAD_LOCAL bool daemonizing, forking, amid_loading, has_fork_lock;
 static struct lock fork_lock = LOCK_OF(RANK_FORK);
 
-static struct fork_share *share_of(struct file *file)
+/* The parent is about to vanish unseen, so its child needs every stream on the kernel. */
+static void prepare_for_daemon(void)
 {
-	return as_sock(file) ? &as_sock(file)->stream.share : &container_of(file, struct set, file)->share;
-}
-
-void process_leave_relatives(void)
-{
-	table_for_each(fd, file) {
-		struct sock *sock = as_sock(file);
-
-		if (!share_of(file)->cell)
-			continue;
-		if (sock)
-			sock->stream.kernel_calls |= CALLS_UNCLAIMED;
-		else
-			container_of(file, struct set, file)->inherited = true;
-		share_leave(share_of(file));
+	service_pause(REASON_SHARED);
+	if (service_has_run()) {
+		for_each_locked_stream(stream)
+			stream_hand_back(stream, REASON_SHARED, URGENCY_FORCED);
+		for_each_locked_stream(stream)
+			stream_await_release(stream, NEVER);
 	}
+	service_suspend(REASON_SHARED, clock_now() + OVERDUE_AFTER / 2, STOP_OR_ABANDON);
+	service_resume();
 }
 
 void process_daemonize(bool leaving)
 {
 	daemonizing = leaving;
 	if (leaving)
-		process_bequeath();
+		IF_ACTIVE(prepare_for_daemon());
 	else
 		process_resume();
 }
@@ -190,7 +185,7 @@ void process_before_fork(void)
 	/* With no memory to tell each other what they do, neither process may leave the kernel. */
 	if (lacks_cells()) {
 		unlock_after_fork();
-		process_abandon_guarded(REASON_MEMORY);
+		process_pin_all(REASON_MEMORY);
 		lock_for_fork();
 	}
 	ledger_before_fork();

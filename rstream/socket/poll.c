@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
+#include <string.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/base/pool.h"
@@ -154,6 +155,22 @@ void poll_forget(void)
 	spare_pool = (struct pool)POOL_OF(struct spare);
 	spares = NULL;
 	scratches = NULL;
+}
+
+bool poll_is_interrupted(const sigset_t *mask)
+{
+	uint64_t blocked = 0;
+
+	if (mask)
+		memcpy(&blocked, mask, sizeof blocked);
+	return (guard.held | guard.masked) & ~blocked;
+}
+
+long poll_error_of_sleep(long result, const sigset_t *mask)
+{
+	bool kept_out = result == -EINTR && guard.interrupted && !poll_is_interrupted(mask);
+
+	return result < 0 && !kept_out ? result : 0;
 }
 
 static void place_slowly(struct place *place, struct pollfd *entry)
@@ -345,7 +362,7 @@ static long sleep_for_change(struct round *round)
 			waiter_drain(waiter, doorbells[i].fd);
 	progress_run();
 	round->too_long = error == -EINVAL;
-	return process_error_of_sleep(round->too_long ? 0 : error, request->mask);
+	return poll_error_of_sleep(round->too_long ? 0 : error, request->mask);
 }
 
 /* A thread that waits on one stream alone sleeps as a read does, and needs no descriptor. */
@@ -400,7 +417,7 @@ static long sleep_on_others(struct round *round)
 		sleep_in_poll(round->kernel, request->count, request->mask, request->deadline, leave_places, round);
 
 	progress_run();
-	return process_error_of_sleep(error, request->mask);
+	return poll_error_of_sleep(error, request->mask);
 }
 
 /* Returns -EAGAIN when the entries must be looked at again. */
@@ -419,7 +436,7 @@ static long serve(struct round *round, bool *spun)
 	request->served = true;
 	if (result)
 		return result;
-	if (request->deadline && process_is_interrupted(request->mask))
+	if (request->deadline && poll_is_interrupted(request->mask))
 		return -EINTR;
 	if (unlikely(transport_driven_links) && !*spun) {
 		progress_drive();
@@ -488,7 +505,7 @@ long poll_run(struct poll_request *request)
 			result = cover_poll(request, result);
 		leave_places(&round);
 		/* Leaving the guard runs the handler, and the next round would not know of it. */
-		if (result == -EAGAIN && request->deadline && process_is_interrupted(request->mask))
+		if (result == -EAGAIN && request->deadline && poll_is_interrupted(request->mask))
 			result = -EINTR;
 		if (result != -EAGAIN)
 			poll_scratch_put(round.places, &near);

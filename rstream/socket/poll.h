@@ -25,6 +25,11 @@ long poll_run(struct poll_request *request);
 void *poll_scratch_get(size_t size, void *near, size_t near_size);
 void poll_scratch_put(void *scratch, const void *near);
 
+/* Inside the guard: whether a handler that was put off should end a wait with this mask, or NULL. */
+bool poll_is_interrupted(const sigset_t *mask);
+/* Inside the guard: the error of a sleep with this mask, or 0. A signal that the mask keeps out is none. */
+long poll_error_of_sleep(long result, const sigset_t *mask);
+
 /* Closes what idle pollers keep. */
 void poll_vacate(void);
 void poll_forget(void);

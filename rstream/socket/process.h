@@ -2,7 +2,6 @@
 #pragma once
 
 #include <errno.h>
-#include <poll.h>
 
 #include "rstream/socket/files.h"
 #include "rstream/socket/fork.h"
@@ -17,26 +16,33 @@
 		guard_leave();                                                                                         \
 	} while (0)
 
+/* Evaluates it inside the guard, unless the library is inactive, or its memory is a vfork parent's. */
+#define IF_ACTIVE(action)                                                                                              \
+	do {                                                                                                           \
+		if (table_is_active() && !table_in_vfork_child())                                                      \
+			PROCESS_GUARDED(action);                                                                       \
+	} while (0)
+
 /* Set by the preload: why no stream may leave the kernel. Called inside the guard, with no lock, before any does. */
 extern enum reason (*process_find_obstacle)(void);
 
-/* The descriptor is about to be used past our sight. */
-void process_escape(int fd, enum reason reason);
+/* What the process gives up, and for how long. Each hands back every stream, and ends the service thread. */
+enum hand_back {
+	STREAMS_UNTIL_RESUME,
+	STREAMS_FOR_GOOD, /* future ones too */
+	STREAMS_FOR_GOOD_AMID_LOADING, /* for a thread that may hold the dynamic linker's lock */
+	/* These also close every hidden descriptor. After the first two, a busy stream may upgrade again. */
+	DESCRIPTORS_SOON, /* does not wait */
+	DESCRIPTORS_NOW, /* waits, but not for long */
+	DESCRIPTORS_UNTIL_RESUME,
+	EVERYTHING_FOR_GOOD, /* the library makes no system call of its own from then on */
+};
 
-/* Hands all streams back and joins the service thread, until the resume. With `vacate`, no hidden descriptor is left.
- */
-void process_suspend(enum reason reason, bool vacate);
+/* False if this thread is in no state to do so. */
+bool process_hand_back(enum reason reason, enum hand_back extent);
 void process_resume(void);
-/* As process_suspend, for a process that is about to vanish unseen: its child needs every stream on the kernel. */
-void process_bequeath(void);
-/* Begins to give up every hidden descriptor, for now. Only `urgently` waits for that, and not for long. */
-void process_vacate(bool urgently);
-/* Puts every stream, present and future, on the kernel. */
-void process_abandon(enum reason reason);
-/* The same, for a thread that may hold the dynamic linker's lock. False if this thread is in no state to do so. */
-bool process_abandon_amid_loading(enum reason reason);
-/* As process_abandon, and the library makes no system call of its own from then on. */
-void process_fall_silent(enum reason reason);
+/* Hands back one descriptor for good, as it is about to be used past our sight. */
+void process_pin_descriptor(int fd, enum reason reason);
 
 /* The process is about to end, or to replace its program. */
 void process_exit(void);
@@ -50,17 +56,14 @@ void process_keep_thread(void);
 /* Takes every socket that it shares from any relative that has it on a link. */
 void process_claim_all(void);
 
-/* Inside the guard, for the fork handlers and the exit. */
-void process_abandon_guarded(enum reason reason);
+/* Inside the guard, for the fork handlers and the exit. The first is STREAMS_FOR_GOOD. */
+void process_pin_all(enum reason reason);
 void process_leave_relatives(void);
-void process_forget_threads(void);
 
-/* Inside the guard: whether a handler that was put off should end a wait with this mask, or NULL. */
-bool process_is_interrupted(const sigset_t *mask);
-/* Inside the guard: the error of a sleep with this mask, or 0. A signal that the mask keeps out is none. */
-long process_error_of_sleep(long result, const sigset_t *mask);
-/* Waits for one descriptor as a blocking call on it would, under SA_RESTART too. 0 or a negative errno. */
-int process_wait_restartably(struct pollfd *entry);
+/* The service thread ends with the last counted thread. */
+bool process_watch_threads(void);
+void process_count_thread(void);
+void process_forget_threads(void);
 
 /* dup with a command of -1, or fcntl's two. */
 int descriptors_copy(int fd, int command, int lowest);

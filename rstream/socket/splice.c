@@ -3,10 +3,12 @@
 #include <limits.h>
 #include <sys/stat.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
+#include "rstream/wait/sleep.h"
 
 /* Kept apart from the socket's own EAGAIN, which may mean a wait. */
 enum { PIPE_NOT_READY = -5001 };
@@ -114,7 +116,7 @@ static bool has_type(int fd, mode_t type)
 static void require(bool plain, int fd)
 {
 	if (!plain)
-		process_escape(fd, REASON_FEATURE);
+		process_pin_descriptor(fd, REASON_FEATURE);
 }
 
 static bool is_plain_file(int fd)
@@ -127,7 +129,7 @@ ssize_t engine_sendfile(int fd, int source, off_t *offset, size_t count)
 	struct passing passing = { .fd = source, .offset = offset };
 	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &passing };
 
-	process_escape(source, REASON_FEATURE);
+	process_pin_descriptor(source, REASON_FEATURE);
 	if (offset && may_be_on_link(fd) &&
 	    (!io_can_read(offset, sizeof *offset) || io_put(offset, offset, sizeof *offset)))
 		return libc_result(-EFAULT);
@@ -155,6 +157,24 @@ static bool is_plain_pipe(int fd, int access)
 	return has_type(fd, S_IFIFO) && (sys(fcntl, fd, F_GETFL) & (O_ACCMODE | O_DIRECT)) == access;
 }
 
+static void undo_nothing(void *unused)
+{
+	(void)unused;
+}
+
+/* Waits for one descriptor as a blocking call on it would, under SA_RESTART too. 0 or a negative errno. */
+static int wait_restartably(struct pollfd *entry)
+{
+	long call[7] = { SYS_ppoll, (long)entry, 1, (long)&guard.timeout };
+
+	guard_enter();
+	sleep_in_call(call, NEVER, undo_nothing, NULL);
+	bool failed = guard.interrupted == INTERRUPT_FAIL;
+
+	guard_leave();
+	return failed ? -EINTR : 0;
+}
+
 /* Waits as splice does on its pipe. Returns 0 or a negative errno. */
 static int await_pipe(int pipe, short events, unsigned flags)
 {
@@ -164,7 +184,7 @@ static int await_pipe(int pipe, short events, unsigned flags)
 		return 0;
 	if (flags & SPLICE_F_NONBLOCK || sys(fcntl, pipe, F_GETFL) & O_NONBLOCK)
 		return -EAGAIN;
-	return process_wait_restartably(&entry);
+	return wait_restartably(&entry);
 }
 
 ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *target_offset, size_t count, unsigned flags)

@@ -43,6 +43,12 @@ static inline bool table_bypassed(void)
 	return unlikely(guard.depth) || (unlikely(guard.vforked) && table_in_vfork_child());
 }
 
+/* Whether the engine has started, and the call comes from the program. */
+static inline bool table_is_active(void)
+{
+	return load_relaxed(&table_open) && !guard.depth;
+}
+
 static inline struct file *table_peek(int fd)
 {
 	return (unsigned)fd < (unsigned)load_acquire(&table_end) ? load_acquire(&load_acquire(&table)[fd]) : NULL;
@@ -83,6 +89,22 @@ static inline struct sock *table_lock_sock(int fd)
 	}
 	return NULL;
 }
+
+static inline struct stream *table_lock_stream(int fd)
+{
+	struct sock *sock = table_lock_sock(fd);
+
+	return sock ? &sock->stream : NULL;
+}
+
+/* Inside the guard: run a statement on a socket's stream, or on each, with its lock. It must not return or break. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are declared here */
+#define with_locked_stream(name, fd)                                                                                   \
+	for (struct stream *name = table_lock_stream(fd); name; stream_unlock(name), name = NULL)
+#define for_each_locked_stream(name)                                                                                   \
+	for (int each_fd = 0; each_fd < table_end; each_fd++)                                                          \
+		with_locked_stream(name, each_fd)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* No guard, no lock: a write to the anchor was cut short, so edge-triggered watches are owed the next room. */
 void watches_note_no_room(struct sock *sock);

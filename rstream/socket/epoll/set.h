@@ -105,6 +105,11 @@ static inline struct set *as_set(struct file *file)
 	return file && file->kind == KIND_SET ? container_of(file, struct set, file) : NULL;
 }
 
+static inline struct fork_share *share_of(struct file *file)
+{
+	return as_sock(file) ? &as_sock(file)->stream.share : &container_of(file, struct set, file)->share;
+}
+
 /* Inside the guard, with no lock. */
 struct set *set_create(int fd);
 void set_remove(int fd);

@@ -439,7 +439,7 @@ static long doze(struct wait *wait)
 	take_from_kernel(wait, found, true);
 	set->looked_at = wait->count ? 0 : clock_now();
 	progress_run();
-	return process_error_of_sleep(found, wait->mask);
+	return poll_error_of_sleep(found, wait->mask);
 }
 
 /* Threads that sleep on this set must not depend on this one coming back. */
@@ -557,7 +557,7 @@ static long harvest(struct wait *wait)
 	unlock(&set->harvest);
 	if (wait->count || error)
 		return wait->count ?: error;
-	return wait->deadline && process_is_interrupted(wait->mask) ? -EINTR : 0;
+	return wait->deadline && poll_is_interrupted(wait->mask) ? -EINTR : 0;
 }
 
 static int call_kernel(const struct wait *wait, uint64_t left, bool precise)
