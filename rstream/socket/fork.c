@@ -16,7 +16,9 @@
 
 static const uint64_t LOADING_PATIENCE = SECOND, RETRY = 100 * MICROSECOND;
 
-static THREAD_LOCAL bool daemonizing, forking, amid_loading, has_fork_lock;
+static THREAD_LOCAL struct fork_progress {
+	bool daemonizing, forking, amid_loading, has_fork_lock;
+} this_thread;
 static struct lock fork_lock = LOCK_OF(RANK_FORK);
 
 /* The parent is about to vanish unseen, so its child needs every stream on the kernel. */
@@ -35,7 +37,7 @@ static void prepare_for_daemon(void)
 
 void process_daemonize(bool leaving)
 {
-	daemonizing = leaving;
+	this_thread.daemonizing = leaving;
 	if (leaving)
 		IF_ACTIVE(prepare_for_daemon());
 	else
@@ -44,7 +46,7 @@ void process_daemonize(bool leaving)
 
 bool process_is_forking(void)
 {
-	return forking;
+	return this_thread.forking;
 }
 
 /* Whoever has the lock, or has dropped it to wait, may be past its look at `kernel_calls`. */
@@ -126,14 +128,14 @@ static bool exclude_loading(void)
 
 void process_hold_off_forks(void)
 {
-	has_fork_lock = lock_if_soon(&fork_lock);
+	this_thread.has_fork_lock = lock_if_soon(&fork_lock);
 }
 
 void process_allow_forks(void)
 {
-	if (has_fork_lock)
+	if (this_thread.has_fork_lock)
 		unlock(&fork_lock);
-	has_fork_lock = false;
+	this_thread.has_fork_lock = false;
 }
 
 void process_expect_fork(void)
@@ -150,7 +152,7 @@ static void unlock_after_fork(void)
 	unlock(&share_lock);
 	unlock(&table_lock);
 	process_allow_forks();
-	if (!amid_loading)
+	if (!this_thread.amid_loading)
 		unlock(&progress_loading);
 }
 
@@ -158,7 +160,7 @@ static void unlock_after_fork(void)
 static void lock_for_fork(void)
 {
 	for (;; pause_briefly()) {
-		amid_loading = !exclude_loading();
+		this_thread.amid_loading = !exclude_loading();
 		process_hold_off_forks();
 		lock(&table_lock);
 		lock(&share_lock);
@@ -172,8 +174,8 @@ void process_before_fork(void)
 {
 	int saved = errno;
 
-	forking = load_relaxed(&table_open) && !guard.depth;
-	if (!forking) {
+	this_thread.forking = load_relaxed(&table_open) && !guard.depth;
+	if (!this_thread.forking) {
 		ledger_default();
 		return;
 	}
@@ -199,22 +201,22 @@ static void finish_fork(void)
 	unlock(&pool_lock);
 	unlock(&hidden_lock);
 	unlock_after_fork();
-	forking = false;
+	this_thread.forking = false;
 }
 
 void process_after_fork_in_parent(void)
 {
-	if (!forking)
+	if (!this_thread.forking)
 		return;
 	finish_fork();
-	if (daemonizing)
+	if (this_thread.daemonizing)
 		process_leave_relatives();
 	guard_leave();
 }
 
 void process_after_fork_in_child(void)
 {
-	if (!forking)
+	if (!this_thread.forking)
 		return;
 
 	int saved = errno;
@@ -227,13 +229,14 @@ void process_after_fork_in_child(void)
 	share_note_birth();
 	ledger_after_fork_in_child();
 	/* Half of libfabric is here, and no thread to finish it. */
-	if (amid_loading) {
+	if (this_thread.amid_loading) {
 		progress_loading = (struct lock)LOCK_OF(RANK_LOADING);
 		service_forbid(REASON_NO_LIBFABRIC);
 	}
 	poll_forget();
 	files_forget_pools();
-	set_forget_pools();
+	set_forget_pool();
+	watches_forget_pool();
 	table_for_each(fd, file) {
 		struct sock *sock = as_sock(file);
 
@@ -244,7 +247,7 @@ void process_after_fork_in_child(void)
 		watches_forget(sock);
 		stream_forget(&sock->stream, fd);
 	}
-	daemonizing = false;
+	this_thread = (struct fork_progress){ 0 };
 	process_forget_threads();
 	errno = saved;
 	guard_leave();

@@ -53,10 +53,17 @@ struct round {
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
 
-static struct lock spare_lock = LOCK_OF(RANK_SPARE_WAITERS);
-static struct pool spare_pool = POOL_OF(struct spare);
-static struct spare *spares;
-static struct scratch *scratches;
+/* What calls leave for later ones. */
+#define EMPTY_CACHE                                                                                                    \
+	{                                                                                                              \
+		.lock = LOCK_OF(RANK_SPARE_WAITERS), .pool = POOL_OF(struct spare)                                     \
+	}
+static struct poll_cache {
+	struct lock lock;
+	struct pool pool;
+	struct spare *spares;
+	struct scratch *scratches;
+} cache = EMPTY_CACHE;
 
 void *poll_scratch_get(size_t size, void *near, size_t near_size)
 {
@@ -66,12 +73,12 @@ void *poll_scratch_get(size_t size, void *near, size_t near_size)
 	int saved = errno;
 
 	guard_enter();
-	lock(&spare_lock);
-	struct scratch *scratch = scratches;
+	lock(&cache.lock);
+	struct scratch *scratch = cache.scratches;
 
 	if (scratch)
-		scratches = scratch->next;
-	unlock(&spare_lock);
+		cache.scratches = scratch->next;
+	unlock(&cache.lock);
 	size += sizeof *scratch;
 	if (scratch && scratch->size < size) {
 		pages_put(scratch, scratch->size);
@@ -92,28 +99,28 @@ void poll_scratch_put(void *memory, const void *near)
 	struct scratch *scratch = (struct scratch *)memory - 1;
 
 	guard_enter();
-	lock(&spare_lock);
-	scratch->next = scratches;
-	scratches = scratch;
-	unlock(&spare_lock);
+	lock(&cache.lock);
+	scratch->next = cache.scratches;
+	cache.scratches = scratch;
+	unlock(&cache.lock);
 	guard_leave();
 }
 
 static void retire(struct spare *spare)
 {
 	waiter_close(&spare->waiter);
-	pool_put(&spare_pool, spare);
+	pool_put(&cache.pool, spare);
 }
 
 static struct spare *borrow_waiter(void)
 {
-	lock(&spare_lock);
-	struct spare *spare = spares;
+	lock(&cache.lock);
+	struct spare *spare = cache.spares;
 
 	if (spare)
-		spares = spare->next;
-	unlock(&spare_lock);
-	if (spare || !(spare = pool_get(&spare_pool)))
+		cache.spares = spare->next;
+	unlock(&cache.lock);
+	if (spare || !(spare = pool_get(&cache.pool)))
 		return spare;
 	waiter_init(&spare->waiter, NULL);
 	if (waiter_open(&spare->waiter))
@@ -124,25 +131,25 @@ static struct spare *borrow_waiter(void)
 
 static void return_waiter(struct spare *spare)
 {
-	lock(&spare_lock);
+	lock(&cache.lock);
 	bool kept = service_is_running() && !service_is_stopping();
 
 	if (kept) {
-		spare->next = spares;
-		spares = spare;
+		spare->next = cache.spares;
+		cache.spares = spare;
 	}
-	unlock(&spare_lock);
+	unlock(&cache.lock);
 	if (!kept)
 		retire(spare);
 }
 
 void poll_vacate(void)
 {
-	lock(&spare_lock);
-	struct spare *spare = spares;
+	lock(&cache.lock);
+	struct spare *spare = cache.spares;
 
-	spares = NULL;
-	unlock(&spare_lock);
+	cache.spares = NULL;
+	unlock(&cache.lock);
 	for (struct spare *next; spare; spare = next) {
 		next = spare->next;
 		retire(spare);
@@ -151,10 +158,7 @@ void poll_vacate(void)
 
 void poll_forget(void)
 {
-	spare_lock = (struct lock)LOCK_OF(RANK_SPARE_WAITERS);
-	spare_pool = (struct pool)POOL_OF(struct spare);
-	spares = NULL;
-	scratches = NULL;
+	cache = (struct poll_cache)EMPTY_CACHE;
 }
 
 bool poll_is_interrupted(const sigset_t *mask)

@@ -271,8 +271,7 @@ void set_forget(struct set *set)
 	clear_lists(set);
 }
 
-void set_forget_pools(void)
+void set_forget_pool(void)
 {
 	sets = (struct pool)POOL_OF(struct set);
-	watches_forget_pool();
 }

@@ -126,7 +126,7 @@ bool set_is_private(const struct set *set);
 void set_hand_back_members(struct set *set);
 /* In a fork child. */
 void set_forget(struct set *set);
-void set_forget_pools(void);
+void set_forget_pool(void);
 
 /* The rest needs the socket's lock. */
 int watch_control(struct sock *sock, struct set *set, int operation, int fd, struct epoll_event *event);
