@@ -27,6 +27,7 @@ static void forget(FILE *file)
 	int fd = number_of(file);
 
 	numbers_remove_file(fd);
+	descriptors_forget(fd, fd);
 	if (table_find(fd) && !table_in_vfork_child())
 		PROCESS_GUARDED(files_remove(fd));
 }

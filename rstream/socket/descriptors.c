@@ -13,6 +13,33 @@
 #include "rstream/socket/process.h"
 #include "rstream/wait/service.h"
 
+enum { REMEMBERED = 1 << 12 };
+enum protocol { PROTOCOL_UNKNOWN, PROTOCOL_TCP, PROTOCOL_OTHER };
+
+static _Atomic uint8_t protocols[REMEMBERED];
+
+/* For a listener that is not in the table. The kernel is asked once, until the number is forgotten. */
+static bool is_tcp_listener(int fd)
+{
+	if ((unsigned)fd >= REMEMBERED)
+		return anchor_is_tcp(fd);
+
+	enum protocol protocol = load_relaxed(&protocols[fd]);
+
+	if (!protocol && anchor_inode(fd)) {
+		protocol = anchor_is_tcp(fd) ? PROTOCOL_TCP : PROTOCOL_OTHER;
+		store_relaxed(&protocols[fd], protocol);
+	}
+	return protocol == PROTOCOL_TCP;
+}
+
+void descriptors_forget(unsigned first, unsigned last)
+{
+	for (unsigned fd = first; fd <= last && fd < REMEMBERED; fd++)
+		if (load_relaxed(&protocols[fd]))
+			store_relaxed(&protocols[fd], PROTOCOL_UNKNOWN);
+}
+
 static bool is_tcp(int domain, int type, int protocol)
 {
 	return (domain == AF_INET || domain == AF_INET6) && (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM &&
@@ -45,7 +72,8 @@ int engine_socket(int domain, int type, int protocol)
 	if (is_tcp(domain, type, protocol)) {
 		PROCESS_GUARDED(cover_arm(files_add_socket(fd, true)));
 	} else {
-		numbers_note_not_tcp(fd);
+		if (fd < REMEMBERED)
+			store_relaxed(&protocols[fd], PROTOCOL_OTHER);
 		PROCESS_GUARDED(files_remove_stale(fd));
 	}
 	return fd;
@@ -96,7 +124,7 @@ static int kernel_accept(int fd, struct sockaddr *address, socklen_t *length, in
 int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flags)
 {
 	/* Asked first, as another thread may close the listener during the call. */
-	bool tcp = is_tracking() && (as_sock(table_peek(fd)) || numbers_is_tcp(fd));
+	bool tcp = is_tracking() && (as_sock(table_peek(fd)) || is_tcp_listener(fd));
 	int accepted = kernel_accept(fd, address, length, flags);
 
 	if (made_room(accepted))
@@ -166,7 +194,7 @@ static int close_known(int fd)
 
 int engine_close(int fd)
 {
-	numbers_forget(fd, fd);
+	descriptors_forget(fd, fd);
 	if (table_find(fd)) {
 		if (!table_in_vfork_child())
 			return close_known(fd);
@@ -221,7 +249,7 @@ int engine_close_range(unsigned first, unsigned last, int flags)
 {
 	long result;
 
-	numbers_forget(first, last);
+	descriptors_forget(first, last);
 	if (!load_relaxed(&table_open) || guard.depth || first > last || flags & ~CLOSE_RANGE_UNSHARE)
 		return libc_result(sys(close_range, first, last, flags));
 	/* A table of its own is more than we can follow, if there is another thread to keep the old one. */
@@ -321,7 +349,7 @@ static int replace(int fd, int target, int flags)
 
 int engine_dup3(int fd, int target, int flags)
 {
-	numbers_forget(target, target);
+	descriptors_forget(target, target);
 	if (!load_relaxed(&table_open) || guard.depth || fd == target)
 		return kernel_dup3(fd, target, flags);
 	if (hidden_is(fd))

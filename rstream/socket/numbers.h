@@ -1,4 +1,4 @@
-/* What is known of a descriptor number apart from the table. It needs neither the guard nor a lock. */
+/* The descriptor numbers that stdio may use. These need neither the guard nor a lock. */
 #pragma once
 
 #include <stdbool.h>
@@ -7,8 +7,3 @@
 void numbers_add_file(int fd);
 void numbers_remove_file(int fd);
 bool numbers_used_by_stdio(int fd);
-
-/* For a listener that is not in the table. The kernel is asked once, until the number is forgotten. */
-bool numbers_is_tcp(int fd);
-void numbers_note_not_tcp(int fd);
-void numbers_forget(unsigned first, unsigned last);

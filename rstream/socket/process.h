@@ -65,5 +65,7 @@ bool process_watch_threads(void);
 void process_count_thread(void);
 void process_forget_threads(void);
 
+/* These numbers are closing, so what is known of their protocol is stale. */
+void descriptors_forget(unsigned first, unsigned last);
 /* dup with a command of -1, or fcntl's two. */
 int descriptors_copy(int fd, int command, int lowest);
