@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "rstream/base/fault.h"
-#include "rstream/socket/numbers.h"
+#include "rstream/socket/stdio_fds.h"
 
 static int number_of(FILE *file)
 {
@@ -18,7 +18,7 @@ static int number_of(FILE *file)
 
 static FILE *note(FILE *file)
 {
-	numbers_add_file(number_of(file));
+	stdio_fds_add(number_of(file));
 	return file;
 }
 
@@ -26,7 +26,7 @@ static void forget(FILE *file)
 {
 	int fd = number_of(file);
 
-	numbers_remove_file(fd);
+	stdio_fds_remove(fd);
 	descriptors_forget(fd, fd);
 	if (table_find(fd) && !table_in_vfork_child())
 		PROCESS_GUARDED(files_remove(fd));

@@ -8,9 +8,9 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
-#include "rstream/socket/numbers.h"
-#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
+#include "rstream/socket/stdio_fds.h"
+#include "rstream/socket/syn_capture_filter.h"
 #include "rstream/wait/service.h"
 
 enum { REMEMBERED = 1 << 12 };
@@ -70,7 +70,7 @@ int engine_socket(int domain, int type, int protocol)
 	if (fd < 0 || !is_tracking())
 		return fd;
 	if (is_tcp(domain, type, protocol)) {
-		PROCESS_GUARDED(cover_arm(files_add_socket(fd, true)));
+		PROCESS_GUARDED(syn_filter_arm(files_add_socket(fd, true)));
 	} else {
 		if (fd < REMEMBERED)
 			store_relaxed(&protocols[fd], PROTOCOL_OTHER);
@@ -101,7 +101,7 @@ static void add_accepted(int listener_fd, int fd)
 
 	struct sock *sock = files_add_socket(fd, false);
 
-	cover_inherit(listener_fd, sock);
+	syn_filter_inherit(listener_fd, sock);
 	if (!sock || likely(!eager && !rare && !window && !overdue))
 		return;
 	lock(&sock->stream.lock);
@@ -260,7 +260,7 @@ int engine_close_range(unsigned first, unsigned last, int flags)
 }
 
 /* A vfork child's copy is unknown to the table, and about to be inherited. */
-static bool escapes_in_vfork_child(int fd)
+static bool pin_if_vfork_child(int fd)
 {
 	if (!table_open || guard.depth || !table_in_vfork_child())
 		return false;
@@ -283,7 +283,7 @@ int descriptors_copy(int fd, int command, int lowest)
 
 	if (copy < 0 && made_room(copy))
 		copy = kernel_copy(fd, command, lowest);
-	if (copy >= 0 && (table_peek(fd) || table_peek(copy)) && !guard.depth && !escapes_in_vfork_child(fd))
+	if (copy >= 0 && (table_peek(fd) || table_peek(copy)) && !guard.depth && !pin_if_vfork_child(fd))
 		PROCESS_GUARDED(files_duplicate(fd, copy));
 	return copy;
 }
@@ -314,7 +314,7 @@ static bool is_open(int fd)
 /* Another thread's call on the target may be past the table already, or be restarted by the kernel. */
 static void pin_if_used_unseen(int fd, int target)
 {
-	if (numbers_used_by_stdio(target))
+	if (stdio_fds_include(target))
 		files_pin(fd, REASON_STDIO);
 	else if (table_peek(fd) && is_open(target) && !hidden_is(target) && has_other_threads())
 		files_pin(fd, REASON_DESCRIPTORS);
@@ -356,7 +356,7 @@ int engine_dup3(int fd, int target, int flags)
 		return libc_result(-EBADF);
 	if (!table_peek(fd) && !table_peek(target) && !service_is_running() && !hidden_is(target))
 		return kernel_dup3(fd, target, flags);
-	if (escapes_in_vfork_child(fd))
+	if (pin_if_vfork_child(fd))
 		return kernel_dup3(fd, target, flags);
 
 	bool ours = hidden_is(target);

@@ -6,7 +6,7 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/epoll/set.h"
-#include "rstream/socket/numbers.h"
+#include "rstream/socket/stdio_fds.h"
 #include "rstream/stream/ledger.h"
 #include "rstream/stream/stamp.h"
 
@@ -45,7 +45,7 @@ struct sock *files_add_socket(int fd, bool connector)
 	sock->watches = NULL;
 	sock->pollers = NULL;
 	stream_init(&sock->stream, fd, connector);
-	if (numbers_used_by_stdio(fd))
+	if (stdio_fds_include(fd))
 		sock->stream.policy.pin = REASON_STDIO;
 	unlock(&sock->stream.lock);
 	add(fd, &sock->file);
@@ -61,7 +61,7 @@ void files_duplicate(int fd, int copy)
 {
 	bool fits = table_peek(fd) && table_reserve(copy);
 
-	if (!fits || numbers_used_by_stdio(copy))
+	if (!fits || stdio_fds_include(copy))
 		files_pin(fd, fits ? REASON_STDIO : REASON_DESCRIPTORS);
 	files_remove_stale(copy);
 	lock(&table_lock);

@@ -39,7 +39,7 @@ static long peek_one_byte(struct stream *stream, int flags)
 	return result > 0 ? 0 : result;
 }
 
-static bool wants_probe(const struct stream *stream, const struct transfer *transfer)
+static bool wants_capture(const struct stream *stream, const struct transfer *transfer)
 {
 	return transfer->direction == TX && unlikely(probe_is_due(&stream->probe)) && !transfer->move;
 }
@@ -56,7 +56,7 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 		stream_pin(stream, REASON_FEATURE);
 	else if (transfer->unchecked)
 		return IO_CHECK_FIRST;
-	else if (transfer->total && wants_probe(stream, transfer))
+	else if (transfer->total && wants_capture(stream, transfer))
 		return probe_send(stream, transfer);
 	else if (transfer->total)
 		return transfer_run(stream, transfer);
@@ -66,7 +66,7 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 	return TRANSFER_BY_KERNEL;
 }
 
-static long serve_slowly(int fd, struct transfer *transfer, struct passage *passage)
+static long serve_slowly(int fd, struct transfer *transfer, struct anchor_call *call)
 {
 	long result = TRANSFER_BY_KERNEL;
 	int saved = errno;
@@ -80,8 +80,8 @@ static long serve_slowly(int fd, struct transfer *transfer, struct passage *pass
 		if (result == TRANSFER_BY_KERNEL && table_peek(fd) != &sock->file)
 			result = -EBADF;
 		if (result == TRANSFER_BY_KERNEL &&
-		    stream_enter_kernel(&sock->stream, transfer->direction, true, &passage->ticket))
-			passage->sock = sock;
+		    stream_enter_kernel(&sock->stream, transfer->direction, true, &call->ticket))
+			call->sock = sock;
 		stream_unlock(&sock->stream);
 	}
 	errno = saved;
@@ -89,15 +89,15 @@ static long serve_slowly(int fd, struct transfer *transfer, struct passage *pass
 	return result;
 }
 
-bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_t *result)
+bool io_serve(int fd, struct transfer *transfer, struct anchor_call *call, ssize_t *result)
 {
 	struct sock *sock = as_sock(table_find(fd));
 	long served;
 
-	*passage = (struct passage){ .direction = transfer->direction,
-				     .peeking = transfer->direction == RX && transfer->flags & MSG_PEEK };
+	*call = (struct anchor_call){ .direction = transfer->direction,
+				      .peeking = transfer->direction == RX && transfer->flags & MSG_PEEK };
 	transfer->total = least(transfer->total, LONGEST_TRANSFER);
-	passage->wanted = transfer->total;
+	call->wanted = transfer->total;
 	transfer->piecewise = transfer->total >= PIECEWISE_FROM && !transfer->move &&
 			      (transfer->direction == TX || transfer->flags & MSG_WAITALL);
 	if (!sock) {
@@ -105,21 +105,21 @@ bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_
 		return false;
 	}
 	if (!transfer->piecewise && !is_rare(transfer) &&
-	    stream_enter_kernel(&sock->stream, transfer->direction, false, &passage->ticket)) {
+	    stream_enter_kernel(&sock->stream, transfer->direction, false, &call->ticket)) {
 		/* A thread that found the socket before a close, and was counted after it, looks again. */
-		if (likely(table_peek(fd) == &sock->file) && !wants_probe(&sock->stream, transfer)) {
-			passage->sock = sock;
+		if (likely(table_peek(fd) == &sock->file) && !wants_capture(&sock->stream, transfer)) {
+			call->sock = sock;
 			guard.touched_kernel = true;
 			if (transfer->direction == TX)
 				ticks_note_kernel_write();
 			return false;
 		}
-		stream_leave_kernel(&sock->stream, transfer->direction, passage->ticket, -1);
+		stream_leave_kernel(&sock->stream, transfer->direction, call->ticket, -1);
 	}
 	do {
 		if (unlikely(load_relaxed(&guard_cancellation_used)))
 			pthread_testcancel();
-		served = serve_slowly(fd, transfer, passage);
+		served = serve_slowly(fd, transfer, call);
 	} while (served == -ERESTART);
 	if (served == TRANSFER_BY_KERNEL)
 		return false;

@@ -10,7 +10,7 @@
 enum { IO_CHECK_FIRST = -5002 };
 
 /* A call on its way to the anchor, counted in the stream's `kernel_calls` until io_leave. */
-struct passage {
+struct anchor_call {
 	struct sock *sock; /* NULL when the call is not counted */
 	enum direction direction;
 	uint64_t ticket;
@@ -39,22 +39,21 @@ static inline int io_put(void *to, const void *from, size_t size)
 	return to && user_copy(to, from, size) ? 0 : -EFAULT;
 }
 
-/* True, with *result and errno as libc would set them, when the stream has served the call. Else it has a passage. */
-bool io_serve(int fd, struct transfer *transfer, struct passage *passage, ssize_t *result);
+/* True, with *result and errno as libc would set them, when the stream has served the call. Else it is the kernel's. */
+bool io_serve(int fd, struct transfer *transfer, struct anchor_call *call, ssize_t *result);
 
-static inline ssize_t io_leave(const struct passage *passage, ssize_t result)
+static inline ssize_t io_leave(const struct anchor_call *call, ssize_t result)
 {
-	if (passage->sock && passage->direction == TX && unlikely((size_t)result != passage->wanted))
-		watches_note_no_room(passage->sock);
-	if (passage->sock)
-		stream_leave_kernel(&passage->sock->stream, passage->direction, passage->ticket,
-				    passage->peeking ? -1 : result);
+	if (call->sock && call->direction == TX && unlikely((size_t)result != call->wanted))
+		watches_note_no_room(call->sock);
+	if (call->sock)
+		stream_leave_kernel(&call->sock->stream, call->direction, call->ticket, call->peeking ? -1 : result);
 	return result;
 }
 
 #define IO(fd, transfer, kernel_call)                                                                                  \
 	({                                                                                                             \
-		struct passage passage;                                                                                \
+		struct anchor_call call;                                                                               \
 		ssize_t served;                                                                                        \
-		io_serve(fd, transfer, &passage, &served) ? served : io_leave(&passage, kernel_call);                  \
+		io_serve(fd, transfer, &call, &served) ? served : io_leave(&call, kernel_call);                        \
 	})

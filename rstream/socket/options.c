@@ -11,8 +11,8 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
-#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
+#include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/actions.h"
 #include "rstream/stream/borrowed.h"
 #include "rstream/stream/claim.h"
@@ -450,7 +450,7 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 		return libc_result(set_own(fd, name, number));
 	}
 	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && probe_is_wanted())
-		return cover_set_save_syn(fd, value, length);
+		return syn_filter_set_option(fd, value, length);
 	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
 		with_stream(fd, pin, REASON_FEATURE, 0);
 
@@ -484,7 +484,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	int own = -1;
 
 	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && probe_is_wanted())
-		return cover_get_syn_option(fd, name, value, length);
+		return syn_filter_get_option(fd, name, value, length);
 	/* A test that waits for an upgrade makes no other call. */
 	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)
 		stream_become_busy(&sock->stream, sock->stream.kernel_calls);

@@ -15,7 +15,7 @@
 enum { REMEMBERED = 256 };
 
 /* A message that carries descriptors. */
-struct parcel {
+struct rights {
 	int channel;
 	const struct msghdr *message;
 	bool peeked;
@@ -76,7 +76,7 @@ static bool is_only_holder(struct stream *stream)
 	       !share_overdue(&stream->share) && !share_obstacle(&stream->share, stream->anchor.fd);
 }
 
-static void note_sent(int fd, const struct parcel *parcel)
+static void note_sent(int fd, const struct rights *rights)
 {
 	struct sock *sock = table_lock_sock(fd);
 
@@ -86,7 +86,7 @@ static void note_sent(int fd, const struct parcel *parcel)
 	}
 
 	struct stream *stream = &sock->stream;
-	uint32_t receiver = is_only_holder(stream) && !parcel->message->msg_namelen ? far_end(parcel->channel) : 0;
+	uint32_t receiver = is_only_holder(stream) && !rights->message->msg_namelen ? far_end(rights->channel) : 0;
 
 	stream_begin_pin(stream, REASON_PASSED);
 	if (receiver && stamp_sent(fd, receiver, stream->anchor.connector))
@@ -95,7 +95,7 @@ static void note_sent(int fd, const struct parcel *parcel)
 	stream_unlock(stream);
 }
 
-static void note_received(int fd, const struct parcel *parcel)
+static void note_received(int fd, const struct rights *rights)
 {
 	uint64_t sent = 0;
 
@@ -103,8 +103,8 @@ static void note_received(int fd, const struct parcel *parcel)
 		return;
 
 	/* The stamp serves once: a copy that comes later, by any way, has been in other hands. */
-	bool direct = stamp_read(fd, STAMP_SENT, &sent) && stamp_erase(fd) && !parcel->peeked &&
-		      sent / 2 == anchor_inode(parcel->channel);
+	bool direct = stamp_read(fd, STAMP_SENT, &sent) && stamp_erase(fd) && !rights->peeked &&
+		      sent / 2 == anchor_inode(rights->channel);
 	struct sock *sock = files_add_socket(fd, direct && sent % 2);
 
 	if (!sock)
@@ -117,9 +117,9 @@ static void note_received(int fd, const struct parcel *parcel)
 	unlock(&sock->stream.lock);
 }
 
-static void for_each_descriptor(const struct parcel *parcel, void (*act)(int, const struct parcel *))
+static void for_each_descriptor(const struct rights *rights, void (*act)(int, const struct rights *))
 {
-	struct msghdr *message = (struct msghdr *)parcel->message;
+	struct msghdr *message = (struct msghdr *)rights->message;
 	const char *end = (const char *)message->msg_control + message->msg_controllen;
 
 	for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR(message, part)) {
@@ -130,7 +130,7 @@ static void for_each_descriptor(const struct parcel *parcel, void (*act)(int, co
 			int fd;
 
 			memcpy(&fd, (char *)part + at, sizeof fd);
-			act(fd, parcel);
+			act(fd, rights);
 		}
 	}
 }
@@ -140,28 +140,28 @@ static bool may_carry_descriptors(const struct msghdr *message)
 	return unlikely(message->msg_controllen) && message->msg_control && table_open && !guard.depth;
 }
 
-static void on_sent(int fd, const struct parcel *parcel)
+static void on_sent(int fd, const struct rights *rights)
 {
 	if (!table_peek(fd))
 		return;
 	table_in_vfork_child();
-	PROCESS_GUARDED(note_sent(fd, parcel));
+	PROCESS_GUARDED(note_sent(fd, rights));
 }
 
-static void on_received(int fd, const struct parcel *parcel)
+static void on_received(int fd, const struct rights *rights)
 {
 	if (!table_in_vfork_child())
-		PROCESS_GUARDED(note_received(fd, parcel));
+		PROCESS_GUARDED(note_received(fd, rights));
 }
 
 void passing_note_send(int channel, const struct msghdr *message)
 {
 	if (may_carry_descriptors(message))
-		for_each_descriptor(&(struct parcel){ channel, message, false }, on_sent);
+		for_each_descriptor(&(struct rights){ channel, message, false }, on_sent);
 }
 
 void passing_note_receipt(int channel, const struct msghdr *message, int flags)
 {
 	if (may_carry_descriptors(message))
-		for_each_descriptor(&(struct parcel){ channel, message, flags & MSG_PEEK }, on_received);
+		for_each_descriptor(&(struct rights){ channel, message, flags & MSG_PEEK }, on_received);
 }

@@ -11,8 +11,8 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
-#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
+#include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/claim.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
@@ -143,7 +143,7 @@ static void return_waiter(struct spare *spare)
 		retire(spare);
 }
 
-void poll_vacate(void)
+void poll_close_spares(void)
 {
 	lock(&cache.lock);
 	struct spare *spare = cache.spares;
@@ -506,7 +506,7 @@ long poll_run(struct poll_request *request)
 			guard_enter();
 		}
 		if (unlikely(load_relaxed(&probe_was_sent)) && result > 0 && (request->served || !request->selecting))
-			result = cover_poll(request, result);
+			result = syn_filter_poll(request, result);
 		leave_places(&round);
 		/* Leaving the guard runs the handler, and the next round would not know of it. */
 		if (result == -EAGAIN && request->deadline && poll_is_interrupted(request->mask))

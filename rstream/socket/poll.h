@@ -31,5 +31,5 @@ bool poll_is_interrupted(const sigset_t *mask);
 long poll_error_of_sleep(long result, const sigset_t *mask);
 
 /* Closes what idle pollers keep. */
-void poll_vacate(void);
+void poll_close_spares(void);
 void poll_forget(void);

@@ -7,10 +7,10 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/poll.h"
-#include "rstream/socket/probe_cover.h"
+#include "rstream/socket/syn_capture_filter.h"
 #include "rstream/socket/table.h"
 
-enum { WORD_BITS = 8 * sizeof(unsigned long), PROBE = 128, NEAR_ENTRIES = 32 };
+enum { WORD_BITS = 8 * sizeof(unsigned long), POLL_BATCH = 128, NEAR_ENTRIES = 32 };
 
 static const short asked[3] = { POLLIN, POLLOUT, POLLPRI };
 static const short answered[3] = { POLLIN | POLLHUP | POLLERR, POLLOUT | POLLERR, POLLPRI };
@@ -24,12 +24,12 @@ struct selection {
 
 static bool any_open(int first)
 {
-	struct pollfd entries[PROBE];
+	struct pollfd entries[POLL_BATCH];
 
-	for (int i = 0; i < PROBE; i++)
+	for (int i = 0; i < POLL_BATCH; i++)
 		entries[i] = (struct pollfd){ .fd = first + i };
-	sys(ppoll, entries, PROBE, &(struct timespec){ 0 }, NULL, 0);
-	for (int i = 0; i < PROBE; i++)
+	sys(ppoll, entries, POLL_BATCH, &(struct timespec){ 0 }, NULL, 0);
+	for (int i = 0; i < POLL_BATCH; i++)
 		if (!(entries[i].revents & POLLNVAL) && !hidden_is(first + i))
 			return true;
 	return false;
@@ -47,7 +47,7 @@ static int true_count(int count)
 	    (sys(fcntl, count - 1, F_GETFD) >= 0 && !hidden_is(count - 1)))
 		return count;
 	while (reach < count && (reach < table_end || any_open(reach)))
-		reach += PROBE;
+		reach += POLL_BATCH;
 	return least(reach, count);
 }
 
@@ -107,8 +107,9 @@ static long answer(struct selection *selection)
 	return ready;
 }
 
-/* Takes out of the kernel's answer the sockets that only a probe made ready. With none left, the sets are put back. */
-static long answer_without_probes(struct selection *selection)
+/* Takes out of the kernel's answer the sockets that only a SYN capture made ready. With none left, puts the sets back.
+ */
+static long answer_without_captures(struct selection *selection)
 {
 	const struct poll_request *request = &selection->request;
 	bool any = false;
@@ -117,7 +118,7 @@ static long answer_without_probes(struct selection *selection)
 		entry->revents = 0;
 		for (int set = 0; set < 3; set++)
 			if (word_of(selection, set, entry->fd / WORD_BITS) >> entry->fd % WORD_BITS & 1 &&
-			    cover_look(entry->fd) & answered[set])
+			    syn_filter_events(entry->fd) & answered[set])
 				entry->revents |= asked[set];
 		any |= entry->revents != 0;
 	}
@@ -144,7 +145,7 @@ static long select_in_kernel(struct poll_request *request)
 	else
 		result = REAL(select)(selection->count, sets[0], sets[1], sets[2], timed ? &coarse : NULL);
 	if (unlikely(load_relaxed(&probe_was_sent)) && result > 0)
-		return answer_without_probes(selection);
+		return answer_without_captures(selection);
 	return result < 0 ? -errno : result;
 }
 

@@ -13,7 +13,7 @@
 /* Kept apart from the socket's own EAGAIN, which may mean a wait. */
 enum { PIPE_NOT_READY = -5001 };
 
-struct passing {
+struct other_end {
 	int fd;
 	off_t *offset;
 	size_t room; /* whole pages that the pipe is known to have free */
@@ -21,12 +21,12 @@ struct passing {
 
 static long read_file(struct transfer *transfer, void *span, size_t length)
 {
-	struct passing *passing = transfer->context;
-	long got = passing->offset ? sys(pread64, passing->fd, span, length, *passing->offset)
-				   : sys(read, passing->fd, span, length);
+	struct other_end *other = transfer->context;
+	long got = other->offset ? sys(pread64, other->fd, span, length, *other->offset)
+				 : sys(read, other->fd, span, length);
 
-	if (got > 0 && passing->offset)
-		*passing->offset += got;
+	if (got > 0 && other->offset)
+		*other->offset += got;
 	return got;
 }
 
@@ -45,14 +45,14 @@ static bool is_unavailable(long result)
 
 static long read_pipe(struct transfer *transfer, void *span, size_t length)
 {
-	struct passing *passing = transfer->context;
+	struct other_end *other = transfer->context;
 	struct iovec part = { span, length };
-	long got = sys(vmsplice, passing->fd, &part, 1, SPLICE_F_NONBLOCK);
+	long got = sys(vmsplice, other->fd, &part, 1, SPLICE_F_NONBLOCK);
 
 	if (is_unavailable(got))
-		got = sys(preadv2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
+		got = sys(preadv2, other->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
 	if (is_unavailable(got))
-		got = is_ready(passing->fd, POLLIN) ? sys(read, passing->fd, span, length) : -EAGAIN;
+		got = is_ready(other->fd, POLLIN) ? sys(read, other->fd, span, length) : -EAGAIN;
 	return got == -EAGAIN ? PIPE_NOT_READY : got;
 }
 
@@ -68,33 +68,33 @@ static size_t pipe_room(int fd)
 }
 
 /* For a pipe that cannot be told not to wait: on an older kernel, with a name, or once the kernel has spliced it. */
-static long write_what_fits(struct passing *passing, const char *span, size_t length)
+static long write_what_fits(struct other_end *other, const char *span, size_t length)
 {
 	size_t done = 0, page = getpagesize();
 	long put = -EAGAIN;
 
 	while (done < length) {
-		if (!passing->room)
-			passing->room = pipe_room(passing->fd);
-		if (!passing->room)
+		if (!other->room)
+			other->room = pipe_room(other->fd);
+		if (!other->room)
 			break;
-		put = sys(write, passing->fd, span + done, least(length - done, passing->room));
+		put = sys(write, other->fd, span + done, least(length - done, other->room));
 		if (put <= 0)
 			break;
 		done += put;
-		passing->room -= (put + page - 1) / page * page;
+		other->room -= (put + page - 1) / page * page;
 	}
 	return done ? (long)done : put;
 }
 
 static long write_pipe(struct transfer *transfer, void *span, size_t length)
 {
-	struct passing *passing = transfer->context;
+	struct other_end *other = transfer->context;
 	struct iovec part = { span, length };
-	long put = passing->room ? -EOPNOTSUPP : sys(pwritev2, passing->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
+	long put = other->room ? -EOPNOTSUPP : sys(pwritev2, other->fd, &part, 1, -1L, -1L, RWF_NOWAIT);
 
 	if (is_unavailable(put))
-		put = write_what_fits(passing, span, length);
+		put = write_what_fits(other, span, length);
 	return put == -EAGAIN ? PIPE_NOT_READY : put;
 }
 
@@ -126,8 +126,8 @@ static bool is_plain_file(int fd)
 
 ssize_t engine_sendfile(int fd, int source, off_t *offset, size_t count)
 {
-	struct passing passing = { .fd = source, .offset = offset };
-	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &passing };
+	struct other_end other = { .fd = source, .offset = offset };
+	struct transfer transfer = { .direction = TX, .total = count, .move = read_file, .context = &other };
 
 	process_pin_descriptor(source, REASON_FEATURE);
 	if (offset && may_be_on_link(fd) &&
@@ -191,7 +191,7 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 {
 	bool sending = as_sock(table_find(target));
 	int fd = sending ? target : source;
-	struct passing passing = { .fd = sending ? source : target };
+	struct other_end other = { .fd = sending ? source : target };
 	const unsigned known = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
 
 	for (;;) {
@@ -199,16 +199,16 @@ ssize_t engine_splice(int source, off_t *source_offset, int target, off_t *targe
 					     .flags = sending && flags & SPLICE_F_MORE ? MSG_MORE : 0,
 					     .total = count,
 					     .move = sending ? read_pipe : write_pipe,
-					     .context = &passing };
+					     .context = &other };
 		int saved = errno;
 
-		passing.room = 0;
+		other.room = 0;
 		transfer.unchecked = !may_be_on_link(fd);
 		if (!transfer.unchecked && count) {
 			bool plain = !source_offset && !target_offset && !(flags & ~known) &&
-				     is_plain_pipe(passing.fd, sending ? O_RDONLY : O_WRONLY);
+				     is_plain_pipe(other.fd, sending ? O_RDONLY : O_WRONLY);
 			short awaited = sending ? POLLIN : POLLOUT;
-			int error = plain ? await_pipe(passing.fd, awaited, flags) : 0;
+			int error = plain ? await_pipe(other.fd, awaited, flags) : 0;
 
 			require(plain, fd);
 			if (error)

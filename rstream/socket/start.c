@@ -51,7 +51,7 @@ static const struct stream_owner owner = {
 	.notify = watches_notify,
 	.free = files_free_socket,
 	.service_wanted = on_service_wanted,
-	.service_ended = poll_vacate,
+	.service_ended = poll_close_spares,
 };
 
 void engine_start(void)

@@ -34,14 +34,14 @@ void table_adopt_process(void)
 }
 
 /* A new PID namespace counts from 1 again, so a child there may have its parent's id if that is low. */
-static bool is_namesake(void)
+static bool has_id_of_parent(void)
 {
 	return leader_has_robust_list && !has_robust_list() && sys(gettid) == process;
 }
 
 bool table_in_vfork_child(void)
 {
-	return guard.vforked = sys(getpid) != process || is_namesake();
+	return guard.vforked = sys(getpid) != process || has_id_of_parent();
 }
 
 static void grow(int fd)

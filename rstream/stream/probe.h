@@ -3,7 +3,7 @@
  *
  * The accepting end has the kernel save the SYN. The connecting end sends one of the program's writes with a request
  * for a timestamp, and reads the packet back from the error queue. While it lies there the socket shows POLLERR, and a
- * retransmission may put a copy there later; socket/probe_cover.h hides both.
+ * retransmission may put a copy there later; socket/syn_capture_filter.h hides both.
  *
  * With the stream's lock, except where a comment says otherwise.
  */

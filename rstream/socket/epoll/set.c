@@ -194,7 +194,7 @@ void set_expose(int fd)
 }
 
 /* With the set closed, nobody harvests the dead watches that wait for that. */
-static void bury(struct set *set)
+static void free_dead_watches(struct set *set)
 {
 	lock(&set->harvest);
 	watch_list_join(&set->hot, &set->queue);
@@ -249,7 +249,7 @@ void set_remove(int fd)
 	unlock(&set->descriptor_lock);
 	if (last) {
 		set->closed = true;
-		bury(set);
+		free_dead_watches(set);
 		lock(&set->harvest);
 		waiter_close(&set->waiter);
 		unlock(&set->harvest);

@@ -8,8 +8,8 @@
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
-#include "rstream/socket/probe_cover.h"
 #include "rstream/socket/process.h"
+#include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/actions.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
@@ -181,23 +181,24 @@ static enum watch_outcome rest(struct wait *wait, struct watch *watch, bool cool
 }
 
 /* What to do with a watch that is ready. */
-enum errand { FIND, REPORT, REPORT_AS_FOUND };
+enum visit_purpose { FIND, REPORT, REPORT_AS_FOUND };
 
-static ALWAYS_INLINE enum watch_outcome visit(struct wait *wait, struct watch *watch, enum errand errand, bool cooling)
+static ALWAYS_INLINE enum watch_outcome visit(struct wait *wait, struct watch *watch, enum visit_purpose purpose,
+					      bool cooling)
 {
 	struct stream *stream = &watch->sock->stream;
-	enum watch_outcome verdict = errand == FIND ? FOUND : REPORTED;
+	enum watch_outcome verdict = purpose == FIND ? FOUND : REPORTED;
 	bool biased = lock_enter_biased(&stream->lock);
 
 	if (!biased)
 		lock(&stream->lock);
 
-	bool as_found = errand == REPORT_AS_FOUND && watch->detached && !snapshot_changed(&watch->snapshot);
+	bool as_found = purpose == REPORT_AS_FOUND && watch->detached && !snapshot_changed(&watch->snapshot);
 	unsigned ready = as_found ? watch->ready : evaluate(watch);
 
 	if (!ready) {
 		verdict = rest(wait, watch, cooling);
-	} else if (errand == FIND) {
+	} else if (purpose == FIND) {
 		watch->ready = ready;
 		order_date(watch, ready);
 	} else {
@@ -247,7 +248,7 @@ static bool is_ours(const struct epoll_event *event)
 }
 
 /* Removes our own descriptors' events, and returns how many are left. With the harvest's lock, or no set. */
-static int sift(struct set *set, struct epoll_event *events, int count)
+static int drop_own_events(struct set *set, struct epoll_event *events, int count)
 {
 	int kept = 0;
 
@@ -272,7 +273,7 @@ static void take_from_kernel(struct wait *wait, int found, bool slept)
 		early++;
 	wait->kernel.at = wait->count;
 	wait->kernel.early = early < found || slept ? early : 0;
-	wait->kernel.count = sift(wait->set, events, found);
+	wait->kernel.count = drop_own_events(wait->set, events, found);
 	wait->count += wait->kernel.count;
 	if (wait->kernel.count)
 		wait->set->kernel_seen = ticks_next();
@@ -320,7 +321,7 @@ static void let_kernel_go_first(struct wait *wait)
 	set->kernel_seen = now;
 }
 
-static ALWAYS_INLINE void report_queue(struct wait *wait, enum errand errand)
+static ALWAYS_INLINE void report_queue(struct wait *wait, enum visit_purpose purpose)
 {
 	struct set *set = wait->set;
 
@@ -334,7 +335,7 @@ static ALWAYS_INLINE void report_queue(struct wait *wait, enum errand errand)
 		if (wait->count == wait->capacity)
 			break;
 
-		enum watch_outcome verdict = visit(wait, watch, errand, false);
+		enum watch_outcome verdict = visit(wait, watch, purpose, false);
 
 		watch_list_remove(&set->queue, &set->queue.first, next);
 		if (verdict != LEAVES)
@@ -599,7 +600,7 @@ static long wait_in_kernel(struct wait *wait, struct set *set, bool precise)
 
 	guard_enter();
 	lock(&set->harvest);
-	found = sift(set, wait->events, found);
+	found = drop_own_events(set, wait->events, found);
 	/* The ring that we took may have been meant for another sleeper too. */
 	if (set->sleepers && found) {
 		set->waiter.asleep = true;
@@ -646,7 +647,7 @@ static int wait_for_events(struct wait *wait, bool precise)
 			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
 		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
 		if (unlikely(load_relaxed(&probe_was_sent)) && result > 0)
-			result = cover_epoll(wait->fd, wait->events, result);
+			result = syn_filter_epoll(wait->fd, wait->events, result);
 	} while (result == -EAGAIN);
 	errno = saved;
 	return libc_result(result);

@@ -4,6 +4,6 @@
 #include <stdbool.h>
 
 /* A FILE keeps its number whatever is put there later, and stdio uses it past our sight. Negative ones are ignored. */
-void numbers_add_file(int fd);
-void numbers_remove_file(int fd);
-bool numbers_used_by_stdio(int fd);
+void stdio_fds_add(int fd);
+void stdio_fds_remove(int fd);
+bool stdio_fds_include(int fd);

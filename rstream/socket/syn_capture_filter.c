@@ -1,4 +1,4 @@
-#include "rstream/socket/probe_cover.h"
+#include "rstream/socket/syn_capture_filter.h"
 
 #include <errno.h>
 #include <string.h>
@@ -10,23 +10,23 @@
 _Static_assert((int)POLLERR == (int)EPOLLERR && (int)POLLHUP == (int)EPOLLHUP, "the two are tested alike");
 
 /* A connection's own errors come with a hang-up. */
-static bool may_be_probe(unsigned events)
+static bool may_be_capture(unsigned events)
 {
 	return (events & (POLLERR | POLLHUP)) == POLLERR;
 }
 
-static bool is_probed(const struct sock *sock)
+static bool is_capturing(const struct sock *sock)
 {
 	return sock && sock->stream.probe.owns_errors;
 }
 
-/* The lock is held during a probe, so this waits for one that is under way. */
+/* The lock is held during a capture, so this waits for one that is under way. */
 static bool clears_up(struct stream *stream)
 {
 	return stream->probe.owns_errors && !(probe_poll(stream) & POLLERR);
 }
 
-static bool was_probe(int fd)
+static bool was_capture(int fd)
 {
 	struct sock *sock = table_lock_sock(fd);
 
@@ -52,21 +52,22 @@ static unsigned look(int fd)
 	return events;
 }
 
-unsigned cover_look(int fd)
+unsigned syn_filter_events(int fd)
 {
 	unsigned events = ~0U;
 
-	if (is_probed(as_sock(table_peek(fd))))
+	if (is_capturing(as_sock(table_peek(fd))))
 		PROCESS_GUARDED(events = look(fd));
 	return events;
 }
 
-long cover_poll(struct poll_request *request, long ready)
+long syn_filter_poll(struct poll_request *request, long ready)
 {
 	for (nfds_t i = 0; i < request->count; i++) {
 		struct pollfd *entry = &request->entries[i];
 
-		if (may_be_probe(entry->revents) && is_probed(as_sock(table_peek(entry->fd))) && was_probe(entry->fd)) {
+		if (may_be_capture(entry->revents) && is_capturing(as_sock(table_peek(entry->fd))) &&
+		    was_capture(entry->fd)) {
 			entry->revents &= ~POLLERR;
 			ready -= !entry->revents;
 		}
@@ -76,14 +77,14 @@ long cover_poll(struct poll_request *request, long ready)
 
 static struct watch *watch_with(const struct sock *sock, const struct set *set, uint64_t data)
 {
-	struct watch *watch = is_probed(sock) ? sock->watches : NULL;
+	struct watch *watch = is_capturing(sock) ? sock->watches : NULL;
 
 	while (watch && (watch->set != set || watch->event.data.u64 != data))
 		watch = watch->next;
 	return watch;
 }
 
-/* An event names only the program's data. Descriptors are probed when they are new, so the search starts at the top. */
+/* An event names only the program's data. SYNs are captured on new descriptors, so the search starts at the top. */
 static int find_watched(const struct set *set, uint64_t data)
 {
 	lock(&table_lock);
@@ -95,7 +96,7 @@ static int find_watched(const struct set *set, uint64_t data)
 	return fd;
 }
 
-static void cover_event(int set_fd, struct epoll_event *event)
+static void filter_event(int set_fd, struct epoll_event *event)
 {
 	const struct set *set = as_set(table_peek(set_fd));
 	struct sock *sock = table_lock_sock(find_watched(set, event->data.u64));
@@ -114,20 +115,20 @@ static void cover_event(int set_fd, struct epoll_event *event)
 	unlock(&sock->stream.lock);
 }
 
-long cover_epoll(int set_fd, struct epoll_event *events, long count)
+long syn_filter_epoll(int set_fd, struct epoll_event *events, long count)
 {
 	long kept = 0;
 
 	for (long i = 0; i < count; i++) {
-		if (may_be_probe(events[i].events))
-			PROCESS_GUARDED(cover_event(set_fd, &events[i]));
+		if (may_be_capture(events[i].events))
+			PROCESS_GUARDED(filter_event(set_fd, &events[i]));
 		if (events[i].events)
 			events[kept++] = events[i];
 	}
 	return kept ?: -EAGAIN;
 }
 
-void cover_arm(struct sock *sock)
+void syn_filter_arm(struct sock *sock)
 {
 	if (!sock || !probe_is_wanted())
 		return;
@@ -159,7 +160,7 @@ static void adopt_listener(int fd)
 		sys(setsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int));
 }
 
-void cover_inherit(int listener_fd, struct sock *sock)
+void syn_filter_inherit(int listener_fd, struct sock *sock)
 {
 	if (!sock || !probe_is_wanted())
 		return;
@@ -185,7 +186,7 @@ static void note_saver(int fd, bool program)
 	unlock(&sock->stream.lock);
 }
 
-int cover_set_save_syn(int fd, const void *value, socklen_t length)
+int syn_filter_set_option(int fd, const void *value, socklen_t length)
 {
 	int result = REAL(setsockopt)(fd, IPPROTO_TCP, TCP_SAVE_SYN, value, length), wanted;
 
@@ -226,7 +227,7 @@ static long get_if_known(int fd, int name, void *value, socklen_t *length)
 	return result;
 }
 
-int cover_get_syn_option(int fd, int name, void *value, socklen_t *length)
+int syn_filter_get_option(int fd, int name, void *value, socklen_t *length)
 {
 	long result;
 

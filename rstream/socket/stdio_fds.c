@@ -1,4 +1,4 @@
-#include "rstream/socket/numbers.h"
+#include "rstream/socket/stdio_fds.h"
 
 #include "rstream/base/common.h"
 
@@ -19,17 +19,17 @@ static void count_file(int fd, int step)
 		continue;
 }
 
-void numbers_add_file(int fd)
+void stdio_fds_add(int fd)
 {
 	count_file(fd, 1);
 }
 
-void numbers_remove_file(int fd)
+void stdio_fds_remove(int fd)
 {
 	count_file(fd, -1);
 }
 
-bool numbers_used_by_stdio(int fd)
+bool stdio_fds_include(int fd)
 {
 	return fd >= 0 && (fd <= 2 || load_relaxed(&files[fd % FILE_SLOTS]));
 }
