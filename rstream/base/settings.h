@@ -17,6 +17,12 @@ struct transport {
 	char provider[PROVIDER_NAME_SIZE]; /* for PATH_OFI; padded with zeros */
 };
 
+/* Whether it is one of our own providers, which ride on the kernel's sockets. */
+static inline bool transport_is_bundled(const struct transport *transport)
+{
+	return transport->path == PATH_SOCKETS || transport->path == PATH_RXD;
+}
+
 struct network {
 	struct in6_addr address; /* IPv4 is mapped */
 	uint8_t bits;

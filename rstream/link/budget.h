@@ -5,6 +5,10 @@
 
 extern _Atomic uint64_t budget_used;
 
+/* For private memory, of which `mapped` bytes also count against the process's limits (rstream/base/space.h). */
+bool budget_take_private(uint64_t bytes, size_t mapped);
+void budget_give_private(uint64_t bytes, size_t mapped);
+
 static inline void budget_give(uint64_t bytes)
 {
 	budget_used -= bytes;

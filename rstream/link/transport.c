@@ -9,7 +9,6 @@
 #include "rstream/link/shm/shm.h"
 
 _Atomic unsigned transport_driven_links;
-_Atomic uint64_t budget_used;
 static struct pool shm_links = POOL_OF(struct shm_link);
 
 /* FNV-1a, never 0. */
@@ -27,9 +26,12 @@ bool transport_can_leave_host(const struct transport *transport)
 	return transport->path != PATH_SHM;
 }
 
-bool transport_is_bundled(const struct transport *transport)
+bool transport_any_can_leave_host(void)
 {
-	return transport->path == PATH_SOCKETS || transport->path == PATH_RXD;
+	for (unsigned i = 0; i < settings.transport_count; i++)
+		if (transport_can_leave_host(&settings.transports[i]))
+			return true;
+	return false;
 }
 
 bool transport_is_driven(const struct transport *transport)

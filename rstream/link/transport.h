@@ -12,8 +12,8 @@ extern _Atomic unsigned transport_driven_links;
 /* What the two ends know it by. */
 uint32_t transport_code(const struct transport *transport);
 bool transport_can_leave_host(const struct transport *transport);
-/* Whether it is one of our own providers, which ride on the kernel's sockets. */
-bool transport_is_bundled(const struct transport *transport);
+/* Any thread: whether the settings allow one that can. */
+bool transport_any_can_leave_host(void);
 /* Whether its links need driving, and it must be prepared first (rstream/wait/progress.h). */
 bool transport_is_driven(const struct transport *transport);
 

@@ -5,7 +5,6 @@
 
 #include "rstream/base/pool.h"
 #include "rstream/base/secret.h"
-#include "rstream/base/space.h"
 #include "rstream/link/budget.h"
 
 enum { SMALLEST = 1024, GROWTH = 4, IN_SLAB = 60 };
@@ -72,18 +71,13 @@ struct byte_ring buffer_get(size_t needed, uint32_t window)
 
 	while (size < needed)
 		size = least(size * GROWTH, window);
-	if (!budget_take(size))
+	if (!budget_take_private(size, size))
 		return (struct byte_ring){ 0 };
 
-	void *bytes = NULL;
+	void *bytes = size == SMALLEST ? get_small() : secret_pages_get(size);
 
-	if (space_take(size, SPACE_PRIVATE)) {
-		bytes = size == SMALLEST ? get_small() : secret_pages_get(size);
-		if (!bytes)
-			space_give(size, SPACE_PRIVATE);
-	}
 	if (!bytes)
-		budget_give(size);
+		budget_give_private(size, size);
 	return (struct byte_ring){ bytes, size };
 }
 
@@ -93,8 +87,7 @@ void buffer_put(struct byte_ring buffer)
 		put_small((struct small_buffer *)buffer.bytes);
 	else
 		pages_put(buffer.bytes, buffer.size);
-	space_give(buffer.size, SPACE_PRIVATE);
-	budget_give(buffer.size);
+	budget_give_private(buffer.size, buffer.size);
 }
 
 void buffer_forget(void)

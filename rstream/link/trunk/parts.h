@@ -119,6 +119,23 @@ static inline struct stream_link *stream_link_of(struct link *link)
 	return container_of(link, struct stream_link, link);
 }
 
+/* The link in this slot with its owner locked, or NULL. */
+static inline struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot)
+{
+	struct link_owner *owner = trunk->streams->owners[slot];
+
+	if (!owner)
+		return NULL;
+	lock(owner->lock);
+
+	struct stream_link *self = owner->on_trunk ? stream_link_of(owner->on_trunk) : NULL;
+
+	if (self && self->trunk == trunk && self->tag % PEER_STREAMS == slot)
+		return self;
+	unlock(owner->lock);
+	return NULL;
+}
+
 /* Any thread: has the service thread watch the trunk for a while. */
 static inline void trunk_wake(struct trunk *trunk)
 {
@@ -154,8 +171,6 @@ void trunk_drain(struct trunk *trunk);
 void trunk_fail(struct trunk *trunk, enum reason why);
 /* With no stream's lock: has every owner look at its link. */
 void trunk_tell_streams(struct trunk *trunk);
-/* The link in this slot with its owner locked, or NULL. */
-struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot);
 
 /* stream_link.c. */
 struct link *stream_link_open(struct trunk *trunk, const struct link_request *request);

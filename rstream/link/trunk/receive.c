@@ -3,22 +3,6 @@
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/trunk/parts.h"
 
-struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t slot)
-{
-	struct link_owner *owner = trunk->streams->owners[slot];
-
-	if (!owner)
-		return NULL;
-	lock(owner->lock);
-
-	struct stream_link *self = owner->on_trunk ? stream_link_of(owner->on_trunk) : NULL;
-
-	if (self && self->trunk == trunk && self->tag % PEER_STREAMS == slot)
-		return self;
-	unlock(owner->lock);
-	return NULL;
-}
-
 void trunk_fail(struct trunk *trunk, enum reason why)
 {
 	if (trunk->failure)

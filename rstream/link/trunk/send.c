@@ -286,7 +286,7 @@ static bool take_next_turn(struct trunk *trunk, struct link_queue **queue, uint3
 void trunk_give_turns(struct trunk *trunk)
 {
 	struct link_queue *queue = NULL;
-	uint32_t slot;
+	uint32_t slot = 0;
 
 	for (unsigned i = 0; i < TURNS_AT_ONCE && take_next_turn(trunk, &queue, &slot); i++) {
 		struct stream_link *self = trunk_lock_slot(trunk, slot);

@@ -4,10 +4,8 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/crypto.h"
 #include "rstream/base/pool.h"
-#include "rstream/base/space.h"
 #include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
-#include "rstream/link/transport.h"
 #include "rstream/link/trunk/parts.h"
 
 /* The carrier's window, as a power of two. A NIC's is locked memory, of which a user often has only 8 MiB. */
@@ -23,18 +21,12 @@ static struct pool trunks = POOL_OF(struct trunk);
 /* For a carrier's two rings. Its provider may buffer as much again. */
 static bool take_memory(size_t window)
 {
-	if (!budget_take(2 * window))
-		return false;
-	if (space_take(4 * window, SPACE_PRIVATE))
-		return true;
-	budget_give(2 * window);
-	return false;
+	return budget_take_private(2 * window, 4 * window);
 }
 
 static void give_memory(size_t window)
 {
-	budget_give(2 * window);
-	space_give(4 * window, SPACE_PRIVATE);
+	budget_give_private(2 * window, 4 * window);
 }
 
 static void leave_set(struct trunk *trunk)

@@ -52,7 +52,8 @@ static uint64_t silence(struct trunk_set *set)
 
 void model_begin(unsigned kind)
 {
-	transport.path = kind & MODEL_DURABLE ? PATH_SOCKETS : PATH_HARDWARE;
+	/* Neither is bundled, so every trunk has the ring of RDMA, which tests can fill. */
+	transport.path = kind & MODEL_DURABLE ? PATH_OFI : PATH_HARDWARE;
 	settings.encrypt = kind & MODEL_SEALED;
 	fuzz_check(!trunk_keys_prepare());
 	memset(model_parties, 0, sizeof model_parties);

@@ -2,9 +2,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/loop.h"
-#include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
-#include "rstream/link/transport.h"
 #include "rstream/protocol/window.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -25,7 +23,6 @@ struct carrier {
 	uint8_t rings[];
 };
 
-_Atomic uint64_t budget_used;
 static struct carrier *carriers;
 static struct job *jobs;
 static struct timer *timers;
@@ -150,7 +147,7 @@ struct link *fabric_open(const struct link_request *request, const struct link_p
 
 	fuzz_check(self);
 	*why = REASON_NONE;
-	self->one_way = request->transport->path == PATH_SOCKETS;
+	self->one_way = request->transport->path == PATH_OFI;
 	self->link = (struct link){ .ops = &operations,
 				    .tx_ring = self->rings,
 				    .rx_ring = self->rings + request->window,
@@ -180,13 +177,6 @@ enum reason fabric_connect(struct link *link, uint16_t port)
 	fuzz_check(port && !carrier_of(link)->listens && !carrier_of(link)->follows);
 	carrier_of(link)->follows = true;
 	return REASON_NONE;
-}
-
-/* Every trunk has the ring of RDMA, so that tests can fill it. */
-bool transport_is_bundled(const struct transport *transport)
-{
-	(void)transport;
-	return false;
 }
 
 /* A proof admits one connection. */
