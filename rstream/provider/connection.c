@@ -9,30 +9,6 @@ static struct rstream_connection *connection_of(struct fid *fid)
 	return container_of(fid, struct rstream_connection, fid.fid);
 }
 
-void connection_changed(struct rstream_connection *connection)
-{
-	struct endpoint *endpoint = &connection->endpoint;
-	struct fid *fid = &connection->fid.fid;
-
-	/* A word from the peer shows that it was connected, even if its farewell overtook that event. */
-	if (!connection->told_up && (endpoint->state == LINK_UP || endpoint->window.peer_has_left)) {
-		connection->told_up = true;
-		events_post(connection->events, FI_CONNECTED, fid, NULL, 0);
-	}
-	if (!connection->told_end && endpoint->state > LINK_UP) {
-		/* Cancelled receives may tell of a rejection before the core's event does. */
-		int error = endpoint->error == -FI_ECONNRESET ? -FI_ECONNREFUSED : endpoint->error;
-
-		connection->told_end = true;
-		/* This answers a farewell. */
-		if (endpoint->out)
-			fi_shutdown(endpoint->out, 0);
-		events_post(connection->events, FI_SHUTDOWN, fid, NULL, connection->told_up ? 0 : error);
-	}
-	if (connection->told_end || data_is_ready(connection))
-		waiter_wake(&connection->waiter);
-}
-
 static int attach(struct rstream_connection *connection, struct carrier *carrier)
 {
 	if (!connection->events)

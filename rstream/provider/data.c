@@ -35,27 +35,6 @@ static void copy(enum ring_direction direction, uint8_t *ring, uint64_t offset, 
 	}
 }
 
-static size_t room(const struct endpoint *endpoint)
-{
-	return LINK_WINDOW - (endpoint->window.written - endpoint->window.acked);
-}
-
-static size_t unread(const struct endpoint *endpoint)
-{
-	return endpoint->window.received - endpoint->consumed;
-}
-
-/* With half the window free any fi_inject fits, and a peer that has read everything has credited more than that. */
-bool data_is_ready(const struct rstream_connection *connection)
-{
-	const struct endpoint *endpoint = &connection->endpoint;
-
-	if (!connection->carrier || endpoint->state == LINK_CONNECTING)
-		return false;
-	return endpoint->state > LINK_UP || unread(endpoint) ||
-	       (connection->wants_room && room(endpoint) >= LINK_WINDOW / 2);
-}
-
 /* Bytes that wait for credits leave only through progress. */
 static ssize_t send_locked(struct rstream_connection *connection, const struct iovec *vectors, size_t count,
 			   uint64_t flags)
@@ -63,12 +42,13 @@ static ssize_t send_locked(struct rstream_connection *connection, const struct i
 	struct endpoint *endpoint = &connection->endpoint;
 	size_t wanted = flags & FI_PEEK ? LINK_WINDOW : total_length(vectors, count);
 
-	if (endpoint->state != LINK_UP || room(endpoint) < wanted || endpoint->window.sent != endpoint->window.written)
-		engine_progress(connection->fabric, endpoint->state != LINK_UP || !room(endpoint));
+	if (endpoint->state != LINK_UP || data_room(endpoint) < wanted ||
+	    endpoint->window.sent != endpoint->window.written)
+		engine_progress(connection->fabric, endpoint->state != LINK_UP || !data_room(endpoint));
 	if (endpoint->state > LINK_UP || endpoint->window.leaving)
 		return endpoint->window.leaving || endpoint->window.peer_has_left ? -FI_ESHUTDOWN : -FI_ECONNRESET;
 
-	size_t length = endpoint->state == LINK_UP ? least(wanted, room(endpoint)) : 0;
+	size_t length = endpoint->state == LINK_UP ? least(wanted, data_room(endpoint)) : 0;
 
 	connection->wants_room = flags & FI_PEEK ? !length : length < wanted;
 	if (length < wanted && (!length || flags & ALL_OR_NOTHING))
@@ -86,16 +66,16 @@ static ssize_t receive_locked(struct rstream_connection *connection, const struc
 {
 	struct endpoint *endpoint = &connection->endpoint;
 
-	if (!unread(endpoint))
+	if (!data_unread(endpoint))
 		engine_progress(connection->fabric, false);
-	if (!unread(endpoint))
+	if (!data_unread(endpoint))
 		engine_progress(connection->fabric, true);
-	if (!unread(endpoint) && endpoint->state <= LINK_UP)
+	if (!data_unread(endpoint) && endpoint->state <= LINK_UP)
 		return -FI_EAGAIN;
-	if (!unread(endpoint))
+	if (!data_unread(endpoint))
 		return endpoint->window.peer_has_left || endpoint->window.has_left ? 0 : -FI_ECONNRESET;
 
-	size_t length = least(total_length(vectors, count), unread(endpoint));
+	size_t length = least(total_length(vectors, count), data_unread(endpoint));
 
 	copy(OUT_OF_RING, endpoint->rings->rx, endpoint->consumed, vectors, count, length);
 	if (!(flags & FI_PEEK)) {

@@ -1,4 +1,4 @@
-/* Progress and waiting, across all the core domains of a fabric. */
+/* Progress across all the core domains of a fabric, the requests and events that come of it, and waiting. */
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -44,10 +44,107 @@ void carrier_release(struct rstream_fabric *fabric, struct carrier *carrier)
 	free(carrier);
 }
 
+/* Takes over `info`. With an error, which is negative, the event goes to the error queue. */
+static void post_event(struct rstream_event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info,
+		       int error)
+{
+	struct rstream_event *event = malloc(sizeof *event);
+
+	if (event) {
+		*event = (struct rstream_event){ .kind = kind, .error = error, .fid = fid, .info = info };
+		TAILQ_INSERT_TAIL(&queue->events, event, in_queue);
+	} else {
+		fi_freeinfo(info);
+		queue->overrun = true;
+	}
+	waiter_wake(&queue->waiter);
+}
+
+struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle)
+{
+	struct rstream_request *request;
+
+	TAILQ_FOREACH(request, &fabric->requests, in_fabric)
+		if (&request->fid == handle)
+			break;
+	return request;
+}
+
+void request_free(struct rstream_fabric *fabric, struct rstream_request *request)
+{
+	TAILQ_REMOVE(&fabric->requests, request, in_fabric);
+	fi_freeinfo(request->core_info);
+	free(request);
+}
+
+void request_reject(struct rstream_fabric *fabric, struct rstream_request *request)
+{
+	fi_reject(request->carrier->domain.passive, request->core_info->handle, NULL, 0);
+	request_free(fabric, request);
+}
+
+static struct fi_info *describe_request(const struct rstream_listener *listener, struct rstream_request *request)
+{
+	struct fi_info *info = fi_dupinfo(listener->info);
+	union address peer;
+
+	if (!info)
+		return NULL;
+	info->handle = &request->fid;
+	if (address_parse(&peer, request->core_info->dest_addr, request->core_info->dest_addrlen))
+		library_store_address(&linked_library, &peer, &info->dest_addr, &info->dest_addrlen);
+	return info;
+}
+
+static void take_request(struct rstream_listener *listener, const struct domain_event *event)
+{
+	struct rstream_request *request = calloc(1, sizeof *request);
+	struct fi_info *info;
+
+	if (!request) {
+		fi_reject(listener->carrier->domain.passive, event->request->handle, NULL, 0);
+		fi_freeinfo(event->request);
+		return;
+	}
+	request->fid.fclass = FI_CLASS_CONNREQ;
+	request->carrier = listener->carrier;
+	request->core_info = event->request;
+	TAILQ_INSERT_TAIL(&listener->fabric->requests, request, in_fabric);
+	if (!greeting_decode(&request->greeting, event->data, event->length) &&
+	    (info = describe_request(listener, request)))
+		post_event(listener->events, FI_CONNREQ, &listener->fid.fid, info, 0);
+	else
+		request_reject(listener->fabric, request);
+}
+
+static void report_change(struct rstream_connection *connection)
+{
+	struct endpoint *endpoint = &connection->endpoint;
+	struct fid *fid = &connection->fid.fid;
+
+	/* A word from the peer shows that it was connected, even if its farewell overtook that event. */
+	if (!connection->told_up && (endpoint->state == LINK_UP || endpoint->window.peer_has_left)) {
+		connection->told_up = true;
+		post_event(connection->events, FI_CONNECTED, fid, NULL, 0);
+	}
+	if (!connection->told_end && endpoint->state > LINK_UP) {
+		/* Cancelled receives may tell of a rejection before the core's event does. */
+		int error = endpoint->error == -FI_ECONNRESET ? -FI_ECONNREFUSED : endpoint->error;
+
+		connection->told_end = true;
+		/* This answers a farewell. */
+		if (endpoint->out)
+			fi_shutdown(endpoint->out, 0);
+		post_event(connection->events, FI_SHUTDOWN, fid, NULL, connection->told_up ? 0 : error);
+	}
+	if (connection->told_end || data_is_ready(connection))
+		waiter_wake(&connection->waiter);
+}
+
 static void report_changes(struct domain *domain)
 {
 	for (struct endpoint *endpoint; (endpoint = transfer_next_changed(domain));)
-		connection_changed(container_of(endpoint, struct rstream_connection, endpoint));
+		report_change(container_of(endpoint, struct rstream_connection, endpoint));
 }
 
 static void serve_events(struct carrier *carrier)
@@ -58,7 +155,7 @@ static void serve_events(struct carrier *carrier)
 		if (event.kind != DOMAIN_REQUEST)
 			endpoint_dispatch(&carrier->domain, &event);
 		else if (carrier->listener)
-			listener_take_request(carrier->listener, &event);
+			take_request(carrier->listener, &event);
 		else
 			fi_freeinfo(event.request);
 		report_changes(&carrier->domain);

@@ -6,31 +6,9 @@
 #include "rstream/base/clock.h"
 #include "rstream/provider/provider.h"
 
-struct rstream_event {
-	uint32_t kind;
-	int error;
-	struct fid *fid;
-	struct fi_info *info;
-	TAILQ_ENTRY(rstream_event) in_queue;
-};
-
 static struct rstream_event_queue *queue_of(struct fid *fid)
 {
 	return container_of(fid, struct rstream_event_queue, fid.fid);
-}
-
-void events_post(struct rstream_event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error)
-{
-	struct rstream_event *event = malloc(sizeof *event);
-
-	if (event) {
-		*event = (struct rstream_event){ .kind = kind, .error = error, .fid = fid, .info = info };
-		TAILQ_INSERT_TAIL(&queue->events, event, in_queue);
-	} else {
-		fi_freeinfo(info);
-		queue->overrun = true;
-	}
-	waiter_wake(&queue->waiter);
 }
 
 static void remove_event(struct rstream_event_queue *queue, struct rstream_event *event)
@@ -87,18 +65,11 @@ static ssize_t take_event(struct rstream_event_queue *queue, uint32_t *kind, voi
 	return sizeof entry;
 }
 
-static uint64_t deadline_after(int milliseconds)
-{
-	if (milliseconds < 0)
-		return NEVER;
-	return milliseconds ? clock_now() + milliseconds * MILLISECOND : 0;
-}
-
 static ssize_t read_waiting(struct fid_eq *fid, uint32_t *kind, void *buffer, size_t length, int timeout,
 			    uint64_t flags)
 {
 	struct rstream_event_queue *queue = queue_of(&fid->fid);
-	uint64_t deadline = deadline_after(timeout);
+	uint64_t deadline = clock_deadline_of_poll(timeout);
 	ssize_t result;
 
 	pthread_mutex_lock(&queue->fabric->lock);

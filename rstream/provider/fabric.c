@@ -1,52 +1,10 @@
-/* The fabric and domain objects. */
+/* The provider's entry point, and the fabric and domain objects. */
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
 #include "rstream/provider/provider.h"
-
-ssize_t unsupported(void)
-{
-	return -FI_ENOSYS;
-}
-
-int no_bind(struct fid *fid, struct fid *other, uint64_t flags)
-{
-	(void)fid, (void)other, (void)flags;
-	return -FI_ENOSYS;
-}
-
-int no_control(struct fid *fid, int command, void *argument)
-{
-	(void)fid, (void)command, (void)argument;
-	return -FI_ENOSYS;
-}
-
-static int get_option(struct fid *fid, int level, int name, void *value, size_t *length)
-{
-	bool is_buffer = name == FI_OPT_SEND_BUF_SIZE || name == FI_OPT_RECV_BUF_SIZE;
-
-	(void)fid;
-	if (level != FI_OPT_ENDPOINT || (!is_buffer && name != FI_OPT_CM_DATA_SIZE))
-		return -FI_ENOPROTOOPT;
-	if (*length < sizeof(size_t))
-		return -FI_ETOOSMALL;
-	*(size_t *)value = is_buffer ? LINK_WINDOW : 0;
-	*length = sizeof(size_t);
-	return 0;
-}
-
-struct fi_ops_ep endpoint_options = {
-	.size = sizeof endpoint_options,
-	.getopt = get_option,
-	UNSUPPORTED(fi_ops_ep, cancel),
-	UNSUPPORTED(fi_ops_ep, setopt),
-	UNSUPPORTED(fi_ops_ep, tx_ctx),
-	UNSUPPORTED(fi_ops_ep, rx_ctx),
-	UNSUPPORTED(fi_ops_ep, rx_size_left),
-	UNSUPPORTED(fi_ops_ep, tx_size_left),
-};
 
 static int close_domain(struct fid *fid)
 {
@@ -159,7 +117,7 @@ static struct fi_ops_fabric fabric_operations = {
 	UNSUPPORTED(fi_ops_fabric, wait_open),
 };
 
-int stream_fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context)
+static int open_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context)
 {
 	struct rstream_fabric *fabric = calloc(1, sizeof *fabric);
 
@@ -177,4 +135,14 @@ int stream_fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fi
 	TAILQ_INIT(&fabric->requests);
 	*fid = &fabric->fid;
 	return 0;
+}
+
+EXPORT struct fi_provider *fi_prov_ini(void);
+
+struct fi_provider *fi_prov_ini(void)
+{
+	struct fi_provider *provider = info_describe_provider();
+
+	provider->fabric = open_fabric;
+	return provider;
 }

@@ -1,5 +1,4 @@
-/* The provider's entry point, and the translation between its fi_info and the core's. */
-#include <rdma/providers/fi_prov.h>
+/* What the provider says of itself, and the translation between its fi_info and the core's. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +26,6 @@ static struct fi_provider provider = {
 	.version = FI_VERSION(0, 1),
 	.name = "fabsock_rstream",
 	.getinfo = get_info,
-	.fabric = stream_fabric_open,
 	.cleanup = clean_up,
 };
 
@@ -209,9 +207,32 @@ int info_copy_address(const union address *address, void *buffer, size_t *length
 	return room < *length ? -FI_ETOOSMALL : 0;
 }
 
-EXPORT struct fi_provider *fi_prov_ini(void);
+static int get_option(struct fid *fid, int level, int name, void *value, size_t *length)
+{
+	bool is_buffer = name == FI_OPT_SEND_BUF_SIZE || name == FI_OPT_RECV_BUF_SIZE;
 
-struct fi_provider *fi_prov_ini(void)
+	(void)fid;
+	if (level != FI_OPT_ENDPOINT || (!is_buffer && name != FI_OPT_CM_DATA_SIZE))
+		return -FI_ENOPROTOOPT;
+	if (*length < sizeof(size_t))
+		return -FI_ETOOSMALL;
+	*(size_t *)value = is_buffer ? LINK_WINDOW : 0;
+	*length = sizeof(size_t);
+	return 0;
+}
+
+struct fi_ops_ep endpoint_options = {
+	.size = sizeof endpoint_options,
+	.getopt = get_option,
+	UNSUPPORTED(fi_ops_ep, cancel),
+	UNSUPPORTED(fi_ops_ep, setopt),
+	UNSUPPORTED(fi_ops_ep, tx_ctx),
+	UNSUPPORTED(fi_ops_ep, rx_ctx),
+	UNSUPPORTED(fi_ops_ep, rx_size_left),
+	UNSUPPORTED(fi_ops_ep, tx_size_left),
+};
+
+struct fi_provider *info_describe_provider(void)
 {
 	provider.fi_version = fi_version();
 	fi_param_define(&provider, "core", FI_PARAM_STRING, "The MSG provider that carries the streams (default: any)");

@@ -1,4 +1,4 @@
-/* The passive endpoint and its connection requests. */
+/* The passive endpoint. */
 #include <stdlib.h>
 
 #include "rstream/provider/provider.h"
@@ -6,63 +6,6 @@
 static struct rstream_listener *listener_of(struct fid *fid)
 {
 	return container_of(fid, struct rstream_listener, fid.fid);
-}
-
-struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle)
-{
-	struct rstream_request *request;
-
-	TAILQ_FOREACH(request, &fabric->requests, in_fabric)
-		if (&request->fid == handle)
-			break;
-	return request;
-}
-
-void request_free(struct rstream_fabric *fabric, struct rstream_request *request)
-{
-	TAILQ_REMOVE(&fabric->requests, request, in_fabric);
-	fi_freeinfo(request->core_info);
-	free(request);
-}
-
-void request_reject(struct rstream_fabric *fabric, struct rstream_request *request)
-{
-	fi_reject(request->carrier->domain.passive, request->core_info->handle, NULL, 0);
-	request_free(fabric, request);
-}
-
-static struct fi_info *describe_request(const struct rstream_listener *listener, struct rstream_request *request)
-{
-	struct fi_info *info = fi_dupinfo(listener->info);
-	union address peer;
-
-	if (!info)
-		return NULL;
-	info->handle = &request->fid;
-	if (address_parse(&peer, request->core_info->dest_addr, request->core_info->dest_addrlen))
-		library_store_address(&linked_library, &peer, &info->dest_addr, &info->dest_addrlen);
-	return info;
-}
-
-void listener_take_request(struct rstream_listener *listener, const struct domain_event *event)
-{
-	struct rstream_request *request = calloc(1, sizeof *request);
-	struct fi_info *info;
-
-	if (!request) {
-		fi_reject(listener->carrier->domain.passive, event->request->handle, NULL, 0);
-		fi_freeinfo(event->request);
-		return;
-	}
-	request->fid.fclass = FI_CLASS_CONNREQ;
-	request->carrier = listener->carrier;
-	request->core_info = event->request;
-	TAILQ_INSERT_TAIL(&listener->fabric->requests, request, in_fabric);
-	if (!greeting_decode(&request->greeting, event->data, event->length) &&
-	    (info = describe_request(listener, request)))
-		events_post(listener->events, FI_CONNREQ, &listener->fid.fid, info, 0);
-	else
-		request_reject(listener->fabric, request);
 }
 
 static int start_listening(struct rstream_listener *listener)

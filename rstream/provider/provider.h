@@ -7,11 +7,28 @@
 #include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
+#include <rdma/providers/fi_prov.h>
 
 #include "rstream/link/fabric/endpoint.h"
 
+static inline int no_bind(struct fid *fid, struct fid *other, uint64_t flags)
+{
+	(void)fid, (void)other, (void)flags;
+	return -FI_ENOSYS;
+}
+
+static inline int no_control(struct fid *fid, int command, void *argument)
+{
+	(void)fid, (void)command, (void)argument;
+	return -FI_ENOSYS;
+}
+
 /* Fills a slot of an operation table, whatever its arguments. */
-ssize_t unsupported(void);
+static inline ssize_t unsupported(void)
+{
+	return -FI_ENOSYS;
+}
+
 #define UNSUPPORTED(table, slot) .slot = (__typeof__(((struct table *)0)->slot))(void (*)(void))unsupported
 #define FID_OPERATIONS(closer, binder, controller)                                                                     \
 	{                                                                                                              \
@@ -59,6 +76,14 @@ struct rstream_waiter {
 	int set, doorbell;
 };
 
+struct rstream_event {
+	uint32_t kind;
+	int error;
+	struct fid *fid;
+	struct fi_info *info;
+	TAILQ_ENTRY(rstream_event) in_queue;
+};
+
 struct rstream_event_queue {
 	struct fid_eq fid;
 	struct rstream_fabric *fabric;
@@ -92,21 +117,22 @@ struct rstream_connection {
 
 /* info.c */
 extern const struct library linked_library;
+extern struct fi_ops_ep endpoint_options;
+/* Defines its parameters, too. */
+struct fi_provider *info_describe_provider(void);
 /* The core's fi_info that lies under one of ours, or NULL. */
 struct fi_info *info_find_core(const struct fi_info *info);
 uint64_t info_linger(void);
 /* Answers fi_getname or fi_getpeer. */
 int info_copy_address(const union address *address, void *buffer, size_t *length);
 
-/* fabric.c */
-int stream_fabric_open(struct fi_fabric_attr *attributes, struct fid_fabric **fid, void *context);
-int no_bind(struct fid *fid, struct fid *other, uint64_t flags);
-int no_control(struct fid *fid, int command, void *argument);
-extern struct fi_ops_ep endpoint_options;
-
 /* engine.c */
 int carrier_open(struct rstream_fabric *fabric, const struct fi_info *info, struct carrier **carrier);
 void carrier_release(struct rstream_fabric *fabric, struct carrier *carrier);
+/* The request with this handle, unless it has been answered. */
+struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle);
+void request_free(struct rstream_fabric *fabric, struct rstream_request *request);
+void request_reject(struct rstream_fabric *fabric, struct rstream_request *request);
 void engine_progress(struct rstream_fabric *fabric, bool with_events);
 /* Makes progress, and returns whether the wait set will tell of any more. */
 bool engine_may_sleep(struct rstream_fabric *fabric);
@@ -119,8 +145,6 @@ void waiter_close(struct rstream_waiter *waiter);
 
 /* events.c */
 int events_open(struct fid_fabric *fabric, struct fi_eq_attr *attributes, struct fid_eq **fid, void *context);
-/* Takes over `info`. With an error, which is negative, the event goes to the error queue. */
-void events_post(struct rstream_event_queue *queue, uint32_t kind, struct fid *fid, struct fi_info *info, int error);
 /* Takes the lock itself. */
 int events_bind(struct rstream_fabric *fabric, struct rstream_event_queue **slot, struct fid *queue);
 /* Also drops the events about the object. The queue may be NULL. */
@@ -128,17 +152,33 @@ void events_unbind(struct rstream_event_queue *queue, const struct fid *fid);
 
 /* listener.c */
 int listener_open(struct fid_fabric *fabric, struct fi_info *info, struct fid_pep **fid, void *context);
-void listener_take_request(struct rstream_listener *listener, const struct domain_event *event);
-/* The request with this handle, unless it has been answered. */
-struct rstream_request *request_find(struct rstream_fabric *fabric, const struct fid *handle);
-void request_free(struct rstream_fabric *fabric, struct rstream_request *request);
-void request_reject(struct rstream_fabric *fabric, struct rstream_request *request);
 
 /* connection.c */
 int connection_open(struct fid_domain *domain, struct fi_info *info, struct fid_ep **fid, void *context);
-void connection_changed(struct rstream_connection *connection);
 
 /* data.c */
 extern struct fi_ops_msg data_operations;
-/* Whether a receive, or the send that last did not fit, would now return something other than -FI_EAGAIN. */
-bool data_is_ready(const struct rstream_connection *connection);
+
+static inline size_t data_room(const struct endpoint *endpoint)
+{
+	return LINK_WINDOW - (endpoint->window.written - endpoint->window.acked);
+}
+
+static inline size_t data_unread(const struct endpoint *endpoint)
+{
+	return endpoint->window.received - endpoint->consumed;
+}
+
+/*
+ * Whether a receive, or the send that last did not fit, would now return something other than -FI_EAGAIN. With half the
+ * window free any fi_inject fits, and a peer that has read everything has credited more than that.
+ */
+static inline bool data_is_ready(const struct rstream_connection *connection)
+{
+	const struct endpoint *endpoint = &connection->endpoint;
+
+	if (!connection->carrier || endpoint->state == LINK_CONNECTING)
+		return false;
+	return endpoint->state > LINK_UP || data_unread(endpoint) ||
+	       (connection->wants_room && data_room(endpoint) >= LINK_WINDOW / 2);
+}
