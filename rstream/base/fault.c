@@ -4,6 +4,7 @@
 #include <ucontext.h>
 
 #include "rstream/base/kept.h"
+#include "rstream/base/lock.h"
 #include "rstream/base/mask.h"
 #include "rstream/base/user_copy.h"
 
@@ -18,7 +19,7 @@ static struct program_action {
 
 static sigaction_function *_Atomic real_sigaction; /* set once the handler is installed */
 static _Atomic bool stopped;
-static _Atomic long changer; /* the process in which a thread is changing a disposition */
+static struct pid_lock changing; /* a disposition */
 
 static void on_fault(int number, siginfo_t *info, void *context);
 
@@ -37,19 +38,18 @@ static bool is_function(sighandler_t handler)
 	return handler != SIG_DFL && handler != SIG_IGN;
 }
 
-/* A lock that a handler may take, and that a fork child finds free. Returns the mask for end_change. */
+/* With signals blocked, so that a handler may take the lock too. Returns the mask for end_change. */
 static uint64_t begin_change(void)
 {
 	uint64_t mask = mask_exchange(UINT64_MAX);
 
-	for (long process = sys(getpid); atomic_exchange(&changer, process) == process;)
-		sys(nanosleep, &(struct timespec){ .tv_nsec = 1000 }, NULL);
+	pid_lock(&changing);
 	return mask;
 }
 
 static void end_change(uint64_t mask)
 {
-	changer = 0;
+	pid_unlock(&changing);
 	mask_exchange(mask);
 }
 

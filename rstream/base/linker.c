@@ -121,7 +121,7 @@ bool linker_enter(void)
 	for (int waited = 0; load_lock && pthread_mutex_trylock(load_lock); waited++) {
 		if (is_loading_ahead || waited == PATIENCE_MILLISECONDS)
 			return false;
-		sys(nanosleep, &(struct timespec){ .tv_nsec = MILLISECOND }, NULL);
+		sys_sleep(MILLISECOND);
 	}
 	return true;
 }

@@ -2,7 +2,6 @@
 
 #include <linux/futex.h>
 #include <linux/membarrier.h>
-#include <time.h>
 
 #include "rstream/base/sys.h"
 
@@ -33,11 +32,6 @@ void lock_wake(struct lock *self)
 	sys(futex, &self->word, FUTEX_WAKE_PRIVATE, 1);
 }
 
-static void nap(long nanoseconds)
-{
-	sys(nanosleep, &(struct timespec){ .tv_nsec = nanoseconds }, NULL);
-}
-
 void lock_revoke(struct lock *self)
 {
 	struct lock_holder *holder = self->bias;
@@ -48,9 +42,9 @@ void lock_revoke(struct lock *self)
 	self->streak = 0;
 	/* If a filter that we did not see forbids the barrier, time drains the other core's stores as well. */
 	if (sys(membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED))
-		nap(10000000);
+		sys_sleep(10 * MILLISECOND);
 	for (int turns = 0; load_acquire(&holder->inside) == self; turns++)
-		turns < SPINS ? cpu_relax() : nap(10000);
+		turns < SPINS ? cpu_relax() : sys_sleep(10 * MICROSECOND);
 }
 
 bool lock_ask_bias(struct lock *self)
@@ -79,4 +73,10 @@ void lock_allow_bias(void)
 void lock_forget_bias(void)
 {
 	bias_state = BIAS_UNASKED;
+}
+
+void pid_lock(struct pid_lock *self)
+{
+	for (long process = sys(getpid); atomic_exchange(&self->holder, process) == process;)
+		sys_sleep(MICROSECOND);
 }

@@ -140,3 +140,15 @@ static inline void unlock(struct lock *self)
 	if (unlikely(atomic_exchange_explicit(&self->word, LOCK_FREE, memory_order_release) == LOCK_WANTED))
 		lock_wake(self);
 }
+
+/* For rare work outside the guard. It holds the process's id, so a fork child finds it free. It has no rank. */
+struct pid_lock {
+	_Atomic long holder;
+};
+
+void pid_lock(struct pid_lock *self);
+
+static inline void pid_unlock(struct pid_lock *self)
+{
+	self->holder = 0;
+}

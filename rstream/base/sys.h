@@ -59,3 +59,9 @@ static inline long sys_dawdle(long number)
 #else
 #define sys_dawdle(number) (number)
 #endif
+
+/* For less than a second. A signal may cut it short. */
+static inline void sys_sleep(long nanoseconds)
+{
+	sys(nanosleep, &(struct timespec){ .tv_nsec = nanoseconds }, NULL);
+}

@@ -89,7 +89,7 @@ static void close_elsewhere(int *fd)
 	if (!cookie || !linker_allocator_is_thread_safe() || !start_closer(number))
 		replace(number);
 	while (!failed_closer && option_of(*fd, SO_COOKIE) != cookie)
-		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);
+		sys_sleep(20 * MICROSECOND);
 	hidden_close(fd);
 }
 

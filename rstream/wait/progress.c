@@ -269,7 +269,7 @@ void progress_halt(void)
 void progress_shut_down(void)
 {
 	while (drivers)
-		sys(nanosleep, &(struct timespec){ .tv_nsec = 100 * MICROSECOND }, NULL);
+		sys_sleep(100 * MICROSECOND);
 	if (wait_fd >= 0)
 		loop_unwatch(wait_fd);
 	wait_fd = -1;

@@ -165,7 +165,7 @@ static void join(void)
 	/* The kernel counts a joined thread a moment longer, which is enough to fail unshare. */
 	for (long process = sys(getpid), tries = 0; tries < 10000 && !sys(tgkill, process, service.thread_id, 0);
 	     tries++)
-		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);
+		sys_sleep(20 * MICROSECOND);
 }
 
 static int add_thread_locals(struct dl_phdr_info *object, size_t size, void *sum)

@@ -44,7 +44,7 @@ bool trial_survives(void (*attempt)(const void *argument), const void *argument)
 	while (!(ended = sys(wait4, child, &status, WNOHANG | __WCLONE, NULL))) {
 		if (clock_now() > deadline)
 			sys(kill, child, SIGKILL);
-		sys(nanosleep, &(struct timespec){ .tv_nsec = PAUSE }, NULL);
+		sys_sleep(PAUSE);
 	}
 	return ended == child && WIFEXITED(status) && WEXITSTATUS(status) == SURVIVED;
 }

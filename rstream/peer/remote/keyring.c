@@ -11,6 +11,7 @@
 #include "rstream/base/pool.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/transport.h"
 
 enum { MOST_GROUPS = 256 };
 
@@ -143,15 +144,14 @@ const struct keyring *keyring_current(void)
 	return keyring_refresh() ? &none : &held->keys;
 }
 
-/* The program's threads take turns. The word is a process id, so that a fork child finds it free. */
+/* The program's threads take turns. */
 static void in_turn(void (*action)(void))
 {
-	static _Atomic long busy_in;
+	static struct pid_lock turn;
 
-	for (long process = sys(getpid); atomic_exchange(&busy_in, process) == process;)
-		sys(nanosleep, &(struct timespec){ .tv_nsec = 20 * MICROSECOND }, NULL);
+	pid_lock(&turn);
 	action();
-	busy_in = 0;
+	pid_unlock(&turn);
 }
 
 static void keep(void)
@@ -166,11 +166,7 @@ static void keep(void)
 
 void keyring_keep(void)
 {
-	bool may_leave_host = false;
-
-	for (unsigned i = 0; i < settings.transport_count; i++)
-		may_leave_host |= settings.transports[i].path != PATH_SHM;
-	if (may_leave_host)
+	if (transport_any_can_leave_host())
 		in_turn(keep);
 }
 
