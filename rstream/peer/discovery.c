@@ -31,9 +31,9 @@ static bool may_speak_for_peer(struct peer *peer, const struct discovery *search
 {
 	if (!search->at_home)
 		return false;
-	if (peer->met)
+	if (peer->kind == PEER_MET)
 		return meeting_was_with(&search->meeting, peer);
-	if (!peer_is_remote(peer))
+	if (peer->kind == PEER_LOCAL)
 		return search->local && search->peer_inode && local_may_speak(peer->who.uid, search->peer_uid);
 	return !search->local && IN6_ARE_ADDR_EQUAL(&peer->anchor.peer, &search->tuple.peer) &&
 	       IN6_ARE_ADDR_EQUAL(&peer->anchor.local, &search->tuple.local) &&
@@ -64,7 +64,7 @@ void discovery_describe(const struct discovery *search, const struct peer *peer,
 	memcpy(message->peer, &search->tuple.peer, sizeof message->peer);
 	message->local_port = search->tuple.local_port;
 	message->peer_port = search->tuple.peer_port;
-	if (peer->met)
+	if (peer->kind == PEER_MET)
 		message->inode = search->meeting.token;
 	else if (search->local)
 		message->inode = inode;
@@ -82,7 +82,7 @@ struct discovery *discovery_find(struct peer *peer, const struct message *messag
 	bool from_connector = message->type != MESSAGE_SEEK || message->from;
 
 	/* Behind NAT the two ends have different names for the connection. */
-	if (peer->met) {
+	if (peer->kind == PEER_MET) {
 		struct meeting *meeting = after ? NULL : meeting_find(peer, message->inode, !from_connector);
 
 		return meeting && search_of(meeting)->at_home ? search_of(meeting) : NULL;
@@ -277,7 +277,7 @@ static bool knock(struct discovery *search, struct peer **found)
 static struct peer *keep_one_peer(const struct discovery *search, int fd, struct remote_session *session)
 {
 	for (struct peer *peer = peer_first(); peer; peer = peer->next) {
-		if (peer->channel.session && remote_is_duplicate(session, peer->channel.session) &&
+		if (peer_is_remote(peer) && remote_is_duplicate(session, peer->channel.session) &&
 		    may_speak_for_peer(peer, search)) {
 			hidden_close(&fd);
 			remote_session_free(session);

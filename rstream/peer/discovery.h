@@ -64,7 +64,7 @@ void discovery_end(struct discovery *search);
 /* Whether this peer needs a proof, and gives one, for each connection. */
 static inline bool discovery_takes_proof(const struct peer *peer)
 {
-	return !peer->met && !peer_is_remote(peer);
+	return peer->kind == PEER_LOCAL;
 }
 
 /* Names the connection, whose socket has this inode, in a message for this peer. */

@@ -28,142 +28,6 @@ static struct peer *first;
 static unsigned count;
 static _Atomic bool retiring;
 
-void peer_break(struct peer *peer)
-{
-	check_held(&peer->lock);
-	/* One that has ended may be freed at any moment, and must not be posted again. */
-	if (peer->channel.fd < 0)
-		return;
-	peer->broken = true;
-	loop_post(&peer->job);
-}
-
-static long flush_doorbells(struct peer *peer)
-{
-	for (unsigned i = 0; i < PEER_DOORBELLS; i++) {
-		struct message message = { .type = MESSAGE_DOORBELL, .number = i, .bytes = { 0 } };
-		int *unsent = &peer->doorbells[i].unsent;
-		long error = *unsent < 0 ? 0 : channel_send_with(&peer->channel, &message, *unsent);
-
-		if (error)
-			return error;
-		hidden_close(unsent);
-	}
-	return 0;
-}
-
-void peer_flush(struct peer *peer)
-{
-	check_held(&peer->lock);
-	if (peer->channel.fd < 0)
-		return;
-
-	long result = flush_doorbells(peer) ?: channel_flush(&peer->channel);
-
-	if ((result == -EAGAIN) != peer->writing) {
-		peer->writing = !peer->writing;
-		loop_rewatch(peer->channel.fd, EPOLLIN | (peer->writing ? EPOLLOUT : 0), &peer->source);
-	}
-	if (result && result != -EAGAIN)
-		peer_break(peer);
-}
-
-static void send_queued(struct peer *peer)
-{
-	if (!peer->writing)
-		peer_flush(peer);
-}
-
-static void send_message(struct peer *peer, const struct message *message, bool may_wait)
-{
-	lock(&peer->lock);
-	if (!channel_queue(&peer->channel, message))
-		peer_break(peer);
-	else if (may_wait && peer->channel.fd >= 0)
-		loop_post(&peer->job);
-	else
-		send_queued(peer);
-	unlock(&peer->lock);
-}
-
-void peer_send(struct peer *peer, const struct message *message)
-{
-	send_message(peer, message, false);
-}
-
-void peer_send_soon(struct peer *peer, const struct message *message)
-{
-	send_message(peer, message, peer_is_remote(peer) && loop_is_this_thread());
-}
-
-bool peer_send_with(struct peer *peer, const struct message *message, int fd)
-{
-	lock(&peer->lock);
-	bool sent = peer->channel.fd >= 0 && !peer->writing && !channel_send_with(&peer->channel, message, fd);
-
-	unlock(&peer->lock);
-	return sent;
-}
-
-bool peer_is_clear(struct peer *peer)
-{
-	lock(&peer->lock);
-	bool clear = peer->channel.fd >= 0 && !peer->writing && !peer->broken && !peer->deaf;
-
-	unlock(&peer->lock);
-	return clear;
-}
-
-bool peer_is_ending(struct peer *peer)
-{
-	lock(&peer->lock);
-	bool ending = peer->channel.fd < 0 || peer->broken;
-
-	unlock(&peer->lock);
-	return ending;
-}
-
-static bool has_unheard_message(const struct peer *peer)
-{
-	return loop_is_this_thread() ? channel_has_read_ahead(&peer->channel) : peer->receiving;
-}
-
-bool peer_has_news(struct peer *peer)
-{
-	lock(&peer->lock);
-	/* In this order, since the flag is set before a message leaves the socket. */
-	bool news = peer->channel.fd >= 0 && (anchor_unread(peer->channel.fd) || has_unheard_message(peer));
-
-	unlock(&peer->lock);
-	return news;
-}
-
-bool peer_will_hear(struct peer *peer)
-{
-	lock(&peer->lock);
-	send_queued(peer);
-
-	bool delivered =
-		peer->channel.fd >= 0 && !peer->writing && (!peer->channel.session || !anchor_unsent(peer->channel.fd));
-
-	unlock(&peer->lock);
-	return delivered;
-}
-
-bool peer_has_hung_up(struct peer *peer)
-{
-	lock(&peer->lock);
-	bool gone = peer->channel.fd < 0 || anchor_poll(peer->channel.fd) & POLLHUP;
-
-	unlock(&peer->lock);
-	return gone;
-}
-
-bool peer_is_unreachable(const struct peer *peer)
-{
-	return peer->channel.session && anchor_is_retransmitting(peer->channel.fd);
-}
-
 static void unlink_peer(struct peer *peer)
 {
 	struct peer **at = &first;
@@ -199,22 +63,6 @@ uint64_t peer_take_slot(struct peer *peer, void *owner)
 		first = peer;
 	}
 	return handle;
-}
-
-bool peer_hold(struct peer *peer)
-{
-	check_held(&peer->lock);
-	peer->streams += peer->channel.fd >= 0;
-	return peer->channel.fd >= 0;
-}
-
-void peer_keep_time(struct peer *peer)
-{
-	check_held(&peer->lock);
-	if (peer->keeps_time || peer->channel.fd < 0)
-		return;
-	peer->keeps_time = true;
-	loop_post(&peer->job);
 }
 
 /* Streams that follow one another do not wake the service thread each time. */
@@ -272,7 +120,7 @@ static bool receive(struct peer *peer, unsigned limit)
 			return !foreign_is_overwhelmed();
 		peer->ignored |= !i && !length && peer->knocked && !peer->admitted;
 		/* A peer that left messages unread shows as a reset first; its own are still queued. */
-		if (understood || (length == -ECONNRESET && !peer->channel.session))
+		if (understood || (length == -ECONNRESET && !peer_is_remote(peer)))
 			continue;
 		if (length != -EAGAIN)
 			log_trace(NULL, "a control channel has ended: its last read gave %ld", length);
@@ -348,7 +196,8 @@ static void on_job(struct job *job)
 	struct peer *peer = container_of(job, struct peer, job);
 
 	lock(&peer->lock);
-	send_queued(peer);
+	if (!peer->writing)
+		peer_flush(peer);
 
 	bool broken = peer->broken, unused = !peer->streams, flushed = !peer->writing;
 	bool keeps_time = peer->keeps_time |= unused;
@@ -434,6 +283,7 @@ static struct peer *open_peer(int fd, struct remote_session *session, struct cha
 		peer->lock.rank = RANK_PEER;
 	lock(&peer->lock);
 	memset(&peer->channel, 0, sizeof *peer - offsetof(struct peer, channel));
+	peer->kind = session ? PEER_REMOTE : PEER_LOCAL;
 	channel_open(&peer->channel, fd, session, keys);
 	peer->proof.set = -1;
 	peer->job.run = on_job;

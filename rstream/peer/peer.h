@@ -31,6 +31,12 @@ struct doorbell {
 	bool taken;
 };
 
+enum peer_kind {
+	PEER_LOCAL, /* in this network namespace */
+	PEER_MET, /* in the folder of FABSOCK_MEET; `name` tells who it is, and its user says nothing */
+	PEER_REMOTE, /* over the network, with a key; its channel has a session */
+};
+
 struct peer {
 	struct lock lock;
 	_Atomic uint32_t generation;
@@ -47,6 +53,7 @@ struct peer {
 	_Atomic bool kept; /* a keeper (stream/keeper.h) has a copy of the channel, which must not be shut down */
 	_Atomic bool silent; /* a wait for it has run out, and it has not spoken since */
 
+	enum peer_kind kind;
 	struct ucred who; /* on this host */
 	/* It has proved that it holds the other end of some stream. Until then it is told nothing, and given nothing.
 	 */
@@ -58,7 +65,6 @@ struct peer {
 	struct route_signs signs; /* of its channel */
 	uint16_t client_port; /* likewise */
 	uint64_t kept_until; /* though it has no stream: some will ask again */
-	bool met; /* in the folder of FABSOCK_MEET; then `name` tells who it is, and its user says nothing */
 	bool apart; /* it has a key and a folder, but did not come to ours */
 	struct cpace_point name;
 
@@ -141,7 +147,7 @@ void peer_break(struct peer *peer);
 
 static inline bool peer_is_remote(const struct peer *peer)
 {
-	return peer->channel.session;
+	return peer->kind == PEER_REMOTE;
 }
 
 static inline uint32_t peer_slot_number(uint64_t handle)

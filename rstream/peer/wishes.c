@@ -23,7 +23,8 @@ bool wishes_are_allowed(void)
 /* Who holds a socket in another network namespace takes a proof, which only the service thread can give. */
 static bool may_have_table(const struct peer *peer)
 {
-	return wishes_are_allowed() && peer->mailbox && !peer->met && !peer->wishes && wish_peers != UINT64_MAX;
+	return wishes_are_allowed() && peer->mailbox && peer->kind != PEER_MET && !peer->wishes &&
+	       wish_peers != UINT64_MAX;
 }
 
 void wishes_take(struct peer *peer, int fd)

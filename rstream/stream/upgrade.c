@@ -20,7 +20,7 @@ static const uint64_t QUIET_AFTER = 2 * SECOND, REQUIRED_WITHIN = 3 * SECOND;
 
 static bool is_usable(const struct stream *stream, const struct peer *peer, unsigned index)
 {
-	if (peer->met && settings.transports[index].path != PATH_SHM)
+	if (peer->kind == PEER_MET && settings.transports[index].path != PATH_SHM)
 		return false;
 	return !(stream->policy.failed_transports >> index & 1) &&
 	       (!peer_is_remote(peer) || transport_can_leave_host(&settings.transports[index]));

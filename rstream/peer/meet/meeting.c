@@ -286,7 +286,8 @@ void meeting_learn_session(struct meeting *meeting, const struct remote_session 
 
 bool meeting_was_with(const struct meeting *meeting, const struct peer *peer)
 {
-	return meeting->proven && peer->met && !memcmp(&peer->name, &meeting->peer_name, sizeof peer->name);
+	return meeting->proven && peer->kind == PEER_MET &&
+	       !memcmp(&peer->name, &meeting->peer_name, sizeof peer->name);
 }
 
 struct peer *meeting_peer(const struct meeting *meeting)

@@ -133,7 +133,7 @@ static void become_channel(struct visit *visit)
 	if (!peer)
 		return;
 	if (peer_admit(peer)) {
-		peer->met = true;
+		peer->kind = PEER_MET;
 		peer->name = visit->exchange.peer_name;
 	} else {
 		lock(&peer->lock);
