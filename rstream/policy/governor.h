@@ -8,21 +8,12 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
+#include "rstream/policy/toll.h"
 
 /* One stream's traffic in both directions, over some time. */
 struct traffic {
 	uint64_t calls, bytes;
 };
-
-/* Writes on a link, and what their threads paid for them and for the waits between. */
-struct effort {
-	uint64_t writes, toll;
-};
-
-/* Tolls, in proportion to their measured times. A send includes its receipt; a turn is a yield to another thread. */
-enum { TOLL_SEND = 12, TOLL_SLEEP = 12, TOLL_TURN = 4 };
-/* A sleep gives the core to a process that keeps it. On the kernel the two ends overlap, and would seldom sleep. */
-enum { TOLL_CROWDED_SLEEP = 6 * TOLL_SLEEP };
 
 /* Whether links to one peer cost more than the kernel would. Both ends keep one, as each sees only its own threads. */
 struct account {

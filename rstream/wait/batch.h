@@ -1,7 +1,6 @@
 /*
- * When the frames that writes have left in the kernel are pushed. That is at once, unless more are likely to follow:
- * the thread is working through several events, it has been writing without a pause, or other threads are about to run.
- * Then they go at the next wait or when there are enough. A timer pushes them if the program does neither.
+ * Pushes the frames that writes have left in the kernel, when rstream/policy/batching.h says so or the thread waits. A
+ * timer pushes them if the program does neither.
  *
  * Only a trunk on `sockets` batches. Its kernel sends the frames at the process's death, or 200 ms after it has
  * stopped.
@@ -9,19 +8,8 @@
 #pragma once
 
 #include "rstream/link/transport.h"
-#include "rstream/wait/toll.h"
-
-struct batch {
-	unsigned events; /* of its last wait, less the writes since */
-	unsigned limit; /* frames */
-	bool loaded; /* so many of its streams are busy that the next wait will find more events */
-	unsigned excused; /* empty reads that need not look at the fabric, since a wait is about to */
-	unsigned writes_in_a_row; /* with no pause between them */
-	unsigned prompt_writes; /* so many more of those are pushed at once, since such a burst has met the timer */
-	uint64_t wrote_at;
-	const struct link *link; /* of its last write; only compared */
-	uint64_t consumed; /* on that link, at that write */
-};
+#include "rstream/policy/batching.h"
+#include "rstream/policy/toll.h"
 
 extern THREAD_LOCAL struct batch batch;
 
@@ -59,21 +47,14 @@ static inline void batch_before_wait(void)
 static inline void batch_after_wait(long events)
 {
 	if (unlikely(load_relaxed(&transport_driven_links)) && events > 1)
-		batch = (struct batch){ .events = events, .limit = events / 2, .excused = events };
+		batch = batching_for_events(events);
 }
 
-/*
- * After batch_after_wait. With many busy streams a batch is a third of them, so that each end has one to work on while
- * another is under way. It is held across a wait that finds more events at once.
- */
+/* After batch_after_wait. */
 static inline void batch_note_busy_streams(unsigned streams)
 {
-	enum { MANY = 24 };
-
-	if (unlikely(load_relaxed(&transport_driven_links)) && streams >= MANY && batch.events) {
-		batch.loaded = true;
-		batch.limit = most(batch.limit, streams / 3);
-	}
+	if (unlikely(load_relaxed(&transport_driven_links)))
+		batching_note_busy_streams(&batch, streams);
 }
 
 /* A call that may not wait has found nothing. Returns whether it should look at the fabric, as a wait would. */

@@ -10,7 +10,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/wait/batch.h"
-#include "rstream/wait/crowd.h"
+#include "rstream/wait/spin.h"
 
 enum { ROUNDS = 16, WAKE_BATCH = 128 };
 
@@ -285,7 +285,7 @@ void progress_shut_down(void)
 void progress_forget(void)
 {
 	batch_forget();
-	crowd_forget();
+	spin_crowd = (struct crowd){ 0 };
 	sleepers = drivers = 0;
 	wait_fd = doorbell_fd = -1;
 	watched = standing_by = false;

@@ -1,29 +1,14 @@
-/* Whether a thread that has to wait spins first, and for how long. It learns from how its last spins ended. */
+/* Spins and yields, and measures how that goes for the rules in rstream/policy/spinning.h. */
 #pragma once
 
 #include "rstream/base/clock.h"
 #include "rstream/base/settings.h"
-
-enum { SPIN_TURNS = 64 }; /* between looks at the clock */
-
-struct spin {
-	bool allowed, peer_waking;
-	unsigned turns;
-	uint64_t now; /* 0 until the spin has lasted long enough to read the clock */
-	uint64_t began, yield_at;
-};
-
-struct spin_record {
-	unsigned losses, skips; /* spins that ran out, and waits to sit out for that */
-	uint64_t skips_until; /* the last skip lasts until then */
-	unsigned crowdings; /* spins that lost the core for long */
-	uint64_t crowded_until;
-	long switches;
-	bool sharing; /* the last yield let another thread run */
-	bool woke_peer; /* since the last wait */
-};
+#include "rstream/policy/spinning.h"
+#include "rstream/policy/toll.h"
 
 extern THREAD_LOCAL struct spin_record spin_record;
+extern THREAD_LOCAL struct toll_debt spin_debt;
+extern struct crowd spin_crowd;
 
 /* False when spinning has not paid lately. */
 bool spin_begin(struct spin *spin);

@@ -1,4 +1,4 @@
-/* The spin policy: in a crowd of threads, when spins run out, and on a machine whose system calls are slow. */
+/* Spinning on the real clock: when spins run out, and on a machine whose system calls are slow. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <setjmp.h>
@@ -8,51 +8,9 @@
 
 #include <cmocka.h>
 
-#include "rstream/wait/crowd.h"
 #include "rstream/wait/spin.h"
 
 enum { INSTRUCTIONS = 3000, SPINS = 2000 };
-
-static const struct crowd_round fair = { .turns = 100, .yielders = 100 }, starved = { .turns = 3000, .yielders = 100 };
-
-/* Returns for how long they must then sleep. */
-static uint64_t starve_threads(uint64_t now)
-{
-	for (int i = 0; i < SPINS; i++)
-		assert_true(crowd_judge(starved, 10 * MILLISECOND, now));
-	assert_true(crowd_must_sleep(now));
-	return load_relaxed(&crowd_sleeps_until) - now;
-}
-
-static void threads_that_get_fair_turns_go_on_yielding(void **state)
-{
-	(void)state;
-	for (int i = 0; i < 100 * SPINS; i++)
-		assert_true(crowd_judge(i % 20 ? fair : starved, i % 20 ? MILLISECOND : 10 * MILLISECOND, SECOND));
-	assert_false(crowd_must_sleep(SECOND));
-	crowd_forget();
-}
-
-static void a_hog_is_not_a_crowd(void **state)
-{
-	(void)state;
-	assert_false(crowd_judge((struct crowd_round){ .turns = 5, .yielders = 2 }, 3 * MILLISECOND, SECOND));
-}
-
-static void starved_threads_sleep_together_and_try_again_ever_more_seldom(void **state)
-{
-	uint64_t now = 100 * SECOND, first = starve_threads(now);
-
-	(void)state;
-	assert_false(crowd_must_sleep(now += first));
-
-	uint64_t second = starve_threads(now);
-
-	assert_true(second > first);
-	assert_false(crowd_must_sleep(now += second));
-	assert_int_equal(starve_threads(now + 10 * SECOND), first);
-	crowd_forget();
-}
 
 /* However many waits pass meanwhile. A machine that stalls can only make the pause longer. */
 static void spins_that_keep_running_out_take_a_small_share_of_the_time(void **state)
@@ -112,9 +70,6 @@ static void a_slow_yield_is_not_taken_for_a_shared_core(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(threads_that_get_fair_turns_go_on_yielding),
-		cmocka_unit_test(a_hog_is_not_a_crowd),
-		cmocka_unit_test(starved_threads_sleep_together_and_try_again_ever_more_seldom),
 		cmocka_unit_test(spins_that_keep_running_out_take_a_small_share_of_the_time),
 		cmocka_unit_test(a_slow_yield_is_not_taken_for_a_shared_core),
 	};

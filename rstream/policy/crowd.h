@@ -15,15 +15,14 @@ struct crowd_round {
 	unsigned yielders;
 };
 
-/* Until when no thread may spin, or 0. */
-extern _Atomic uint64_t crowd_sleeps_until;
+struct crowd {
+	_Atomic uint64_t sleeps_until; /* no thread may spin until then; or 0 */
+	/* Every wait loads the first, so it stays clear of the cache line that every yield writes. */
+	_Alignas(64) _Atomic unsigned turns;
+	_Atomic unsigned yielders, unfairness, doublings;
+	_Atomic uint64_t woke_at;
+};
 
-/* A thread gives up its core, to wait without a yield. */
-void crowd_end_turn(void);
-struct crowd_round crowd_yield(void);
-unsigned crowd_yielders(void);
 /* `cost` is the time that the yield took. False when something else than the crowd had the core. */
-bool crowd_judge(struct crowd_round round, uint64_t cost, uint64_t now);
-bool crowd_must_sleep(uint64_t now);
-/* In a fork child. */
-void crowd_forget(void);
+bool crowd_judge(struct crowd *crowd, struct crowd_round round, uint64_t cost, uint64_t now);
+bool crowd_must_sleep(struct crowd *crowd, uint64_t now);
