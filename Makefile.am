@@ -35,6 +35,7 @@ include rstream/policy/Makemodule.am
 include rstream/link/Makemodule.am
 include rstream/peer/Makemodule.am
 include rstream/wait/Makemodule.am
+include rstream/session/Makemodule.am
 include rstream/stream/Makemodule.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am

@@ -11,7 +11,7 @@
 #define LINGER_FOR_DATA (2 * SECOND)
 #define LINGER_FOR_FINISH (20 * MILLISECOND)
 
-struct session {
+struct rxd_session {
 	struct transport_channel channel; /* in use while `link` is on no list */
 	struct list link;
 	struct rxd_port *port;
@@ -23,12 +23,12 @@ struct session {
 	struct task settle;
 };
 
-static struct loop *loop_of(const struct session *session)
+static struct loop *loop_of(const struct rxd_session *session)
 {
 	return session->port->network->network.loop;
 }
 
-static bool has_channel(const struct session *session)
+static bool has_channel(const struct rxd_session *session)
 {
 	return !list_linked(&session->link);
 }
@@ -41,7 +41,7 @@ static void send_reset(struct rxd_port *port, struct rxd_route *route, uint64_t 
 	port->ops->send(port, route, &(struct iovec){ header, sizeof(header) }, 1);
 }
 
-static void destroy(struct session *session)
+static void destroy(struct rxd_session *session)
 {
 	struct rxd_port *port = session->port;
 
@@ -57,7 +57,7 @@ static void destroy(struct session *session)
 	free(session);
 }
 
-static void transmit(struct session *session, uint64_t now)
+static void transmit(struct rxd_session *session, uint64_t now)
 {
 	struct iovec packets[SEND_BATCH];
 	uint8_t scratch[FLOW_SCRATCH_SIZE];
@@ -73,18 +73,18 @@ static void transmit(struct session *session, uint64_t now)
 	timer_start(loop_of(session), &session->timer, flow_deadline(&session->flow));
 }
 
-static bool is_reading(const struct session *session)
+static bool is_reading(const struct rxd_session *session)
 {
 	return !has_channel(session) || !session->channel.paused;
 }
 
-static void hand_over(struct session *session, const uint8_t *bytes, size_t length)
+static void hand_over(struct rxd_session *session, const uint8_t *bytes, size_t length)
 {
 	if (has_channel(session))
 		channel_received(&session->channel, bytes, length);
 }
 
-static void read_ready(struct session *session)
+static void read_ready(struct rxd_session *session)
 {
 	struct segment *segment;
 
@@ -95,14 +95,14 @@ static void read_ready(struct session *session)
 }
 
 /* A finish means that the peer has closed altogether, so nothing more is owed to it. */
-static bool is_over(const struct session *session)
+static bool is_over(const struct rxd_session *session)
 {
 	return session->flow.state == FLOW_FAILED || session->flow.receiver.finished;
 }
 
 static void settle(struct task *task)
 {
-	struct session *session = owner_of(task, struct session, settle);
+	struct rxd_session *session = owner_of(task, struct rxd_session, settle);
 	struct flow *flow = &session->flow;
 
 	read_ready(session);
@@ -117,14 +117,14 @@ static void settle(struct task *task)
 	}
 }
 
-static void schedule(struct session *session)
+static void schedule(struct rxd_session *session)
 {
 	task_schedule(loop_of(session), &session->settle);
 }
 
 static void expire(struct loop_timer *timer)
 {
-	struct session *session = owner_of(timer, struct session, timer);
+	struct rxd_session *session = owner_of(timer, struct rxd_session, timer);
 
 	flow_expire(&session->flow, loop_now());
 	schedule(session);
@@ -133,7 +133,7 @@ static void expire(struct loop_timer *timer)
 /* It takes only what goes on the wire now, so a completed send needs more progress only if a packet is lost. */
 static ssize_t send_parts(struct transport_channel *channel, const struct iovec *parts, unsigned count)
 {
-	struct session *session = owner_of(channel, struct session, channel);
+	struct rxd_session *session = owner_of(channel, struct rxd_session, channel);
 	struct unsent unsent = { .parts = parts };
 	/* One offloaded send at a time, so that the peer can start while the rest is copied. */
 	unsigned limit = OFFLOAD_BYTES / session->route.packet_size;
@@ -159,10 +159,10 @@ static ssize_t send_parts(struct transport_channel *channel, const struct iovec 
 static void pause_changed(struct transport_channel *channel)
 {
 	if (!channel->paused)
-		schedule(owner_of(channel, struct session, channel));
+		schedule(owner_of(channel, struct rxd_session, channel));
 }
 
-static void close_session(struct session *session)
+static void close_session(struct rxd_session *session)
 {
 	session->closed = true;
 	list_remove(&session->link);
@@ -174,7 +174,7 @@ static void close_session(struct session *session)
 
 static void close_channel(struct transport_channel *channel)
 {
-	close_session(owner_of(channel, struct session, channel));
+	close_session(owner_of(channel, struct rxd_session, channel));
 }
 
 static const struct channel_ops channel_ops = { send_parts, pause_changed, close_channel, NULL };
@@ -186,16 +186,16 @@ static bool make_room(struct rxd_network *network)
 		return true;
 	if (list_empty(&network->unconfirmed))
 		return false;
-	destroy(owner_of(list_pop(&network->unconfirmed), struct session, link));
+	destroy(owner_of(list_pop(&network->unconfirmed), struct rxd_session, link));
 	return true;
 }
 
 /* The caller starts the flow with `options`, and sees to it that the port counts the session as a user. */
 static int create(struct rxd_port *port, const union inet_address *peer, struct flow_options *options,
-		  struct session **result)
+		  struct rxd_session **result)
 {
 	struct rxd_network *network = port->network;
-	struct session *session;
+	struct rxd_session *session;
 	int error;
 
 	if (!make_room(network))
@@ -231,7 +231,7 @@ int session_connect(struct transport_network *network, const union inet_address 
 {
 	union inet_address anywhere = { .foreign = { .family = peer->any.sa_family } };
 	struct flow_options options;
-	struct session *session;
+	struct rxd_session *session;
 	struct rxd_port *port;
 	int error = port_for_call(rxd_network_of(network), local->any.sa_family ? local : &anywhere, home, &port);
 
@@ -247,18 +247,18 @@ int session_connect(struct transport_network *network, const union inet_address 
 	return 0;
 }
 
-static struct session *find_ours(struct rxd_port *port, uint64_t identifier)
+static struct rxd_session *find_ours(struct rxd_port *port, uint64_t identifier)
 {
 	struct table_node *node = table_find(&port->network->by_identifier, identifier);
-	struct session *session = node ? owner_of(node, struct session, by_identifier) : NULL;
+	struct rxd_session *session = node ? owner_of(node, struct rxd_session, by_identifier) : NULL;
 
 	return session && session->port == port ? session : NULL;
 }
 
-static struct session *find_theirs(struct rxd_port *port, uint64_t identifier)
+static struct rxd_session *find_theirs(struct rxd_port *port, uint64_t identifier)
 {
 	table_for_each(node, &port->network->by_peer_identifier, identifier) {
-		struct session *session = owner_of(node, struct session, by_peer_identifier);
+		struct rxd_session *session = owner_of(node, struct rxd_session, by_peer_identifier);
 
 		if (session->port == port)
 			return session;
@@ -267,14 +267,14 @@ static struct session *find_theirs(struct rxd_port *port, uint64_t identifier)
 }
 
 /* A call that has had no answer is known only by the identifier in its hello. */
-static struct session *find_disowned(struct rxd_port *port, uint64_t identifier)
+static struct rxd_session *find_disowned(struct rxd_port *port, uint64_t identifier)
 {
-	struct session *session = find_ours(port, identifier);
+	struct rxd_session *session = find_ours(port, identifier);
 
 	return session && session->flow.state == FLOW_CALLING ? session : find_theirs(port, identifier);
 }
 
-static void learn_peer(struct session *session)
+static void learn_peer(struct rxd_session *session)
 {
 	if (session->knows_peer || !session->flow.peer_identifier)
 		return;
@@ -298,7 +298,7 @@ static void take_hello(struct rxd_port *port, const union inet_address *source, 
 {
 	struct flow_options options;
 	struct rxd_greeting greeting;
-	struct session *session;
+	struct rxd_session *session;
 
 	if (!greeting_decode(&greeting, hello))
 		return;
@@ -320,7 +320,7 @@ static void take_hello(struct rxd_port *port, const union inet_address *source, 
 	learn_peer(session);
 }
 
-static void confirm(struct session *session)
+static void confirm(struct rxd_session *session)
 {
 	struct rxd_port *port = session->port;
 
@@ -329,7 +329,7 @@ static void confirm(struct session *session)
 		close_session(session);
 }
 
-static void take_packet(struct session *session, const struct packet *packet, uint64_t now)
+static void take_packet(struct rxd_session *session, const struct packet *packet, uint64_t now)
 {
 	bool answering = session->flow.state == FLOW_ANSWERING;
 	bool direct = flow_input(&session->flow, packet, is_reading(session), now);
@@ -346,7 +346,7 @@ static void take_packet(struct session *session, const struct packet *packet, ui
 void session_receive(struct rxd_port *port, const union inet_address *source, const uint8_t *bytes, size_t length,
 		     uint64_t now)
 {
-	struct session *session;
+	struct rxd_session *session;
 	struct packet packet;
 
 	if (!packet_decode(&packet, bytes, length))
@@ -364,7 +364,7 @@ void session_receive(struct rxd_port *port, const union inet_address *source, co
 
 void session_bounced(struct rxd_port *port, const uint8_t *bytes, size_t length)
 {
-	struct session *session;
+	struct rxd_session *session;
 	struct packet packet;
 
 	if (!packet_decode(&packet, bytes, length) || packet.type == PACKET_RESET)
@@ -379,7 +379,7 @@ void session_bounced(struct rxd_port *port, const uint8_t *bytes, size_t length)
 static uint64_t linger_time(const struct rxd_network *network)
 {
 	list_for_each(node, &network->closing) {
-		const struct sender *sender = &owner_of(node, struct session, link)->flow.sender;
+		const struct sender *sender = &owner_of(node, struct rxd_session, link)->flow.sender;
 
 		if (sender->next - sender->first > 1)
 			return LINGER_FOR_DATA;
@@ -406,9 +406,9 @@ void session_close_all(struct transport_network *base)
 	for (loop_survey(loop); loop_now() - start < linger_time(network); loop_survey(loop))
 		poll(&activity, 1, LINGER_FOR_FINISH / MILLISECOND);
 	while (!list_empty(&network->closing))
-		destroy(owner_of(list_pop(&network->closing), struct session, link));
+		destroy(owner_of(list_pop(&network->closing), struct rxd_session, link));
 	while (!list_empty(&network->unconfirmed))
-		destroy(owner_of(list_pop(&network->unconfirmed), struct session, link));
+		destroy(owner_of(list_pop(&network->unconfirmed), struct rxd_session, link));
 	loop_run_tasks(loop);
 	heap_give(&network->heap, network->buffers);
 	heap_close(&network->heap);

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/sockios.h>
-#include <string.h>
+#include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 
@@ -194,12 +194,31 @@ long anchor_discard(int fd, size_t length)
 	/* The kernel leaves it untouched, but valgrind wants to see a buffer. */
 	static char unused[64 << 10];
 
-	return sys(recvfrom, fd, unused, least(length, sizeof unused), MSG_TRUNC | MSG_DONTWAIT, NULL, NULL);
+	return anchor_receive(fd, unused, least(length, sizeof unused), MSG_TRUNC);
 }
 
-long anchor_peek(int fd, void *bytes, size_t length)
+long anchor_receive(int fd, void *bytes, size_t length, int flags)
 {
-	return sys(recvfrom, fd, bytes, length, MSG_PEEK | MSG_DONTWAIT, NULL, NULL);
+	return sys(recvfrom, fd, bytes, length, flags | MSG_DONTWAIT, NULL, NULL);
+}
+
+long anchor_transfer(int fd, bool sending, const struct iovec *parts, size_t count, int flags)
+{
+	struct msghdr header = { .msg_iov = (struct iovec *)parts, .msg_iovlen = count };
+
+	return sys_call(sending ? SYS_sendmsg : SYS_recvmsg, fd, (long)&header, flags | MSG_DONTWAIT, 0, 0, 0);
+}
+
+void anchor_shut_down(int fd, int how)
+{
+	sys(shutdown, fd, how);
+}
+
+void anchor_raise_sigpipe(void)
+{
+	long process = sys(getpid), thread = sys(gettid);
+
+	sys(tgkill, process, thread, SIGPIPE);
 }
 
 void anchor_take_error(int fd)

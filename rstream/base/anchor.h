@@ -14,6 +14,19 @@
 
 #define ANCHOR_EVENTS (EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET)
 
+/* The kernel socket, and those of its options that a link must honour. */
+struct anchor {
+	int fd; /* one of its descriptors; -1 once closed */
+	bool connector;
+	bool lingering; /* the program has no descriptor left, and `fd` is a hidden one */
+	_Atomic bool refilled; /* so the kernel no longer knows it by `tuple` */
+	bool nonblocking;
+	_Atomic bool tells_unread; /* TCP_INQ */
+	uint64_t timeout[2], user_timeout;
+	uint64_t inode; /* these two are known once it has been busy */
+	struct tuple tuple;
+};
+
 struct keepalive {
 	int on, idle, interval, count, user_timeout;
 };
@@ -62,10 +75,13 @@ bool anchor_count_received(int fd, uint64_t *count);
 bool anchor_count_read(int fd, uint64_t *count);
 bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *queued);
 uint64_t anchor_unread(int fd);
-/* Drops up to 64 KiB of them. Returns the count or a negative errno. */
+/* These return the count or a negative errno. The first drops up to 64 KiB. */
 long anchor_discard(int fd, size_t length);
-/* Returns the count or a negative errno. */
-long anchor_peek(int fd, void *bytes, size_t length);
+long anchor_receive(int fd, void *bytes, size_t length, int flags);
+long anchor_transfer(int fd, bool sending, const struct iovec *parts, size_t count, int flags);
+void anchor_shut_down(int fd, int how);
+/* As the kernel does for a write after a shutdown. */
+void anchor_raise_sigpipe(void);
 void anchor_take_error(int fd);
 unsigned anchor_poll(int fd);
 
@@ -83,6 +99,13 @@ bool anchor_disconnect(int fd);
  * Without `then_end`, no later read shows a clean end.
  */
 void anchor_abort(int fd, bool then_end);
+/*
+ * Replaces what the anchor holds by these bytes, and then a clean end or a reset. For that it is disconnected, and
+ * connected to a listener of ours. It is still the same open file, so every descriptor, relative and epoll set follows.
+ * The kernel then shows no peer at all, unless that was at the same address. A fence comes down if `minimum_hops` is
+ * given. Failing all else, it resets. It may wait 100 ms for each step on loopback.
+ */
+void anchor_refill(int fd, const uint8_t *bytes, size_t length, bool clean, const int *minimum_hops);
 /* Returns what it was. */
 struct linger anchor_set_linger(int fd, struct linger linger);
 /* Has the kernel drop all that comes for the anchor, which the peer will send again. */
@@ -102,3 +125,9 @@ void anchor_probe(int fd, const struct keepalive *own, bool again);
 void anchor_acknowledge(int fd);
 /* Drops an SO_LINGER that would make the service thread wait in close. */
 void anchor_close_at_once(int fd);
+
+/* False if the descriptor has been closed past our sight, and may be another file by now. */
+static inline bool anchor_is_open(const struct anchor *anchor)
+{
+	return anchor_inode(anchor->fd) == anchor->inode;
+}

@@ -13,6 +13,7 @@
 #include "rstream/base/limits.h"
 #include "rstream/base/reason.h"
 #include "rstream/base/settings.h"
+#include "rstream/base/user_copy.h"
 #include "rstream/protocol/link_view.h"
 #include "rstream/protocol/notice.h"
 
@@ -23,6 +24,7 @@ struct queue_limits {
 
 /* Few receives are enough, because writes that wait for one leave together. */
 enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
+enum { LINK_LONG_COPY = 8 << 10 };
 
 #define QUEUE_LIMITS_DEFAULT ((struct queue_limits){ LINK_SENDS, LINK_RECEIVES, UINT16_MAX })
 
@@ -63,9 +65,12 @@ struct link {
 	enum reason failure; /* why it is down, has frozen by itself, or will have no room again */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
-	bool tells_of_death; /* it goes down soon after the channel, with REASON_PEER_DIED if that is why */
 	bool congested; /* it waits its turn on a full trunk, and has no room until its owner is told */
-	bool batches; /* its frames may wait in the kernel for others to share a packet (rstream/wait/batch.h) */
+	/*
+	 * Its frames wait in the kernel. There they may share a packet (rstream/wait/batch.h) and outlive their writer,
+	 * whose death takes the link down soon after the channel, with REASON_PEER_DIED.
+	 */
+	bool kernel_queues;
 
 	/* Words that the peer itself moves from `received` and from `acked`. They may be loaded with no lock. */
 	const _Atomic uint64_t *head, *tail;
@@ -112,14 +117,18 @@ struct link_ops {
 	/* Once both ends' handles are known, and before any byte. Idempotent. */
 	void (*address)(struct link *link, uint64_t own_handle, uint64_t peer_handle);
 
+	/* A faster user_copy into tx_ring, for LINK_LONG_COPY bytes or more. */
+	bool (*fill)(struct link *link, uint8_t *span, const void *bytes, size_t length);
+
 	/* These are idempotent and need no reply. freeze_rx returns where the peer's residue begins, unchecked. */
 	void (*freeze_tx)(struct link *link);
 	void (*seal_rx)(struct link *link);
 	uint64_t (*freeze_rx)(struct link *link);
 	/* Whether this end won the right to replay its frozen residue, or to read the peer's from the ring alone. */
 	bool (*claim)(struct link *link, bool outgoing);
+	bool (*peer_has_claimed)(struct link *link); /* the right to replay */
 	/* Notices that need no service thread. Fetching is false when the peer's flags are still `known`. */
-	void (*post_notice)(struct link *link, const struct notice *notice);
+	void (*post_notice)(struct link *link, const struct notice *notice, int anchor_fd);
 	bool (*fetch_notice)(struct link *link, uint32_t known, struct notice *notice);
 	/* Has the peer ring this doorbell when it next writes, or has made room. */
 	void (*arm)(struct link *link, bool outgoing, uint32_t doorbell);
@@ -151,6 +160,25 @@ static inline bool link_claim(struct link *link, bool outgoing)
 	return link->ops->claim ? link->ops->claim(link, outgoing) : outgoing;
 }
 
+static inline void link_post_notice(struct link *link, const struct notice *notice, int anchor_fd)
+{
+	if (link->ops->post_notice)
+		link->ops->post_notice(link, notice, anchor_fd);
+}
+
+static inline bool link_fetch_notice(struct link *link, uint32_t known, struct notice *notice)
+{
+	return link->ops->fetch_notice && link->ops->fetch_notice(link, known, notice);
+}
+
+/* Copies the program's bytes into a span of the outgoing ring. False after a fault. */
+static inline bool link_fill(struct link *link, uint8_t *span, const void *bytes, size_t length)
+{
+	if (unlikely(length >= LINK_LONG_COPY) && link->ops->fill)
+		return link->ops->fill(link, span, bytes, length);
+	return user_copy(span, bytes, length);
+}
+
 static inline size_t link_reserve(struct link *link, size_t length)
 {
 	return link->ops->reserve ? link->ops->reserve(link, length) : length;
@@ -175,6 +203,11 @@ static inline size_t link_unread(const struct link *link)
 static inline bool link_is_roomy(const struct link *link, uint64_t outstanding)
 {
 	return link->window - outstanding >= link->window / 3 && !link->congested;
+}
+
+static inline bool link_is_writable(const struct link *link)
+{
+	return link_is_roomy(link, link->written - link->acked);
 }
 
 /* Whether the outgoing ring, as it is, holds so many more bytes. */

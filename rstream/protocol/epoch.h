@@ -19,9 +19,7 @@
 
 enum direction { RX, TX };
 
-#ifndef PREFIX_SIZE /* the model checker's is shorter */
 #define PREFIX_SIZE sizeof(struct prefix)
-#endif
 
 enum tx_state {
 	TX_ON_ANCHOR,

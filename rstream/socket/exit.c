@@ -5,7 +5,7 @@
 #include "rstream/peer/peer.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/ledger.h"
 #include "rstream/wait/progress.h"
@@ -35,7 +35,7 @@ void process_leave_relatives(void)
 /* Whether another process, or the next program, may read the socket when this one is gone. */
 static bool has_heirs(const struct stream *stream)
 {
-	return stream->share.cell || stream->epoch.urgency == URGENCY_FORCED;
+	return stream->share.cell || stream->session.epoch.urgency == URGENCY_FORCED;
 }
 
 static void await_exit(struct stream *stream, uint64_t began)
@@ -50,9 +50,9 @@ static bool must_leave_anchor_exact(struct stream *stream)
 {
 	struct peer *peer = stream->attachment.peer;
 
-	if (stream->epoch.urgency == URGENCY_FORCED)
+	if (stream->session.epoch.urgency == URGENCY_FORCED)
 		return true;
-	return stream->share.cell && (stream->epoch.shared_offsets || (peer && peer_will_hear(peer)));
+	return stream->share.cell && (stream->session.epoch.shared_offsets || (peer && peer_will_hear(peer)));
 }
 
 static void finish_exit(struct stream *stream)
@@ -105,7 +105,7 @@ static void mark_for_exec(void)
 {
 	for_each_locked_stream(stream)
 		stream->policy.forced_before_exec =
-			stream_is_engaged(stream) && stream->epoch.urgency == URGENCY_FORCED;
+			stream_is_engaged(stream) && stream->session.epoch.urgency == URGENCY_FORCED;
 }
 
 void process_exec(struct borrower *successor)

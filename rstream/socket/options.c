@@ -13,7 +13,7 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/borrowed.h"
 #include "rstream/stream/claim.h"
 #include "rstream/stream/counters.h"
@@ -108,7 +108,7 @@ static long count_unread(struct stream *stream, long otherwise)
 		return 0;
 	if (!stream_is_engaged(stream))
 		return otherwise;
-	if (link_needs_progress(stream->link) && batch_before_empty_call()) {
+	if (link_needs_progress(stream->session.link) && batch_before_empty_call()) {
 		stream->waiting.holds++;
 		unlock(&stream->lock);
 		progress_run();
@@ -116,9 +116,9 @@ static long count_unread(struct stream *stream, long otherwise)
 		stream_let_go(stream);
 	}
 	/* The thread that drives a fabric may not have told the stream's watches yet. */
-	if (ready_events(stream, READABLE, &snapshot) && link_needs_progress(stream->link))
+	if (ready_events(stream, READABLE, &snapshot) && link_needs_progress(stream->session.link))
 		stream_wake(stream);
-	return ready_bytes(stream);
+	return stream_is_engaged(stream) ? (long)session_unread(&stream->session, stream->route[RX]) : otherwise;
 }
 
 static bool is_harmless_request(unsigned long request)
@@ -240,8 +240,8 @@ static long get_own(struct stream *stream, long name)
 	if (name == FABSOCK_OPTION_PATH)
 		return stream_is_steady(stream, TX) ? settings.transports[stream->attachment.transport].path
 						    : PATH_KERNEL;
-	if (name == FABSOCK_OPTION_WINDOW && stream->link)
-		return stream->link->window;
+	if (name == FABSOCK_OPTION_WINDOW && stream->session.link)
+		return stream->session.link->window;
 	if (name == FABSOCK_OPTION_WINDOW)
 		return stream->policy.largest_window ?: LINK_WINDOW;
 	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
@@ -330,7 +330,7 @@ static long follow_option(struct stream *stream, long unused)
 		return unused;
 	stream_read_options(stream);
 	stream_post(stream);
-	if (anchor_fitting_window(stream->anchor.fd) < stream->link->window)
+	if (anchor_fitting_window(stream->anchor.fd) < stream->session.link->window)
 		stream_hand_back(stream, REASON_UPGRADING, URGENCY_GENTLE);
 	return unused;
 }
@@ -367,7 +367,7 @@ static long follow_send_timeout(struct stream *stream, long negative)
 
 static long follow_cork(struct stream *stream, long on)
 {
-	stream->cork.on = on;
+	stream->session.corked = on;
 	if (!on)
 		cork_push(stream);
 	return 0;
@@ -470,9 +470,9 @@ static long take_error(struct stream *stream, long none)
 	stream_step(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
 
-	int error = stream->epoch.error;
+	int error = stream->session.epoch.error;
 
-	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->epoch))
+	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->session.epoch))
 		return none;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return error;

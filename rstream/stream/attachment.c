@@ -3,12 +3,12 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/random.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 
 static enum reason obstacle_in_anchor(const struct stream *stream)
 {
 	/* shutdown(SHUT_RD) leaves the connection established, and may have been a relative's. */
-	if (!stream_has_anchor(stream) || anchor_poll(stream->anchor.fd) & POLLRDHUP)
+	if (!anchor_is_open(&stream->anchor) || anchor_poll(stream->anchor.fd) & POLLRDHUP)
 		return REASON_CLOSED;
 	return anchor_has_rare_option(stream->anchor.fd) ? REASON_FEATURE : REASON_NONE;
 }
@@ -23,10 +23,10 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 		return stream->policy.pin = why;
 	if (!probe_settle(stream))
 		return REASON_UPGRADING;
-	stream->epoch = epoch_new(link->ops->shared_offsets);
-	if (!stream->epoch.shared_offsets)
-		stream->epoch.mine.tag = random_number();
-	if (!share_set_ownership(&stream->share, stream->epoch.done.ownership, peer->who.pid))
+
+	struct session session = session_new(&stream->anchor, link, random_number());
+
+	if (!share_set_ownership(&stream->share, session.epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;
 	*attachment = (struct attachment){ .handle = peer_take_slot(peer, stream), .transport = transport };
 	if (!attachment->handle ||
@@ -44,13 +44,13 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	attachment->peer = peer;
 	stream->timers = (struct stream_timers){ .began = clock_now() };
 	stream->timers.active_at = stream->timers.began;
-	stream->link = link;
+	stream->session = session;
 	stream->used_at[TX] |= 1;
 	stream->phase = PHASE_ENGAGED;
 	/* Before the options are read: a call that changes one afterwards sees the flag. */
 	stream->kernel_calls |= CALLS_ENGAGED;
 	stream_read_options(stream);
-	cork_begin(stream);
+	stream->cork = (struct cork){ 0 };
 	stream_notify(stream);
 	stream_post(stream);
 	return REASON_NONE;
@@ -58,8 +58,9 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 
 static void address_link(struct stream *stream)
 {
-	if (stream->link->ops->address)
-		stream->link->ops->address(stream->link, stream->attachment.handle, stream->attachment.peer_handle);
+	if (stream->session.link->ops->address)
+		stream->session.link->ops->address(stream->session.link, stream->attachment.handle,
+						   stream->attachment.peer_handle);
 }
 
 void stream_accepted(struct stream *stream, uint64_t peer_handle)
@@ -71,12 +72,12 @@ void stream_accepted(struct stream *stream, uint64_t peer_handle)
 	stream->timers.active_at = clock_now();
 	stream->attachment.fingerprint = 0;
 
-	uint32_t told = stream->epoch.done.flags;
+	uint32_t told = stream->session.epoch.done.flags;
 
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
 	/* The peer promises nothing until it knows that we could answer. */
-	if (stream_is_engaged(stream) && stream->epoch.done.flags == told)
-		stream_tell(stream);
+	if (stream_is_engaged(stream) && stream->session.epoch.done.flags == told)
+		session_tell(&stream->session);
 	stream_post(stream);
 }
 
@@ -85,7 +86,7 @@ void stream_declined(struct stream *stream, unsigned reason)
 	shortcut_find_handle(stream);
 	if (stream->attachment.label && !stream->attachment.peer_handle)
 		stream_hand_back(stream, epoch_peers_reason(reason), URGENCY_GENTLE);
-	if (!stream_is_engaged(stream) || stream->epoch.contact != CONTACT_OFFERED)
+	if (!stream_is_engaged(stream) || stream->session.epoch.contact != CONTACT_OFFERED)
 		return;
 	stream->attachment.peer_handle = 0;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = reason });
@@ -98,11 +99,11 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 		stream_post(stream);
 	if (!stream->attachment.peer_handle)
 		return;
-	if (stream->epoch.contact == CONTACT_OFFERED)
+	if (stream->session.epoch.contact == CONTACT_OFFERED)
 		stream->timers.active_at = clock_now();
 	address_link(stream);
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_GREETED });
-	if (stream->link->ops->fetch_notice) {
+	session_record(&stream->session, (struct epoch_event){ .kind = EVENT_GREETED });
+	if (stream->session.link->ops->fetch_notice) {
 		stream_step(stream);
 		return;
 	}
@@ -112,8 +113,8 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 
 void stream_peer_died(struct stream *stream)
 {
-	if (stream_is_engaged(stream) && stream->link->ops->take_staged)
-		stream->link->ops->take_staged(stream->link);
+	if (stream_is_engaged(stream) && stream->session.link->ops->take_staged)
+		stream->session.link->ops->take_staged(stream->session.link);
 	/* Its last notice may say that it left in good order. */
 	stream_step(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });

@@ -5,7 +5,7 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 
 /* A broken stream must end in a reset, and only `connect` can make one. */
 static enum reason try_reset(void)
@@ -61,7 +61,7 @@ static void adopt_kernels_count(struct stream *stream, enum direction direction)
 static void leave_for_good(struct stream *stream, enum reason reason)
 {
 	stream->policy.pin = stream->policy.pin ?: reason;
-	stream_record_leave(stream, reason);
+	session_record_leave(&stream->session, reason);
 }
 
 bool audit_start(struct stream *stream, enum direction direction, uint64_t offset)
@@ -77,33 +77,6 @@ bool audit_start(struct stream *stream, enum direction direction, uint64_t offse
 	/* The next upgrade shows whether the two counts keep together from here on. */
 	adopt_kernels_count(stream, RX);
 	adopt_kernels_count(stream, TX);
-	stream_record_leave(stream, REASON_SHARED);
+	session_record_leave(&stream->session, REASON_SHARED);
 	return false;
-}
-
-bool audit_writes(struct stream *stream)
-{
-	uint64_t count;
-
-	if (!stream->link->written || !count_in_kernel(stream, TX, &count) || count <= stream->epoch.mine.start)
-		return true;
-	stream->policy.pin = REASON_INLINE;
-	return false;
-}
-
-void audit_reads(struct stream *stream)
-{
-	const struct epoch *epoch = &stream->epoch;
-	uint64_t count;
-
-	/* After an escape the epoch expects other readers. */
-	if (epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING || epoch->escape || epoch_is_broken(epoch) ||
-	    !link_unread(stream->link) || (!epoch->urgency && epoch->rx != RX_BOUNDED && !stream->link->rx_sealed) ||
-	    !count_in_kernel(stream, RX, &count) || count <= epoch->anchor_read)
-		return;
-	/* FIONREAD stops at an urgent byte. */
-	if (anchor_poll(stream->anchor.fd) & POLLPRI)
-		return;
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = count - epoch->anchor_read });
-	leave_for_good(stream, REASON_INLINE);
 }

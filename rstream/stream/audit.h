@@ -25,7 +25,3 @@ static inline void audit_count(struct audit *audit, enum direction direction, ui
 enum reason audit_kernel(struct stream *stream);
 /* Whether a link may take over at the offset that the kernel gives. If not, the stream has begun to leave. */
 bool audit_start(struct stream *stream, enum direction direction, uint64_t offset);
-/* Before a replay: false if bytes have entered the anchor since the link took over, so that their order is lost. */
-bool audit_writes(struct stream *stream);
-/* Tells the epoch of bytes that have left the anchor unseen, before the link could give them again. */
-void audit_reads(struct stream *stream);

@@ -33,7 +33,7 @@ bool borrowed_is(int level, int name)
 static bool is_our_linger(const struct stream *stream, int level, int name)
 {
 	return level == SOL_SOCKET && name == SO_LINGER && stream_is_engaged(stream) &&
-	       stream->epoch.done.reset_at_close;
+	       stream->session.epoch.done.reset_at_close;
 }
 
 long borrowed_get(struct stream *stream, int fd, int level, int name, void *value, socklen_t *length)
@@ -45,7 +45,7 @@ long borrowed_get(struct stream *stream, int fd, int level, int name, void *valu
 	if (!result && own)
 		memcpy(value, own, least(*length, sizeof *own));
 	if (!result && is_our_linger(stream, level, name))
-		memcpy(value, &stream->attachment.linger, least(*length, sizeof stream->attachment.linger));
+		memcpy(value, &stream->session.linger, least(*length, sizeof stream->session.linger));
 	return result;
 }
 
@@ -57,6 +57,6 @@ long borrowed_set(struct stream *stream, int fd, int level, int name, const void
 	long result = sys(setsockopt, fd, level, name, value, length);
 
 	if (!result && is_our_linger(stream, level, name))
-		stream->attachment.linger = anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
+		stream->session.linger = anchor_set_linger(fd, (struct linger){ .l_onoff = 1 });
 	return result;
 }

@@ -1,15 +1,10 @@
 #include "rstream/stream/cork.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/wait/batch.h"
 
 static const uint64_t LONGEST_HOLD = 200 * MILLISECOND;
-
-void cork_begin(struct stream *stream)
-{
-	stream->cork = (struct cork){ .on = anchor_option(stream->anchor.fd, IPPROTO_TCP, TCP_CORK, 0) };
-}
 
 void cork_hold(struct stream *stream, bool first)
 {
@@ -24,13 +19,13 @@ void cork_hold(struct stream *stream, bool first)
 /* Where this fails, the direction is being handed back, and the replay has the bytes. */
 void cork_push(struct stream *stream)
 {
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (!link || !link->staged || !link->ops->publish(link, 0))
 		return;
 	if (link->doorbells_due)
 		stream_ring_peer(stream);
-	batch_after_publish(stream->link, &stream->metering.effort);
+	batch_after_publish(stream->session.link, &stream->metering.effort);
 }
 
 /* The timer runs on while the program keeps corking, so that its writes need not wake the service thread. */

@@ -56,7 +56,7 @@ void counters_note_use(struct stream *stream, enum direction direction)
 		used = true;
 	stream->used_at[direction] = now;
 	governing_review(stream);
-	if (direction == TX && stream->link && stream->link->tail)
+	if (direction == TX && stream->session.link && stream->session.link->tail)
 		unread_note(stream);
 	if (direction == TX && stream->timers.dormant) {
 		stream->timers.dormant = false;
@@ -67,8 +67,8 @@ void counters_note_use(struct stream *stream, enum direction direction)
 /* TCP does not count what the peer's receive buffer holds, for which half of the window stands. */
 uint64_t counters_queued(struct stream *stream)
 {
-	const struct epoch *epoch = &stream->epoch;
-	struct link *link = stream->link;
+	const struct epoch *epoch = &stream->session.epoch;
+	struct link *link = stream->session.link;
 
 	if (!link || epoch_is_tx_done(epoch))
 		return 0;
@@ -81,27 +81,27 @@ uint64_t counters_queued(struct stream *stream)
 /* Bytes that only the link has carried to the peer. */
 static uint64_t sent_on_link(struct stream *stream)
 {
-	const struct epoch *epoch = &stream->epoch;
+	const struct epoch *epoch = &stream->session.epoch;
 	uint64_t past = stream->bytes.link[TX];
 
-	if (!stream->link)
+	if (!stream->session.link)
 		return past;
 	if (epoch->tx < TX_FROZEN)
-		return past + stream->link->written - counters_queued(stream);
+		return past + stream->session.link->written - counters_queued(stream);
 	return past + epoch_sent_apart(epoch);
 }
 
 /* Bytes that only the link has brought. A replay may reach the anchor ahead of its notice, or behind it. */
 static uint64_t received_on_link(const struct stream *stream, const uint8_t *info)
 {
-	const struct epoch *epoch = &stream->epoch;
+	const struct epoch *epoch = &stream->session.epoch;
 	uint64_t past = stream->bytes.link[RX], on_anchor;
 
-	if (!stream->link)
+	if (!stream->session.link)
 		return past;
 	memcpy(&on_anchor, info + BYTES_RECEIVED, sizeof on_anchor);
 
-	struct link_view view = link_view(stream->link);
+	struct link_view view = link_view(stream->session.link);
 	uint64_t replayed = most(on_anchor, epoch->theirs.start) - epoch->theirs.start;
 	int64_t ahead = (int64_t)(view.received - replayed);
 	int64_t apart =
@@ -147,11 +147,11 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 
 	length = least(length, sizeof info);
 	memcpy(info, answer, length);
-	if (stream->link) {
-		uint64_t known = stream->link->received;
+	if (stream->session.link) {
+		uint64_t known = stream->session.link->received;
 
-		stream->link->ops->refresh_rx(stream->link);
-		if (stream->link->received != known)
+		stream->session.link->ops->refresh_rx(stream->session.link);
+		if (stream->session.link->received != known)
 			counters_note_use(stream, RX);
 	}
 	stream->bytes.shown[TX] = add(info, BYTES_ACKED, 8, sent_on_link(stream), stream->bytes.shown[TX]);

@@ -2,9 +2,9 @@
 
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/mailbox.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/attachment.h"
 #include "rstream/stream/status_table.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/upgrade.h"
 
 /* Returns the stream locked. */
@@ -46,7 +46,7 @@ static bool reset_addressee(struct peer *peer, const struct message *message)
 
 	if (!stream)
 		return false;
-	stream->link->state = LINK_CORRUPT;
+	stream->session.link->state = LINK_CORRUPT;
 	stream_step(stream);
 	stream_unlock(stream);
 	return true;

@@ -8,12 +8,12 @@
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/foreign.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/counters.h"
 #include "rstream/stream/dispatch.h"
 #include "rstream/stream/keeper.h"
 #include "rstream/stream/ready.h"
 #include "rstream/stream/status_table.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
 #include "rstream/stream/upgrade.h"
 #include "rstream/wait/service.h"
@@ -90,7 +90,7 @@ static bool needs_service(const struct stream *stream)
 {
 	return stream->phase == PHASE_SEEKING || stream->lease.step != LEASE_RESTING || stream->lease.must_clear ||
 	       (stream_is_engaged(stream) &&
-		(stream->attachment.peer || !service_is_stopping() || !epoch_is_settled(&stream->epoch)));
+		(stream->attachment.peer || !service_is_stopping() || !epoch_is_settled(&stream->session.epoch)));
 }
 
 static void stop_stream(struct stream *stream)
@@ -202,12 +202,12 @@ static void on_link_change(struct link_owner *owner)
 {
 	struct stream *stream = container_of(owner, struct stream, link_owner);
 
-	if (link_needs_progress(stream->link)) {
-		stream->link->ops->refresh_rx(stream->link);
-		if (stream->link->state != LINK_UP || stream->link->tx_frozen || stream->route[RX] != ROUTE_LINK ||
-		    stream->route[TX] != ROUTE_LINK)
+	if (link_needs_progress(stream->session.link)) {
+		stream->session.link->ops->refresh_rx(stream->session.link);
+		if (stream->session.link->state != LINK_UP || stream->session.link->tx_frozen ||
+		    stream->route[RX] != ROUTE_LINK || stream->route[TX] != ROUTE_LINK)
 			stream_step(stream);
-		if (stream->link && link_unread(stream->link))
+		if (stream->session.link && link_unread(stream->session.link))
 			unread_note(stream);
 		ready_note_news(stream);
 		stream_wake(stream);
@@ -316,7 +316,7 @@ static void measure_link(struct stream *stream)
 	if (!stream_is_engaged(stream) || stream->row == &status_table_nowhere)
 		return;
 
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (stream_is_steady(stream, TX))
 		link->ops->refresh_tx(link);
@@ -412,6 +412,7 @@ void enrolment_start(const struct stream_owner *owner)
 	client.wanted = owner->service_wanted;
 	client.ended = owner->service_ended;
 	stream_owner = *owner;
+	session_owner = &stream_as_session_owner;
 	unread_wake = look_for_unread;
 	service_client = &client;
 	peer_handlers = &dispatch_handlers;

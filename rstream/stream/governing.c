@@ -3,7 +3,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 
 bool governing_is_off(void)
 {
@@ -71,7 +71,7 @@ void governing_follow(struct stream *stream, const struct message *offer)
 
 static enum reason review_traffic(struct stream *stream, struct governor *governor, uint64_t now)
 {
-	uint64_t bytes = stream->link->written + stream->link->consumed;
+	uint64_t bytes = stream->session.link->written + stream->session.link->consumed;
 	struct traffic traffic = { stream->link_calls - stream->metering.link_calls,
 				   bytes - stream->metering.link_bytes };
 
@@ -85,7 +85,7 @@ void governing_review(struct stream *stream)
 {
 	struct peer *peer = stream->attachment.peer;
 
-	if (!stream->metering.charged || !stream->link || !peer)
+	if (!stream->metering.charged || !stream->session.link || !peer)
 		return;
 
 	uint64_t now = clock_now();
@@ -98,9 +98,9 @@ void governing_review(struct stream *stream)
 		verdict = review_traffic(stream, &peer->governor, now) ?: verdict;
 	unlock(&peer->lock);
 	stream->metering.effort = (struct effort){ 0 };
-	if (!verdict || stream->epoch.urgency)
+	if (!verdict || stream->session.epoch.urgency)
 		return;
-	stream_record_leave(stream, verdict);
+	session_record_leave(&stream->session, verdict);
 	stream_post(stream);
 }
 

@@ -14,27 +14,25 @@
 #include "rstream/base/pool.h"
 #include "rstream/link/shm/shm.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/refill.h"
+#include "rstream/session/refill.h"
 
 enum { MOST_DESCRIPTORS = 1 << 20 };
 
 static const uint64_t LOOK_EVERY = 50 * MILLISECOND;
 
-struct fenced_anchor {
-	int fd, channel;
-	int writer, writers_socket; /* its process, and the keeper's copy of its socket or -1 */
+struct kept_anchor {
+	struct fenced_anchor fenced;
+	int channel, writer;
 	uint64_t inode, channel_inode;
-	int minimum_hops[2]; /* the program's */
-	uint64_t start, sealed_head;
+	uint64_t sealed_head;
 	void *memory; /* a second mapping of the link, which `shm` reads */
 	struct shm_link shm;
-	bool writer_connected;
 	bool watched_here; /* until this program has gone */
 };
 
 static struct {
 	struct lock lock;
-	struct fenced_anchor *anchors;
+	struct kept_anchor *anchors;
 	size_t count, size;
 	/* The keeper reads the end of this socket when the program has gone, and a byte when a newer keeper replaces
 	 * it. */
@@ -46,7 +44,7 @@ static void *moved(const void *pointer, const void *from, void *to)
 	return (char *)to + ((const char *)pointer - (const char *)from);
 }
 
-static bool map_again(struct fenced_anchor *anchor, const struct shm_link *shm)
+static bool map_again(struct kept_anchor *anchor, const struct shm_link *shm)
 {
 	const char *memory =
 		(const char *)least((uintptr_t)shm->tx, (uintptr_t)shm->rx) - offsetof(struct shm_header, directions);
@@ -63,29 +61,26 @@ static bool map_again(struct fenced_anchor *anchor, const struct shm_link *shm)
 	return true;
 }
 
-bool keeper_add(struct stream *stream)
+bool keeper_add(const struct session *session, struct peer *peer)
 {
-	const struct attachment *attachment = &stream->attachment;
-	int channel = attachment->peer ? attachment->peer->channel.fd : -1;
-	struct fenced_anchor anchor = { stream->anchor.fd,
-					channel,
-					attachment->peer ? attachment->peer->who.pid : 0,
-					-1,
-					stream->anchor.inode,
-					anchor_inode(channel),
-					{ attachment->minimum_hops[0], attachment->minimum_hops[1] },
-					stream->epoch.theirs.start,
-					.writer_connected = !stream->anchor.connector,
-					.watched_here = stream->epoch.patience != PATIENCE_ABANDONED };
+	if (!peer)
+		return false;
+
+	struct kept_anchor anchor = { refill_describe(session),
+				      peer->channel.fd,
+				      peer->who.pid,
+				      session->anchor->inode,
+				      anchor_inode(peer->channel.fd),
+				      .watched_here = session->epoch.patience != PATIENCE_ABANDONED };
 
 	lock(&list.lock);
-	bool added = attachment->peer && anchor.channel_inode &&
+	bool added = anchor.channel_inode &&
 		     pages_reserve(&list.anchors, &list.size, (list.count + 1) * sizeof anchor) &&
-		     map_again(&anchor, shm_of(stream->link));
+		     map_again(&anchor, shm_of(session->link));
 
 	if (added) {
 		list.anchors[list.count++] = anchor;
-		attachment->peer->kept = true;
+		peer->kept = true;
 	}
 	unlock(&list.lock);
 	return added;
@@ -93,7 +88,7 @@ bool keeper_add(struct stream *stream)
 
 /* The keeper's own part. It has one thread, and calls nothing that takes a lock of libc's. */
 
-static uint32_t notice_of(struct fenced_anchor *anchor)
+static uint32_t notice_of(struct kept_anchor *anchor)
 {
 	struct notice notice;
 
@@ -102,7 +97,7 @@ static uint32_t notice_of(struct fenced_anchor *anchor)
 }
 
 /* A spare link is used again only when its writer has done with it. */
-static bool has_replayed(struct fenced_anchor *anchor)
+static bool has_replayed(struct kept_anchor *anchor)
 {
 	return notice_of(anchor) & NOTICE_REPLAYING || anchor->shm.rx->head != anchor->sealed_head;
 }
@@ -111,7 +106,7 @@ static bool has_replayed(struct fenced_anchor *anchor)
  * Where the kernel lets us have the writer's socket, we can replay for it after its death. That spares the anchor a
  * refill, which would fail a read that is waiting. A seccomp filter may kill for the attempt.
  */
-static void copy_writers_socket(struct fenced_anchor *anchor)
+static void copy_writers_socket(struct kept_anchor *anchor)
 {
 	struct tuple ours, theirs;
 	long process = anchor->writer > 0 && !sys(prctl, PR_GET_SECCOMP) ? sys(pidfd_open, anchor->writer, 0) : -1;
@@ -119,51 +114,15 @@ static void copy_writers_socket(struct fenced_anchor *anchor)
 			     : (int)sys(pidfd_getfd, process, (int)anchor->shm.rx->notice[SHM_NOTICE_DESCRIPTOR], 0);
 
 	sys(close, process);
-	if (fd >= 0 && anchor_identify(anchor->fd, &ours) && anchor_identify(fd, &theirs) &&
+	if (fd >= 0 && anchor_identify(anchor->fenced.fd, &ours) && anchor_identify(fd, &theirs) &&
 	    ours.local_port == theirs.peer_port && ours.peer_port == theirs.local_port && anchor_is_tcp(fd))
-		anchor->writers_socket = fd;
+		anchor->fenced.writers_socket = fd;
 	else
 		sys(close, fd);
 }
 
-static bool replay_for_writer(struct fenced_anchor *anchor)
-{
-	struct link *link = &anchor->shm.link;
-	int fd = anchor->writers_socket;
-	uint64_t written;
-
-	/* An heir of the writer may have written since. */
-	if (fd < 0 || !anchor_count_written(fd, anchor->writer_connected, &written, &(uint64_t){ 0 }) ||
-	    written != anchor->start)
-		return false;
-	for (size_t length; (length = link_unread(link)); link->consumed += length) {
-		const uint8_t *span = link_rx_span(link, link->consumed, &length);
-
-		if (anchor_replay(fd, span, length, false) != (long)length) {
-			anchor_abort(anchor->fd, false);
-			break;
-		}
-	}
-	anchor_unfence(anchor->fd, anchor->minimum_hops);
-	return true;
-}
-
-static void salvage(struct fenced_anchor *anchor)
-{
-	struct link *link = &anchor->shm.link;
-	uint64_t consumed = link->ops->freeze_rx(link);
-
-	if (consumed < link->consumed || consumed > link->received || !link_claim(link, RX)) {
-		anchor_abort(anchor->fd, false);
-		return;
-	}
-	link->consumed = consumed;
-	if (!replay_for_writer(anchor))
-		refill_fenced(anchor->fd, link, anchor->start, anchor->minimum_hops);
-}
-
 /* Returns whether it needs no more watching. */
-static bool settle(struct fenced_anchor *anchor, bool program_has_gone)
+static bool settle(struct kept_anchor *anchor, bool program_has_gone)
 {
 	/* In this order, so that a dead writer's last notice is seen. */
 	bool writer_has_gone = anchor_poll(anchor->channel) & (POLLRDHUP | POLLHUP | POLLERR);
@@ -171,13 +130,13 @@ static bool settle(struct fenced_anchor *anchor, bool program_has_gone)
 
 	writer_has_gone |= notice_of(anchor) & NOTICE_GONE;
 	if (anchor->watched_here && !program_has_gone)
-		return (replayed || writer_has_gone) && !anchor_is_fenced(anchor->fd);
-	if (!anchor_is_fenced(anchor->fd))
+		return (replayed || writer_has_gone) && !anchor_is_fenced(anchor->fenced.fd);
+	if (!anchor_is_fenced(anchor->fenced.fd))
 		return true;
 	if (replayed)
-		anchor_unfence(anchor->fd, anchor->minimum_hops);
+		anchor_unfence(anchor->fenced.fd, anchor->fenced.minimum_hops);
 	else if (writer_has_gone)
-		salvage(anchor);
+		refill_salvage(&anchor->fenced, &anchor->shm.link);
 	return replayed || writer_has_gone;
 }
 
@@ -202,12 +161,12 @@ static void keep(int farewell)
 
 		farewell = told == -EAGAIN ? farewell : -1;
 		for (size_t i = list.count; i--;) {
-			struct fenced_anchor *anchor = &list.anchors[i];
+			struct kept_anchor *anchor = &list.anchors[i];
 
 			if (!(replaced && anchor->watched_here) && !settle(anchor, farewell < 0))
 				continue;
-			sys(close, anchor->writers_socket);
-			sys(close, anchor->fd);
+			sys(close, anchor->fenced.writers_socket);
+			sys(close, anchor->fenced.fd);
 			*anchor = list.anchors[--list.count];
 		}
 		if (list.count)
@@ -226,9 +185,9 @@ static bool close_the_rest(int farewell)
 		return false;
 	if (farewell >= 0)
 		needed[farewell] = true;
-	for (struct fenced_anchor *anchor = list.anchors; anchor < list.anchors + list.count; anchor++) {
-		needed[anchor->fd] = needed[anchor->channel] = true;
-		end = (int)most(end, most(anchor->fd, anchor->channel) + 1);
+	for (struct kept_anchor *anchor = list.anchors; anchor < list.anchors + list.count; anchor++) {
+		needed[anchor->fenced.fd] = needed[anchor->channel] = true;
+		end = (int)most(end, most(anchor->fenced.fd, anchor->channel) + 1);
 	}
 	if (sys(close_range, end, UINT32_MAX, 0) && !sys(prlimit64, 0, RLIMIT_NOFILE, NULL, &limit))
 		end = (int)most(end, least(limit.rlim_cur, MOST_DESCRIPTORS));
@@ -287,7 +246,7 @@ static void dismiss(void)
 	hidden_close(&list.farewell);
 }
 
-static void unmap(const struct fenced_anchor *anchor)
+static void unmap(const struct kept_anchor *anchor)
 {
 	sys(munmap, anchor->memory, shm_size(anchor->shm.link.window));
 }
@@ -298,16 +257,16 @@ static bool drop_closed(void)
 	bool watched_here = false;
 
 	for (size_t i = list.count; i--;) {
-		struct fenced_anchor *anchor = &list.anchors[i];
+		struct kept_anchor *anchor = &list.anchors[i];
 
-		if (anchor_inode(anchor->fd) == anchor->inode &&
+		if (anchor_inode(anchor->fenced.fd) == anchor->inode &&
 		    anchor_inode(anchor->channel) == anchor->channel_inode) {
 			sys(madvise, anchor->memory, shm_size(anchor->shm.link.window), MADV_DOFORK);
 			watched_here |= anchor->watched_here;
 			continue;
 		}
-		if (anchor_inode(anchor->fd) == anchor->inode && anchor_is_fenced(anchor->fd))
-			anchor_abort(anchor->fd, false);
+		if (anchor_inode(anchor->fenced.fd) == anchor->inode && anchor_is_fenced(anchor->fenced.fd))
+			anchor_abort(anchor->fenced.fd, false);
 		unmap(anchor);
 		*anchor = list.anchors[--list.count];
 	}
@@ -328,7 +287,7 @@ void keeper_start(void)
 	hidden_close(&farewell);
 	for (; list.count; list.count--) {
 		if (!started)
-			anchor_abort(list.anchors[list.count - 1].fd, false);
+			anchor_abort(list.anchors[list.count - 1].fenced.fd, false);
 		unmap(&list.anchors[list.count - 1]);
 	}
 	unlock(&list.lock);

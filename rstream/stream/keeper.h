@@ -5,10 +5,11 @@
  */
 #pragma once
 
-#include "rstream/stream/stream.h"
+#include "rstream/peer/peer.h"
+#include "rstream/session/session.h"
 
 /* With the stream's lock: puts it on the list for the next keeper. */
-bool keeper_add(struct stream *stream);
+bool keeper_add(const struct session *session, struct peer *peer);
 /* Starts a keeper for the listed streams, if there are any. Failing that, it resets them. */
 void keeper_start(void);
 /* The program has not gone after all, and needs no keeper that waits for that. */

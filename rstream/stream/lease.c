@@ -2,7 +2,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
 
 /* Streams are probed together, so that they share wake-ups, but not so many that a queue of packets overflows. */
@@ -100,7 +100,7 @@ static uint64_t renew(struct stream *stream, uint64_t now)
 	}
 	if (contact.silence < FRESH)
 		return next_period(stream, now);
-	if (stream->epoch.urgency)
+	if (stream->session.epoch.urgency)
 		return probe_again(stream, now, contact.unanswered);
 	if (contact.unanswered)
 		return leave(stream, REASON_CUT, URGENCY_GENTLE);
@@ -130,7 +130,7 @@ static uint64_t clear(struct stream *stream, uint64_t now)
  */
 static bool is_leased(const struct stream *stream)
 {
-	const struct epoch *epoch = &stream->epoch;
+	const struct epoch *epoch = &stream->session.epoch;
 
 	if (!stream_is_engaged(stream))
 		return false;

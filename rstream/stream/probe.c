@@ -183,14 +183,6 @@ static void read_back(struct stream *stream, const struct probe_sender *before, 
 	}
 }
 
-static void advance(struct transfer *transfer, size_t bytes)
-{
-	transfer->done = transfer->skip = bytes;
-	for (; transfer->count && transfer->skip >= transfer->parts->iov_len; transfer->count--)
-		transfer->skip -= transfer->parts++->iov_len;
-	transfer->piecewise = transfer->done < transfer->total;
-}
-
 /* Returns the count, 0 when the write suits no probe, or a negative errno that is its result. */
 static long send_beginning(struct stream *stream, struct transfer *transfer)
 {
@@ -212,7 +204,8 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	if (sent <= 0)
 		return sent == -ECONNRESET || sent == -ETIMEDOUT ? sent : 0;
 	read_back(stream, &before, sent);
-	advance(transfer, sent);
+	transfer_advance(transfer, sent);
+	transfer->piecewise = transfer_left(transfer);
 	audit_count(&stream->audit, TX, sent);
 	stream_warm(stream, sent);
 	return sent;

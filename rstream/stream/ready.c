@@ -7,60 +7,27 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/random.h"
 #include "rstream/base/sys.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/spin.h"
 
-enum { ENDED = POLLRDHUP | POLLHUP | POLLERR };
-
 static const _Atomic uint64_t still;
 static const uint64_t LONGEST_POLL = 8 * SECOND;
 
-static bool has_room(const struct link *link)
-{
-	return link_is_roomy(link, link->written - link->acked);
-}
-
 static void refresh(struct stream *stream, unsigned events)
 {
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (!link)
 		return;
 	link->ops->refresh_rx(link);
-	if (events & WRITABLE && !has_room(link))
+	if (events & WRITABLE && !link_is_writable(link))
 		link->ops->refresh_tx(link);
 	if (!stream_is_steady(stream, RX) || !stream_is_steady(stream, TX) || link->state != LINK_UP ||
 	    link->rx_sealed || link->tx_frozen)
 		stream_step(stream);
-}
-
-static unsigned careful_rx_events(struct stream *stream, unsigned anchor)
-{
-	const struct epoch *epoch = &stream->epoch;
-
-	if (epoch_is_broken(epoch))
-		return READABLE | WRITABLE | ENDED;
-	if (epoch->rx == RX_DONE)
-		return READABLE | ENDED; /* only a saved error keeps it from the kernel */
-
-	struct read_plan plan = stream_plan(stream);
-	unsigned ready = 0;
-
-	if (epoch_knows_end(epoch))
-		ready = epoch->error ? ENDED : anchor & ENDED;
-	if (epoch_is_shut(epoch, RX))
-		ready |= POLLRDHUP | (epoch->tx == TX_REPLAYED && epoch_is_shut(epoch, TX) ? POLLHUP : 0);
-	if (ready || plan.source == READ_LINK || (plan.source == READ_ANCHOR && anchor & POLLIN && ready_bytes(stream)))
-		ready |= READABLE;
-	return ready;
-}
-
-static bool write_would_not_wait(const struct stream *stream)
-{
-	return stream->epoch.error || epoch_is_shut(&stream->epoch, TX) || stream_is_about_to_freeze(stream);
 }
 
 /* An end that one way of waiting has shown must not be missing from another until the service thread has run. */
@@ -75,23 +42,15 @@ static void share_ending(struct stream *stream, unsigned anchor)
 
 static unsigned anchor_events(struct stream *stream)
 {
-	unsigned anchor = anchor_poll(stream->anchor.fd), ready = 0;
+	unsigned anchor = anchor_poll(stream->anchor.fd);
 
 	share_ending(stream, anchor);
-	if (stream->route[RX] == ROUTE_KERNEL)
-		ready |= anchor & (READABLE | POLLPRI | ENDED);
-	else if (stream->route[RX] == ROUTE_CAREFUL)
-		ready |= careful_rx_events(stream, anchor);
-	if (stream->route[TX] == ROUTE_KERNEL)
-		ready |= anchor & WRITABLE;
-	else if (stream->route[TX] == ROUTE_CAREFUL && write_would_not_wait(stream))
-		ready |= WRITABLE;
-	return ready;
+	return session_events(&stream->session, stream->route[RX], stream->route[TX], anchor);
 }
 
 static void take_snapshot(const struct stream *stream, unsigned events, unsigned ready, struct snapshot *snapshot)
 {
-	const struct link *link = stream->link;
+	const struct link *link = stream->session.link;
 	bool has_words = link && link->head && link->state == LINK_UP;
 	bool reading = has_words && !link->rx_sealed && events & READABLE;
 	bool starving = has_words && !link->tx_frozen && events & WRITABLE && !(ready & WRITABLE);
@@ -107,7 +66,7 @@ static void take_snapshot(const struct stream *stream, unsigned events, unsigned
 	/* No message comes with the notices of an unwatched stream. */
 	if (unlikely(stream->unwatched) && has_words && !starving && stream->route[RX] != ROUTE_LINK) {
 		snapshot->tail = stream->attachment.their_flags;
-		snapshot->tail_seen = stream->epoch.theirs.flags;
+		snapshot->tail_seen = stream->session.epoch.theirs.flags;
 	}
 }
 
@@ -116,12 +75,12 @@ static bool depends_on_anchor(const struct stream *stream, unsigned missing)
 {
 	if (missing & POLLOUT && !stream_is_steady(stream, TX))
 		return true;
-	return missing & POLLIN && !stream_is_steady(stream, RX) && stream->epoch.rx != RX_READY;
+	return missing & POLLIN && !stream_is_steady(stream, RX) && stream->session.epoch.rx != RX_READY;
 }
 
 static bool is_holding(const struct stream *stream)
 {
-	return stream->route[TX] == ROUTE_CAREFUL && stream->epoch.tx == TX_HOLDING;
+	return stream->route[TX] == ROUTE_CAREFUL && stream->session.epoch.tx == TX_HOLDING;
 }
 
 unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *snapshot)
@@ -130,11 +89,11 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 
 	check_held(&stream->lock);
 	refresh(stream, events);
-	if (stream_is_steady(stream, RX) && link_unread(stream->link)) {
-		link_prefetch_unread(stream->link);
+	if (stream_is_steady(stream, RX) && link_unread(stream->session.link)) {
+		link_prefetch_unread(stream->session.link);
 		ready |= READABLE;
 	}
-	if (stream_is_steady(stream, TX) && has_room(stream->link))
+	if (stream_is_steady(stream, TX) && link_is_writable(stream->session.link))
 		ready |= WRITABLE;
 	if (unlikely(!stream_is_steady(stream, RX) || (events & WRITABLE && !stream_is_steady(stream, TX))))
 		ready |= anchor_events(stream);
@@ -143,42 +102,24 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
 		timers_starved(stream);
-	if (unlikely(stream->unwatched) && stream->link && depends_on_anchor(stream, events & ~ready))
+	if (unlikely(stream->unwatched) && stream->session.link && depends_on_anchor(stream, events & ~ready))
 		stream_post(stream);
 	take_snapshot(stream, events, ready, snapshot);
 	return ready & (events | POLLERR | POLLHUP);
-}
-
-uint64_t ready_bytes(struct stream *stream)
-{
-	if (stream_is_steady(stream, RX))
-		return link_unread(stream->link);
-	if (stream->route[RX] == ROUTE_KERNEL || stream->epoch.rx == RX_DONE)
-		return anchor_unread(stream->anchor.fd);
-
-	struct read_plan plan = stream_plan(stream);
-	uint64_t queued = anchor_unread(stream->anchor.fd), unread = link_unread(stream->link);
-
-	if (plan.source == READ_NOTHING)
-		return 0;
-	if (plan.source == READ_ANCHOR && queued < plan.limit)
-		return queued;
-	if (stream->epoch.rx == RX_SALVAGING)
-		return queued + unread;
-	return plan.source == READ_ANCHOR ? plan.limit + unread : unread;
 }
 
 static void set_doorbell(struct link *link, unsigned events, uint32_t doorbell)
 {
 	if (events & READABLE)
 		link->ops->arm(link, RX, doorbell);
-	if (events & WRITABLE && !has_room(link))
+	if (events & WRITABLE && !link_is_writable(link))
 		link->ops->arm(link, TX, doorbell);
 }
 
 void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
 {
-	if (!stream->link || !stream->link->ops->arm || !stream->attachment.peer || stream->epoch.urgency)
+	if (!stream->session.link || !stream->session.link->ops->arm || !stream->attachment.peer ||
+	    stream->session.epoch.urgency)
 		return;
 
 	int doorbell = waiter_doorbell(waiter, stream->attachment.peer);
@@ -186,7 +127,7 @@ void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter)
 	if (doorbell < 0)
 		stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_GENTLE);
 	else
-		set_doorbell(stream->link, events, UINT32_C(1) << doorbell);
+		set_doorbell(stream->session.link, events, UINT32_C(1) << doorbell);
 }
 
 static void note_running(struct stream *stream)
@@ -242,7 +183,7 @@ static bool watch_fabric(struct stream *stream, const struct snapshot *snapshot,
 	long call[7] = { SYS_ppoll, (long)entries, ARRAY_LENGTH(entries), (long)&guard.timeout };
 
 	/* ppoll does not tell whether an unknown handler wanted a restart. */
-	if (!link_needs_progress(stream->link) || !guard_sees_handlers || snapshot_changed(snapshot) ||
+	if (!link_needs_progress(stream->session.link) || !guard_sees_handlers || snapshot_changed(snapshot) ||
 	    !progress_claim_watch(&entries[0]))
 		return false;
 
@@ -262,13 +203,13 @@ long ready_sleep_once(struct stream *stream, unsigned events, const struct snaps
 	long timeout = deadline != NEVER || guard_has_handlers() ? (long)&guard.timeout : 0, result = 0;
 	long call[7] = { SYS_futex, (long)&stream->sequence, FUTEX_WAIT_PRIVATE, snapshot->sequence_seen, timeout };
 
-	if (stream->link && stream->link->futex) {
-		_Atomic uint32_t *ticket = stream->link->futex;
+	if (stream->session.link && stream->session.link->futex) {
+		_Atomic uint32_t *ticket = stream->session.link->futex;
 		uint32_t value = *ticket;
 
 		if (!value)
 			*ticket = value = new_ticket();
-		set_doorbell(stream->link, events, LINK_FUTEX);
+		set_doorbell(stream->session.link, events, LINK_FUTEX);
 		call[1] = (long)ticket;
 		call[2] = FUTEX_WAIT;
 		call[3] = value;
@@ -313,7 +254,7 @@ static bool spin_on_fabric(struct spin *spin, const struct snapshot *snapshot, u
 static bool spin_on(struct stream *stream, const struct snapshot *snapshot, uint64_t deadline)
 {
 	struct spin spin;
-	bool on_fabric = link_needs_progress(stream->link);
+	bool on_fabric = link_needs_progress(stream->session.link);
 
 	/* A thread that may not spin still looks at the fabric once, unless another is about to. */
 	if (!spin_begin(&spin) && (!on_fabric || progress_is_watched() || batch_has_threads_due()))
@@ -350,8 +291,8 @@ static bool has_room_for_more(struct stream *stream)
 {
 	if (!stream_is_steady(stream, TX))
 		return false;
-	stream->link->ops->refresh_tx(stream->link);
-	return link_room(stream->link) >= stream->link->window / 4;
+	stream->session.link->ops->refresh_tx(stream->session.link);
+	return link_room(stream->session.link) >= stream->session.link->window / 4;
 }
 
 static long wait_on_link(struct stream *stream, unsigned events, uint64_t deadline)

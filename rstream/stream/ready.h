@@ -8,8 +8,6 @@
 #include "rstream/wait/sleep.h"
 #include "rstream/wait/waiter.h"
 
-enum { READABLE = POLLIN | POLLRDNORM, WRITABLE = POLLOUT | POLLWRNORM };
-
 /* The words that change when the stream's readiness may have; they can be loaded without the lock. */
 struct snapshot {
 	const _Atomic uint64_t *head, *tail;
@@ -20,8 +18,6 @@ struct snapshot {
 
 /* The POLL* bits among `events`, POLLERR and POLLHUP. The stream may be cold afterwards. */
 unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *snapshot);
-/* FIONREAD. */
-uint64_t ready_bytes(struct stream *stream);
 /* Has the peer ring the waiter at its next move. The caller then checks its snapshot. */
 void ready_arm(struct stream *stream, unsigned events, struct waiter *waiter);
 

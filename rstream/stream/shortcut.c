@@ -7,10 +7,10 @@
 #include "rstream/base/log.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/attachment.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/histories.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/thrift.h"
 #include "rstream/wait/service.h"
 
@@ -429,24 +429,13 @@ void shortcut_renew(struct stream *stream)
 	store_relaxed(&stream->shortcut.last_look, stream->heat + LOOKING_CALLS);
 }
 
-static uint64_t calls_on_link(const struct stream *stream)
-{
-	return stream->link && stream->link->ops->shared_offsets ? shm_of(stream->link)->commits : 0;
-}
-
 void shortcut_leave_link(struct stream *stream)
 {
-	stream->shortcut.link_calls += calls_on_link(stream);
 	/* No message is of use any more. */
 	if (stream->attachment.label)
 		stream->attachment.label->unwatched[stream->anchor.connector] = true;
 	stream->attachment.label = NULL;
 	shortcut_withdraw_proof(stream);
-}
-
-uint64_t shortcut_link_calls(const struct stream *stream)
-{
-	return stream->shortcut.link_calls + calls_on_link(stream);
 }
 
 void shortcut_close(struct stream *stream)
@@ -458,7 +447,7 @@ void shortcut_close(struct stream *stream)
 		return;
 	stop_looking(stream);
 
-	uint64_t on_link = shortcut_link_calls(stream), calls = stream->heat + on_link;
+	uint64_t on_link = stream->link_calls, calls = stream->heat + on_link;
 	struct history *history = lock_history(stream);
 
 	if (calls >= EAGERNESS_FIRST_COUNT)
@@ -495,10 +484,10 @@ bool shortcut_tell(struct stream *stream)
 	struct attachment *attachment = &stream->attachment;
 
 	shortcut_find_handle(stream);
-	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->epoch) ||
+	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->session.epoch) ||
 	    !attachment->label->unwatched[!stream->anchor.connector])
 		return false;
-	shm_call_readers(stream->link);
+	shm_call_readers(stream->session.link);
 	stream_ring_peer(stream);
 	return true;
 }

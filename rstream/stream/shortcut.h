@@ -19,7 +19,6 @@ struct shortcut {
 	_Atomic uint64_t last_look;
 	uint64_t wished; /* with which peers, as bits */
 	uint64_t counted; /* the heat that its service's history has */
-	uint64_t link_calls; /* of past epochs */
 	uint32_t ended_before; /* how many of its service's streams, when it was young */
 	struct eagerness when;
 	_Atomic bool identified; /* the anchor's tuple is known, and leads to this host */
@@ -41,8 +40,6 @@ void shortcut_renew(struct stream *stream);
 /* Before its link is closed, and at the program's close. */
 void shortcut_leave_link(struct stream *stream);
 void shortcut_close(struct stream *stream);
-/* How many of its calls links have carried. */
-uint64_t shortcut_link_calls(const struct stream *stream);
 
 /* The rest is for an engaged stream. Learns the handle of a peer that has taken our answer. */
 void shortcut_find_handle(struct stream *stream);

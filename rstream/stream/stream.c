@@ -13,15 +13,17 @@
 #include "rstream/base/log.h"
 #include "rstream/base/off_switch.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/mailbox.h"
 #include "rstream/peer/remote/route.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/claim.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/status_table.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/thrift.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
+#include "rstream/wait/spin.h"
 
 enum { MOST_DOUBLINGS = 8 };
 
@@ -74,10 +76,10 @@ void stream_wake(struct stream *stream)
 	store_release(&stream->sequence, load_relaxed(&stream->sequence) + 1);
 	if (stream->waiting.sleepers) {
 		progress_wake(&stream->sequence);
-		if (stream->link && stream->link->futex)
-			stream_wake_futex(stream->link->futex);
+		if (stream->session.link && stream->session.link->futex)
+			stream_wake_futex(stream->session.link->futex);
 	}
-	if (stream->waiting.watchers && link_needs_progress(stream->link))
+	if (stream->waiting.watchers && link_needs_progress(stream->session.link))
 		progress_ring();
 	stream_owner.notify(stream);
 }
@@ -147,7 +149,7 @@ void stream_explain(struct stream *stream, enum reason reason)
 		report_stream(PATH_KERNEL, reason);
 	}
 	stream->policy.reason = reason;
-	if (!stream->link && stream->row != &status_table_nowhere)
+	if (!stream->session.link && stream->row != &status_table_nowhere)
 		log_trace(&stream->anchor.tuple, "on the kernel: %s", reason_words(reason));
 }
 
@@ -382,11 +384,11 @@ bool stream_await_release(struct stream *stream, uint64_t deadline)
 	bool forced = deadline == NEVER;
 
 	if (forced && stream_is_engaged(stream)) {
-		if (stream->epoch.urgency != URGENCY_FORCED)
+		if (stream->session.epoch.urgency != URGENCY_FORCED)
 			stream_hand_back(stream, REASON_REQUESTED, URGENCY_FORCED);
 		deadline = clock_now() + ABANDON_AFTER;
 	}
-	while (stream_is_engaged(stream) && !epoch_is_settled(&stream->epoch)) {
+	while (stream_is_engaged(stream) && !epoch_is_settled(&stream->session.epoch)) {
 		if (!clock_left(deadline) && !forced)
 			return false;
 		if (!clock_left(deadline))
@@ -395,7 +397,7 @@ bool stream_await_release(struct stream *stream, uint64_t deadline)
 		/* The service thread does this too, unless it has let the stream go. */
 		else if (!guard.vforked)
 			timers_overdue(stream, clock_now());
-		if (stream_is_engaged(stream) && !epoch_is_settled(&stream->epoch))
+		if (stream_is_engaged(stream) && !epoch_is_settled(&stream->session.epoch))
 			await_event(stream, clock_now() + AWAIT_TICK);
 	}
 	return true;
@@ -421,31 +423,23 @@ void stream_pin(struct stream *stream, enum reason reason)
 
 void stream_await_upgrade(struct stream *stream, enum direction direction)
 {
-	while (stream->policy.wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->epoch.urgency)
+	while (stream->policy.wait_until && stream->route[direction] == ROUTE_KERNEL && !stream->session.epoch.urgency)
 		if (!await_event(stream, stream->policy.wait_until))
 			stream->policy.wait_until = 0;
 	if (!stream->policy.wait_until)
 		stream->kernel_calls &= ~CALLS_AWAITED;
 }
 
-bool stream_is_about_to_freeze(const struct stream *stream)
-{
-	const struct link *link = stream->link;
-
-	return stream->route[TX] == ROUTE_CAREFUL && stream->epoch.tx == TX_ON_LINK && link &&
-	       link_is_roomy(link, link->written - link->acked);
-}
-
 bool stream_await_freeze(struct stream *stream)
 {
-	if (!stream_is_about_to_freeze(stream))
+	if (!session_is_about_to_freeze(&stream->session, stream->route[TX]))
 		return false;
 
 	uint64_t deadline = clock_now() + FREEZE_PATIENCE;
 
 	stream->attachment.write_waits = true;
 	stream_step(stream);
-	while (stream_is_about_to_freeze(stream))
+	while (session_is_about_to_freeze(&stream->session, stream->route[TX]))
 		if (!await_event(stream, deadline))
 			return false;
 	return true;
@@ -465,7 +459,8 @@ static void await_last_freeze(struct stream *stream)
 {
 	uint64_t deadline = clock_now() + CLOSE_PATIENCE;
 
-	while (stream_is_engaged(stream) && stream->epoch.tx < TX_FROZEN && !guard.vforked && !loop_is_this_thread())
+	while (stream_is_engaged(stream) && stream->session.epoch.tx < TX_FROZEN && !guard.vforked &&
+	       !loop_is_this_thread())
 		if (!await_event(stream, deadline))
 			return;
 }
@@ -511,7 +506,7 @@ static bool linger(struct stream *stream)
 static void let_reader_finish(struct stream *stream)
 {
 	static _Atomic uint64_t resume_at; /* so that closing many slow streams stays quick */
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 	uint64_t now = clock_now();
 
 	if (!stream_is_steady(stream, TX) || !link->tail || now < resume_at)
@@ -528,7 +523,7 @@ static void let_reader_finish(struct stream *stream)
 static bool asks_for_reset(const struct stream *stream)
 {
 	struct linger own =
-		stream->epoch.done.reset_at_close ? stream->attachment.linger : anchor_linger(stream->anchor.fd);
+		stream->session.epoch.done.reset_at_close ? stream->session.linger : anchor_linger(stream->anchor.fd);
 
 	return own.l_onoff && !own.l_linger;
 }
@@ -555,8 +550,8 @@ static bool owes_peer_nothing(struct stream *stream)
 
 	if (!stream_is_engaged(stream))
 		return true;
-	return epoch_is_tx_done(&stream->epoch) &&
-	       (!stream->share.cell || !stream->link->consumed || !peer || peer_will_hear(peer));
+	return epoch_is_tx_done(&stream->session.epoch) &&
+	       (!stream->share.cell || !stream->session.link->consumed || !peer || peer_will_hear(peer));
 }
 
 void stream_await_own_part(struct stream *stream, uint64_t deadline)
@@ -670,4 +665,44 @@ void stream_forget(struct stream *stream, int fd)
 	stream->bytes.link[TX] = sent;
 	if (eager)
 		stream->busy_at = 0;
+}
+
+void stream_wake_futex(_Atomic uint32_t *futex)
+{
+	*futex = 0;
+	sys(futex, futex, FUTEX_WAKE, INT32_MAX);
+}
+
+void stream_ring_peer(struct stream *stream)
+{
+	uint32_t doorbells = stream->session.link->doorbells_due;
+
+	stream->session.link->doorbells_due = 0;
+	spin_record.woke_peer |= doorbells & LINK_FUTEX;
+	if (doorbells & ~LINK_FUTEX && stream->attachment.peer)
+		spin_record.woke_peer |=
+			mailbox_ring(stream->attachment.peer, doorbells, stream->attachment.peer_handle);
+	if (doorbells & LINK_FUTEX)
+		stream_wake_futex(stream->session.link->peer_futex);
+}
+
+void stream_report(struct stream *stream)
+{
+	uint64_t traffic = stream->session.link->written + stream->session.link->consumed;
+
+	if (!report_wanted())
+		return;
+	report_bytes(settings.transports[stream->attachment.transport].path, traffic - stream->attachment.reported);
+	stream->attachment.reported = traffic;
+}
+
+void stream_leave_peer(struct stream *stream)
+{
+	struct attachment *attachment = &stream->attachment;
+
+	if (!attachment->peer)
+		return;
+	peer_free_slot(attachment->peer, attachment->handle);
+	attachment->peer = NULL;
+	stream_post_lazily(stream);
 }

@@ -5,15 +5,12 @@
  */
 #pragma once
 
-#include "rstream/base/anchor.h"
 #include "rstream/base/lock.h"
 #include "rstream/base/loop.h"
 #include "rstream/base/status.h"
-#include "rstream/link/link.h"
-#include "rstream/link/shm/filler.h"
 #include "rstream/peer/discovery.h"
 #include "rstream/policy/governor.h"
-#include "rstream/protocol/epoch.h"
+#include "rstream/session/io.h"
 #include "rstream/stream/audit.h"
 #include "rstream/stream/cork.h"
 #include "rstream/stream/fork_share.h"
@@ -51,11 +48,7 @@ struct attachment {
 	unsigned endings; /* POLLRDHUP and the like, of the anchor, that they were told about */
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t reported; /* bytes */
-	struct linger linger; /* the program's, while ours resets the anchor at its close */
-	int minimum_hops[2]; /* the program's, while the anchor is fenced */
-	struct notice found; /* in a prefix */
 	bool write_waits; /* for the freeze */
-	bool replay_refused; /* the kernel was short of memory, and no event will say when that is over */
 };
 
 /* When things happened in an epoch, and when they are due. Zeroed as it begins. */
@@ -67,19 +60,6 @@ struct stream_timers {
 	uint64_t churn_at;
 	uint64_t delivery_at, delivery_acked; /* the watch for TCP_USER_TIMEOUT */
 	bool dormant, undelivered;
-};
-
-/* The kernel socket, and those of its options that a link must honour. */
-struct anchor {
-	int fd; /* one of its descriptors; -1 once closed */
-	bool connector;
-	bool lingering; /* the program has no descriptor left, and `fd` is a hidden one */
-	_Atomic bool refilled; /* so the kernel no longer knows it by `tuple` */
-	bool nonblocking;
-	_Atomic bool tells_unread; /* TCP_INQ */
-	uint64_t timeout[2], user_timeout;
-	uint64_t inode; /* these two are known once it has been busy */
-	struct tuple tuple;
 };
 
 /* Whether, when and how it may leave the kernel, and why it has not. */
@@ -137,13 +117,13 @@ struct stream {
 	struct lock lock;
 	_Atomic uint8_t route[2];
 	_Atomic uint32_t sequence; /* moves with every event that the link's own words do not show; a futex */
-	struct link *link; /* NULL unless it is engaged */
 	struct status_row *row;
 	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
 	uint64_t link_calls;
 	unsigned reads_in_a_row; /* with no write between */
 	bool close_behind; /* the last look at the writer's offset found little that was new */
 	struct cork cork;
+	struct session session; /* its link is NULL unless the stream is engaged */
 
 	/* What a call on the anchor touches, with no lock. */
 	_Atomic uint64_t kernel_calls;
@@ -177,10 +157,8 @@ struct stream {
 	struct search search;
 	struct shortcut shortcut;
 	struct overflow overflow;
-	struct filler filler;
 
 	/* Valid while it is engaged. */
-	struct epoch epoch;
 	struct attachment attachment;
 	struct stream_timers timers;
 };
@@ -214,6 +192,13 @@ void stream_rest(struct stream *stream, enum reason reason);
 void stream_post(struct stream *stream);
 /* The same where a few milliseconds do not matter. */
 void stream_post_lazily(struct stream *stream);
+/* Gives up its place among the peer's streams, if it has one. */
+void stream_leave_peer(struct stream *stream);
+/* Moves the link's bytes so far into the report. */
+void stream_report(struct stream *stream);
+void stream_wake_futex(_Atomic uint32_t *futex);
+/* Rings the peer's doorbells that the link has found armed. */
+void stream_ring_peer(struct stream *stream);
 /* Gives it a row in the status table, and says whether it may leave the kernel now. If not, it has been told why. */
 bool stream_may_upgrade(struct stream *stream);
 
@@ -238,11 +223,7 @@ void stream_begin_pin(struct stream *stream, enum reason reason);
 /* Puts the stream on the kernel for good, and waits until it is there. */
 void stream_pin(struct stream *stream, enum reason reason);
 void stream_await_upgrade(struct stream *stream, enum direction direction);
-/*
- * A hand-back may need the service thread to read the channel before the writer freezes. TCP would take bytes
- * meanwhile, so the stream stays writable, and a write waits that moment out. The wait returns whether it has passed.
- */
-bool stream_is_about_to_freeze(const struct stream *stream);
+/* A write waits while session_is_about_to_freeze. Returns whether there was such a moment, and it has passed. */
 bool stream_await_freeze(struct stream *stream);
 /* Reads again what the kernel knows and a link must honour: O_NONBLOCK and the timeouts. */
 void stream_read_options(struct stream *stream);

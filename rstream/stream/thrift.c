@@ -73,7 +73,7 @@ void thrift_note_life(const struct stream *stream)
 		return;
 
 	struct service_record *service = service_of(stream);
-	uint64_t link_calls = most(shortcut_link_calls(stream), stream->link_calls);
+	uint64_t link_calls = stream->link_calls;
 	uint32_t ended = service->ended++;
 
 	average_in(&service->life, least(stream->heat + link_calls, LONGEST_LIFE));

@@ -5,7 +5,7 @@
 #include "rstream/base/log.h"
 #include "rstream/base/random.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 
 enum { LOOKS_IN_USER_TIMEOUT = 16 };
 /* Credit on a fabric is lazy, so this much may only seem unread. No receive buffer is smaller. */
@@ -16,17 +16,17 @@ static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECON
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
 static const uint64_t NOTICE_PATIENCE = 8 * SECOND, LOOK_FOR_DELIVERY = 250 * MILLISECOND;
 static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
-static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND, READER_PATIENCE = 8 * SECOND;
+static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
 {
-	stream_record_leave(stream, reason);
+	session_record_leave(&stream->session, reason);
 	return NEVER;
 }
 
 static bool is_greeted(const struct stream *stream)
 {
-	return stream->epoch.contact != CONTACT_OFFERED;
+	return stream->session.epoch.contact != CONTACT_OFFERED;
 }
 
 /* The next write brings the service thread back. */
@@ -40,10 +40,10 @@ static uint64_t lie_dormant(struct stream *stream)
 void timers_starved(struct stream *stream)
 {
 	stream->waiting.room_edges++;
-	if (stream->timers.starved_since || !stream->link)
+	if (stream->timers.starved_since || !stream->session.link)
 		return;
 	stream->timers.starved_since = clock_now();
-	stream->timers.starved_acked = stream->link->acked;
+	stream->timers.starved_acked = stream->session.link->acked;
 	stream_post(stream);
 }
 
@@ -52,7 +52,7 @@ static uint64_t watch_setup(struct stream *stream, uint64_t now)
 	bool greeted = is_greeted(stream);
 	uint64_t deadline = stream->timers.active_at + (greeted ? CONNECT_PATIENCE : OFFER_PATIENCE);
 
-	if (greeted && stream->link->state != LINK_CONNECTING)
+	if (greeted && stream->session.link->state != LINK_CONNECTING)
 		return NEVER;
 	if (now < deadline)
 		return deadline;
@@ -62,14 +62,14 @@ static uint64_t watch_setup(struct stream *stream, uint64_t now)
 static uint64_t watch_window(struct stream *stream, uint64_t now)
 {
 	struct stream_timers *timers = &stream->timers;
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (!timers->starved_since)
 		return NEVER;
 	if (now < timers->starved_since + FULL_WINDOW_PATIENCE)
 		return timers->starved_since + FULL_WINDOW_PATIENCE;
 	link->ops->refresh_tx(link);
-	if (stream->route[TX] != ROUTE_CAREFUL && link_is_roomy(link, link->written - link->acked)) {
+	if (stream->route[TX] != ROUTE_CAREFUL && link_is_writable(link)) {
 		timers->starved_since = 0;
 		return NEVER;
 	}
@@ -92,7 +92,7 @@ static uint64_t watch_delivery(struct stream *stream, uint64_t now)
 {
 	struct stream_timers *timers = &stream->timers;
 	struct peer *peer = stream->attachment.peer;
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (!stream->anchor.user_timeout)
 		return NEVER;
@@ -127,14 +127,15 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 	uint64_t traffic = timers_traffic(stream), limit = settings.idle * SECOND;
 
 	stream_report(stream);
-	if (traffic != timers->traffic && stream->link->state != LINK_CONNECTING) {
+	if (traffic != timers->traffic && stream->session.link->state != LINK_CONNECTING) {
 		timers->traffic = traffic;
 		timers->active_at = now;
 	}
 	if (limit && now >= timers->active_at + limit)
-		stream_record(stream, (struct epoch_event){
-					      .kind = EVENT_LEAVE, .reason = REASON_IDLE, .urgency = URGENCY_QUIET });
-	return limit && !stream->epoch.urgency ? timers->active_at + limit : NEVER;
+		session_record(
+			&stream->session,
+			(struct epoch_event){ .kind = EVENT_LEAVE, .reason = REASON_IDLE, .urgency = URGENCY_QUIET });
+	return limit && !stream->session.epoch.urgency ? timers->active_at + limit : NEVER;
 }
 
 /*
@@ -143,7 +144,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
  */
 static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 {
-	const struct epoch *epoch = &stream->epoch;
+	const struct epoch *epoch = &stream->session.epoch;
 	uint64_t since = stream->timers.suspect_since;
 
 	/* On a fabric a silent peer is no more than that, until the anchor has failed or holds bytes that have no
@@ -157,7 +158,8 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 		return since + SUSPECT_PATIENCE;
 	if (epoch->urgency && (epoch->incoming.bare || anchor_state(stream->anchor.fd) == TCP_CLOSE) &&
 	    now > since + (epoch->shared_offsets ? 0 : NOTICE_PATIENCE))
-		stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
+		session_record(&stream->session,
+			       (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
 	else
 		leave(stream, anchor_poll(stream->anchor.fd) & POLLRDHUP ? REASON_CLOSED : REASON_PEER_LEFT);
 	return now + SUSPECT_PATIENCE;
@@ -165,7 +167,8 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 
 static uint64_t watch_churn(struct stream *stream, uint64_t now)
 {
-	if (!CHECKED_BUILD || !settings.test_churn || !is_greeted(stream) || stream->link->state == LINK_CONNECTING)
+	if (!CHECKED_BUILD || !settings.test_churn || !is_greeted(stream) ||
+	    stream->session.link->state == LINK_CONNECTING)
 		return NEVER;
 
 	struct stream_timers *timers = &stream->timers;
@@ -189,7 +192,7 @@ uint64_t timers_overdue(struct stream *stream, uint64_t now)
 {
 	struct peer *peer = stream->attachment.peer;
 
-	if (stream->epoch.urgency != URGENCY_FORCED || stream->epoch.escape)
+	if (stream->session.epoch.urgency != URGENCY_FORCED || stream->session.epoch.escape)
 		return NEVER;
 	stream->timers.forced_since = stream->timers.forced_since ?: now;
 
@@ -208,7 +211,7 @@ uint64_t timers_overdue(struct stream *stream, uint64_t now)
 /* In good time before anybody gives up waiting, so that the peer's kernel has the wish for an exact replay by then. */
 static uint64_t watch_silence(struct stream *stream, uint64_t now)
 {
-	const struct epoch *epoch = &stream->epoch;
+	const struct epoch *epoch = &stream->session.epoch;
 	struct peer *peer = stream->attachment.peer;
 
 	if (epoch->shared_offsets || epoch->urgency < URGENCY_QUIET)
@@ -227,17 +230,6 @@ static uint64_t watch_silence(struct stream *stream, uint64_t now)
 	return NEVER;
 }
 
-bool timers_await_reader(struct stream *stream)
-{
-	if (stream->link->state != LINK_DOWN || stream->epoch.contact == CONTACT_LOST || stream->anchor.user_timeout)
-		return false;
-
-	uint64_t now = clock_now(), since = stream->timers.link_down_since = stream->timers.link_down_since ?: now;
-
-	/* A reader that needs an exact replay keeps its anchor silent. */
-	return now < since + READER_PATIENCE && anchor_contact(stream->anchor.fd).silence >= now - since;
-}
-
 static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 {
 	uint64_t due = timers_overdue(stream, now);
@@ -246,14 +238,14 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 		due = least(due, stream->timers.link_down_since + READER_PATIENCE);
 
 	/* For its heirs, a closed stream that has escaped is watched no longer than it would have lingered. */
-	if (stream_is_engaged(stream) && stream->closed && stream->epoch.escape == ESCAPE_EXACT &&
-	    !stream->epoch.done.fence) {
+	if (stream_is_engaged(stream) && stream->closed && stream->session.epoch.escape == ESCAPE_EXACT &&
+	    !stream->session.epoch.done.fence) {
 		due = stream->timers.forced_since + LINGER;
 		if (now >= due)
 			stream_stop_waiting(stream,
 					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
 	}
-	return stream->attachment.replay_refused ? now + REPLAY_RETRY : due;
+	return stream->session.replay_refused ? now + REPLAY_RETRY : due;
 }
 
 static uint64_t watch_stay(struct stream *stream, uint64_t now)
@@ -281,10 +273,10 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 		stream_step(stream);
 	if (!stream_is_engaged(stream))
 		return NEVER;
-	if (!stream->epoch.urgency)
+	if (!stream->session.epoch.urgency)
 		due = watch_stay(stream, now);
 
-	bool ticking = stream->epoch.urgency < URGENCY_QUIET && stream->epoch.reason != REASON_CUT;
+	bool ticking = stream->session.epoch.urgency < URGENCY_QUIET && stream->session.epoch.reason != REASON_CUT;
 
 	if (ticking)
 		due = least(due, watch_idleness(stream, now));
@@ -304,21 +296,10 @@ uint64_t timers_skip_idle(const struct stream *stream, uint64_t now)
 {
 	const struct stream_timers *timers = &stream->timers;
 
-	if (!stream_is_engaged(stream) || stream->epoch.urgency || now >= timers->calm_until ||
+	if (!stream_is_engaged(stream) || stream->session.epoch.urgency || now >= timers->calm_until ||
 	    timers_traffic(stream) != timers->traffic)
 		return 0;
 	return least(timers->calm_until, next_tick(now));
-}
-
-/* A keep-alive or TCP_USER_TIMEOUT has fired: the peer is out of reach, so there is no notice to wait for. */
-static void take_timeout(struct stream *stream)
-{
-	if (!anchor_unread(stream->anchor.fd) || stream->route[RX] == ROUTE_KERNEL) {
-		stream_record(stream, (struct epoch_event){ .kind = EVENT_ANCHOR_TIMED_OUT });
-		return;
-	}
-	stream_save_error(stream, -ETIMEDOUT);
-	stream_record(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
 }
 
 static bool has_stray_bytes(const struct stream *stream, uint32_t events)
@@ -337,8 +318,8 @@ void timers_anchor(struct stream *stream, uint32_t events)
 		stream->timers.suspect_since = clock_now();
 		stream_post(stream);
 	}
-	if (events & POLLHUP && !epoch_knows_end(&stream->epoch) && anchor_has_timed_out(stream->anchor.fd))
-		take_timeout(stream);
+	if (events & POLLHUP && !epoch_knows_end(&stream->session.epoch) && anchor_has_timed_out(stream->anchor.fd))
+		session_time_out(&stream->session);
 	stream_step(stream);
 	if (stream_is_engaged(stream) && events & (POLLHUP | POLLERR))
 		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);

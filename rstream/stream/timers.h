@@ -7,11 +7,13 @@
 /* How long a forced hand-back waits for a silent peer before its caller goes on, and where that cannot be made safe. */
 #define OVERDUE_AFTER (500 * MILLISECOND)
 #define ABANDON_AFTER (5 * SECOND)
+/* How long a writer whose link has failed waits for its reader's notice. */
+#define READER_PATIENCE (8 * SECOND)
 
 /* A count that moves while an engaged stream is in use. */
 static inline uint64_t timers_traffic(const struct stream *stream)
 {
-	return stream->link->written + stream->link->consumed + stream->heat;
+	return stream->session.link->written + stream->session.link->consumed + stream->heat;
 }
 
 /* Returns when to look again. */
@@ -20,8 +22,6 @@ uint64_t timers_attend(struct stream *stream, uint64_t now);
 uint64_t timers_skip_idle(const struct stream *stream, uint64_t now);
 /* The anchor has had an event. */
 void timers_anchor(struct stream *stream, uint32_t events);
-/* After its link has failed: whether a writer should still wait for the reader's notice before it replays. */
-bool timers_await_reader(struct stream *stream);
 /* Any thread: a writer has found no room. */
 void timers_starved(struct stream *stream);
 /* Any thread: ends the wait of a forced hand-back if its time is up. Returns when to call again. */

@@ -1,7 +1,7 @@
 #include "rstream/stream/unread.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 
 static const uint64_t PATIENCE = 450 * MILLISECOND;
 
@@ -13,7 +13,7 @@ void unread_note(struct stream *stream)
 
 	if (load_relaxed(&watch->wanted))
 		return;
-	watch->progress = stream->link->tail ?: &stream->row->fast_received;
+	watch->progress = stream->session.link->tail ?: &stream->row->fast_received;
 	watch->wanted = true;
 	if (stream->enrolled)
 		unread_wake();
@@ -21,9 +21,9 @@ void unread_note(struct stream *stream)
 
 static bool has_unread_bytes(struct stream *stream)
 {
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
-	if (!link || stream->epoch.urgency)
+	if (!link || stream->session.epoch.urgency)
 		return false;
 	if (!link->tail)
 		return link_unread(link);

@@ -8,9 +8,9 @@
 #include "rstream/link/ciphers.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/attachment.h"
 #include "rstream/stream/governing.h"
+#include "rstream/stream/step.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };

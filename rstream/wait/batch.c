@@ -44,9 +44,9 @@ static bool may_hold(const struct link *link, unsigned frames, uint64_t now)
 void batch_consider(const struct link *link, struct effort *effort)
 {
 	unsigned frames = transport_unsent();
-	uint64_t now = link->batches ? clock_now() : 0;
+	uint64_t now = link->kernel_queues ? clock_now() : 0;
 
-	if (!link->batches) {
+	if (!link->kernel_queues) {
 		send_all();
 	} else if (!may_hold(link, frames, now)) {
 		if (frames >= BATCH_FEWEST_FRAMES && batch.limit)

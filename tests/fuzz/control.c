@@ -184,10 +184,10 @@ static void store(struct fuzz_input *input)
 	uint32_t low;
 
 	fuzz_take(input, &low, sizeof low);
-	if (!stream.link)
+	if (!stream.session.link)
 		return;
 
-	struct shm_direction *direction = place & 1 ? shm_of(stream.link)->tx : shm_of(stream.link)->rx;
+	struct shm_direction *direction = place & 1 ? shm_of(stream.session.link)->tx : shm_of(stream.session.link)->rx;
 	_Atomic uint64_t *words[] = { &direction->head, &direction->tail, &direction->origin };
 	unsigned index = place / 2;
 	uint64_t value = (uint64_t)high << 56 | low;
@@ -259,7 +259,7 @@ static void end(void)
 		fuzz_check(clock_now() < deadline);
 		run_loop();
 	}
-	fuzz_check(!stream.link);
+	fuzz_check(!stream.session.link);
 }
 
 static int count_hidden(void)

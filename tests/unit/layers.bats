@@ -4,7 +4,7 @@
 load ../lib/helpers
 
 # From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
-ENGINE=(rstream/{base,protocol,policy,link,peer,wait,stream,socket} preload)
+ENGINE=(rstream/{base,protocol,policy,link,peer,wait,session,stream,socket} preload)
 PROVIDERS=(util/{base,wire,api,standalone})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.

@@ -9,7 +9,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { FILLER_SHORTEST = 8 << 10 };
 enum fill_way { FILL_CACHED, FILL_STREAMING, FILL_WAYS };
 
 /* Zeroed at first. */

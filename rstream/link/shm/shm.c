@@ -64,7 +64,6 @@ static inline bool commit(struct link *link, _Atomic uint64_t *word, uint64_t *o
 
 	if (likely(!*frozen && atomic_compare_exchange_strong(word, &seen, seen + length))) {
 		*offset += length;
-		shm_of(link)->commits++;
 		return true;
 	}
 	if (!*frozen && !(seen & SHM_FROZEN))
@@ -195,11 +194,22 @@ static bool claim(struct link *link, bool outgoing)
 	return atomic_compare_exchange_strong(tail, &seen, seen | mine) || (seen & both) == mine;
 }
 
+static bool peer_has_claimed(struct link *link)
+{
+	return shm_of(link)->rx->tail & SHM_REPLAYED;
+}
+
+static bool fill(struct link *link, uint8_t *span, const void *bytes, size_t length)
+{
+	return filler_copy(&shm_of(link)->filler, span, bytes, length);
+}
+
 /* The flags are stored last and loaded first, so the fields that they name are there. */
-static void post_notice(struct link *link, const struct notice *notice)
+static void post_notice(struct link *link, const struct notice *notice, int anchor_fd)
 {
 	_Atomic uint64_t *words = shm_of(link)->tx->notice;
 
+	store_relaxed(&words[SHM_NOTICE_DESCRIPTOR], anchor_fd);
 	store_relaxed(&words[SHM_NOTICE_REASON], notice->reason);
 	store_relaxed(&words[SHM_NOTICE_START], notice->start);
 	store_relaxed(&words[SHM_NOTICE_FROM], notice->from);
@@ -247,10 +257,12 @@ static const struct link_ops operations = {
 	.refresh_tx = refresh_tx,
 	.refresh_rx = refresh_rx,
 	.close = close_link,
+	.fill = fill,
 	.freeze_tx = freeze_tx,
 	.seal_rx = seal_rx,
 	.freeze_rx = freeze_rx,
 	.claim = claim,
+	.peer_has_claimed = peer_has_claimed,
 	.post_notice = post_notice,
 	.fetch_notice = fetch_notice,
 	.arm = arm,

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "rstream/link/link.h"
+#include "rstream/link/shm/filler.h"
 #include "rstream/link/shm/ticks.h"
 
 enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
@@ -56,7 +57,7 @@ enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, S
 struct shm_link {
 	struct link link;
 	struct shm_direction *tx, *rx;
-	uint64_t commits; /* in both directions */
+	struct filler filler;
 	uint32_t rewind_after, rewind_retry;
 	bool wants_times;
 	uint64_t dated_at, wrote_at; /* the last write that was given a time, and the last of all */

@@ -271,8 +271,7 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 			  .refresh_at = UINT64_MAX,
 			  .state = LINK_CONNECTING,
 			  .durable = trunk->durable,
-			  .tells_of_death = trunk->durable,
-			  .batches = trunk->durable },
+			  .kernel_queues = trunk->durable },
 		.trunk = trunk,
 		.owner = request->owner,
 	};

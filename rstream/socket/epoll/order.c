@@ -5,7 +5,7 @@
 
 void order_note_news(struct watch *watch)
 {
-	struct link *link = watch->sock->stream.link;
+	struct link *link = watch->sock->stream.session.link;
 	struct watch_times *times = &watch->times;
 
 	if (link && link->ops->shared_offsets)
@@ -19,7 +19,7 @@ void order_note_news(struct watch *watch)
 void order_note_control(struct watch *watch)
 {
 	struct stream *stream = &watch->sock->stream;
-	struct link *link = stream->link;
+	struct link *link = stream->session.link;
 
 	if (link->ops->shared_offsets)
 		shm_ask_for_times(link);
@@ -53,7 +53,7 @@ static struct write_time time_of_news(const struct watch *watch, struct link *li
 
 void order_date(struct watch *watch, unsigned ready)
 {
-	struct link *link = watch->sock->stream.link;
+	struct link *link = watch->sock->stream.session.link;
 	uint64_t touched = watch->times.touched;
 	struct write_time time = { 0 };
 

@@ -10,7 +10,7 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/spin.h"
@@ -108,10 +108,10 @@ static bool has_edge(const struct watch *watch, unsigned ready)
 
 	/* The stream counts an edge at each step of an upgrade, too, and that makes no room. */
 	bool eventful =
-		watch->edges != stream->waiting.edges && (ready & ~WRITABLE || epoch_is_shut(&stream->epoch, TX));
+		watch->edges != stream->waiting.edges && (ready & ~WRITABLE || epoch_is_shut(&stream->session.epoch, TX));
 
 	return watch->fresh || eventful ||
-	       (ready & READABLE && stream->link && stream->link->received != watch->received) ||
+	       (ready & READABLE && stream->session.link && stream->session.link->received != watch->received) ||
 	       (ready & WRITABLE && watch->room_edges != stream->waiting.room_edges);
 }
 
@@ -139,7 +139,7 @@ static void forget_edges(struct watch *watch, unsigned ready)
 	watch->fresh = false;
 	watch->times = (struct watch_times){ 0 };
 	watch->edges = stream->waiting.edges;
-	watch->received = stream->link ? stream->link->received : 0;
+	watch->received = stream->session.link ? stream->session.link->received : 0;
 	if (ready & WRITABLE)
 		watch->room_edges = stream->waiting.room_edges;
 }

@@ -7,8 +7,8 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/libc.h"
-#include "rstream/stream/actions.h"
 #include "rstream/stream/claim.h"
+#include "rstream/stream/step.h"
 
 static struct pool watches = POOL_OF(struct watch);
 

@@ -61,7 +61,15 @@ static void refresh_rx(struct link *link)
 	refresh_state(link);
 }
 
+static void freeze_tx(struct link *link)
+{
+	refresh_tx(link);
+	owner_of(link)->left_link = scenario.durable;
+}
+
 static const struct link_ops fabric = {
+	.piece = WINDOW,
+	.freeze_tx = freeze_tx,
 	.publish = publish,
 	.release = release,
 	.refresh_tx = refresh_tx,
@@ -80,6 +88,7 @@ void carrier_open(void)
 			*link = (struct link){
 				.ops = &fabric, .window = WINDOW, .state = LINK_UP, .durable = scenario.durable
 			};
+		link->tx_size = link->rx_size = WINDOW;
 		link->tx_ring = end->ring;
 		link->rx_ring = peer_of(end)->ring;
 	}
@@ -148,12 +157,10 @@ bool deliver_frame(struct end *end)
 
 void carrier_tell(struct end *end)
 {
-	const struct notice *mine = &end->epoch.mine;
+	const struct notice *mine = &end->session.epoch.mine;
 	struct end *to = peer_of(end);
 
-	if (on_shm()) {
-		end->shm.link.ops->post_notice(&end->shm.link, mine);
-	} else if (to->engaged && !world.channel_lost) {
+	if (!on_shm() && to->engaged && !world.channel_lost) {
 		require(to->inbox_length < MOST_NOTICES - 1, "an end never stops sending notices");
 		to->inbox[to->inbox_length++] = (struct wire_notice){ mine->flags,    mine->reason, mine->start,
 								      mine->consumed, mine->from,   mine->to };
@@ -167,7 +174,9 @@ struct notice carrier_next_notice(struct end *end)
 	memmove(end->inbox, end->inbox + 1, sizeof end->inbox - sizeof first);
 	end->inbox_length--;
 	end->promised -= end->promised > 0;
-	return (struct notice){ first.flags, first.reason, first.start, first.consumed, first.from, first.to, 0 };
+	return (struct notice){
+		first.flags, first.reason, first.start, first.consumed, first.from, first.to, PREFIX_TAG
+	};
 }
 
 void carrier_drop_notices(struct end *end)

@@ -16,7 +16,7 @@ static bool step_with(struct end *end, struct epoch_event event)
 {
 	if (!can_step(end))
 		return false;
-	driver_step_with(end, event);
+	process_step_with(end, event);
 	return true;
 }
 
@@ -34,13 +34,14 @@ static bool look(struct end *end)
 
 static bool greet(struct end *end)
 {
-	return end->epoch.contact == CONTACT_OFFERED && step_with(end, (struct epoch_event){ .kind = EVENT_GREETED });
+	return end->session.epoch.contact == CONTACT_OFFERED &&
+	       step_with(end, (struct epoch_event){ .kind = EVENT_GREETED });
 }
 
 static bool hear(struct end *end)
 {
 	if (!can_step(end) || !end->inbox_length || (world.channel_silent && !end->promised) ||
-	    end->epoch.contact == CONTACT_OFFERED)
+	    end->session.epoch.contact == CONTACT_OFFERED)
 		return false;
 
 	struct notice notice = carrier_next_notice(end);
@@ -50,7 +51,6 @@ static bool hear(struct end *end)
 
 static bool lose_contact(struct end *end, enum reason reason)
 {
-	end->lost_contact = true;
 	return step_with(end, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = reason });
 }
 
@@ -76,19 +76,6 @@ static bool see_link_fail(struct end *end)
 	return look(end);
 }
 
-static void take_timeout(struct end *end)
-{
-	struct link_view view = link_view(&end->shm.link);
-
-	if (!socket_unread(end) || epoch_route(&end->epoch, &view, RX) == ROUTE_KERNEL) {
-		driver_record(end, (struct epoch_event){ .kind = EVENT_ANCHOR_TIMED_OUT });
-		return;
-	}
-	driver_save_error(end, -ETIMEDOUT);
-	end->lost_contact = true;
-	driver_record(end, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
-}
-
 static bool see_hangup(struct end *end)
 {
 	bool hung_up = end->socket.dead || (end->socket.fin && end->socket.shut[TX]);
@@ -96,8 +83,8 @@ static bool see_hangup(struct end *end)
 	if (!hung_up || !can_step(end) || end->saw_hangup)
 		return false;
 	end->saw_hangup = true;
-	if (end->socket.timed_out && !epoch_knows_end(&end->epoch))
-		take_timeout(end);
+	if (end->socket.timed_out && !epoch_knows_end(&end->session.epoch))
+		session_time_out(&end->session);
 	return hand_back(end, REASON_CLOSED, URGENCY_GENTLE);
 }
 
@@ -105,7 +92,7 @@ static bool see_hangup(struct end *end)
 
 static bool suspect_peer(struct end *end)
 {
-	const struct epoch *epoch = &end->epoch;
+	const struct epoch *epoch = &end->session.epoch;
 	bool stray = !on_shm() && epoch->rx == RX_ON_LINK && socket_unread(end);
 
 	if (!can_step(end) || !(socket_has_ended(end) || stray) || (end->lost_contact && on_shm()) ||
@@ -120,7 +107,8 @@ static bool suspect_peer(struct end *end)
 
 static bool grow_impatient(struct end *end)
 {
-	return !on_shm() && end->epoch.urgency >= URGENCY_QUIET && !(end->epoch.mine.flags & NOTICE_BARE) &&
+	return !on_shm() && end->session.epoch.urgency >= URGENCY_QUIET &&
+	       !(end->session.epoch.mine.flags & NOTICE_BARE) &&
 	       step_with(end, (struct epoch_event){ .kind = EVENT_IMPATIENT });
 }
 
@@ -128,38 +116,40 @@ static bool can_promise_delivery(const struct end *end)
 {
 	const struct end *peer = peer_of(end);
 
-	return !on_shm() && !world.channel_lost && !world.channel_silent && peer->engaged && peer->epoch.tx < TX_FROZEN;
+	return !on_shm() && !world.channel_lost && !world.channel_silent && peer->engaged &&
+	       peer->session.epoch.tx < TX_FROZEN;
 }
 
-/* The driver takes a step first, so this applies only where a step would change nothing. */
+/* The stream takes a step first, so this applies only where a step would change nothing. */
 static bool stop_waiting(struct end *end, struct epoch_event event)
 {
 	struct end before = *end;
 
 	if (event.delivered && !can_promise_delivery(end))
 		return false;
-	driver_step(end);
+	process_step(end);
 	if (memcmp(&before, end, sizeof before)) { // NOLINT(bugprone-suspicious-*): its padding is zero
 		*end = before;
 		return false;
 	}
+	session_tell_all(&end->session);
 	if (event.delivered)
 		peer_of(end)->promised = peer_of(end)->inbox_length;
 	/* On shared memory an escape is exact, unless the writer has frozen and has yet to replay. */
 	if (!on_shm() || end->shm.link.rx_frozen || peer_of(end)->shm.link.tx_frozen || peer_of(end)->socket.jammed)
 		justify_reset(end);
-	driver_step_with(end, event);
+	process_step_with(end, event);
 	return true;
 }
 
 static bool is_forced(const struct end *end)
 {
-	return can_step(end) && end->epoch.urgency == URGENCY_FORCED;
+	return can_step(end) && end->session.epoch.urgency == URGENCY_FORCED;
 }
 
 static bool become_overdue(struct end *end, bool delivered)
 {
-	return is_forced(end) && !end->epoch.escape && !end->epoch.patience &&
+	return is_forced(end) && !end->session.epoch.escape && !end->session.epoch.patience &&
 	       stop_waiting(end, (struct epoch_event){ .kind = EVENT_OVERDUE, .delivered = delivered });
 }
 
@@ -177,8 +167,8 @@ static bool give_up(struct end *end, bool delivered)
 {
 	struct epoch_event event = { .kind = EVENT_ABANDON, .reason = REASON_CLOSED, .delivered = delivered };
 
-	return can_step(end) && end->epoch.urgency >= URGENCY_QUIET && end->epoch.patience != PATIENCE_ABANDONED &&
-	       stop_waiting(end, event);
+	return can_step(end) && end->session.epoch.urgency >= URGENCY_QUIET &&
+	       end->session.epoch.patience != PATIENCE_ABANDONED && stop_waiting(end, event);
 }
 
 static bool abandon(struct end *end)
@@ -197,7 +187,8 @@ static bool wait_in_vain(struct end *end)
 	const struct end *peer = peer_of(end);
 	bool hindered = process_of(peer)->stopped || peer->socket.jammed || end->socket.jammed;
 
-	return hindered && is_forced(end) && end->epoch.patience && !epoch_is_settled(&end->epoch) && abandon(end);
+	return hindered && is_forced(end) && end->session.epoch.patience && !epoch_is_settled(&end->session.epoch) &&
+	       abandon(end);
 }
 
 /* The program. */
@@ -209,17 +200,17 @@ static bool is_free(const struct end *end)
 
 static bool has_settled(const struct end *end)
 {
-	return is_idle(end) && (!end->engaged || epoch_is_settled(&end->epoch));
+	return is_idle(end) && (!end->engaged || epoch_is_settled(&end->session.epoch));
 }
 
 static bool leave_gently(struct end *end)
 {
-	return is_free(end) && !end->epoch.urgency && hand_back(end, REASON_CLOSED, URGENCY_GENTLE);
+	return is_free(end) && !end->session.epoch.urgency && hand_back(end, REASON_CLOSED, URGENCY_GENTLE);
 }
 
 static bool leave_quietly(struct end *end)
 {
-	return is_free(end) && end->epoch.urgency < URGENCY_QUIET && hand_back(end, REASON_IDLE, URGENCY_QUIET);
+	return is_free(end) && end->session.epoch.urgency < URGENCY_QUIET && hand_back(end, REASON_IDLE, URGENCY_QUIET);
 }
 
 static bool force(struct end *end)
@@ -247,9 +238,9 @@ static bool shut_down(struct end *end, enum direction direction)
 		return false;
 	end->shut[direction] = true;
 	if (end->engaged && !end->closed)
-		driver_step_with(end, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = 1 << direction });
+		process_step_with(end, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = 1 << direction });
 	else
-		socket_shut_down(end, 1 << direction);
+		anchor_shut_down((int)number_of(end), direction == TX ? SHUT_WR : SHUT_RD);
 	return true;
 }
 
@@ -307,7 +298,7 @@ static bool inherit(struct end *end)
 		return true;
 	if (end->ownership == OWNERSHIP_HAZARD || process_of(peer_of(end))->gone) {
 		justify_reset(end);
-		socket_abort(end, false);
+		anchor_abort((int)number_of(end), false);
 	}
 	return true;
 }
@@ -337,7 +328,7 @@ static bool exit_before_relative(struct end *end)
 
 static bool exec_with_socket(struct end *end)
 {
-	if (end->closed || end->epoch.urgency == URGENCY_FORCED || !begin_exit(end, PROGRAM_EXECING, true))
+	if (end->closed || end->session.epoch.urgency == URGENCY_FORCED || !begin_exit(end, PROGRAM_EXECING, true))
 		return false;
 	end->execs = true;
 	return true;
@@ -347,7 +338,7 @@ static bool finish_exit(struct end *end, bool delivered)
 {
 	struct epoch_event event = { .kind = EVENT_EXIT, .delivered = delivered };
 
-	event.heirs = end->epoch.urgency == URGENCY_FORCED;
+	event.heirs = end->session.epoch.urgency == URGENCY_FORCED;
 	if (end->engaged ? !stop_waiting(end, event) : delivered)
 		return false;
 	end->program = PROGRAM_LAST_MOMENT;
@@ -398,8 +389,9 @@ static bool can_be_mended(const struct end *end)
 	const struct end *peer = peer_of(end);
 
 	if (scenario.durable)
-		return !world.link_cut && !end->left_link && !end->has_relative && end->epoch.rx == RX_ON_LINK &&
-		       peer->epoch.rx == RX_ON_LINK && !end->epoch.urgency && end->read == peer->written;
+		return !world.link_cut && !end->left_link && !end->has_relative &&
+		       end->session.epoch.rx == RX_ON_LINK && peer->session.epoch.rx == RX_ON_LINK &&
+		       !end->session.epoch.urgency && end->read == peer->written;
 	return on_shm() && !(end->shm.link.tx_frozen && end->shm.link.acked != end->shm.link.written) &&
 	       !(peer->shm.link.tx_frozen && peer->shm.link.acked != peer->shm.link.written);
 }
@@ -409,9 +401,10 @@ static void lose_process(struct end *end)
 	if ((end->engaged && !can_be_mended(end)) || (end->stepping && end->socket.resets_on_close))
 		justify_reset(end);
 	/* The splice that took this byte from its pipe has not returned. */
-	if (end->epoch.unpublished && (end->epoch.tx < TX_FROZEN || end->epoch.replayed < end->epoch.replay_end))
+	if (end->session.epoch.unpublished &&
+	    (end->session.epoch.tx < TX_FROZEN || end->session.epoch.replayed < end->session.epoch.replay_end))
 		end->written--;
-	driver_let_go(end);
+	process_let_go(end);
 	end->shut[TX] = end->socket.shut[TX];
 	end->closed = true;
 	end->program = PROGRAM_RUNNING;
@@ -544,10 +537,10 @@ static bool be_declined(struct end *end)
 {
 	struct end *peer = peer_of(end);
 
-	if (!can_step(end) || end->epoch.contact != CONTACT_OFFERED || !can_step(peer) ||
-	    peer->epoch.contact != CONTACT_OFFERED || peer->epoch.mine.flags || peer->shut[TX])
+	if (!can_step(end) || end->session.epoch.contact != CONTACT_OFFERED || !can_step(peer) ||
+	    peer->session.epoch.contact != CONTACT_OFFERED || peer->session.epoch.mine.flags || peer->shut[TX])
 		return false;
-	driver_let_go(peer);
+	process_let_go(peer);
 	peer->ownership = OWNERSHIP_NONE;
 	return step_with(end, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = REASON_NO_PROVIDER });
 }
@@ -558,7 +551,7 @@ static void upgrade(void)
 
 	for (unsigned round = 0; round < ROUNDS; round++)
 		for (struct end *end = world.ends; end < world.ends + end_count(); end++)
-			if (!driver_act(end) && !greet(end) && !hear(end))
+			if (!process_act(end) && !greet(end) && !hear(end))
 				look(end);
 }
 
@@ -567,12 +560,9 @@ void world_begin(void)
 	memset(&world, 0, sizeof world);
 	world.disturbances = scenario.disturbances;
 	world.preemptions = scenario.preemptions;
-	for (struct end *end = world.ends; end < world.ends + end_count(); end++) {
-		end->epoch = epoch_new(on_shm());
-		end->ownership = end->epoch.done.ownership;
-		end->engaged = true;
-	}
 	carrier_open();
+	for (struct end *end = world.ends; end < world.ends + end_count(); end++)
+		process_engage(end);
 	if (scenario.upgraded)
 		upgrade();
 	carrier_save();
@@ -584,8 +574,8 @@ void world_begin(void)
 
 /* In the order of their ranks. */
 const struct move moves[] = {
-	INTERRUPTION(driver_act, DUE),
-	MOVE(driver_keep, DUE),
+	INTERRUPTION(process_act, DUE),
+	MOVE(process_keep, DUE),
 	MOVE(look, DUE),
 	MOVE(greet, DUE),
 	MOVE(hear, DUE),
@@ -596,6 +586,9 @@ const struct move moves[] = {
 	MOVE(deliver_credit, DUE),
 	MOVE(deliver_frame, DUE),
 	MOVE(read_byte, DUE),
+	MOVE(read_bytes, DUE),
+	MOVE(peek, DUE),
+	MOVE(splice_out, DUE),
 	MOVE(write_byte, DUE),
 	MOVE(splice_byte, DUE),
 	MOVE(read_directly, DUE),

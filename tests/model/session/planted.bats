@@ -1,28 +1,59 @@
 #!/usr/bin/env bats
-# The model checker must object to a core with a fault in it.
+# The model checker must object to shipped code with a fault in it.
 
 load ../../lib/helpers
 
+SHIPPED=("$SOURCE"/rstream/{protocol/epoch.c,session/*.c,link/shm/shm.c})
+
 compile() {
-	"${CC:-cc}" -std=gnu11 -O1 -D_GNU_SOURCE -DFABSOCK_CHECKS -DPREFIX_SIZE=1 -I"$SOURCE" "$@"
+	"${CC:-cc}" -std=gnu11 -O1 -D_GNU_SOURCE -DFABSOCK_CHECKS -I"$SOURCE" "$@"
 }
 
 setup_file() {
 	cd "$BATS_FILE_TMPDIR" || return
-	compile -c "$SOURCE"/tests/model/session/{carrier,driver,model_test,moves,search,tcp,transfer,verdict}.c \
-		"$SOURCE"/rstream/link/shm/shm.c
+	compile -c "$BATS_TEST_DIRNAME"/*.c "${SHIPPED[@]}"
 }
 
 # objects MEDIUM COMPLAINT FUNCTION EDIT: applies the sed command EDIT within FUNCTION.
 objects() {
-	local core=$SOURCE/rstream/protocol/epoch.c
+	local file
 
 	cd "$BATS_TEST_TMPDIR" || return
-	sed "/^[a-z].* $3(/,/^}/ $4" "$core" >planted.c
-	run -1 cmp -s planted.c "$core"
-	compile planted.c "$BATS_FILE_TMPDIR"/*.o -o checker
+	file=$(grep -l "^[a-z].* $3(" "${SHIPPED[@]}")
+	sed "/^[a-z].* $3(/,/^}/ $4" "$file" >"${file##*/}"
+	run -1 cmp -s "${file##*/}" "$file"
+	cp "$BATS_FILE_TMPDIR"/*.o .
+	compile -c "${file##*/}"
+	compile ./*.o -Wl,--wrap=epoch_step -o checker
 	run -1 timeout 600 ./checker "$1"
+	grep "^not ok" <<<"$output"
 	grep -Ex "not ok - ($2)" <<<"$output"
+}
+
+@test "a read goes past the writer's start in the anchor" {
+	objects shm 'a byte is doubled|a byte is lost or out of order|FIONREAD .*' receive_from_next_source \
+		's/transfer, plan.limit)/transfer, UINT64_MAX)/'
+}
+
+@test "a peek consumes bytes of the link" {
+	objects shm 'a byte is lost or out of order|a reader waits for ever' receive_on_link 's/transfer->flags & MSG_PEEK/false/'
+}
+
+@test "a read of several bytes takes the error that a relative should get" {
+	objects shm 'the stream ends cleanly before its last byte' take_from_anchor 's/transfer->done && anchor_poll/0 \&\& anchor_poll/'
+}
+
+@test "a refill leaves out the bytes of the link" {
+	objects shm 'a byte is lost or out of order|the stream ends cleanly before its last byte' gather \
+		's/copy_from_link(session->link, remains)/(void)0/'
+}
+
+@test "a refill gives a clean end to a stream that has lost bytes" {
+	objects fabric 'the stream ends (cleanly|although) .*' refill_anchor 's/ && whole && events & POLLRDHUP//'
+}
+
+@test "poll does not show bytes on the link during a hand-back" {
+	objects shm 'poll does not show that a read would return' careful_rx_events 's/plan.source == READ_LINK/false/'
 }
 
 @test "an exit ends the epoch although a replay of bytes already read is still to come" {
@@ -54,7 +85,7 @@ objects() {
 }
 
 @test "an heir is not warned of a residue that only the owner can replay" {
-	objects shm 'a byte is lost or out of order|a byte is doubled|a reader waits for ever' \
+	objects shm 'a byte is (lost or out of order|doubled)|a reader waits for ever|the stream is reset without need' \
 		epoch_ownership 's/ && !is_irreplaceable(epoch, link)//'
 }
 

@@ -23,12 +23,13 @@ static size_t world_size(void)
 	return offsetof(struct world, ends) + end_count() * sizeof(struct end);
 }
 
-static void save(struct world *copy)
+void world_save(struct world *copy)
 {
+	carrier_save();
 	memcpy(copy, &world, world_size());
 }
 
-static void restore(const struct world *copy)
+void world_restore(const struct world *copy)
 {
 	memcpy(&world, copy, world_size());
 	carrier_restore();
@@ -56,13 +57,13 @@ static bool try_move(struct choice choice, const struct world *here)
 	carrier_save();
 	if (memcmp(here, &world, world_size()) != 0)
 		return true;
-	require(choice.move->make != driver_act, "the action loop never ends");
+	require(choice.move->make != process_act, "the action loop never ends");
 	return false;
 }
 
 static void print_end(const struct end *end)
 {
-	const struct epoch *epoch = &end->epoch;
+	const struct epoch *epoch = &end->session.epoch;
 	const struct link *link = &end->shm.link;
 
 	printf(" | wrote %u read %u", end->written, end->read);
@@ -87,8 +88,8 @@ void object(const char *complaint)
 			struct end *end = choice->end;
 
 			printf("\n# end %u: %s", number_of(end), choice->move->name);
-			if (choice->move->make == driver_act)
-				printf(" %d", __builtin_ctz(end->due & ~end->passed_over));
+			if (choice->move->make == process_act)
+				printf(" %d", __builtin_ctz(end->step.due & ~end->step.passed_over));
 			choice->move->make(end);
 			print_end(end);
 		}
@@ -186,7 +187,7 @@ static bool explore_rank(enum rank rank, bool disturbs, const struct world *here
 			require(++depth < DEEPEST, "a run never ends");
 			explore();
 			depth--;
-			restore(here);
+			world_restore(here);
 		}
 	}
 	return moved;
@@ -198,7 +199,7 @@ static void explore(void)
 
 	if (!is_new())
 		return;
-	save(&here);
+	world_save(&here);
 
 	bool moved = explore_rank(RANK_DUE, false, &here);
 
@@ -293,7 +294,7 @@ void search_one_run(void)
 		reluctance[index] = search_random(3) ? 0 : 20;
 	world_begin();
 	for (depth = 0;; require(++depth < DEEPEST, "a run never ends")) {
-		save(&here);
+		world_save(&here);
 		if (depth >= calm && !search_random(odds) && disturb(reluctance, &here))
 			continue;
 		if (!go_on(reluctance, &here))

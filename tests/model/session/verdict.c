@@ -15,7 +15,7 @@ void judge_end_of_stream(struct end *end)
 
 	end->read_all = true;
 	/* As in TCP, an error goes to one reader only, and that may be one in the library which has yet to return. */
-	if (end->saw_error || (end->epoch.escape && end->epoch.error && end->stepping))
+	if (end->saw_error || (end->session.epoch.escape && end->session.epoch.error && end->stepping))
 		return;
 	if (end->shut[RX])
 		return;
@@ -55,9 +55,10 @@ static void judge_progress(const struct end *end)
 	if (end->socket.fenced && process_of(end)->killed)
 		return;
 	/* With no channel, an empty replay that has no prefix shows only when more bytes, or the end, follow. */
-	bool unseen_replay = end->lost_contact && end->epoch.mine.flags & NOTICE_BARE && !socket_unread(end);
+	bool unseen_replay = end->lost_contact && end->session.epoch.mine.flags & NOTICE_BARE && !socket_unread(end);
 
-	require(!end->engaged || !end->epoch.urgency || end->read_all || unseen_replay, "a hand-back never ends");
+	require(!end->engaged || !end->session.epoch.urgency || end->read_all || unseen_replay,
+		"a hand-back never ends");
 	require(!end->engaged || !end->closed, "a closed stream stays for ever");
 	if (!has_user)
 		return;

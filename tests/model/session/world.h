@@ -1,13 +1,16 @@
 /*
- * The world that the model checker explores: two processes, and a stream or two between them. Each end of a stream is a
- * real epoch, with models of all that surrounds it. A byte's value is its place in its stream.
+ * The world that the model checker explores: two processes, and a stream or two between them. Each end of a stream is
+ * the shipped session, with models of TCP, the link and the channel. A byte's value is its place in its stream.
  */
 #pragma once
 
 #include "rstream/link/shm/shm.h"
-#include "rstream/protocol/epoch.h"
+#include "rstream/session/io.h"
+#include "rstream/session/refill.h"
 
 enum { WINDOW = 2, MOST_BYTES = 4, MOST_ENDS = 4, MOST_NOTICES = 12, MOST_FRAMES = 4 * MOST_BYTES };
+
+#define PREFIX_TAG UINT64_MAX
 
 enum medium {
 	MEDIUM_SHM, /* the real link */
@@ -28,8 +31,9 @@ struct scenario {
 
 /* A kernel socket, with the bytes that come to it. */
 struct socket {
-	uint8_t bytes[2 * MOST_BYTES];
+	uint8_t bytes[2 * MOST_BYTES + PREFIX_SIZE];
 	uint8_t sent, arrived, read;
+	uint8_t written; /* the other way */
 	uint8_t error; /* pending; the first call takes it */
 	bool fin_sent, fin, reset_sent;
 	bool jammed, fenced; /* nothing arrives meanwhile */
@@ -52,14 +56,14 @@ struct wire_notice {
 };
 
 struct end {
-	struct epoch epoch;
+	struct session session;
 	struct shm_link shm;
 	uint64_t shared_words[2 + SHM_NOTICE_TO + 1]; /* a copy of what this end's direction has in shared memory */
 	struct socket socket;
 	uint8_t ring[WINDOW];
 
-	/* The driver. */
-	uint32_t due, passed_over;
+	/* The process. */
+	struct session_step step;
 	uint8_t ownership;
 	bool keeping; /* a keeper watches its fence */
 	uint8_t start; /* for the keeper */
@@ -69,7 +73,6 @@ struct end {
 	uint8_t delivered, credited;
 	bool link_down;
 	bool left_link; /* so that its death no longer completes a durable link */
-	struct wire_notice prefix; /* the last that it sent */
 	struct wire_notice inbox[MOST_NOTICES];
 	uint8_t inbox_length;
 	uint8_t promised; /* so many of them are sure to be heard before it freezes */
@@ -144,7 +147,10 @@ static inline void justify_reset(struct end *end)
 	end->may_reset = peer_of(end)->may_reset = true;
 }
 
-/* search.c: prints the moves that led here, and fails the test. */
+/* search.c */
+void world_save(struct world *copy);
+void world_restore(const struct world *copy);
+/* Prints the moves that led here, and fails the test. */
 _Noreturn void object(const char *complaint);
 
 static inline void require(bool condition, const char *complaint)
@@ -153,17 +159,12 @@ static inline void require(bool condition, const char *complaint)
 		object(complaint);
 }
 
-/* tcp.c: the anchor. Calls return a byte, SOCKET_END, 0 for success, or a negative errno. */
-enum { SOCKET_END = 256, PREFIX_BYTE = 255 };
-
-int socket_send(struct end *end, uint8_t byte);
-int socket_receive(struct end *end);
+/* tcp.c: the anchor_* functions, and these. */
+long socket_send(struct end *end, const void *bytes, size_t length);
 unsigned socket_unread(const struct end *end);
 bool socket_is_established(const struct end *end);
 bool socket_has_ended(const struct end *end);
 void socket_flow(struct end *end);
-void socket_shut_down(struct end *end, unsigned directions);
-void socket_abort(struct end *end, bool then_end);
 void socket_time_out(struct end *end);
 void socket_release(struct end *end);
 
@@ -178,7 +179,7 @@ bool deliver_data(struct end *end);
 bool deliver_credit(struct end *end);
 bool deliver_frame(struct end *end);
 
-/* driver.c: what the stream layer does with an epoch. */
+/* process.c */
 struct coverage {
 	uint64_t events, actions;
 	uint8_t tx_moves[TX_STATES], rx_moves[RX_STATES];
@@ -186,16 +187,18 @@ struct coverage {
 
 extern struct coverage coverage;
 
-void driver_record(struct end *end, struct epoch_event event);
-void driver_save_error(struct end *end, int result);
-void driver_step(struct end *end);
-void driver_step_with(struct end *end, struct epoch_event event);
-bool driver_act(struct end *end);
-void driver_let_go(struct end *end);
-bool driver_keep(struct end *end);
+void process_engage(struct end *end);
+void process_step(struct end *end);
+void process_step_with(struct end *end, struct epoch_event event);
+bool process_act(struct end *end);
+void process_let_go(struct end *end);
+bool process_keep(struct end *end);
 
-/* transfer.c: the program's reads and writes. */
+/* program.c */
 bool read_byte(struct end *end);
+bool read_bytes(struct end *end);
+bool peek(struct end *end);
+bool splice_out(struct end *end);
 bool write_byte(struct end *end);
 bool splice_byte(struct end *end);
 bool read_directly(struct end *end);

@@ -9,7 +9,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/link/shm/shm.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/actions.h"
+#include "rstream/stream/step.h"
 #include "tests/scenarios/bad_peer/wire.h"
 
 enum { PUPPET_WINDOW = 64 << 10, UPGRADED = NOTICE_READY | NOTICE_STARTED };
