@@ -13,58 +13,43 @@
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
-#include "rstream/stream/step.h"
 #include "rstream/stream/borrowed.h"
 #include "rstream/stream/claim.h"
 #include "rstream/stream/counters.h"
+#include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 
 enum { IOCTL_TYPE_SOCKET = 0x89 };
+enum { BY_KERNEL = 1 }; /* in place of 0 or a negative errno */
 
-/* Runs `act` on the socket's stream, locked, and claimed unless its owner is silent. Returns its result, or
- * `otherwise`. */
-static long with_stream(int fd, long (*act)(struct stream *, long), long argument, long otherwise)
+/* Runs `action` on the socket's stream, if there is one: locked, and claimed unless its owner is silent. */
+#define WITH_STREAM(name, fd, action)                                                                                  \
+	do {                                                                                                           \
+		if (!as_sock(table_find(fd)))                                                                          \
+			break;                                                                                         \
+		int saved_errno = errno;                                                                               \
+		guard_enter();                                                                                         \
+		with_locked_stream(name, fd) {                                                                         \
+			claim_briefly(name);                                                                           \
+			action;                                                                                        \
+		}                                                                                                      \
+		guard_leave();                                                                                         \
+		errno = saved_errno;                                                                                   \
+	} while (0)
+
+static void reread_options(int fd)
 {
-	if (!as_sock(table_find(fd)))
-		return otherwise;
-
-	int saved = errno;
-
-	guard_enter();
-	struct sock *sock = table_lock_sock(fd);
-
-	if (sock) {
-		claim_briefly(&sock->stream);
-		otherwise = act(&sock->stream, argument);
-		stream_unlock(&sock->stream);
-	}
-	guard_leave();
-	errno = saved;
-	return otherwise;
+	WITH_STREAM(stream, fd, if (stream_is_engaged(stream)) stream_read_options(stream));
 }
 
-static long reread(struct stream *stream, long unused)
+static void pin_for_feature(int fd)
 {
-	if (stream_is_engaged(stream))
-		stream_read_options(stream);
-	return unused;
+	WITH_STREAM(stream, fd, stream_pin(stream, REASON_FEATURE));
 }
 
-static long count_queued(struct stream *stream, long unused)
-{
-	(void)unused;
-	return counters_queued(stream);
-}
-
-static long pin(struct stream *stream, long reason)
-{
-	stream_pin(stream, reason);
-	return 0;
-}
-
-static long shut_down(struct stream *stream, long how)
+static int shut_down(struct stream *stream, int how)
 {
 	if (stream_is_engaged(stream))
 		return stream_shutdown(stream, how);
@@ -74,13 +59,15 @@ static long shut_down(struct stream *stream, long how)
 	if (!stream->policy.pin && (stream->phase == PHASE_SEEKING || stream->heat))
 		stream->policy.pin = stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
 	stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
-	return 1;
+	return BY_KERNEL;
 }
 
 int engine_shutdown(int fd, int how)
 {
-	long result = how == SHUT_RD || how == SHUT_WR || how == SHUT_RDWR ? with_stream(fd, shut_down, how, 1) : 1;
+	int result = BY_KERNEL;
 
+	if (how == SHUT_RD || how == SHUT_WR || how == SHUT_RDWR)
+		WITH_STREAM(stream, fd, result = shut_down(stream, how));
 	return result > 0 ? REAL(shutdown)(fd, how) : libc_result(result);
 }
 
@@ -91,23 +78,24 @@ int engine_fcntl(int fd, int command, long argument)
 	if (unlikely(hidden_is(fd)) && !guard.depth)
 		return libc_result(-EBADF);
 	if (command == F_SETFL && argument & O_ASYNC)
-		with_stream(fd, pin, REASON_FEATURE, 0);
+		pin_for_feature(fd);
 
 	int result = REAL(fcntl)(fd, command, argument);
 
 	if (command == F_SETFL && result == 0)
-		with_stream(fd, reread, 0, 0);
+		reread_options(fd);
 	return result;
 }
 
-static long count_unread(struct stream *stream, long otherwise)
+/* -1 when the kernel knows. */
+static int count_unread(struct stream *stream)
 {
 	struct snapshot snapshot;
 
 	if (!claim_briefly(stream))
 		return 0;
 	if (!stream_is_engaged(stream))
-		return otherwise;
+		return -1;
 	if (link_needs_progress(stream->session.link) && batch_before_empty_call()) {
 		stream->waiting.holds++;
 		unlock(&stream->lock);
@@ -118,7 +106,7 @@ static long count_unread(struct stream *stream, long otherwise)
 	/* The thread that drives a fabric may not have told the stream's watches yet. */
 	if (ready_events(stream, READABLE, &snapshot) && link_needs_progress(stream->session.link))
 		stream_wake(stream);
-	return stream_is_engaged(stream) ? (long)session_unread(&stream->session, stream->route[RX]) : otherwise;
+	return stream_is_engaged(stream) ? (int)session_unread(&stream->session, stream->route[RX]) : -1;
 }
 
 static bool is_harmless_request(unsigned long request)
@@ -130,24 +118,25 @@ static bool is_harmless_request(unsigned long request)
 int engine_ioctl(int fd, unsigned long request, void *argument)
 {
 	unsigned known = request;
+	int unread = -1, queued = 0;
 
 	if (unlikely(hidden_is(fd)) && !guard.depth)
 		return libc_result(-EBADF);
 	if (!is_harmless_request(known))
-		with_stream(fd, pin, REASON_FEATURE, 0);
-	if (known == FIONREAD && argument) {
-		int unread = with_stream(fd, count_unread, -1, -1);
-
-		if (unread >= 0)
-			return libc_result(io_put(argument, &unread, sizeof unread));
-	}
+		pin_for_feature(fd);
+	if (known == FIONREAD && argument)
+		WITH_STREAM(stream, fd, unread = count_unread(stream));
+	if (unread >= 0)
+		return libc_result(io_put(argument, &unread, sizeof unread));
 
 	int result = REAL(ioctl)(fd, request, argument);
 
 	if (known == FIONBIO && result == 0)
-		with_stream(fd, reread, 0, 0);
-	if ((known == SIOCOUTQ || known == SIOCOUTQNSD) && result == 0)
-		*(int *)argument += with_stream(fd, count_queued, 0, 0);
+		reread_options(fd);
+	if ((known == SIOCOUTQ || known == SIOCOUTQNSD) && result == 0) {
+		WITH_STREAM(stream, fd, queued = counters_queued(stream));
+		*(int *)argument += queued;
+	}
 	return result;
 }
 
@@ -234,7 +223,7 @@ static bool is_harmless_option(int level, int name, const void *value, socklen_t
 	       (level == IPPROTO_IPV6 && name != IPV6_XFRM_POLICY && name != IPV6_IPSEC_POLICY);
 }
 
-static long get_own(struct stream *stream, long name)
+static int get_own(struct stream *stream, int name)
 {
 	stream_step(stream);
 	if (name == FABSOCK_OPTION_PATH)
@@ -248,68 +237,55 @@ static long get_own(struct stream *stream, long name)
 		return name == FABSOCK_OPTION_SENDS ? stream->policy.limits.sends : stream->policy.limits.receives;
 	if (name == FABSOCK_OPTION_INLINE)
 		return stream->policy.limits.inline_size;
-	return name == FABSOCK_OPTION_REASON ? (long)stream->policy.reason : -1;
+	return name == FABSOCK_OPTION_REASON ? (int)stream->policy.reason : -1;
 }
 
-static long hand_back(struct stream *stream, long unused)
+static int set_own_locked(struct stream *stream, int name, long value)
 {
-	stream_hand_back(stream, REASON_REQUESTED, URGENCY_GENTLE);
-	return unused;
-}
-
-static long hurry(struct stream *stream, long unused)
-{
-	stream->policy.eager = true;
-	stream->policy.retry_at = stream->policy.failures = 0;
-	if (stream->phase == PHASE_COLD && !stream->policy.pin)
-		stream->busy_at = 0;
-	return unused;
-}
-
-static long set_window(struct stream *stream, long wish)
-{
-	stream->policy.largest_window = LINK_SMALLEST_WINDOW;
-	while (stream->policy.largest_window < wish && stream->policy.largest_window < LINK_WINDOW)
-		stream->policy.largest_window *= 2;
-	return 0;
-}
-
-static long set_sends(struct stream *stream, long wish)
-{
-	stream->policy.limits.sends = least(most(wish, LINK_SHORTEST_QUEUE), LINK_SENDS);
-	return 0;
-}
-
-static long set_receives(struct stream *stream, long wish)
-{
-	stream->policy.limits.receives = least(most(wish, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
-	return 0;
-}
-
-static long set_inline(struct stream *stream, long wish)
-{
-	stream->policy.limits.inline_size = least(wish, UINT16_MAX);
-	return 0;
-}
-
-static long set_own(int fd, int name, int value)
-{
-	if (name == FABSOCK_OPTION_HAND_BACK)
-		return with_stream(fd, hand_back, 0, -ENOPROTOOPT);
-	if (name == FABSOCK_OPTION_WINDOW)
-		return value <= 0 ? -EINVAL : with_stream(fd, set_window, value, -ENOPROTOOPT);
-	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
-		return with_stream(fd, name == FABSOCK_OPTION_SENDS ? set_sends : set_receives, value, -ENOPROTOOPT);
-	if (name == FABSOCK_OPTION_INLINE)
-		return with_stream(fd, set_inline, value, -ENOPROTOOPT);
-	if (name != FABSOCK_OPTION_UPGRADE || with_stream(fd, hurry, 0, -1))
+	switch (name) {
+	case FABSOCK_OPTION_HAND_BACK:
+		stream_hand_back(stream, REASON_REQUESTED, URGENCY_GENTLE);
+		return 0;
+	case FABSOCK_OPTION_UPGRADE:
+		stream->policy.eager = true;
+		stream->policy.retry_at = stream->policy.failures = 0;
+		if (stream->phase == PHASE_COLD && !stream->policy.pin)
+			stream->busy_at = 0;
+		return 0;
+	case FABSOCK_OPTION_WINDOW:
+		stream->policy.largest_window = LINK_SMALLEST_WINDOW;
+		while (stream->policy.largest_window < value && stream->policy.largest_window < LINK_WINDOW)
+			stream->policy.largest_window *= 2;
+		return 0;
+	case FABSOCK_OPTION_SENDS:
+		stream->policy.limits.sends = least(most(value, LINK_SHORTEST_QUEUE), LINK_SENDS);
+		return 0;
+	case FABSOCK_OPTION_RECEIVES:
+		stream->policy.limits.receives = least(most(value, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
+		return 0;
+	case FABSOCK_OPTION_INLINE:
+		stream->policy.limits.inline_size = least(value, UINT16_MAX);
+		return 0;
+	default:
 		return -ENOPROTOOPT;
+	}
+}
+
+static int set_own(int fd, int name, int value)
+{
+	int result = -ENOPROTOOPT;
+
+	if (name < FABSOCK_OPTION_HAND_BACK || name > FABSOCK_OPTION_INLINE)
+		return result;
+	if (name == FABSOCK_OPTION_WINDOW && value <= 0)
+		return -EINVAL;
+	WITH_STREAM(stream, fd, result = set_own_locked(stream, name, value));
 
 	struct sock *sock = as_sock(table_find(fd));
 
-	if (sock && anchor_state(fd) == TCP_ESTABLISHED)
+	if (!result && name == FABSOCK_OPTION_UPGRADE && sock && anchor_state(fd) == TCP_ESTABLISHED)
 		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
-	return 0;
+	return result;
 }
 
 /* Programs switch off what was never on. */
@@ -324,21 +300,20 @@ static bool has_value(int fd, int level, int name, const void *value, socklen_t 
 }
 
 /* A window is fixed for an epoch, so a smaller send buffer takes a new one. */
-static long follow_option(struct stream *stream, long unused)
+static void follow_option(struct stream *stream)
 {
 	if (!stream_is_engaged(stream))
-		return unused;
+		return;
 	stream_read_options(stream);
 	stream_post(stream);
 	if (anchor_fitting_window(stream->anchor.fd) < stream->session.link->window)
 		stream_hand_back(stream, REASON_UPGRADING, URGENCY_GENTLE);
-	return unused;
 }
 
-static long follow_send_buffer(struct stream *stream, long unused)
+static void follow_send_buffer(struct stream *stream)
 {
 	stream->overflow = (struct overflow){ .chosen = true };
-	return follow_option(stream, unused);
+	follow_option(stream);
 }
 
 static void follow_timeout(struct stream *stream, enum direction direction, bool negative)
@@ -350,27 +325,14 @@ static void follow_timeout(struct stream *stream, enum direction direction, bool
 	/* The connections in a listener's queue keep what they have, and accept could not tell them from later ones. */
 	if (changed && anchor_state(stream->anchor.fd) == TCP_LISTEN && anchor_poll(stream->anchor.fd) & POLLIN)
 		stream_pin(stream, REASON_FEATURE);
-	follow_option(stream, 0);
+	follow_option(stream);
 }
 
-static long follow_receive_timeout(struct stream *stream, long negative)
-{
-	follow_timeout(stream, RX, negative);
-	return 0;
-}
-
-static long follow_send_timeout(struct stream *stream, long negative)
-{
-	follow_timeout(stream, TX, negative);
-	return 0;
-}
-
-static long follow_cork(struct stream *stream, long on)
+static void follow_cork(struct stream *stream, bool on)
 {
 	stream->session.corked = on;
 	if (!on)
 		cork_push(stream);
-	return 0;
 }
 
 static bool selects_route(int level, int name)
@@ -380,14 +342,13 @@ static bool selects_route(int level, int name)
 	return (level == IPPROTO_IP && name == IP_TOS) || (level == IPPROTO_IPV6 && name == IPV6_TCLASS);
 }
 
-static long follow_route(struct stream *stream, long unused)
+static void follow_route(struct stream *stream)
 {
 	const struct peer *peer = stream_is_engaged(stream) ? stream->attachment.peer : NULL;
 
 	if (peer && peer_is_remote(peer) &&
 	    route_check_side(stream->anchor.fd, &stream->anchor.tuple, stream->anchor.connector, 0))
 		stream_hand_back(stream, REASON_ROUTE, URGENCY_FORCED);
-	return unused;
 }
 
 /* The kernel has taken the value, so it can be read. A timeout begins with its seconds. */
@@ -398,44 +359,38 @@ static void follow(int fd, int level, int name, const void *value)
 
 	if (level == IPPROTO_TCP && name == TCP_CORK) {
 		memcpy(&on, value, sizeof on);
-		with_stream(fd, follow_cork, on, 0);
+		WITH_STREAM(stream, fd, follow_cork(stream, on));
 	} else if (selects_route(level, name)) {
-		with_stream(fd, follow_route, 0, 0);
+		WITH_STREAM(stream, fd, follow_route(stream));
 	} else if (level == IPPROTO_TCP && (name == TCP_USER_TIMEOUT || name == TCP_INQ)) {
-		with_stream(fd, follow_option, 0, 0);
+		WITH_STREAM(stream, fd, follow_option(stream));
 	} else if (level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE)) {
-		with_stream(fd, follow_send_buffer, 0, 0);
+		WITH_STREAM(stream, fd, follow_send_buffer(stream));
 	} else if (level == SOL_SOCKET && (name == SO_RCVTIMEO || name == SO_RCVTIMEO_NEW)) {
 		memcpy(&seconds, value, sizeof seconds);
-		with_stream(fd, follow_receive_timeout, seconds < 0, 0);
+		WITH_STREAM(stream, fd, follow_timeout(stream, RX, seconds < 0));
 	} else if (level == SOL_SOCKET && (name == SO_SNDTIMEO || name == SO_SNDTIMEO_NEW)) {
 		memcpy(&seconds, value, sizeof seconds);
-		with_stream(fd, follow_send_timeout, seconds < 0, 0);
+		WITH_STREAM(stream, fd, follow_timeout(stream, TX, seconds < 0));
 	}
 }
 
-struct option_call {
-	int fd, level, name;
-	void *value;
-	socklen_t *length;
-	bool setting;
-	long result;
-};
-
-static long call_unborrowed(struct stream *stream, long pointer)
+static int set_borrowed(struct stream *stream, int fd, int level, int name, const void *value, socklen_t length)
 {
-	struct option_call *call = (struct option_call *)pointer;
+	int result = borrowed_set(stream, fd, level, name, value, length);
 
-	if (call->setting)
-		call->result = borrowed_set(stream, call->fd, call->level, call->name, call->value, *call->length);
-	else
-		call->result = borrowed_get(stream, call->fd, call->level, call->name, call->value, call->length);
-	if (!call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_INFO)
-		counters_add_link(stream, call->value, *call->length);
-	if (call->setting && !call->result && call->level == IPPROTO_TCP && call->name == TCP_NODELAY &&
-	    memcmp(call->value, &(int){ 0 }, sizeof(int)) != 0)
+	if (!result && level == IPPROTO_TCP && name == TCP_NODELAY && memcmp(value, &(int){ 0 }, sizeof(int)) != 0)
 		cork_push(stream);
-	return true;
+	return result;
+}
+
+static int get_borrowed(struct stream *stream, int fd, int level, int name, void *value, socklen_t *length)
+{
+	int result = borrowed_get(stream, fd, level, name, value, length);
+
+	if (!result && level == IPPROTO_TCP && name == TCP_INFO)
+		counters_add_link(stream, value, *length);
+	return result;
 }
 
 int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t length)
@@ -452,20 +407,20 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && probe_is_wanted())
 		return syn_filter_set_option(fd, value, length);
 	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
-		with_stream(fd, pin, REASON_FEATURE, 0);
+		pin_for_feature(fd);
 
-	struct option_call call = { fd, level, name, (void *)value, &length, .setting = true };
-	int result = borrowed_is(level, name) && with_stream(fd, call_unborrowed, (long)&call, 0)
-			     ? libc_result(call.result)
-			     : REAL(setsockopt)(fd, level, name, value, length);
+	int result = BY_KERNEL;
 
+	if (borrowed_is(level, name))
+		WITH_STREAM(stream, fd, result = set_borrowed(stream, fd, level, name, value, length));
+	result = result == BY_KERNEL ? REAL(setsockopt)(fd, level, name, value, length) : libc_result(result);
 	if (result == 0)
 		follow(fd, level, name, value);
 	return result;
 }
 
-/* The error of lost bytes is kept for the reader; the anchor has its own. */
-static long take_error(struct stream *stream, long none)
+/* The error of lost bytes is kept for the reader; the anchor has its own. -1 if there is none. */
+static int take_error(struct stream *stream)
 {
 	stream_step(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
@@ -473,7 +428,7 @@ static long take_error(struct stream *stream, long none)
 	int error = stream->session.epoch.error;
 
 	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->session.epoch))
-		return none;
+		return -1;
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
 	return error;
 }
@@ -481,7 +436,7 @@ static long take_error(struct stream *stream, long none)
 int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *length)
 {
 	struct sock *sock = as_sock(table_find(fd));
-	int own = -1;
+	int result = BY_KERNEL, own = -1;
 
 	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && probe_is_wanted())
 		return syn_filter_get_option(fd, name, value, length);
@@ -489,19 +444,17 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)
 		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
-		with_stream(fd, pin, REASON_FEATURE, 0);
-	if (sock && (borrowed_is(level, name) || (level == IPPROTO_TCP && name == TCP_INFO))) {
-		struct option_call call = { fd, level, name, value, length, .setting = false };
-
-		if (with_stream(fd, call_unborrowed, (long)&call, 0))
-			return libc_result(call.result);
-	}
+		pin_for_feature(fd);
+	if (sock && (borrowed_is(level, name) || (level == IPPROTO_TCP && name == TCP_INFO)))
+		WITH_STREAM(stream, fd, result = get_borrowed(stream, fd, level, name, value, length));
+	if (result != BY_KERNEL)
+		return libc_result(result);
 
 	bool error_is_ours = sock && level == SOL_SOCKET && name == SO_ERROR && sock->stream.kernel_calls & CALLS_SLOW;
 
 	if (sock && (error_is_ours || level == SOL_FABSOCK) && io_can_read(length, sizeof *length) &&
 	    *length >= sizeof own)
-		own = error_is_ours ? with_stream(fd, take_error, -1, -1) : with_stream(fd, get_own, name, -1);
+		WITH_STREAM(stream, fd, own = error_is_ours ? take_error(stream) : get_own(stream, name));
 	if (own < 0)
 		return REAL(getsockopt)(fd, level, name, value, length);
 	return libc_result(io_put(value, &own, sizeof own)
