@@ -231,14 +231,11 @@ void files_remove(int fd)
 
 void files_remove_stale(int fd)
 {
-	struct sock *sock = table_lock_sock(fd);
-
-	if (sock) {
+	with_locked_stream(stream, fd) {
 		lock(&table_lock);
-		if (sock->stream.anchor.fd == fd)
-			sock->stream.anchor.fd = table_other_descriptor(&sock->file, fd);
+		if (stream->anchor.fd == fd)
+			stream->anchor.fd = table_other_descriptor(&sock_of(stream)->file, fd);
 		unlock(&table_lock);
-		unlock(&sock->stream.lock);
 	}
 	files_remove(fd);
 }

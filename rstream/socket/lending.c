@@ -129,15 +129,10 @@ static void lend_inheritable(struct borrower *borrower, enum starter starter)
 			stream_begin_pin(&sock->stream, REASON_EXEC);
 		stream_unlock(&sock->stream);
 	}
-	table_for_each(fd, file) {
-		struct sock *sock = service_has_run() ? table_lock_sock(fd) : NULL;
-
-		if (!sock)
-			continue;
-		if (stream_is_engaged(&sock->stream) && is_inheritable(fd))
-			stream_await_release(&sock->stream, NEVER);
-		stream_unlock(&sock->stream);
-	}
+	for (int fd = 0; fd < table_end && service_has_run(); fd++)
+		with_locked_stream(stream, fd)
+			if (stream_is_engaged(stream) && is_inheritable(fd))
+				stream_await_release(stream, NEVER);
 }
 
 static bool has_anything_to_lend(void)

@@ -14,18 +14,6 @@ union socket_name {
 	struct sockaddr_in6 six;
 };
 
-static bool find_refilled(int fd, struct tuple *tuple)
-{
-	struct sock *sock = table_lock_sock(fd);
-	bool refilled = sock && sock->stream.anchor.refilled;
-
-	if (refilled)
-		*tuple = sock->stream.anchor.tuple;
-	if (sock)
-		unlock(&sock->stream.lock);
-	return refilled;
-}
-
 /* Replaces the kernel's answer, if the anchor was refilled before it or meanwhile. */
 static int correct(int result, int fd, bool peer, struct sockaddr *address, socklen_t *length, socklen_t room)
 {
@@ -36,7 +24,7 @@ static int correct(int result, int fd, bool peer, struct sockaddr *address, sock
 	bool refilled = false;
 
 	if (sock && sock->stream.anchor.refilled && (!result || errno == ENOTCONN))
-		PROCESS_GUARDED(refilled = find_refilled(fd, &tuple));
+		GUARDED_STREAM(stream, fd, (refilled = stream->anchor.refilled, tuple = stream->anchor.tuple));
 	if (likely(!refilled) || sys(getsockname, fd, &name, &size))
 		return result;
 	name.four.sin_port = htons(peer ? tuple.peer_port : tuple.local_port);

@@ -116,13 +116,7 @@ void process_keep_thread(void)
 		IF_ACTIVE(service_stay());
 }
 
-static void claim_all(void)
-{
-	for_each_locked_stream(stream)
-		stream_claim(stream);
-}
-
 void process_claim_all(void)
 {
-	IF_ACTIVE(claim_all());
+	IF_ACTIVE(for_each_locked_stream(stream) stream_claim(stream));
 }

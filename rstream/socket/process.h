@@ -16,6 +16,9 @@
 		guard_leave();                                                                                         \
 	} while (0)
 
+/* The same with the lock of the descriptor's stream, if it has one. */
+#define GUARDED_STREAM(name, fd, action) PROCESS_GUARDED(with_locked_stream(name, fd) { action; })
+
 /* Evaluates it inside the guard, unless the library is inactive, or its memory is a vfork parent's. */
 #define IF_ACTIVE(action)                                                                                              \
 	do {                                                                                                           \

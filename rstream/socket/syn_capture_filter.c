@@ -28,28 +28,11 @@ static bool clears_up(struct stream *stream)
 
 static bool was_capture(int fd)
 {
-	struct sock *sock = table_lock_sock(fd);
+	bool cleared = false;
 
-	if (!sock)
-		return false;
-
-	bool cleared = clears_up(&sock->stream);
-
-	unlock(&sock->stream.lock);
+	with_locked_stream(stream, fd)
+		cleared = clears_up(stream);
 	return cleared;
-}
-
-static unsigned look(int fd)
-{
-	struct sock *sock = table_lock_sock(fd);
-	unsigned events = ~0U;
-
-	if (!sock)
-		return events;
-	if (!stream_is_engaged(&sock->stream))
-		events = probe_poll(&sock->stream);
-	unlock(&sock->stream.lock);
-	return events;
 }
 
 unsigned syn_filter_events(int fd)
@@ -57,7 +40,7 @@ unsigned syn_filter_events(int fd)
 	unsigned events = ~0U;
 
 	if (is_capturing(as_sock(table_peek(fd))))
-		PROCESS_GUARDED(events = look(fd));
+		GUARDED_STREAM(stream, fd, events = stream_is_engaged(stream) ? ~0U : probe_poll(stream));
 	return events;
 }
 
@@ -99,20 +82,17 @@ static int find_watched(const struct set *set, uint64_t data)
 static void filter_event(int set_fd, struct epoll_event *event)
 {
 	const struct set *set = as_set(table_peek(set_fd));
-	struct sock *sock = table_lock_sock(find_watched(set, event->data.u64));
 
-	if (!sock)
-		return;
+	with_locked_stream(stream, find_watched(set, event->data.u64)) {
+		struct watch *watch = watch_with(sock_of(stream), set, event->data.u64);
 
-	struct watch *watch = watch_with(sock, set, event->data.u64);
-
-	if (watch && clears_up(&sock->stream)) {
+		if (!watch || !clears_up(stream))
+			continue;
 		event->events &= ~EPOLLERR;
 		/* The program does not know that its one shot has gone. */
 		if (!event->events && watch->event.events & EPOLLONESHOT)
 			sys(epoll_ctl, set_fd, EPOLL_CTL_MOD, watch->fd, &watch->event);
 	}
-	unlock(&sock->stream.lock);
 }
 
 long syn_filter_epoll(int set_fd, struct epoll_event *events, long count)
@@ -137,19 +117,6 @@ void syn_filter_arm(struct sock *sock)
 	unlock(&sock->stream.lock);
 }
 
-static enum syn_saver saver_of(int fd)
-{
-	struct sock *sock = table_lock_sock(fd);
-
-	if (!sock)
-		return SAVER_UNKNOWN;
-
-	enum syn_saver saver = sock->stream.probe.saver;
-
-	unlock(&sock->stream.lock);
-	return saver;
-}
-
 /* A listener that was inherited past exec is asked to save SYNs from its first connection on. */
 static void adopt_listener(int fd)
 {
@@ -165,8 +132,10 @@ void syn_filter_inherit(int listener_fd, struct sock *sock)
 	if (!sock || !probe_is_wanted())
 		return;
 
-	enum syn_saver saver = saver_of(listener_fd);
+	enum syn_saver saver = SAVER_UNKNOWN;
 
+	with_locked_stream(listener, listener_fd)
+		saver = listener->probe.saver;
 	if (saver == SAVER_UNKNOWN && probe_saves_syns())
 		adopt_listener(listener_fd);
 	lock(&sock->stream.lock);
@@ -174,16 +143,11 @@ void syn_filter_inherit(int listener_fd, struct sock *sock)
 	unlock(&sock->stream.lock);
 }
 
-static void note_saver(int fd, bool program)
+static void note_saver(struct stream *stream, int fd, bool program)
 {
-	struct sock *sock = table_lock_sock(fd);
-
-	if (!sock)
-		return;
 	if (!program)
 		sys(setsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int));
-	sock->stream.probe.saver = program ? SAVER_PROGRAM : SAVER_LIBRARY;
-	unlock(&sock->stream.lock);
+	stream->probe.saver = program ? SAVER_PROGRAM : SAVER_LIBRARY;
 }
 
 int syn_filter_set_option(int fd, const void *value, socklen_t length)
@@ -192,7 +156,7 @@ int syn_filter_set_option(int fd, const void *value, socklen_t length)
 
 	if (result == 0) {
 		memcpy(&wanted, value, sizeof wanted);
-		PROCESS_GUARDED(note_saver(fd, wanted));
+		GUARDED_STREAM(stream, fd, note_saver(stream, fd, wanted));
 	}
 	return result;
 }
@@ -214,23 +178,10 @@ static long get_syn_option(struct stream *stream, int fd, int name, void *value,
 	return result;
 }
 
-static long get_if_known(int fd, int name, void *value, socklen_t *length)
-{
-	struct sock *sock = table_lock_sock(fd);
-
-	if (!sock)
-		return sys(getsockopt, fd, IPPROTO_TCP, name, value, length);
-
-	long result = get_syn_option(&sock->stream, fd, name, value, length);
-
-	unlock(&sock->stream.lock);
-	return result;
-}
-
 int syn_filter_get_option(int fd, int name, void *value, socklen_t *length)
 {
-	long result;
+	long result = 1;
 
-	PROCESS_GUARDED(result = get_if_known(fd, name, value, length));
-	return libc_result(result);
+	GUARDED_STREAM(stream, fd, result = get_syn_option(stream, fd, name, value, length));
+	return libc_result(result > 0 ? sys(getsockopt, fd, IPPROTO_TCP, name, value, length) : result);
 }

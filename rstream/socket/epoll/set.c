@@ -73,19 +73,6 @@ static struct set *take_reference(int fd)
 	return NULL;
 }
 
-static void for_each_member(struct set *set, void (*act)(struct stream *, struct set *))
-{
-	table_for_each(fd, file) {
-		struct sock *sock = table_lock_sock(fd);
-
-		if (!sock)
-			continue;
-		if (watches_include(sock, set))
-			act(&sock->stream, set);
-		stream_unlock(&sock->stream);
-	}
-}
-
 static void begin_leaving(struct stream *stream, struct set *set)
 {
 	if (!claim_briefly(stream))
@@ -96,16 +83,14 @@ static void begin_leaving(struct stream *stream, struct set *set)
 		stream_hand_back(stream, REASON_EPOLL, URGENCY_FORCED);
 }
 
-static void finish_leaving(struct stream *stream, struct set *set)
-{
-	(void)set;
-	stream_await_release(stream, NEVER);
-}
-
 void set_hand_back_members(struct set *set)
 {
-	for_each_member(set, begin_leaving);
-	for_each_member(set, finish_leaving);
+	for_each_locked_stream(stream)
+		if (watches_include(sock_of(stream), set))
+			begin_leaving(stream, set);
+	for_each_locked_stream(stream)
+		if (watches_include(sock_of(stream), set))
+			stream_await_release(stream, NEVER);
 }
 
 struct set *set_hold(int fd)
@@ -122,19 +107,6 @@ struct set *set_hold(int fd)
 	return set;
 }
 
-static void pin_shared_sockets(void)
-{
-	table_for_each(fd, file) {
-		struct sock *sock = table_lock_sock(fd);
-
-		if (!sock)
-			continue;
-		if (sock->stream.share.cell)
-			stream_pin(&sock->stream, REASON_EPOLL);
-		stream_unlock(&sock->stream);
-	}
-}
-
 void set_prepare_first_wait(int fd)
 {
 	struct set *set = set_hold(fd);
@@ -146,20 +118,18 @@ void set_prepare_first_wait(int fd)
 
 	/* A relative has changed the set since the fork, and may have added any socket that we share. */
 	if (atomic_exchange(&set->unwaited, false) && cell && cell->version != set->version)
-		pin_shared_sockets();
+		for_each_locked_stream(stream)
+			if (stream->share.cell)
+				stream_pin(stream, REASON_EPOLL);
 	set_release(set);
 }
 
 static void begin_order(const struct set *set, int fd)
 {
-	struct sock *sock = table_lock_sock(fd);
-
-	if (!sock)
-		return;
-	for (struct watch *watch = sock->watches; watch; watch = watch->next)
-		if (watch->set == set && watch->detached)
-			order_note_news(watch);
-	stream_unlock(&sock->stream);
+	with_locked_stream(stream, fd)
+		for (struct watch *watch = sock_of(stream)->watches; watch; watch = watch->next)
+			if (watch->set == set && watch->detached)
+				order_note_news(watch);
 }
 
 void set_begin_order(struct set *set, int fd)
