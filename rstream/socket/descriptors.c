@@ -250,7 +250,7 @@ int engine_close_range(unsigned first, unsigned last, int flags)
 	long result;
 
 	descriptors_forget(first, last);
-	if (!load_relaxed(&table_open) || guard.depth || first > last || flags & ~CLOSE_RANGE_UNSHARE)
+	if (!table_is_active() || first > last || flags & ~CLOSE_RANGE_UNSHARE)
 		return libc_result(sys(close_range, first, last, flags));
 	/* A table of its own is more than we can follow, if there is another thread to keep the old one. */
 	if (flags && !table_in_vfork_child())
@@ -262,7 +262,7 @@ int engine_close_range(unsigned first, unsigned last, int flags)
 /* A vfork child's copy is unknown to the table, and about to be inherited. */
 static bool pin_if_vfork_child(int fd)
 {
-	if (!table_open || guard.depth || !table_in_vfork_child())
+	if (!table_is_active() || !table_in_vfork_child())
 		return false;
 	PROCESS_GUARDED(files_pin(fd, REASON_EXEC));
 	return true;
@@ -350,7 +350,7 @@ static int replace(int fd, int target, int flags)
 int engine_dup3(int fd, int target, int flags)
 {
 	descriptors_forget(target, target);
-	if (!load_relaxed(&table_open) || guard.depth || fd == target)
+	if (!table_is_active() || fd == target)
 		return kernel_dup3(fd, target, flags);
 	if (hidden_is(fd))
 		return libc_result(-EBADF);

@@ -79,13 +79,18 @@ static bool is_in_use(struct sock *sock)
 	return used;
 }
 
-static void share_files(void)
+static size_t count_unshared(void)
 {
 	size_t unshared = 0;
 
 	table_for_each(fd, file)
 		unshared += !share_of(file)->cell;
-	share_reserve(unshared);
+	return unshared;
+}
+
+static void share_files(void)
+{
+	share_reserve(count_unshared());
 	table_for_each(fd, file) {
 		struct sock *sock = as_sock(file);
 		struct set *set = as_set(file);
@@ -95,14 +100,6 @@ static void share_files(void)
 		else
 			share_share(&set->share, !set->inherited || set->share.user);
 	}
-}
-
-static bool lacks_cells(void)
-{
-	table_for_each(fd, file)
-		if (!share_of(file)->cell)
-			return true;
-	return false;
 }
 
 static void pause_briefly(void)
@@ -119,11 +116,6 @@ static bool lock_if_soon(struct lock *wanted)
 		if (!clock_left(deadline))
 			return false;
 	return true;
-}
-
-static bool exclude_loading(void)
-{
-	return lock_if_soon(&progress_loading);
 }
 
 void process_hold_off_forks(void)
@@ -144,7 +136,7 @@ void process_expect_fork(void)
 	if (!load_relaxed(&table_open))
 		ledger_default();
 	if (load_relaxed(&progress_loading.word) && !guard.depth)
-		PROCESS_GUARDED(exclude_loading() ? unlock(&progress_loading) : (void)0);
+		PROCESS_GUARDED(lock_if_soon(&progress_loading) ? unlock(&progress_loading) : (void)0);
 }
 
 static void unlock_after_fork(void)
@@ -160,7 +152,7 @@ static void unlock_after_fork(void)
 static void lock_for_fork(void)
 {
 	for (;; pause_briefly()) {
-		this_thread.amid_loading = !exclude_loading();
+		this_thread.amid_loading = !lock_if_soon(&progress_loading);
 		process_hold_off_forks();
 		lock(&table_lock);
 		lock(&share_lock);
@@ -174,7 +166,7 @@ void process_before_fork(void)
 {
 	int saved = errno;
 
-	this_thread.forking = load_relaxed(&table_open) && !guard.depth;
+	this_thread.forking = table_is_active();
 	if (!this_thread.forking) {
 		ledger_default();
 		return;
@@ -185,7 +177,7 @@ void process_before_fork(void)
 	lock_for_fork();
 	share_files();
 	/* With no memory to tell each other what they do, neither process may leave the kernel. */
-	if (lacks_cells()) {
+	if (count_unshared()) {
 		unlock_after_fork();
 		process_pin_all(REASON_MEMORY);
 		lock_for_fork();

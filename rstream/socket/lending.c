@@ -137,7 +137,7 @@ static void lend_inheritable(struct borrower *borrower, enum starter starter)
 
 static bool has_anything_to_lend(void)
 {
-	if (load_relaxed(&table_open) && !guard.depth)
+	if (table_is_active())
 		return table_end;
 	ledger_default();
 	return false;

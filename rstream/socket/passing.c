@@ -137,7 +137,7 @@ static void for_each_descriptor(const struct rights *rights, void (*act)(int, co
 
 static bool may_carry_descriptors(const struct msghdr *message)
 {
-	return unlikely(message->msg_controllen) && message->msg_control && table_open && !guard.depth;
+	return unlikely(message->msg_controllen) && message->msg_control && table_is_active();
 }
 
 static void on_sent(int fd, const struct rights *rights)

@@ -43,8 +43,7 @@ static int true_count(int count)
 {
 	int reach = FD_SETSIZE;
 
-	if (count <= FD_SETSIZE || !table_open || guard.depth ||
-	    (sys(fcntl, count - 1, F_GETFD) >= 0 && !hidden_is(count - 1)))
+	if (count <= FD_SETSIZE || !table_is_active() || (sys(fcntl, count - 1, F_GETFD) >= 0 && !hidden_is(count - 1)))
 		return count;
 	while (reach < count && (reach < table_end || any_open(reach)))
 		reach += POLL_BATCH;
