@@ -5,11 +5,9 @@
 #include <pthread.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/base/sys.h"
 #include "rstream/link/shm/ticks.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/passing.h"
-#include "rstream/socket/process.h"
 #include "rstream/stream/claim.h"
 #include "rstream/wait/service.h"
 

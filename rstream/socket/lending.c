@@ -10,7 +10,6 @@
 #include <sys/select.h>
 #include <unistd.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/ledger.h"

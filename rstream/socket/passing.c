@@ -5,7 +5,6 @@
 #include <linux/unix_diag.h>
 #include <string.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/process.h"

@@ -3,7 +3,6 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/io.h"

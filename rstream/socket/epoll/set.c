@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/stream/claim.h"

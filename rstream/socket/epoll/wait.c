@@ -7,7 +7,6 @@
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
-#include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/step.h"
