@@ -5,9 +5,9 @@
 #include "rstream/peer/peer.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/step.h"
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/ledger.h"
+#include "rstream/stream/step.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 

@@ -106,8 +106,8 @@ static bool has_edge(const struct watch *watch, unsigned ready)
 	const struct stream *stream = &watch->sock->stream;
 
 	/* The stream counts an edge at each step of an upgrade, too, and that makes no room. */
-	bool eventful =
-		watch->edges != stream->waiting.edges && (ready & ~WRITABLE || epoch_is_shut(&stream->session.epoch, TX));
+	bool eventful = watch->edges != stream->waiting.edges &&
+			(ready & ~WRITABLE || epoch_is_shut(&stream->session.epoch, TX));
 
 	return watch->fresh || eventful ||
 	       (ready & READABLE && stream->session.link && stream->session.link->received != watch->received) ||
