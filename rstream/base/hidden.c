@@ -115,6 +115,14 @@ void hidden_close(int *fd)
 	*fd = -1;
 }
 
+int hidden_unless_failed(int fd, long result)
+{
+	if (fd < 0 || result >= 0)
+		return fd;
+	hidden_close(&fd);
+	return result;
+}
+
 bool hidden_is(int fd)
 {
 	return (unsigned)fd < CEILING && load_relaxed(&count) && load_relaxed(&bitmap[fd / 64]) >> fd % 64 & 1;

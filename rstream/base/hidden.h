@@ -26,6 +26,8 @@ int hidden_mark(long fd);
 int hidden_copy(int fd);
 /* Closes *fd if it is not negative, and sets it to -1. */
 void hidden_close(int *fd);
+/* Returns fd, unless a call on it has given a negative errno: then it closes fd and returns that. */
+int hidden_unless_failed(int fd, long result);
 /* With hidden_lock: the program has put a file of its own at this number, which libfabric may have kept for good. */
 void hidden_cede(int fd);
 /* Since the last call. */

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/symbols.h"
 #include "rstream/base/sys.h"
 

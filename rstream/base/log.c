@@ -11,6 +11,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/mask.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/sys.h"
 
@@ -65,7 +66,7 @@ __attribute__((format(printf, 3, 0))) static void finish(struct line *line, cons
 /* A reader that has gone must not kill the program with SIGPIPE. */
 static void write_line(int fd, const struct line *line)
 {
-	const uint64_t broken_pipe = UINT64_C(1) << (SIGPIPE - 1);
+	const uint64_t broken_pipe = mask_bit(SIGPIPE);
 	const struct timespec at_once = { 0 };
 	uint64_t mask = 0, pending = 0;
 
@@ -73,7 +74,7 @@ static void write_line(int fd, const struct line *line)
 	sys(rt_sigpending, &pending, sizeof(pending));
 	if (sys(write, fd, line->text, line->length) == -EPIPE && !(pending & broken_pipe))
 		sys(rt_sigtimedwait, &broken_pipe, NULL, &at_once, sizeof(broken_pipe));
-	sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof(mask));
+	mask_exchange(mask);
 }
 
 /* Under inetd stderr is the program's TCP connection, where no byte of ours may go. */

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <errno.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -64,4 +66,9 @@ static inline long sys_dawdle(long number)
 static inline void sys_sleep(long nanoseconds)
 {
 	sys(nanosleep, &(struct timespec){ .tv_nsec = nanoseconds }, NULL);
+}
+
+static inline bool sys_lacks_descriptors(long error)
+{
+	return error == -EMFILE || error == -ENFILE;
 }

@@ -11,6 +11,11 @@ struct tuple {
 	uint32_t scope; /* the interface of a link-local address; it means nothing to the peer */
 };
 
+static inline struct in6_addr tuple_map(in_addr_t ipv4)
+{
+	return (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), ipv4 } };
+}
+
 static inline bool tuple_is_loopback(const struct tuple *tuple)
 {
 	const struct in6_addr *peer = &tuple->peer;

@@ -32,7 +32,7 @@ static bool parse_address(const char *text, struct in6_addr *address)
 	int count = sscanf(text, "%8x%8x%8x%8x", &words[0], &words[1], &words[2], &words[3]);
 
 	if (count == 1)
-		*address = (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), words[0] } };
+		*address = tuple_map(words[0]);
 	return count == 1 || count == 4;
 }
 

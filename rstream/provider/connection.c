@@ -138,13 +138,7 @@ static int control(struct fid *fid, int command, void *argument)
 
 	if (command == FI_ENABLE)
 		return connection->events ? 0 : -FI_ENOEQ;
-	if (command != FI_GETWAIT)
-		return -FI_ENOSYS;
-	pthread_mutex_lock(&connection->fabric->lock);
-	int error = waiter_get_fd(connection->fabric, &connection->waiter, argument);
-
-	pthread_mutex_unlock(&connection->fabric->lock);
-	return error;
+	return waiter_control(connection->fabric, &connection->waiter, command, argument);
 }
 
 /* Closing the core's endpoint discards what is on its way, so this waits for the peer to answer the farewell. */

@@ -185,6 +185,32 @@ bool engine_may_sleep(struct rstream_fabric *fabric)
 	return true;
 }
 
+static int open_waiter(struct rstream_fabric *fabric, struct rstream_waiter *waiter)
+{
+	struct epoll_event event = { .events = EPOLLIN };
+
+	waiter->open = true;
+	waiter->set = epoll_create1(EPOLL_CLOEXEC);
+	waiter->doorbell = waiter->set < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (waiter->doorbell >= 0 && !epoll_ctl(waiter->set, EPOLL_CTL_ADD, waiter->doorbell, &event) &&
+	    !epoll_ctl(waiter->set, EPOLL_CTL_ADD, fabric->wait_set, &event))
+		return 0;
+
+	int error = -errno;
+
+	waiter_close(waiter);
+	return error;
+}
+
+static int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int *fd)
+{
+	int error = waiter->open ? 0 : open_waiter(fabric, waiter);
+
+	if (!error)
+		*fd = waiter->set;
+	return error;
+}
+
 bool engine_wait(struct rstream_fabric *fabric, struct rstream_waiter *waiter, uint64_t deadline)
 {
 	struct pollfd wait = { .fd = -1, .events = POLLIN };
@@ -204,29 +230,14 @@ bool engine_wait(struct rstream_fabric *fabric, struct rstream_waiter *waiter, u
 	return true;
 }
 
-static int open_waiter(struct rstream_fabric *fabric, struct rstream_waiter *waiter)
+int waiter_control(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int command, int *fd)
 {
-	struct epoll_event event = { .events = EPOLLIN };
+	if (command != FI_GETWAIT)
+		return -FI_ENOSYS;
+	pthread_mutex_lock(&fabric->lock);
+	int error = waiter_get_fd(fabric, waiter, fd);
 
-	waiter->open = true;
-	waiter->set = epoll_create1(EPOLL_CLOEXEC);
-	waiter->doorbell = waiter->set < 0 ? -1 : eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (waiter->doorbell >= 0 && !epoll_ctl(waiter->set, EPOLL_CTL_ADD, waiter->doorbell, &event) &&
-	    !epoll_ctl(waiter->set, EPOLL_CTL_ADD, fabric->wait_set, &event))
-		return 0;
-
-	int error = -errno;
-
-	waiter_close(waiter);
-	return error;
-}
-
-int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int *fd)
-{
-	int error = waiter->open ? 0 : open_waiter(fabric, waiter);
-
-	if (!error)
-		*fd = waiter->set;
+	pthread_mutex_unlock(&fabric->lock);
 	return error;
 }
 

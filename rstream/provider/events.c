@@ -117,15 +117,7 @@ static const char *describe_error(struct fid_eq *fid, int error, const void *dat
 
 static int control(struct fid *fid, int command, void *argument)
 {
-	struct rstream_event_queue *queue = queue_of(fid);
-
-	if (command != FI_GETWAIT)
-		return -FI_ENOSYS;
-	pthread_mutex_lock(&queue->fabric->lock);
-	int error = waiter_get_fd(queue->fabric, &queue->waiter, argument);
-
-	pthread_mutex_unlock(&queue->fabric->lock);
-	return error;
+	return waiter_control(queue_of(fid)->fabric, &queue_of(fid)->waiter, command, argument);
 }
 
 static int close_queue(struct fid *fid)

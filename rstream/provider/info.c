@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/link/fabric/choice.h"
 #include "rstream/provider/provider.h"
 

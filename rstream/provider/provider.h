@@ -138,7 +138,8 @@ void engine_progress(struct rstream_fabric *fabric, bool with_events);
 bool engine_may_sleep(struct rstream_fabric *fabric);
 /* Waits, without the lock, until there may be progress to make. False, without waiting, once the deadline is past. */
 bool engine_wait(struct rstream_fabric *fabric, struct rstream_waiter *waiter, uint64_t deadline);
-int waiter_get_fd(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int *fd);
+/* Answers fi_control, and takes the lock itself. */
+int waiter_control(struct rstream_fabric *fabric, struct rstream_waiter *waiter, int command, int *fd);
 void waiter_arm(struct rstream_waiter *waiter);
 void waiter_wake(struct rstream_waiter *waiter);
 void waiter_close(struct rstream_waiter *waiter);

@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"

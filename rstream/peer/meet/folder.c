@@ -36,14 +36,6 @@ static struct sockaddr_un address_of(int fd, const char *name)
 	return address;
 }
 
-static int unless_failed(int fd, long result)
-{
-	if (fd < 0 || result >= 0)
-		return fd;
-	hidden_close(&fd);
-	return result;
-}
-
 int folder_open(const char *path)
 {
 	int folder = HIDDEN(sys(openat, AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC));
@@ -53,7 +45,7 @@ int folder_open(const char *path)
 	long access = sys(faccessat, AT_FDCWD, address.sun_path, W_OK | X_OK);
 
 	/* That call judges by the real user, and the calls that follow by the effective one. */
-	return unless_failed(folder, access == -EACCES && sys(getuid) != sys(geteuid) ? 0 : access);
+	return hidden_unless_failed(folder, access == -EACCES && sys(getuid) != sys(geteuid) ? 0 : access);
 }
 
 /* Returns a descriptor that holds the socket's file, so that the name may change meanwhile. */
@@ -68,7 +60,7 @@ static int hold_socket(int folder, const char *name, struct meeting_place *place
 	bool is_socket = sys(fstat, file, &status) == 0 && S_ISSOCK(status.st_mode);
 
 	*place = (struct meeting_place){ status.st_dev, status.st_ino };
-	return unless_failed(file, is_socket ? 0 : -ENOTSOCK);
+	return hidden_unless_failed(file, is_socket ? 0 : -ENOTSOCK);
 }
 
 static int connect_to(int file, int type)
@@ -76,7 +68,7 @@ static int connect_to(int file, int type)
 	struct sockaddr_un address = address_of(file, "");
 	int fd = file < 0 ? file : HIDDEN(sys(socket, AF_UNIX, type | SOCKET_FLAGS, 0));
 
-	return fd < 0 ? fd : unless_failed(fd, sys(connect, fd, &address, sizeof address));
+	return fd < 0 ? fd : hidden_unless_failed(fd, sys(connect, fd, &address, sizeof address));
 }
 
 static int call(int folder, const char *name, int type, struct meeting_place *place)

@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/space.h"
+#include "rstream/base/sys.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/meet/visit.h"
 #include "rstream/peer/remote/handshake.h"
@@ -159,7 +160,7 @@ static void on_retry(struct timer *timer)
 	call(container_of(timer, struct meeting, retry));
 }
 
-static struct meeting *find_waiting(uint16_t prefix, unsigned slot)
+struct meeting *meeting_find_waiting(uint16_t prefix, unsigned slot)
 {
 	struct meeting *meeting;
 
@@ -169,7 +170,7 @@ static struct meeting *find_waiting(uint16_t prefix, unsigned slot)
 	return NULL;
 }
 
-static void on_proven(struct meeting *meeting)
+void meeting_note_proven(struct meeting *meeting)
 {
 	struct peer *peer = meeting_peer(meeting);
 
@@ -193,13 +194,11 @@ static bool has_sodium(uint64_t now)
 
 static enum reason attend(struct meeting *meeting, uint64_t now)
 {
-	static const struct visit_host host = { find_waiting, on_proven };
-
 	if (!visits_allow_guess(meeting) && !visits_include(meeting))
 		return REASON_WRONG_PROOF;
 	if (!space_allow(SPACE_HEAP))
 		return REASON_MEMORY;
-	if (!has_sodium(now) || !visits_prepare(&host))
+	if (!has_sodium(now) || !visits_prepare())
 		return REASON_NO_SODIUM;
 
 	int error = enter(meeting, now);
@@ -208,7 +207,7 @@ static enum reason attend(struct meeting *meeting, uint64_t now)
 		return REASON_NO_PROOF;
 	if (!error)
 		error = meeting->connector ? call(meeting) : wait_in_folder(meeting);
-	if (error == -EMFILE || error == -ENFILE)
+	if (sys_lacks_descriptors(error))
 		return REASON_DESCRIPTORS;
 	return error && error != -EAGAIN ? REASON_MEET_FOLDER : REASON_NONE;
 }

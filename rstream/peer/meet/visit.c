@@ -31,7 +31,7 @@ struct visit {
 
 static struct visit visits[MOST_CALLS + MOST_VISITORS];
 static struct meeting_identity identity;
-static const struct visit_host *host; /* set once there is an identity */
+static bool has_identity;
 static uint64_t forgiven_at; /* when the wrong proofs so far no longer count */
 
 static void count_wrong_proof(void)
@@ -45,11 +45,12 @@ bool visits_allow_guess(const struct meeting *meeting)
 	return meeting->guesses < MEETING_GUESSES && forgiven_at < clock_now() + GUESSES_AT_ONCE * GUESS_EVERY;
 }
 
-bool visits_prepare(const struct visit_host *wanted)
+bool visits_prepare(void)
 {
-	if (!host && crypto_random(&identity.scalar, sizeof identity.scalar) && exchange_make_identity(&identity))
-		host = wanted;
-	return host;
+	if (!has_identity)
+		has_identity =
+			crypto_random(&identity.scalar, sizeof identity.scalar) && exchange_make_identity(&identity);
+	return has_identity;
 }
 
 static void end(struct visit *visit)
@@ -102,10 +103,10 @@ void visits_end(const struct meeting *meeting)
 
 void visits_forget(void)
 {
-	if (host)
+	if (has_identity)
 		explicit_bzero(visits, sizeof visits);
 	explicit_bzero(&identity, sizeof identity);
-	host = NULL;
+	has_identity = false;
 }
 
 static bool say(const struct visit *visit, const struct exchange_message *message)
@@ -157,12 +158,12 @@ static void finish(struct visit *visit, bool keep)
 	if (keep)
 		become_channel(visit);
 	end(visit);
-	host->proven(meeting);
+	meeting_note_proven(meeting);
 }
 
 static void hear_hello(struct visit *visit, const struct exchange_message *hello)
 {
-	struct meeting *meeting = host->find(hello->head.prefix, hello->head.slot);
+	struct meeting *meeting = meeting_find_waiting(hello->head.prefix, hello->head.slot);
 	struct exchange_setting setting;
 	struct exchange_message answer;
 

@@ -3,16 +3,13 @@
 
 #include "rstream/peer/meet/meeting.h"
 
-/* What a visit tells, and asks of, the meetings. */
-struct visit_host {
-	/* The accepting end that waits under this name, or NULL. */
-	struct meeting *(*find)(uint16_t prefix, unsigned slot);
-	/* The exchange has succeeded, and the visit is over. */
-	void (*proven)(struct meeting *meeting);
-};
+/* What a visit asks of meeting.c: the accepting end that waits under this name, or NULL. */
+struct meeting *meeting_find_waiting(uint16_t prefix, unsigned slot);
+/* And what it tells: the exchange has succeeded, and the visit is over. */
+void meeting_note_proven(struct meeting *meeting);
 
 /* Makes this process's identity, unless it has one. It must have returned true before a visit starts. */
-bool visits_prepare(const struct visit_host *host);
+bool visits_prepare(void);
 /* Whether another call would be one too many for now. */
 bool visits_are_crowded(void);
 /* Whether this connection, and the process, can afford another wrong proof. */

@@ -178,7 +178,7 @@ enum reason key_read(const char *path, struct keyring *keys, unsigned *line)
 	int fd = HIDDEN(sys(openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
 
 	*line = 0;
-	if (fd == -EMFILE || fd == -ENFILE)
+	if (sys_lacks_descriptors(fd))
 		return REASON_DESCRIPTORS;
 	if (fd < 0)
 		return fd == -ENOENT || fd == -ENOTDIR ? REASON_NO_KEY : REASON_UNREADABLE_KEY;

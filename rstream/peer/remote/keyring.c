@@ -1,6 +1,5 @@
 #include "rstream/peer/remote/keyring.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
 #include <string.h>

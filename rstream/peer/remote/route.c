@@ -1,6 +1,5 @@
 #include "rstream/peer/remote/route.h"
 
-#include <errno.h>
 #include <linux/fib_rules.h>
 #include <linux/rtnetlink.h>
 #include <netinet/ip.h>
@@ -60,11 +59,6 @@ static int open_netlink(void)
 	return HIDDEN(sys(socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE));
 }
 
-static bool is_shortage(long error)
-{
-	return error == -EMFILE || error == -ENFILE;
-}
-
 /* The kernel answers before the write returns. */
 static long exchange(int netlink, struct route_message *message)
 {
@@ -94,7 +88,7 @@ static enum reason ask_kernel(const struct tuple *anchor)
 	int fd = open_netlink();
 
 	if (fd < 0)
-		return is_shortage(fd) ? REASON_DESCRIPTORS : REASON_NO_NETLINK;
+		return sys_lacks_descriptors(fd) ? REASON_DESCRIPTORS : REASON_NO_NETLINK;
 	write_question(&message, anchor);
 
 	long length = exchange(fd, &message);
@@ -305,11 +299,11 @@ static enum reason compare_flows(const struct route_flow *own, const struct rout
 	long mtu = side_mtu(&side->tuple, connector ? settings.side_port_first : side->tuple.peer_port);
 
 	if (mtu != own->mtu)
-		return is_shortage(mtu) ? REASON_DESCRIPTORS : REASON_ROUTE;
+		return sys_lacks_descriptors(mtu) ? REASON_DESCRIPTORS : REASON_ROUTE;
 
 	int netlink = open_netlink();
 
-	if (is_shortage(netlink))
+	if (sys_lacks_descriptors(netlink))
 		return REASON_DESCRIPTORS;
 
 	bool same = netlink >= 0

@@ -6,35 +6,14 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
+#include "rstream/link/fabric/address.h"
 
 enum { BACKLOG = 1024 };
 
-union side_address {
-	struct sockaddr_in v4;
-	struct sockaddr_in6 v6;
-};
-
-static union side_address make_address(const struct in6_addr *host, uint16_t port, uint32_t scope)
+static void split_address(const union address *address, struct in6_addr *host, uint16_t *port)
 {
-	union side_address address = { .v6 = { .sin6_family = AF_INET6, .sin6_port = htons(port) } };
-
-	if (IN6_IS_ADDR_V4MAPPED(host)) {
-		address.v4.sin_family = AF_INET;
-		address.v4.sin_addr.s_addr = host->s6_addr32[3];
-	} else {
-		address.v6.sin6_addr = *host;
-		address.v6.sin6_scope_id = scope;
-	}
-	return address;
-}
-
-static void split_address(const union side_address *address, struct in6_addr *host, uint16_t *port)
-{
-	if (address->v4.sin_family == AF_INET)
-		*host = (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), address->v4.sin_addr.s_addr } };
-	else
-		*host = address->v6.sin6_addr;
-	*port = ntohs(address->v4.sin_port);
+	*host = address->any.sa_family == AF_INET ? tuple_map(address->v4.sin_addr.s_addr) : address->v6.sin6_addr;
+	*port = address_port(address);
 }
 
 static void set_option(int fd, int level, int name, int value)
@@ -42,17 +21,9 @@ static void set_option(int fd, int level, int name, int value)
 	sys(setsockopt, fd, level, name, &value, sizeof value);
 }
 
-static int keep_unless(long error, int fd)
-{
-	if (!error)
-		return fd;
-	hidden_close(&fd);
-	return error;
-}
-
 static int open_bound(int type, const struct tuple *anchor, uint16_t port)
 {
-	union side_address local = make_address(&anchor->local, port, anchor->scope);
+	union address local = address_from(&anchor->local, anchor->scope, port);
 	int fd = HIDDEN(sys(socket, local.v4.sin_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 
 	if (fd < 0)
@@ -62,21 +33,19 @@ static int open_bound(int type, const struct tuple *anchor, uint16_t port)
 		set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, true);
 		set_option(fd, IPPROTO_TCP, TCP_NODELAY, true);
 	}
-	return keep_unless(sys(bind, fd, &local, sizeof local), fd);
+	return hidden_unless_failed(fd, sys(bind, fd, &local, sizeof local));
 }
 
 int side_listen(const struct tuple *anchor, uint16_t local_port)
 {
 	int fd = open_bound(SOCK_STREAM, anchor, local_port);
 
-	if (fd < 0)
-		return fd;
-	return keep_unless(sys(listen, fd, BACKLOG), fd);
+	return fd < 0 ? fd : hidden_unless_failed(fd, sys(listen, fd, BACKLOG));
 }
 
 int side_connect(const struct tuple *anchor, uint16_t peer_port)
 {
-	union side_address peer = make_address(&anchor->peer, peer_port, anchor->scope);
+	union address peer = address_from(&anchor->peer, anchor->scope, peer_port);
 	int fd = open_bound(SOCK_STREAM, anchor, 0);
 
 	if (fd < 0)
@@ -84,12 +53,12 @@ int side_connect(const struct tuple *anchor, uint16_t peer_port)
 
 	long error = sys(connect, fd, &peer, sizeof peer);
 
-	return keep_unless(error == -EINPROGRESS ? 0 : error, fd);
+	return hidden_unless_failed(fd, error == -EINPROGRESS ? 0 : error);
 }
 
 long side_mtu(const struct tuple *anchor, uint16_t peer_port)
 {
-	union side_address peer = make_address(&anchor->peer, peer_port, anchor->scope);
+	union address peer = address_from(&anchor->peer, anchor->scope, peer_port);
 	bool narrow = peer.v4.sin_family == AF_INET;
 	int fd = open_bound(SOCK_DGRAM, anchor, 0), mtu = 0;
 
@@ -106,7 +75,7 @@ long side_mtu(const struct tuple *anchor, uint16_t peer_port)
 
 int side_accept(int listener, struct tuple *channel)
 {
-	union side_address peer = { 0 };
+	union address peer = { 0 };
 	socklen_t size = sizeof peer;
 	int fd = HIDDEN(sys(accept4, listener, &peer, &size, SOCK_NONBLOCK | SOCK_CLOEXEC));
 
@@ -117,7 +86,7 @@ int side_accept(int listener, struct tuple *channel)
 
 int side_local_name(int fd, struct tuple *channel)
 {
-	union side_address local = { 0 };
+	union address local = { 0 };
 	socklen_t size = sizeof local;
 	long error = sys(getsockname, fd, &local, &size);
 
