@@ -11,18 +11,20 @@
 
 enum { BATCH = 64 };
 
-static int epoll_fd = -1, doorbell = -1;
-static struct job *_Atomic jobs;
-static struct timer *earliest; /* the root of a pairing heap, which needs no memory but the timers */
+static struct loop {
+	int epoll_fd, doorbell;
+	struct job *_Atomic jobs;
+	struct timer *earliest; /* the root of a pairing heap, which needs no memory but the timers */
+	int batch_length;
+} loop = { .epoll_fd = -1, .doorbell = -1 };
 static struct epoll_event batch[BATCH];
-static int batch_length;
 static THREAD_LOCAL bool turning;
 
 static int control(int operation, int fd, uint32_t events, struct source *source)
 {
 	struct epoll_event event = { .events = events, .data.ptr = source };
 
-	return sys(epoll_ctl, epoll_fd, operation, fd, &event);
+	return sys(epoll_ctl, loop.epoll_fd, operation, fd, &event);
 }
 
 /* The kernel orders a source's making before its first event. This says so in the language's terms. */
@@ -55,7 +57,7 @@ void loop_drop(int *fd, struct source *source)
 
 void loop_silence(struct source *source)
 {
-	for (int i = 0; i < batch_length; i++)
+	for (int i = 0; i < loop.batch_length; i++)
 		if (batch[i].data.ptr == source)
 			batch[i].data.ptr = NULL;
 }
@@ -102,9 +104,9 @@ static struct timer *meld_siblings(struct timer *first)
 
 static void add_to_heap(struct timer *timers)
 {
-	place(meld(earliest, timers), &earliest);
-	if (earliest)
-		earliest->sibling = NULL;
+	place(meld(loop.earliest, timers), &loop.earliest);
+	if (loop.earliest)
+		loop.earliest->sibling = NULL;
 }
 
 void loop_schedule(struct timer *timer, uint64_t due)
@@ -125,21 +127,21 @@ void loop_post(struct job *job)
 	if (atomic_exchange(&job->posted, true))
 		return;
 
-	struct job *first = load_relaxed(&jobs);
+	struct job *first = load_relaxed(&loop.jobs);
 
 	do
 		job->next = first;
-	while (!atomic_compare_exchange_weak(&jobs, &first, job));
+	while (!atomic_compare_exchange_weak(&loop.jobs, &first, job));
 	/* The loop's own thread looks at the jobs before it sleeps. */
 	if (!first && !turning)
-		sys(write, doorbell, &(uint64_t){ 1 }, sizeof(uint64_t));
+		sys(write, loop.doorbell, &(uint64_t){ 1 }, sizeof(uint64_t));
 }
 
 static void run_jobs(void)
 {
 	struct job *oldest = NULL, *next;
 
-	for (struct job *job = atomic_exchange(&jobs, NULL); job; job = next) {
+	for (struct job *job = atomic_exchange(&loop.jobs, NULL); job; job = next) {
 		next = job->next;
 		job->next = oldest;
 		oldest = job;
@@ -156,8 +158,8 @@ static void run_timers(void)
 	uint64_t now = clock_now();
 
 	/* Bounded, so that a crowd of timers does not keep the peers waiting. */
-	for (int i = 0; i < BATCH && earliest && earliest->due <= now; i++) {
-		struct timer *timer = earliest;
+	for (int i = 0; i < BATCH && loop.earliest && loop.earliest->due <= now; i++) {
+		struct timer *timer = loop.earliest;
 
 		loop_schedule(timer, NEVER);
 		timer->fire(timer);
@@ -166,23 +168,24 @@ static void run_timers(void)
 
 static int milliseconds_to_sleep(void)
 {
-	if (jobs)
+	if (loop.jobs)
 		return 0;
-	return earliest ? (int)least((clock_left(earliest->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX) : -1;
+	return loop.earliest ? (int)least((clock_left(loop.earliest->due) + MILLISECOND - 1) / MILLISECOND, INT_MAX)
+			     : -1;
 }
 
 void loop_turn(void)
 {
 	turning = true;
-	batch_length = sys(epoll_pwait, epoll_fd, batch, BATCH, milliseconds_to_sleep(), NULL, 0);
+	loop.batch_length = sys(epoll_pwait, loop.epoll_fd, batch, BATCH, milliseconds_to_sleep(), NULL, 0);
 	(void)atomic_load(&sources_published);
-	for (int i = 0; i < batch_length; i++) {
+	for (int i = 0; i < loop.batch_length; i++) {
 		struct source *source = batch[i].data.ptr;
 
 		if (source)
 			source->ready(source, batch[i].events);
 	}
-	batch_length = 0;
+	loop.batch_length = 0;
 	run_jobs();
 	run_timers();
 	turning = false;
@@ -195,14 +198,14 @@ bool loop_is_this_thread(void)
 
 int loop_open(void)
 {
-	epoll_fd = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
-	doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+	loop.epoll_fd = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
+	loop.doorbell = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
 
-	int error = epoll_fd < 0 ? epoll_fd : doorbell;
+	int error = loop.epoll_fd < 0 ? loop.epoll_fd : loop.doorbell;
 
 	/* Edge-triggered, so it is never read. */
 	if (error >= 0)
-		error = loop_watch(doorbell, EPOLLIN | EPOLLET, NULL);
+		error = loop_watch(loop.doorbell, EPOLLIN | EPOLLET, NULL);
 	if (error)
 		loop_close();
 	return error;
@@ -210,19 +213,16 @@ int loop_open(void)
 
 void loop_close(void)
 {
-	while (earliest)
-		loop_schedule(earliest, NEVER);
-	for (struct job *job = jobs; job; job = job->next)
+	while (loop.earliest)
+		loop_schedule(loop.earliest, NEVER);
+	for (struct job *job = loop.jobs; job; job = job->next)
 		job->posted = false;
-	hidden_close(&epoll_fd);
-	hidden_close(&doorbell);
-	loop_forget();
+	hidden_close(&loop.epoll_fd);
+	hidden_close(&loop.doorbell);
+	loop.jobs = NULL;
 }
 
 void loop_forget(void)
 {
-	epoll_fd = doorbell = -1;
-	jobs = NULL;
-	earliest = NULL;
-	batch_length = 0;
+	loop = (struct loop){ .epoll_fd = -1, .doorbell = -1 };
 }

@@ -32,13 +32,13 @@ void transport_forget(void);
 /* Whether links, or what they ride on, still need the service thread. */
 static inline bool transport_is_in_use(void)
 {
-	return trunk_count;
+	return all_trunks.count;
 }
 
 /* Any thread: how many frames writes have left for transport_send_all, which a stream's lock does not hinder. */
 static inline unsigned transport_unsent(void)
 {
-	return trunk_unsent_frames;
+	return all_trunks.unsent_frames;
 }
 
 static inline void transport_send_all(void)

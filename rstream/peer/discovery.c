@@ -7,6 +7,7 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/space.h"
+#include "rstream/base/sys.h"
 #include "rstream/peer/fdinfo.h"
 #include "rstream/peer/foreign.h"
 
@@ -19,12 +20,16 @@ static const uint64_t RENDEZVOUS_TURN = 500 * MILLISECOND, MEETING_PATIENCE = 20
 /* The second is longer than a stream's longest back-off. */
 static const uint64_t ACQUAINTED_FOR = SECOND, REFUSAL_REMEMBERED_FOR = 60 * SECOND;
 
-static struct discovery *buckets[BUCKETS];
-static unsigned rendezvous_count;
+LIST_HEAD(discoveries, discovery);
 
-static struct discovery **bucket(uint16_t local_port, uint16_t peer_port)
+static struct {
+	struct discoveries buckets[BUCKETS];
+	unsigned rendezvous_count;
+} searches;
+
+static struct discoveries *bucket(uint16_t local_port, uint16_t peer_port)
 {
-	return &buckets[(local_port * 31 + peer_port) % BUCKETS];
+	return &searches.buckets[(local_port * 31 + peer_port) % BUCKETS];
 }
 
 static bool may_speak_for_peer(struct peer *peer, const struct discovery *search)
@@ -88,9 +93,10 @@ struct discovery *discovery_find(struct peer *peer, const struct message *messag
 		return meeting && search_of(meeting)->at_home ? search_of(meeting) : NULL;
 	}
 
-	struct discovery *search = after ? after->next : *bucket(message->peer_port, message->local_port);
+	struct discovery *search =
+		after ? LIST_NEXT(after, entry) : LIST_FIRST(bucket(message->peer_port, message->local_port));
 
-	for (; search; search = search->next) {
+	for (; search; search = LIST_NEXT(search, entry)) {
 		if (search->connector == from_connector || !is_about(message, &search->tuple))
 			continue;
 		if (search->local)
@@ -198,14 +204,15 @@ bool discovery_admit(struct discovery *search, struct peer *peer, const struct m
 void discovery_blame(struct peer *peer, enum reason reason)
 {
 	for (size_t i = 0; i < BUCKETS; i++)
-		for (struct discovery *search = buckets[i]; search; search = search->next)
+		for (struct discovery *search = LIST_FIRST(&searches.buckets[i]); search;
+		     search = LIST_NEXT(search, entry))
 			if (may_speak_for_peer(peer, search))
 				search->blame = search->meeting.blame = reason;
 }
 
 static void close_rendezvous(struct discovery *search)
 {
-	rendezvous_count -= search->listener >= 0;
+	searches.rendezvous_count -= search->listener >= 0;
 	local_drop_listener(&search->listener, &search->source);
 	if (search->remote)
 		remote_search_stop(search->remote);
@@ -299,13 +306,13 @@ static void on_found(void *owner, int fd, struct remote_session *session)
 
 static void open_listener(struct discovery *search, uint64_t now)
 {
-	if (rendezvous_count >= MOST_RENDEZVOUS)
+	if (searches.rendezvous_count >= MOST_RENDEZVOUS)
 		return;
 	search->listener = local_listen(&search->tuple, search->connector);
 	if (search->listener >= 0 && loop_watch(search->listener, EPOLLIN, &search->source))
 		hidden_close(&search->listener);
 	search->opened_at = now;
-	rendezvous_count += search->listener >= 0;
+	searches.rendezvous_count += search->listener >= 0;
 }
 
 static struct peer *acquaintance_of(const struct discovery *search, uint64_t now)
@@ -357,7 +364,7 @@ static struct peer *attend_rendezvous(struct discovery *search, uint64_t now)
 	if (search->listener < 0) {
 		if (!knock(search, &found))
 			open_listener(search, now);
-	} else if (rendezvous_count > MOST_RENDEZVOUS / 2 && now - search->opened_at > RENDEZVOUS_TURN) {
+	} else if (searches.rendezvous_count > MOST_RENDEZVOUS / 2 && now - search->opened_at > RENDEZVOUS_TURN) {
 		close_rendezvous(search);
 	}
 	return found;
@@ -395,7 +402,7 @@ static enum reason obstacle_to_proof(void)
 
 	if (!error)
 		return REASON_NONE;
-	return error == -EMFILE || error == -ENFILE ? REASON_DESCRIPTORS : REASON_NO_DIAG;
+	return sys_lacks_descriptors(error) ? REASON_DESCRIPTORS : REASON_NO_DIAG;
 }
 
 static enum reason attempt_other_host(struct discovery *search, int fd, bool early, uint64_t now, struct peer **peers)
@@ -488,26 +495,19 @@ static void on_met(struct meeting *meeting, struct peer *peer)
 void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,
 		     void (*found)(struct discovery *, struct peer *))
 {
-	struct meeting meeting = search->meeting;
-	struct proof_entry shown = search->shown;
-	struct vetting vetting = search->vetting;
-	struct acquaintance acquaintance = search->acquaintance;
-	struct discovery **first = bucket(tuple->local_port, tuple->peer_port);
-
 	*search = (struct discovery){ .tuple = *tuple,
 				      .connector = connector,
 				      .found = found,
-				      .meeting = meeting,
-				      .shown = shown,
-				      .vetting = vetting,
-				      .acquaintance = acquaintance,
+				      .meeting = search->meeting,
+				      .shown = search->shown,
+				      .vetting = search->vetting,
+				      .acquaintance = search->acquaintance,
 				      .listed = true,
 				      .began = clock_now(),
 				      .blame = REASON_NO_PEER,
-				      .next = *first,
 				      .source.ready = on_knock,
 				      .listener = -1 };
-	*first = search;
+	LIST_INSERT_HEAD(bucket(tuple->local_port, tuple->peer_port), search, entry);
 	if (meeting_is_wanted())
 		meeting_begin(&search->meeting, connector, on_met);
 }
@@ -516,12 +516,7 @@ void discovery_end(struct discovery *search)
 {
 	if (!search->listed)
 		return;
-
-	struct discovery **at = bucket(search->tuple.local_port, search->tuple.peer_port);
-
-	while (*at != search)
-		at = &(*at)->next;
-	*at = search->next;
+	LIST_REMOVE(search, entry);
 	search->listed = false;
 	meeting_end(&search->meeting);
 	close_rendezvous(search);
@@ -529,7 +524,6 @@ void discovery_end(struct discovery *search)
 
 void discovery_forget(void)
 {
-	memset(buckets, 0, sizeof buckets);
-	rendezvous_count = 0;
+	memset(&searches, 0, sizeof searches);
 	meeting_forget();
 }

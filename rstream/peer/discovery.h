@@ -37,7 +37,7 @@ struct discovery {
 	unsigned attempts;
 	uint64_t began;
 
-	struct discovery *next; /* in its bucket */
+	LIST_ENTRY(discovery) entry; /* in its bucket */
 	struct source source;
 	int listener;
 	struct remote_search *remote;

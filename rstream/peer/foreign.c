@@ -6,26 +6,26 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/linker.h"
 #include "rstream/base/sys.h"
 
 enum { MOST_CLOSERS = 64, CLOSER_STACK = 256 << 10, LONGEST_DRAIN = 1024 };
 
-static _Atomic int stand_in = -1;
-static _Atomic unsigned closers;
-static _Atomic bool failed_closer;
+static struct foreign {
+	_Atomic int stand_in;
+	_Atomic unsigned closers;
+	_Atomic bool failed_closer;
+} foreign = { .stand_in = -1 };
 
 void foreign_open(int fd)
 {
-	stand_in = fd;
+	foreign.stand_in = fd;
 }
 
 void foreign_forget(void)
 {
-	stand_in = -1;
-	closers = 0;
+	foreign = (struct foreign){ .stand_in = -1 };
 }
 
 void foreign_refuse_descriptors(int fd)
@@ -49,15 +49,15 @@ static bool is_memory(int fd)
 
 bool foreign_is_epoll_set(int fd)
 {
-	return sys(epoll_ctl, fd, EPOLL_CTL_DEL, stand_in, NULL) == -ENOENT;
+	return sys(epoll_ctl, fd, EPOLL_CTL_DEL, foreign.stand_in, NULL) == -ENOENT;
 }
 
 /* The kernel changes the table first, and then closes the file, so the number is safe while this still blocks. */
 static void *replace(void *number)
 {
-	if (sys(dup3, stand_in, (intptr_t)number, O_CLOEXEC) < 0)
-		failed_closer = true;
-	closers--;
+	if (sys(dup3, foreign.stand_in, (intptr_t)number, O_CLOEXEC) < 0)
+		foreign.failed_closer = true;
+	foreign.closers--;
 	return NULL;
 }
 
@@ -81,21 +81,21 @@ static bool start_closer(void *number)
 static void close_elsewhere(int *fd)
 {
 	void *number = (void *)(intptr_t)*fd; /* NOLINT(performance-no-int-to-ptr) */
-	uint64_t cookie = option_of(stand_in, SO_COOKIE);
+	uint64_t cookie = option_of(foreign.stand_in, SO_COOKIE);
 
 	sys(setsockopt, *fd, SOL_SOCKET, SO_LINGER, &(struct linger){ 0 }, sizeof(struct linger));
-	failed_closer = false;
-	closers++;
+	foreign.failed_closer = false;
+	foreign.closers++;
 	if (!cookie || !linker_allocator_is_thread_safe() || !start_closer(number))
 		replace(number);
-	while (!failed_closer && option_of(*fd, SO_COOKIE) != cookie)
+	while (!foreign.failed_closer && option_of(*fd, SO_COOKIE) != cookie)
 		sys_sleep(20 * MICROSECOND);
 	hidden_close(fd);
 }
 
 static void close_here(int *fd)
 {
-	sys(dup3, stand_in, *fd, O_CLOEXEC);
+	sys(dup3, foreign.stand_in, *fd, O_CLOEXEC);
 	hidden_close(fd);
 }
 
@@ -123,7 +123,7 @@ bool foreign_close(int *fd)
 
 bool foreign_is_overwhelmed(void)
 {
-	return closers >= MOST_CLOSERS;
+	return foreign.closers >= MOST_CLOSERS;
 }
 
 /* Closes the low number only if that is not the file's last. */

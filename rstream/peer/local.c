@@ -8,7 +8,6 @@
 #include <string.h>
 
 #include "rstream/base/anchor.h"
-#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/limits.h"
 #include "rstream/base/random.h"
@@ -21,12 +20,15 @@
 enum { LOOPBACK_INDEX = 1, BACKLOG = 64, CHANNEL_TYPE = SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK };
 static const uint32_t CHANNEL_NAME_BITS = INT32_MAX;
 
-static struct lock diag_lock = LOCK_OF(RANK_DIAG);
-static int diag = -1; /* any socket, unless `has_diag` */
+/* Where the kernel tells of its sockets. */
+static struct socket_sources {
+	struct lock lock; /* over a question to `diag` */
+	int diag; /* any socket, unless `has_diag` */
+	struct listing listings[LISTING_FAMILIES];
+} sources = { LOCK_OF(RANK_DIAG), .diag = -1 };
 static bool has_diag;
 static uint64_t home; /* its namespace; 0 before Linux 5.14 */
 static bool diag_works; /* it has found a TCP socket */
-static struct listing listings[LISTING_FAMILIES];
 static int listing_error;
 static uint32_t window;
 
@@ -77,8 +79,8 @@ static uint64_t namespace_of(int fd)
 int local_open(void)
 {
 	/* Where this is forbidden, /proc tells the same, more slowly. */
-	diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
-	has_diag = diag >= 0;
+	sources.diag = HIDDEN(sys(socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG));
+	has_diag = sources.diag >= 0;
 
 	int scratch = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
@@ -89,25 +91,23 @@ int local_open(void)
 	if (has_diag)
 		hidden_close(&scratch);
 	else
-		diag = scratch;
-	foreign_open(diag);
+		sources.diag = scratch;
+	foreign_open(sources.diag);
 	return 0;
 }
 
 void local_close(void)
 {
 	fdinfo_close();
-	hidden_close(&diag);
+	hidden_close(&sources.diag);
 	for (unsigned family = 0; family < LISTING_FAMILIES; family++)
-		listing_free(&listings[family]);
+		listing_free(&sources.listings[family]);
 }
 
 void local_forget(void)
 {
-	diag_lock = (struct lock)LOCK_OF(RANK_DIAG);
-	diag = -1;
+	sources = (struct socket_sources){ LOCK_OF(RANK_DIAG), .diag = -1 };
 	foreign_forget();
-	memset(listings, 0, sizeof listings);
 }
 
 uint32_t local_window(void)
@@ -145,12 +145,12 @@ static bool ask_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
 
 	memcpy(request.body.id.idiag_src, tuple->peer.s6_addr + skip, 16 - skip);
 	memcpy(request.body.id.idiag_dst, tuple->local.s6_addr + skip, 16 - skip);
-	lock(&diag_lock);
-	bool answered = has_diag && sys(sendto, diag, &request, sizeof request, 0, NULL, 0) >= 0 &&
-			sys(recvfrom, diag, &answer, sizeof answer, 0, &sender, &(socklen_t){ sizeof sender }) >=
-				(long)sizeof answer;
+	lock(&sources.lock);
+	bool answered = has_diag && sys(sendto, sources.diag, &request, sizeof request, 0, NULL, 0) >= 0 &&
+			sys(recvfrom, sources.diag, &answer, sizeof answer, 0, &sender,
+			    &(socklen_t){ sizeof sender }) >= (long)sizeof answer;
 
-	unlock(&diag_lock);
+	unlock(&sources.lock);
 	if (!answered)
 		return false;
 	*uid = answer.body.idiag_uid;
@@ -175,7 +175,7 @@ static void refresh_listing(unsigned family)
 
 	if (family == LISTING_IPV4)
 		listing_error = fd < 0 ? fd : 0;
-	listing_read(&listings[family], fd);
+	listing_read(&sources.listings[family], fd);
 	hidden_close(&fd);
 }
 
@@ -185,7 +185,7 @@ static bool ask_listings(const struct tuple *tuple, uint64_t since, uint32_t *ui
 
 	*inode = 0;
 	for (unsigned family = 0; family < LISTING_FAMILIES; family++) {
-		struct listing *listing = &listings[family];
+		struct listing *listing = &sources.listings[family];
 		const struct listed_socket *found = listing_find(listing, &other_end);
 		bool known = listing->read_at >= since && found && found->inode;
 
@@ -207,10 +207,7 @@ static bool ask_listings(const struct tuple *tuple, uint64_t since, uint32_t *ui
 
 static bool is_to_this_host(const struct tuple *tuple)
 {
-	const struct in6_addr *peer = &tuple->peer;
-
-	return IN6_ARE_ADDR_EQUAL(peer, &tuple->local) || IN6_IS_ADDR_LOOPBACK(peer) ||
-	       (IN6_IS_ADDR_V4MAPPED(peer) && peer->s6_addr[12] == IN_LOOPBACKNET);
+	return IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local) || tuple_is_loopback(tuple);
 }
 
 static bool find_by_diag(const struct tuple *tuple, uint32_t *uid, uint64_t *inode)
@@ -309,20 +306,11 @@ bool local_channel_name(int fd, bool knocked, uint32_t *name)
 	return knocker->length == expected.length && !memcmp(&knocker->address, &expected.address, expected.length);
 }
 
-static int unless_failed(int fd, long result)
-{
-	if (fd >= 0 && result < 0) {
-		hidden_close(&fd);
-		return result;
-	}
-	return fd;
-}
-
 static int with_credentials(int fd, struct ucred *who)
 {
 	return fd < 0 ? fd
-		      : unless_failed(fd,
-				      sys(getsockopt, fd, SOL_SOCKET, SO_PEERCRED, who, &(socklen_t){ sizeof *who }));
+		      : hidden_unless_failed(
+				fd, sys(getsockopt, fd, SOL_SOCKET, SO_PEERCRED, who, &(socklen_t){ sizeof *who }));
 }
 
 int local_listen(const struct tuple *tuple, bool connector)
@@ -330,7 +318,7 @@ int local_listen(const struct tuple *tuple, bool connector)
 	struct local_name name = stream_name(tuple, connector);
 	int fd = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
-	return unless_failed(fd, sys(bind, fd, &name.address, name.length) ?: sys(listen, fd, BACKLOG));
+	return hidden_unless_failed(fd, sys(bind, fd, &name.address, name.length) ?: sys(listen, fd, BACKLOG));
 }
 
 int local_knock(const struct tuple *tuple, bool connector, struct ucred *who)
@@ -339,7 +327,7 @@ int local_knock(const struct tuple *tuple, bool connector, struct ucred *who)
 	int fd = HIDDEN(sys(socket, AF_UNIX, CHANNEL_TYPE, 0));
 
 	sys(bind, fd, &own.address, own.length);
-	return with_credentials(unless_failed(fd, sys(connect, fd, &name.address, name.length)), who);
+	return with_credentials(hidden_unless_failed(fd, sys(connect, fd, &name.address, name.length)), who);
 }
 
 int local_accept(int listener, struct ucred *who)

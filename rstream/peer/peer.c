@@ -23,14 +23,16 @@ enum { MOST_UNPROVEN = 32, MOST_FOR_PROCESS = 8, MOST_FOR_USER = 512 };
 static const uint64_t UNUSED_LIFE = 2 * SECOND, UNPROVEN_LIFE = SECOND;
 
 const struct peer_handlers *peer_handlers;
-static struct pool pool = POOL_OF(struct peer);
-static struct peer *first;
-static unsigned count;
-static _Atomic bool retiring;
+static struct peers {
+	struct pool pool;
+	struct peer *first;
+	unsigned count;
+	_Atomic bool retiring;
+} peers = { .pool = POOL_OF(struct peer) };
 
 static void unlink_peer(struct peer *peer)
 {
-	struct peer **at = &first;
+	struct peer **at = &peers.first;
 
 	while (*at && *at != peer)
 		at = &(*at)->next;
@@ -57,10 +59,10 @@ uint64_t peer_take_slot(struct peer *peer, void *owner)
 		handle = (uint64_t)slot->generation << 32 | number;
 	}
 	unlock(&peer->lock);
-	if (handle && loop_is_this_thread() && first != peer) {
+	if (handle && loop_is_this_thread() && peers.first != peer) {
 		unlink_peer(peer);
-		peer->next = first;
-		first = peer;
+		peer->next = peers.first;
+		peers.first = peer;
 	}
 	return handle;
 }
@@ -71,7 +73,7 @@ static void count_off(struct peer *peer)
 	if (--peer->streams)
 		return;
 	peer->unused_since = clock_now();
-	if (retiring || peer->channel.fd < 0)
+	if (peers.retiring || peer->channel.fd < 0)
 		loop_post(&peer->job);
 	else
 		peer_keep_time(peer);
@@ -181,14 +183,14 @@ static void destroy(struct peer *peer)
 	peer->slots_used = 0;
 	unlock(&peer->lock);
 	channel_free(&peer->channel);
-	pool_put(&pool, peer);
-	count--;
+	pool_put(&peers.pool, peer);
+	peers.count--;
 }
 
 /* A session's keys do not outlast its streams once the process has lost the key that they came from. */
 static bool is_worth_keeping(struct peer *peer)
 {
-	return !retiring && (!peer_is_remote(peer) || remote_is_current(peer->channel.session));
+	return !peers.retiring && (!peer_is_remote(peer) || remote_is_current(peer->channel.session));
 }
 
 static void on_job(struct job *job)
@@ -228,7 +230,7 @@ static void on_timer(struct timer *timer)
 	if (!peer->streams && now < peer->unused_since + UNUSED_LIFE)
 		due = peer->unused_since + UNUSED_LIFE;
 	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
-	else if (!peer->streams && !awaited && (!peer->writing || retiring))
+	else if (!peer->streams && !awaited && (!peer->writing || peers.retiring))
 		peer_break(peer);
 	else if ((!peer->streams && awaited) || (peer->spares.idle && peer->channel.fd >= 0))
 		due = now + UNUSED_LIFE;
@@ -271,11 +273,11 @@ static uint64_t measure_silence(struct trunk_set *trunks)
 
 static struct peer *open_peer(int fd, struct remote_session *session, struct channel_keys *keys)
 {
-	struct peer *peer = pool_get(&pool);
+	struct peer *peer = pool_get(&peers.pool);
 
 	if (!peer || loop_watch(fd, EPOLLIN, &peer->source)) {
 		if (peer)
-			pool_put(&pool, peer);
+			pool_put(&peers.pool, peer);
 		foreign_close(&fd);
 		return NULL;
 	}
@@ -293,9 +295,9 @@ static struct peer *open_peer(int fd, struct remote_session *session, struct cha
 	for (unsigned i = 0; i < PEER_DOORBELLS; i++)
 		peer->doorbells[i] = (struct doorbell){ -1, -1, -1, false };
 	unlock(&peer->lock);
-	peer->next = first;
-	first = peer;
-	count++;
+	peer->next = peers.first;
+	peers.first = peer;
+	peers.count++;
 	loop_post(&peer->job);
 	return peer;
 }
@@ -306,7 +308,7 @@ static void make_room_for_caller(void)
 	struct peer *oldest = NULL;
 	unsigned callers = 0;
 
-	for (struct peer *peer = first; peer; peer = peer->next) {
+	for (struct peer *peer = peers.first; peer; peer = peer->next) {
 		callers += is_unproven_caller(peer);
 		oldest = is_unproven_caller(peer) ? peer : oldest;
 	}
@@ -333,7 +335,7 @@ static bool has_room_for(const struct ucred *who)
 {
 	unsigned of_process = 0, of_user = 0;
 
-	for (const struct peer *peer = first; peer; peer = peer->next) {
+	for (const struct peer *peer = peers.first; peer; peer = peer->next) {
 		if (!peer->admitted || peer_is_remote(peer))
 			continue;
 		of_process += who->pid && peer->who.pid == who->pid;
@@ -379,18 +381,18 @@ struct peer *peer_open_remote(int fd, struct remote_session *session, const stru
 
 struct peer *peer_first(void)
 {
-	return first;
+	return peers.first;
 }
 
 bool peer_none_left(void)
 {
-	return !count;
+	return !peers.count;
 }
 
 void peer_retire_all(bool at_once)
 {
-	retiring = true;
-	for (struct peer *peer = first; peer; peer = peer->next) {
+	peers.retiring = true;
+	for (struct peer *peer = peers.first; peer; peer = peer->next) {
 		lock(&peer->lock);
 		peer->broken |= at_once;
 		loop_post(&peer->job);
@@ -400,15 +402,12 @@ void peer_retire_all(bool at_once)
 
 void peer_keep_all(void)
 {
-	retiring = false;
+	peers.retiring = false;
 }
 
 void peer_forget_all(void)
 {
-	pool = (struct pool)POOL_OF(struct peer);
-	first = NULL;
-	count = 0;
+	peers = (struct peers){ .pool = POOL_OF(struct peer) };
+	wish_peers = 0;
 	spares_forget();
-	wishes_forget();
-	retiring = false;
 }

@@ -18,30 +18,29 @@ _Static_assert(sizeof(struct shm_header) <= SPARE_LABEL_AT &&
 		       SPARE_LABEL_AT + sizeof(struct spare_label) <= SPARE_FIRST_RING_AT,
 	       "the label lies behind the link's own header");
 
-static struct pool pool = POOL_OF(struct spare_link);
-/* Our own, and the borrowed. */
-static struct {
-	_Atomic uint64_t count, bytes;
-} mapped[2];
+static struct mapped_spares {
+	struct pool pool;
+	_Atomic uint64_t count[2], bytes[2]; /* our own, and the borrowed */
+} mapped = { .pool = POOL_OF(struct spare_link) };
 
 static void count_off(bool borrowed, uint32_t window)
 {
-	mapped[borrowed].count--;
-	mapped[borrowed].bytes -= shm_size(window);
+	mapped.count[borrowed]--;
+	mapped.bytes[borrowed] -= shm_size(window);
 }
 
 static struct spare_link *map(struct peer *peer, int fd, uint32_t window, bool borrowed)
 {
-	mapped[borrowed].count++;
-	mapped[borrowed].bytes += shm_size(window);
+	mapped.count[borrowed]++;
+	mapped.bytes[borrowed] += shm_size(window);
 
-	bool fits = mapped[borrowed].count <= MOST_MAPPED && mapped[borrowed].bytes <= settings.memory;
-	struct spare_link *spare = fd >= 0 && fits ? pool_get(&pool) : NULL;
+	bool fits = mapped.count[borrowed] <= MOST_MAPPED && mapped.bytes[borrowed] <= settings.memory;
+	struct spare_link *spare = fd >= 0 && fits ? pool_get(&mapped.pool) : NULL;
 	char *memory = spare ? shared_map_rings(fd, shm_size(window)) : NULL;
 
 	if (!memory) {
 		if (spare)
-			pool_put(&pool, spare);
+			pool_put(&mapped.pool, spare);
 		count_off(borrowed, window);
 		return NULL;
 	}
@@ -58,7 +57,7 @@ static void unmap(struct spare_link *spare)
 {
 	shared_unmap_rings(spare->memory, shm_size(spare->window));
 	count_off(spare->borrowed, spare->window);
-	pool_put(&pool, spare);
+	pool_put(&mapped.pool, spare);
 }
 
 static struct spare_link *find(const struct spare_table *table, uint32_t number)
@@ -314,6 +313,5 @@ void spares_close(struct peer *peer)
 
 void spares_forget(void)
 {
-	pool = (struct pool)POOL_OF(struct spare_link);
-	memset(mapped, 0, sizeof mapped);
+	mapped = (struct mapped_spares){ .pool = POOL_OF(struct spare_link) };
 }

@@ -68,11 +68,6 @@ void wishes_close(struct peer *peer)
 	peer->wishes = NULL;
 }
 
-void wishes_forget(void)
-{
-	wish_peers = 0;
-}
-
 /* Linux gives connections even ports first. */
 static unsigned entry_index(uint32_t ports)
 {

@@ -45,7 +45,6 @@ void wishes_create(struct peer *peer);
 void wishes_take(struct peer *peer, int fd);
 /* With the peer's lock. */
 void wishes_close(struct peer *peer);
-void wishes_forget(void);
 
 /* The end that connected. Posts the wish with those of `peers` that have room, and returns them. */
 uint64_t wishes_post(uint64_t peers, uint32_t ports);

@@ -22,13 +22,15 @@ static void on_job(struct job *job);
 
 struct lock progress_loading = LOCK_OF(RANK_LOADING);
 static struct source source = { on_ready };
-static struct timer timer = { .fire = on_timer };
-static struct job job = { .run = on_job };
-static _Atomic int wait_fd = -1;
-static _Atomic unsigned sleepers, drivers;
-static _Atomic bool driven, armed, watched, rung, standing_by;
-static int doorbell_fd = -1;
-static bool loaded;
+static struct progress {
+	struct timer timer;
+	struct job job;
+	_Atomic int wait_fd;
+	int doorbell_fd;
+	_Atomic unsigned sleepers, drivers;
+	_Atomic bool driven, armed, watched, rung, standing_by;
+	bool loaded;
+} progress = { .timer.fire = on_timer, .job.run = on_job, .wait_fd = -1, .doorbell_fd = -1 };
 
 /* A thread that is woken may take the core at once, so it is not woken while its waker holds the locks that it needs.
  */
@@ -67,34 +69,34 @@ static void run_fabric(bool connections)
 
 static void arm(void)
 {
-	if (!atomic_exchange(&armed, true))
-		loop_rewatch(wait_fd, EPOLLIN | EPOLLONESHOT, &source);
+	if (!atomic_exchange(&progress.armed, true))
+		loop_rewatch(progress.wait_fd, EPOLLIN | EPOLLONESHOT, &source);
 }
 
 /* Left armed, this thread would be woken for each message, only to find that a caller has taken it. */
 static void disarm(void)
 {
-	if (!armed)
+	if (!progress.armed)
 		return;
-	loop_rewatch(wait_fd, EPOLLONESHOT, &source);
-	armed = false;
+	loop_rewatch(progress.wait_fd, EPOLLONESHOT, &source);
+	progress.armed = false;
 }
 
 static bool sleepers_need_service(void)
 {
-	return sleepers && !watched;
+	return progress.sleepers && !progress.watched;
 }
 
 static void serve(void)
 {
 	uint64_t pause = 0;
 
-	if (wait_fd < 0)
+	if (progress.wait_fd < 0)
 		return;
 	for (int round = 0; round < ROUNDS && !pause; round++) {
 		run_fabric(true);
 
-		bool will_be_driven = atomic_exchange(&driven, false);
+		bool will_be_driven = atomic_exchange(&progress.driven, false);
 
 		will_be_driven |= batch_was_busy();
 		/* A caller that counts itself asleep after this load finds the descriptor unarmed, and arms it. */
@@ -107,14 +109,14 @@ static void serve(void)
 				arm();
 		}
 	}
-	standing_by = pause != NEVER;
-	loop_schedule(&timer, pause == NEVER ? NEVER : clock_now() + pause);
+	progress.standing_by = pause != NEVER;
+	loop_schedule(&progress.timer, pause == NEVER ? NEVER : clock_now() + pause);
 }
 
 static void on_ready(struct source *unused, uint32_t events)
 {
 	(void)unused, (void)events;
-	armed = false;
+	progress.armed = false;
 	serve();
 }
 
@@ -132,7 +134,7 @@ static void on_job(struct job *unused)
 
 static void post_job(void)
 {
-	loop_post(&job);
+	loop_post(&progress.job);
 }
 
 enum reason progress_prepare(const struct transport *transport, const struct tuple *anchor)
@@ -143,30 +145,31 @@ enum reason progress_prepare(const struct transport *transport, const struct tup
 	enum reason why = fabric_prepare(transport, anchor) ?: trunk_keys_prepare();
 
 	unlock(&progress_loading);
-	loaded = true;
-	if (!why && wait_fd < 0) {
-		if (doorbell_fd < 0)
-			doorbell_fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-		if (doorbell_fd < 0 || !batch_open() || loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
+	progress.loaded = true;
+	if (!why && progress.wait_fd < 0) {
+		if (progress.doorbell_fd < 0)
+			progress.doorbell_fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+		if (progress.doorbell_fd < 0 || !batch_open() ||
+		    loop_watch(fabric_wait_fd(), EPOLLIN | EPOLLONESHOT, &source))
 			return REASON_DESCRIPTORS;
-		wait_fd = fabric_wait_fd();
-		armed = true;
+		progress.wait_fd = fabric_wait_fd();
+		progress.armed = true;
 	}
 	return why;
 }
 
 void progress_link_opened(void)
 {
-	loop_post(&job);
+	loop_post(&progress.job);
 }
 
 /* Keeps the fabric and the loop open for a thread that holds no link itself. */
 static bool enter(void)
 {
-	drivers++;
+	progress.drivers++;
 	if (transport_driven_links)
 		return true;
-	drivers--;
+	progress.drivers--;
 	return false;
 }
 
@@ -175,10 +178,11 @@ void progress_drive(void)
 	check_none_held_from(RANK_TRUNK_RECEIVING);
 	if (!enter())
 		return;
-	if (!load_relaxed(&driven) && !atomic_exchange(&driven, true) && armed && !sleepers_need_service())
-		loop_post(&job);
+	if (!load_relaxed(&progress.driven) && !atomic_exchange(&progress.driven, true) && progress.armed &&
+	    !sleepers_need_service())
+		loop_post(&progress.job);
 	run_fabric(false);
-	drivers--;
+	progress.drivers--;
 }
 
 static void call_service(void)
@@ -186,7 +190,7 @@ static void call_service(void)
 	if (fabric_may_sleep() == NEVER)
 		arm();
 	else
-		loop_post(&job);
+		loop_post(&progress.job);
 }
 
 /* A sleeper is counted and then loads `watched`; the watcher clears that and then loads the count. */
@@ -194,38 +198,38 @@ enum progress_duty progress_before_sleep(void)
 {
 	if (likely(!load_relaxed(&transport_driven_links)) || !enter())
 		return PROGRESS_NOBODY;
-	sleepers++;
-	if (!watched)
+	progress.sleepers++;
+	if (!progress.watched)
 		call_service();
-	drivers--;
+	progress.drivers--;
 	return PROGRESS_SERVICE;
 }
 
 bool progress_is_watched(void)
 {
-	return load_relaxed(&watched);
+	return load_relaxed(&progress.watched);
 }
 
 bool progress_claim_watch(struct pollfd *fabric)
 {
-	if (likely(!load_relaxed(&transport_driven_links)) || watched || !enter())
+	if (likely(!load_relaxed(&transport_driven_links)) || progress.watched || !enter())
 		return false;
 
-	bool claimed = fabric_may_sleep() == NEVER && !atomic_exchange(&watched, true);
+	bool claimed = fabric_may_sleep() == NEVER && !atomic_exchange(&progress.watched, true);
 
 	/* Should this cross another thread's arming, the service thread's timer mends that. */
-	if (claimed && standing_by)
+	if (claimed && progress.standing_by)
 		disarm();
-	*fabric = (struct pollfd){ .fd = wait_fd, .events = POLLIN };
-	drivers--;
+	*fabric = (struct pollfd){ .fd = progress.wait_fd, .events = POLLIN };
+	progress.drivers--;
 	return claimed;
 }
 
 /* The watcher's own link keeps the doorbell open now, and its count among the drivers does until it wakes. */
 enum progress_duty progress_lend_doorbell(struct pollfd *doorbell)
 {
-	drivers++;
-	*doorbell = (struct pollfd){ .fd = doorbell_fd, .events = POLLIN };
+	progress.drivers++;
+	*doorbell = (struct pollfd){ .fd = progress.doorbell_fd, .events = POLLIN };
 	return PROGRESS_WATCHER_WITH_DOORBELL;
 }
 
@@ -234,29 +238,29 @@ void progress_ring(void)
 	/* The watcher itself is awake. */
 	if (is_watcher)
 		return;
-	rung = sys(write, doorbell_fd, &(uint64_t){ 1 }, sizeof(uint64_t)) > 0;
+	progress.rung = sys(write, progress.doorbell_fd, &(uint64_t){ 1 }, sizeof(uint64_t)) > 0;
 }
 
 void progress_after_sleep(enum progress_duty duty)
 {
-	if (duty == PROGRESS_WATCHER_WITH_DOORBELL && atomic_exchange(&rung, false))
-		sys(read, doorbell_fd, &(uint64_t){ 0 }, sizeof(uint64_t));
+	if (duty == PROGRESS_WATCHER_WITH_DOORBELL && atomic_exchange(&progress.rung, false))
+		sys(read, progress.doorbell_fd, &(uint64_t){ 0 }, sizeof(uint64_t));
 	if (duty == PROGRESS_SERVICE)
-		sleepers--;
+		progress.sleepers--;
 	if (duty == PROGRESS_WATCHER_WITH_DOORBELL)
-		drivers--;
+		progress.drivers--;
 	if (duty < PROGRESS_WATCHER)
 		return;
 	/* One that polls drives later, when it no longer counts as asleep, unless others depend on it. */
-	if (duty == PROGRESS_WATCHER_WITH_DOORBELL || sleepers) {
+	if (duty == PROGRESS_WATCHER_WITH_DOORBELL || progress.sleepers) {
 		is_watcher = duty == PROGRESS_WATCHER_WITH_DOORBELL;
 		progress_drive();
 		is_watcher = false;
 	}
-	watched = false;
-	if (sleepers && enter()) {
+	progress.watched = false;
+	if (progress.sleepers && enter()) {
 		call_service();
-		drivers--;
+		progress.drivers--;
 	}
 }
 
@@ -268,28 +272,23 @@ void progress_halt(void)
 
 void progress_shut_down(void)
 {
-	while (drivers)
+	while (progress.drivers)
 		sys_sleep(100 * MICROSECOND);
-	if (wait_fd >= 0)
-		loop_unwatch(wait_fd);
-	wait_fd = -1;
-	hidden_close(&doorbell_fd);
+	if (progress.wait_fd >= 0)
+		loop_unwatch(progress.wait_fd);
+	progress.wait_fd = -1;
+	hidden_close(&progress.doorbell_fd);
 	batch_close();
 	lock(&progress_loading);
-	if (loaded)
+	if (progress.loaded)
 		fabric_shut_down();
 	unlock(&progress_loading);
-	loaded = false;
+	progress.loaded = false;
 }
 
 void progress_forget(void)
 {
-	batch_forget();
+	progress = (struct progress){ .timer.fire = on_timer, .job.run = on_job, .wait_fd = -1, .doorbell_fd = -1 };
 	spin_crowd = (struct crowd){ 0 };
-	sleepers = drivers = 0;
-	wait_fd = doorbell_fd = -1;
-	watched = standing_by = false;
-	loaded = false;
-	timer.slot = 0;
-	job.posted = false;
+	batch_forget();
 }

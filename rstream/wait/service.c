@@ -1,6 +1,5 @@
 #include "rstream/wait/service.h"
 
-#include <errno.h>
 #include <link.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -23,6 +22,7 @@ static void on_nudge(struct job *job);
 
 static struct {
 	struct lock lock; /* over starting and ending */
+	struct job nudge;
 	pthread_t thread;
 	bool joinable, resident;
 	bool retiring; /* one of the suspensions ends with the thread */
@@ -35,10 +35,9 @@ static struct {
 	_Atomic unsigned users; /* those that have acquired it */
 	_Atomic unsigned suspensions;
 	_Atomic enum reason stop_reason, ban;
-} service = { .lock = LOCK_OF(RANK_SERVICE) };
+} service = { .lock = LOCK_OF(RANK_SERVICE), .nudge.run = on_nudge };
 
 const struct service_client *service_client;
-static struct job nudge = { .run = on_nudge };
 
 bool service_has_run(void)
 {
@@ -78,7 +77,7 @@ void service_drop(void)
 void service_want_bias(void)
 {
 	service.bias_wanted = true;
-	loop_post(&nudge);
+	loop_post(&service.nudge);
 }
 
 static void on_nudge(struct job *job)
@@ -255,7 +254,7 @@ void service_release(void)
 {
 	lock(&service.lock);
 	if (--service.users == 0)
-		loop_post(&nudge);
+		loop_post(&service.nudge);
 	unlock(&service.lock);
 }
 
@@ -276,7 +275,7 @@ static void set_and_nudge(_Atomic bool *flag)
 	if (service.running) {
 		if (flag)
 			*flag = true;
-		loop_post(&nudge);
+		loop_post(&service.nudge);
 	}
 	unlock(&service.lock);
 }
@@ -287,7 +286,7 @@ static void abandon_here(void)
 	service.running = true;
 	service.abandoning = true;
 	service.suspensions++;
-	loop_post(&nudge);
+	loop_post(&service.nudge);
 	unlock(&service.lock);
 	serve();
 	finish();
@@ -326,7 +325,7 @@ void service_retire(enum reason reason, uint64_t patience)
 		service.retiring = true;
 		service.stop_reason = reason;
 		service.suspensions++;
-		loop_post(&nudge);
+		loop_post(&service.nudge);
 	}
 	if (service.retiring && patience && !service.retire_by)
 		service.retire_by = clock_now() + patience;
@@ -404,13 +403,12 @@ void service_forget(void)
 {
 	bool ran = service_has_run();
 
-	service = (typeof(service)){ .lock = LOCK_OF(RANK_SERVICE), .ban = service.ban };
+	service = (typeof(service)){ .lock = LOCK_OF(RANK_SERVICE), .nudge.run = on_nudge, .ban = service.ban };
 	lock_forget_bias();
 	waiters_forget();
 	fdinfo_forget();
 	if (!ran)
 		return;
-	nudge.posted = false;
 	loop_forget();
 	local_forget();
 	peer_forget_all();

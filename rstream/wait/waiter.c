@@ -1,6 +1,5 @@
 #include "rstream/wait/waiter.h"
 
-#include <errno.h>
 #include <sys/eventfd.h>
 
 #include "rstream/base/hidden.h"
@@ -8,8 +7,10 @@
 #include "rstream/base/sys.h"
 #include "rstream/peer/foreign.h"
 
-static struct lock list_lock = LOCK_OF(RANK_WAITER_LIST);
-static struct waiter *open_waiters;
+static struct waiters {
+	struct lock lock;
+	LIST_HEAD(, waiter) open;
+} waiters = { .lock = LOCK_OF(RANK_WAITER_LIST) };
 
 void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool))
 {
@@ -27,7 +28,7 @@ bool waiter_open(struct waiter *waiter)
 {
 	if (likely(load_relaxed(&waiter->fd) >= 0))
 		return true;
-	lock(&list_lock);
+	lock(&waiters.lock);
 	lock(&waiter->lock);
 	if (waiter->fd < 0) {
 		int fd = HIDDEN(sys(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -36,18 +37,14 @@ bool waiter_open(struct waiter *waiter)
 			hidden_close(&fd);
 		} else {
 			waiter->fd = fd;
-			waiter->next = open_waiters;
-			waiter->back = &open_waiters;
-			if (open_waiters)
-				open_waiters->back = &waiter->next;
-			open_waiters = waiter;
+			LIST_INSERT_HEAD(&waiters.open, waiter, entry);
 		}
 	}
 
 	bool open = waiter->fd >= 0;
 
 	unlock(&waiter->lock);
-	unlock(&list_lock);
+	unlock(&waiters.lock);
 	return open;
 }
 
@@ -56,9 +53,7 @@ static void close_eventfd(struct waiter *waiter)
 	lock(&waiter->lock);
 	if (waiter->fd >= 0) {
 		hidden_close(&(int){ atomic_exchange(&waiter->fd, -1) });
-		*waiter->back = waiter->next;
-		if (waiter->next)
-			waiter->next->back = waiter->back;
+		LIST_REMOVE(waiter, entry);
 	}
 	unlock(&waiter->lock);
 }
@@ -276,9 +271,9 @@ void waiter_trim(struct waiter *waiter, size_t count)
 
 void waiter_close(struct waiter *waiter)
 {
-	lock(&list_lock);
+	lock(&waiters.lock);
 	close_eventfd(waiter);
-	unlock(&list_lock);
+	unlock(&waiters.lock);
 	waiter_trim(waiter, 0);
 	pages_put(waiter->subscriptions, waiter->size);
 	waiter->subscriptions = NULL;
@@ -287,17 +282,16 @@ void waiter_close(struct waiter *waiter)
 
 void waiters_close_descriptors(void)
 {
-	lock(&list_lock);
-	for (struct waiter *waiter = open_waiters, *next; waiter; waiter = next) {
-		next = waiter->next;
+	lock(&waiters.lock);
+	for (struct waiter *waiter = LIST_FIRST(&waiters.open), *next; waiter; waiter = next) {
+		next = LIST_NEXT(waiter, entry);
 		if (waiter->adopt)
 			close_eventfd(waiter);
 	}
-	unlock(&list_lock);
+	unlock(&waiters.lock);
 }
 
 void waiters_forget(void)
 {
-	list_lock = (struct lock)LOCK_OF(RANK_WAITER_LIST);
-	open_waiters = NULL;
+	waiters = (struct waiters){ .lock = LOCK_OF(RANK_WAITER_LIST) };
 }

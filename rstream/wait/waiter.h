@@ -2,6 +2,7 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/queue.h>
 
 #include "rstream/peer/mailbox.h"
 
@@ -20,7 +21,7 @@ struct waiter {
 	size_t count, size;
 	/* Adds a descriptor to those that the waiter sleeps on, or takes it out. NULL for a poller. */
 	int (*adopt)(struct waiter *waiter, int fd, bool wanted);
-	struct waiter *next, **back; /* among those with an eventfd */
+	LIST_ENTRY(waiter) entry; /* among those with an eventfd */
 };
 
 void waiter_init(struct waiter *waiter, int (*adopt)(struct waiter *, int, bool));

@@ -160,7 +160,6 @@ void trunk_send_marker(struct stream_link *self);
 void trunk_withdraw(struct stream_link *self);
 /* With no stream's lock: wakes some of the streams that wait, if there is room. */
 void trunk_give_turns(struct trunk *trunk);
-void trunk_forget_unsent(void);
 
 /* receive.c, with no stream's lock. */
 void trunk_receive(struct trunk *trunk);
@@ -179,7 +178,6 @@ bool stream_link_make_room(struct stream_link *self, size_t length);
 /* With the owner's lock: gives back the buffers and the credit of one that has rested since the last sweep. */
 void stream_link_sweep(struct stream_link *self);
 void stream_link_mark(struct stream_link *self);
-void stream_link_forget(void);
 
 /* With the owner's lock. */
 static inline void stream_link_show_hidden(struct stream_link *self)

@@ -20,8 +20,7 @@ enum claim { CLAIM_BULK = 2, CLAIM_LIGHT = 3, CLAIM_MARKER = 6 };
 
 static const uint64_t LONGEST_FULL = 200 * MILLISECOND;
 
-_Atomic unsigned trunk_unsent_frames;
-static struct trunk *_Atomic unsent;
+struct trunks all_trunks = { .pool = POOL_OF(struct trunk), .link_pool = POOL_OF(struct stream_link) };
 
 static size_t cost_of(size_t length)
 {
@@ -182,12 +181,12 @@ static void push(struct trunk *trunk)
 static void leave_unsent(struct trunk *trunk)
 {
 	if (!load_relaxed(&trunk->listed) && !atomic_exchange(&trunk->listed, true)) {
-		trunk->next_unsent = load_relaxed(&unsent);
-		while (!atomic_compare_exchange_weak(&unsent, &trunk->next_unsent, trunk))
+		trunk->next_unsent = load_relaxed(&all_trunks.unsent);
+		while (!atomic_compare_exchange_weak(&all_trunks.unsent, &trunk->next_unsent, trunk))
 			continue;
 	}
 	/* After the listing, so that whoever resets the count finds the trunk. */
-	trunk_unsent_frames++;
+	all_trunks.unsent_frames++;
 }
 
 bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged)
@@ -305,8 +304,8 @@ void trunk_give_turns(struct trunk *trunk)
 
 void trunk_send_all(void)
 {
-	trunk_unsent_frames = 0;
-	for (struct trunk *trunk = atomic_exchange(&unsent, NULL), *next; trunk; trunk = next) {
+	all_trunks.unsent_frames = 0;
+	for (struct trunk *trunk = atomic_exchange(&all_trunks.unsent, NULL), *next; trunk; trunk = next) {
 		next = trunk->next_unsent;
 		trunk->listed = false;
 		lock(&trunk->lock);
@@ -314,10 +313,4 @@ void trunk_send_all(void)
 			push(trunk);
 		unlock(&trunk->lock);
 	}
-}
-
-void trunk_forget_unsent(void)
-{
-	trunk_unsent_frames = 0;
-	unsent = NULL;
 }

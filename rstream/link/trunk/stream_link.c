@@ -6,8 +6,6 @@
 
 enum { PIECE = 64 << 10 };
 
-static struct pool links = POOL_OF(struct stream_link);
-
 static struct byte_ring rx_buffer(const struct link *link)
 {
 	return (struct byte_ring){ link->rx_ring, link->rx_size };
@@ -236,7 +234,7 @@ static void close_link(struct link *link)
 	}
 	buffer_put(rx_buffer(link));
 	buffer_put(tx_buffer(link));
-	pool_put(&links, self);
+	pool_put(&all_trunks.link_pool, self);
 	/* Under the lock, which the trunk's end takes first, so that no job is posted for one that has ended. */
 	lock(&trunk->lock);
 	if (--trunk->links == 0)
@@ -261,7 +259,7 @@ static const struct link_ops operations = {
 
 struct link *stream_link_open(struct trunk *trunk, const struct link_request *request)
 {
-	struct stream_link *self = pool_get(&links);
+	struct stream_link *self = pool_get(&all_trunks.link_pool);
 
 	if (!self)
 		return NULL;
@@ -277,10 +275,4 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_request *re
 	};
 	trunk->links++;
 	return &self->link;
-}
-
-void stream_link_forget(void)
-{
-	links = (struct pool)POOL_OF(struct stream_link);
-	buffer_forget();
 }

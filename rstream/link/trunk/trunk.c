@@ -6,6 +6,7 @@
 #include "rstream/base/pool.h"
 #include "rstream/link/budget.h"
 #include "rstream/link/fabric/fabric.h"
+#include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
 /* The carrier's window, as a power of two. A NIC's is locked memory, of which a user often has only 8 MiB. */
@@ -14,9 +15,6 @@ enum { SMALLEST_SHIFT = 16, LOCKED_SHIFT = 18, BUNDLED_SHIFT = 19, LARGEST_SHIFT
 enum { STALLED_TICKS = 4, DRAINING_TICKS = 12, SILENT_TICKS = 8 };
 
 static const uint64_t TICK = 250 * MILLISECOND, CONNECT_PATIENCE = 35 * SECOND;
-
-_Atomic unsigned trunk_count;
-static struct pool trunks = POOL_OF(struct trunk);
 
 /* For a carrier's two rings. Its provider may buffer as much again. */
 static bool take_memory(size_t window)
@@ -58,8 +56,8 @@ static void destroy(struct trunk *trunk)
 	carrier->ops->close(carrier);
 	trunk_keys_free(trunk->keys);
 	pages_put(trunk->streams, sizeof *trunk->streams);
-	pool_put(&trunks, trunk);
-	trunk_count--;
+	pool_put(&all_trunks.pool, trunk);
+	all_trunks.count--;
 }
 
 static void tell_of(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE], struct message message)
@@ -197,7 +195,7 @@ static void on_change(struct link_owner *owner)
 
 static struct trunk *new_trunk(void)
 {
-	struct trunk *trunk = pool_get(&trunks);
+	struct trunk *trunk = pool_get(&all_trunks.pool);
 
 	if (trunk && !trunk->job.run) {
 		trunk->receiving.lock.rank = RANK_TRUNK_RECEIVING;
@@ -224,7 +222,7 @@ static void start(struct trunk *trunk, struct link *carrier, struct trunk_stream
 	trunk->carrier = carrier;
 	trunk->awake = true;
 	loop_post(&trunk->job);
-	trunk_count++;
+	all_trunks.count++;
 }
 
 /* The token itself is shown only on this host, by a process that has no libsodium loaded for a seal. */
@@ -264,7 +262,7 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 	}
 	if (!carrier) {
 		if (trunk)
-			pool_put(&trunks, trunk);
+			pool_put(&all_trunks.pool, trunk);
 		pages_put(streams, sizeof *streams);
 		trunk_keys_free(keys);
 		return NULL;
@@ -418,8 +416,6 @@ void trunk_set_close(struct trunk_set *set)
 
 void trunk_forget(void)
 {
-	trunks = (struct pool)POOL_OF(struct trunk);
-	trunk_count = 0;
-	trunk_forget_unsent();
-	stream_link_forget();
+	all_trunks = (struct trunks){ .pool = POOL_OF(struct trunk), .link_pool = POOL_OF(struct stream_link) };
+	buffer_forget();
 }

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "rstream/base/pool.h"
 #include "rstream/link/link.h"
 #include "rstream/link/trunk/keys.h"
 #include "rstream/protocol/message.h"
@@ -18,9 +19,13 @@ struct trunk_set {
 	uint64_t (*silence)(struct trunk_set *set);
 };
 
-/* Frames that may wait in the kernel for trunk_send_all. */
-extern _Atomic unsigned trunk_unsent_frames;
-extern _Atomic unsigned trunk_count;
+/* Those of the whole process. */
+extern struct trunks {
+	struct pool pool, link_pool;
+	_Atomic unsigned count;
+	_Atomic unsigned unsent_frames; /* that may wait in the kernel for trunk_send_all */
+	struct trunk *_Atomic unsent;
+} all_trunks;
 
 /* These make a stream's link, on a trunk that exists or else on a new one. Both return NULL and why when they fail. */
 struct link *trunk_offer(const struct link_request *request, struct message *offer, enum reason *why);

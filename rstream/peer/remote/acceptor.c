@@ -6,6 +6,7 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
+#include "rstream/base/sys.h"
 #include "rstream/peer/remote/ports.h"
 #include "rstream/peer/remote/search.h"
 #include "rstream/peer/remote/socket.h"
@@ -28,15 +29,17 @@ struct station {
 	struct calls silent, answered; /* so that callers without the key displace nobody who has it */
 };
 
-static LIST_HEAD(, station) stations;
 static struct pool pool = POOL_OF(struct station);
-static uint8_t mark[MARK_SIZE];
-static bool marked;
+static struct acceptor {
+	LIST_HEAD(, station) stations;
+	uint8_t mark[MARK_SIZE];
+	bool marked;
+} acceptor;
 
 static bool make_nonce(uint8_t nonce[NONCE_SIZE])
 {
-	marked = marked || crypto_random(mark, sizeof mark);
-	return marked && crypto_random(mempcpy(nonce, mark, MARK_SIZE), NONCE_SIZE - MARK_SIZE);
+	acceptor.marked = acceptor.marked || crypto_random(acceptor.mark, sizeof acceptor.mark);
+	return acceptor.marked && crypto_random(mempcpy(nonce, acceptor.mark, MARK_SIZE), NONCE_SIZE - MARK_SIZE);
 }
 
 static struct remote_search *next_from(struct remote_search *search, const struct in6_addr *peer)
@@ -152,7 +155,7 @@ static void take_caller(struct source *source, uint32_t events)
 
 	if (fd >= 0 || fd == -ECONNABORTED)
 		loop_rewatch(station->listener, EPOLLIN | EPOLLET, source);
-	station->obstacle = fd == -EMFILE || fd == -ENFILE ? REASON_DESCRIPTORS : REASON_NONE;
+	station->obstacle = sys_lacks_descriptors(fd) ? REASON_DESCRIPTORS : REASON_NONE;
 	if (fd < 0 || !next_from(TAILQ_FIRST(&station->searches), &channel.peer)) {
 		hidden_close(&fd);
 		return;
@@ -250,7 +253,7 @@ static struct station *open_station(const struct tuple *anchor)
 	TAILQ_INIT(&station->searches);
 	calls_init(&station->silent, WAITING_CALLS);
 	calls_init(&station->answered, WAITING_CALLS);
-	LIST_INSERT_HEAD(&stations, station, entry);
+	LIST_INSERT_HEAD(&acceptor.stations, station, entry);
 	loop_schedule(&station->tending, clock_now() + TEND_EVERY);
 	return station;
 }
@@ -258,7 +261,7 @@ static struct station *open_station(const struct tuple *anchor)
 bool acceptor_start(struct remote_search *search)
 {
 	const struct tuple *anchor = &search->anchor;
-	struct station *station = LIST_FIRST(&stations);
+	struct station *station = LIST_FIRST(&acceptor.stations);
 
 	while (station &&
 	       !(IN6_ARE_ADDR_EQUAL(&station->name.local, &anchor->local) && station->name.scope == anchor->scope))
@@ -297,6 +300,5 @@ enum reason acceptor_reason(const struct remote_search *search)
 
 void acceptor_forget(void)
 {
-	LIST_INIT(&stations);
-	marked = false;
+	acceptor = (struct acceptor){ 0 };
 }

@@ -42,9 +42,11 @@ struct destination {
 
 static void note_end(struct call *call);
 
-static LIST_HEAD(, destination) destinations;
 static struct pool pool = POOL_OF(struct destination);
-static struct calls calls = { TAILQ_HEAD_INITIALIZER(calls.oldest_first), 0, CALLS_AT_ONCE, note_end };
+static struct connector {
+	LIST_HEAD(, destination) destinations;
+	struct calls calls;
+} connector = { .calls = { TAILQ_HEAD_INITIALIZER(connector.calls.oldest_first), 0, CALLS_AT_ONCE, note_end } };
 
 static void count_port(struct call_round *round, bool listens)
 {
@@ -108,7 +110,7 @@ static void send_hello(struct source *source, uint32_t events)
 
 static struct call *call_under_way(const struct destination *destination, uint16_t port)
 {
-	struct call *call = TAILQ_FIRST(&calls.oldest_first);
+	struct call *call = TAILQ_FIRST(&connector.calls.oldest_first);
 
 	while (call && (call->search->destination != destination || call->channel.peer_port != port))
 		call = TAILQ_NEXT(call, entry);
@@ -124,7 +126,7 @@ static struct call *call_port(struct remote_search *search, uint16_t port)
 		return NULL;
 	}
 
-	struct call *call = call_start(&calls, fd, EPOLLOUT, send_hello);
+	struct call *call = call_start(&connector.calls, fd, EPOLLOUT, send_hello);
 
 	if (call) {
 		call->search = search;
@@ -194,7 +196,7 @@ static struct destination *destination_of(const struct tuple *anchor, uint64_t n
 	struct tuple name = *anchor;
 
 	name.local_port = 0;
-	for (struct destination *each = LIST_FIRST(&destinations), *next; each; each = next) {
+	for (struct destination *each = LIST_FIRST(&connector.destinations), *next; each; each = next) {
 		next = LIST_NEXT(each, entry);
 		if (TAILQ_EMPTY(&each->searches) && now > each->unused_since + REMEMBERED_FOR) {
 			LIST_REMOVE(each, entry);
@@ -207,7 +209,7 @@ static struct destination *destination_of(const struct tuple *anchor, uint64_t n
 		return found;
 	*found = (struct destination){ .name = name, .step.fire = take_step, .silent_since = now, .next_round = now };
 	TAILQ_INIT(&found->searches);
-	LIST_INSERT_HEAD(&destinations, found, entry);
+	LIST_INSERT_HEAD(&connector.destinations, found, entry);
 	return found;
 }
 
@@ -235,7 +237,7 @@ void connector_stop(struct remote_search *search)
 	struct destination *destination = search->destination;
 	uint64_t now = clock_now();
 
-	for (struct call *call = TAILQ_FIRST(&calls.oldest_first), *next; call; call = next) {
+	for (struct call *call = TAILQ_FIRST(&connector.calls.oldest_first), *next; call; call = next) {
 		next = TAILQ_NEXT(call, entry);
 		if (call->search == search)
 			call_end(call);
@@ -255,7 +257,6 @@ enum reason connector_reason(const struct remote_search *search)
 
 void connector_forget(void)
 {
-	LIST_INIT(&destinations);
-	calls_init(&calls, CALLS_AT_ONCE);
-	calls.ending = note_end;
+	connector = (struct connector){ .calls = { TAILQ_HEAD_INITIALIZER(connector.calls.oldest_first), 0,
+						   CALLS_AT_ONCE, note_end } };
 }

@@ -292,7 +292,7 @@ void model_settle(void)
 	do {
 		trunk_send_all();
 		deliver_all();
-	} while (trunk_unsent_frames);
+	} while (all_trunks.unsent_frames);
 }
 
 void model_rest(void)
@@ -482,5 +482,5 @@ void model_finish(void)
 	for (struct party *party = model_parties; party < model_parties + PARTIES; party++)
 		model_lose_peer(party);
 	model_rest();
-	fuzz_check(!trunk_count && !budget_used && !wire_count_carriers());
+	fuzz_check(!all_trunks.count && !budget_used && !wire_count_carriers());
 }
