@@ -2,6 +2,7 @@
 
 #include "util/base/socket.h"
 #include "util/provider_controls.h"
+#include "util/tcp_info.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -21,7 +22,6 @@ enum {
 	BULK_STAGING = 1024, /* enough for a header, so that little of a large payload is copied twice */
 	FIRST_SEND_BUFFER = 1 << 20,
 	FAR_MICROSECONDS = 300,
-	MIN_RTT_WORD = 37, /* tcpi_min_rtt, which glibc's tcp_info lacks */
 };
 
 struct tcp_channel {
@@ -220,10 +220,10 @@ void tcp_put_off_pacing(struct transport_network *network, int fd)
 
 static void pace_if_far(struct tcp_channel *tcp)
 {
-	uint32_t info[MIN_RTT_WORD + 1] = { [MIN_RTT_WORD] = FAR_MICROSECONDS };
+	struct kernel_tcp_info info = { .shortest_round_trip = FAR_MICROSECONDS };
 
-	getsockopt(tcp->watch.fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){ sizeof(info) });
-	if (tcp->network->prefers_bbr && info[MIN_RTT_WORD] >= FAR_MICROSECONDS)
+	getsockopt(tcp->watch.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof(info) });
+	if (tcp->network->prefers_bbr && info.shortest_round_trip >= FAR_MICROSECONDS)
 		setsockopt(tcp->watch.fd, IPPROTO_TCP, TCP_CONGESTION, "bbr", strlen("bbr"));
 }
 

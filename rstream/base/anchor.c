@@ -13,19 +13,6 @@
 #include "rstream/base/newer_linux.h"
 #include "rstream/base/sys.h"
 
-/* The kernel's tcp_info, as far as the counters that glibc's lacks. */
-struct counters {
-	uint8_t state, congestion, retransmits, probes, backoff, unused[19];
-	uint32_t packets_out, unused_counts[4];
-	uint32_t last_data_sent, last_ack_sent, last_data_received, last_ack_received, path_mtu, threshold, round_trip;
-	uint32_t unused_words[12];
-	uint64_t acked, received;
-	uint32_t segments[2], not_sent, shortest_round_trip;
-};
-
-_Static_assert(offsetof(struct counters, last_data_sent) == 44 && offsetof(struct counters, acked) == 120,
-	       "as in tcp_info");
-
 int anchor_option(int fd, int level, int name, int otherwise)
 {
 	int value = 0;
@@ -76,27 +63,28 @@ bool anchor_identify(int fd, struct tuple *tuple)
 	       name(SYS_getsockname, fd, &tuple->local, &tuple->local_port, &tuple->scope);
 }
 
-static struct counters counters(int fd)
+struct kernel_tcp_info anchor_info(int fd)
 {
-	struct counters now = { 0 };
+	struct kernel_tcp_info now = { .peer_window = UINT32_MAX };
 	socklen_t size = sizeof now;
 
-	if (sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &size) || size < sizeof now)
+	if (sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &size) ||
+	    size < offsetof(struct kernel_tcp_info, unused_rates))
 		now.state = TCP_CLOSE;
 	return now;
 }
 
 int anchor_state(int fd)
 {
-	return counters(fd).state;
+	return anchor_info(fd).state;
 }
 
 bool anchor_lacks_counters(int fd)
 {
-	struct counters now = { 0 };
+	struct kernel_tcp_info now = { 0 };
 
 	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &now, &(socklen_t){ sizeof now });
-	return now.state != TCP_CLOSE && now.state != TCP_SYN_SENT && !now.segments[0] && !now.segments[1];
+	return now.state != TCP_CLOSE && now.state != TCP_SYN_SENT && !now.segments_out && !now.segments_in;
 }
 
 static bool passes_fence(int fd)
@@ -131,7 +119,7 @@ struct linger anchor_linger(int fd)
 
 bool anchor_count_received(int fd, uint64_t *count)
 {
-	struct counters now = counters(fd);
+	struct kernel_tcp_info now = anchor_info(fd);
 
 	*count = now.received;
 	return now.state != TCP_CLOSE;
@@ -151,17 +139,17 @@ uint64_t anchor_unread(int fd)
 }
 
 /* A counter and a queue's length cannot be read together, so the counter is read on both sides of the length. */
-static bool sample(int fd, unsigned long which, struct counters *now, uint64_t *queued)
+static bool sample(int fd, unsigned long which, struct kernel_tcp_info *now, uint64_t *queued)
 {
-	*now = counters(fd);
+	*now = anchor_info(fd);
 	*queued = 0;
 	if (which == SIOCOUTQ && !now->packets_out && !now->not_sent)
 		return now->state == TCP_ESTABLISHED;
 	for (int tries = 0; tries < 8 && now->state == TCP_ESTABLISHED; tries++) {
-		struct counters before = *now;
+		struct kernel_tcp_info before = *now;
 
 		*queued = queue_length(fd, which);
-		*now = counters(fd);
+		*now = anchor_info(fd);
 		if (which == FIONREAD ? before.received == now->received : before.acked == now->acked)
 			return now->state == TCP_ESTABLISHED;
 	}
@@ -170,7 +158,7 @@ static bool sample(int fd, unsigned long which, struct counters *now, uint64_t *
 
 bool anchor_count_read(int fd, uint64_t *count)
 {
-	struct counters now;
+	struct kernel_tcp_info now;
 	uint64_t queued;
 
 	if (!sample(fd, FIONREAD, &now, &queued))
@@ -181,7 +169,7 @@ bool anchor_count_read(int fd, uint64_t *count)
 
 bool anchor_count_written(int fd, bool connector, uint64_t *count, uint64_t *queued)
 {
-	struct counters now;
+	struct kernel_tcp_info now;
 
 	if (!sample(fd, SIOCOUTQ, &now, queued))
 		return false;
@@ -377,7 +365,7 @@ void anchor_unfence(int fd, const int saved[2])
 
 struct anchor_contact anchor_contact(int fd)
 {
-	struct counters now = counters(fd);
+	struct kernel_tcp_info now = anchor_info(fd);
 
 	return (struct anchor_contact){ .silence = least(now.last_data_received, now.last_ack_received) * MILLISECOND,
 					.round_trip = now.round_trip * MICROSECOND,
@@ -435,7 +423,7 @@ bool anchor_tells_unread(int fd)
 
 struct anchor_measures anchor_measure(int fd)
 {
-	struct counters now = counters(fd);
+	struct kernel_tcp_info now = anchor_info(fd);
 
 	return (struct anchor_measures){ now.acked + now.received, now.shortest_round_trip * MICROSECOND };
 }
@@ -462,7 +450,7 @@ uint32_t anchor_fitting_window(int fd)
 }
 
 /* A peer that keeps its window shut answers every probe, so only the bytes that it has left waiting tell. */
-static bool has_outwaited_window(int fd, const struct counters *now)
+static bool has_outwaited_window(int fd, const struct kernel_tcp_info *now)
 {
 	uint64_t timeout = anchor_user_timeout(fd);
 
@@ -471,7 +459,7 @@ static bool has_outwaited_window(int fd, const struct counters *now)
 
 bool anchor_has_timed_out(int fd)
 {
-	struct counters now = counters(fd);
+	struct kernel_tcp_info now = anchor_info(fd);
 
 	return now.state == TCP_CLOSE &&
 	       (now.retransmits || now.probes || now.backoff || has_outwaited_window(fd, &now));
@@ -479,7 +467,7 @@ bool anchor_has_timed_out(int fd)
 
 bool anchor_is_retransmitting(int fd)
 {
-	return counters(fd).retransmits;
+	return anchor_info(fd).retransmits;
 }
 
 uint64_t anchor_unsent(int fd)

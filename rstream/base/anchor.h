@@ -11,6 +11,7 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/tuple.h"
+#include "util/tcp_info.h"
 
 #define ANCHOR_EVENTS (EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET)
 
@@ -48,7 +49,8 @@ uint64_t anchor_inode(int fd);
 bool anchor_identify(int fd, struct tuple *tuple);
 /* An option whose value is an int, or `otherwise` if the kernel refuses. */
 int anchor_option(int fd, int level, int name, int otherwise);
-/* TCP_ESTABLISHED and the like; TCP_CLOSE on an error. */
+/* The state is TCP_CLOSE on an error. */
+struct kernel_tcp_info anchor_info(int fd);
 int anchor_state(int fd);
 /* Whether the kernel shows the connection with no count of its packets, as gVisor does. */
 bool anchor_lacks_counters(int fd);

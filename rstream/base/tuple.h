@@ -22,3 +22,9 @@ static inline bool tuple_is_loopback(const struct tuple *tuple)
 
 	return IN6_IS_ADDR_LOOPBACK(peer) || (IN6_IS_ADDR_V4MAPPED(peer) && peer->s6_addr[12] == 127);
 }
+
+/* Whether the peer is in this network namespace. */
+static inline bool tuple_is_local(const struct tuple *tuple)
+{
+	return IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local) || tuple_is_loopback(tuple);
+}

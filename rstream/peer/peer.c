@@ -264,11 +264,9 @@ static void tell_of_trunk(struct trunk_set *trunks, const struct message *messag
 /* A peer that is only stopped answers the probes of its closed window. */
 static uint64_t measure_silence(struct trunk_set *trunks)
 {
-	struct tcp_info info = { 0 };
+	struct kernel_tcp_info info = anchor_info(container_of(trunks, struct peer, trunks)->channel.fd);
 
-	sys(getsockopt, container_of(trunks, struct peer, trunks)->channel.fd, IPPROTO_TCP, TCP_INFO, &info,
-	    &(socklen_t){ sizeof info });
-	return info.tcpi_unacked || info.tcpi_probes ? most(info.tcpi_last_ack_recv, 1) * MILLISECOND : 0;
+	return info.packets_out || info.probes ? most(info.last_ack_received, 1) * MILLISECOND : 0;
 }
 
 static struct peer *open_peer(int fd, struct remote_session *session, struct channel_keys *keys)

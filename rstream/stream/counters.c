@@ -5,10 +5,6 @@
 #include "rstream/base/clock.h"
 #include "rstream/stream/governing.h"
 
-/* Offsets in the kernel's tcp_info, of which glibc's is only the beginning. */
-enum { LAST_DATA_SENT = 44, LAST_DATA_RECEIVED = 52, LAST_ACK_RECEIVED = 56 };
-enum { BYTES_ACKED = 120, BYTES_RECEIVED = 128, BYTES_NOT_SENT = 144, BYTES_SENT = 200, INFO_SIZE = 208 };
-
 static const uint64_t RECENT = 100 * MILLISECOND;
 
 static void start_ticking(struct job *job);
@@ -92,14 +88,13 @@ static uint64_t sent_on_link(struct stream *stream)
 }
 
 /* Bytes that only the link has brought. A replay may reach the anchor ahead of its notice, or behind it. */
-static uint64_t received_on_link(const struct stream *stream, const uint8_t *info)
+static uint64_t received_on_link(const struct stream *stream, uint64_t on_anchor)
 {
 	const struct epoch *epoch = &stream->session.epoch;
-	uint64_t past = stream->bytes.link[RX], on_anchor;
+	uint64_t past = stream->bytes.link[RX];
 
 	if (!stream->session.link)
 		return past;
-	memcpy(&on_anchor, info + BYTES_RECEIVED, sizeof on_anchor);
 
 	struct link_view view = link_view(stream->session.link);
 	uint64_t replayed = most(on_anchor, epoch->theirs.start) - epoch->theirs.start;
@@ -110,43 +105,17 @@ static uint64_t received_on_link(const struct stream *stream, const uint8_t *inf
 	return past + (ahead > apart ? ahead : apart);
 }
 
-static uint64_t add(uint8_t *info, size_t offset, size_t size, uint64_t more, uint64_t lowest)
+static uint32_t idle_time(uint32_t on_anchor, uint64_t used_at)
 {
-	uint64_t value = 0;
-
-	memcpy(&value, info + offset, size);
-	value = most(value + more, lowest);
-	memcpy(info + offset, &value, size);
-	return value;
-}
-
-static void shorten_idle_time(uint8_t *info, size_t offset, uint64_t used_at)
-{
-	uint32_t idle;
-
-	if (used_at <= 1)
-		return;
-	memcpy(&idle, info + offset, sizeof idle);
-	idle = least(idle, (clock_now() - (used_at & ~UINT64_C(1))) / MILLISECOND);
-	memcpy(info + offset, &idle, sizeof idle);
-}
-
-/* The answer to one of the lease's probes is no traffic of the program's. */
-static void hide_probes(uint8_t *info)
-{
-	uint32_t sent, received;
-
-	memcpy(&sent, info + LAST_DATA_SENT, sizeof sent);
-	memcpy(&received, info + LAST_DATA_RECEIVED, sizeof received);
-	add(info, LAST_ACK_RECEIVED, sizeof sent, 0, least(sent, received));
+	return used_at <= 1 ? on_anchor : least(on_anchor, (clock_now() - (used_at & ~UINT64_C(1))) / MILLISECOND);
 }
 
 void counters_add_link(struct stream *stream, void *answer, size_t length)
 {
-	uint8_t info[INFO_SIZE] = { 0 };
+	struct kernel_tcp_info info = { 0 };
 
 	length = least(length, sizeof info);
-	memcpy(info, answer, length);
+	memcpy(&info, answer, length);
 	if (stream->session.link) {
 		uint64_t known = stream->session.link->received;
 
@@ -154,16 +123,19 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 		if (stream->session.link->received != known)
 			counters_note_use(stream, RX);
 	}
-	stream->bytes.shown[TX] = add(info, BYTES_ACKED, 8, sent_on_link(stream), stream->bytes.shown[TX]);
-	stream->bytes.shown[RX] = add(info, BYTES_RECEIVED, 8, received_on_link(stream, info), stream->bytes.shown[RX]);
-	add(info, BYTES_SENT, 8, sent_on_link(stream), 0);
-	add(info, BYTES_NOT_SENT, 4, counters_queued(stream), 0);
-	shorten_idle_time(info, LAST_DATA_SENT, stream->used_at[TX]);
-	shorten_idle_time(info, LAST_DATA_RECEIVED, stream->used_at[RX]);
-	shorten_idle_time(info, LAST_ACK_RECEIVED, most(stream->used_at[RX], stream->used_at[TX]));
+	info.acked = stream->bytes.shown[TX] = most(info.acked + sent_on_link(stream), stream->bytes.shown[TX]);
+	info.received = stream->bytes.shown[RX] =
+		most(info.received + received_on_link(stream, info.received), stream->bytes.shown[RX]);
+	info.sent += sent_on_link(stream);
+	info.not_sent += counters_queued(stream);
+	info.last_data_sent = idle_time(info.last_data_sent, stream->used_at[TX]);
+	info.last_data_received = idle_time(info.last_data_received, stream->used_at[RX]);
+	info.last_ack_received = idle_time(info.last_ack_received, most(stream->used_at[RX], stream->used_at[TX]));
+	/* The answer to one of the lease's probes is no traffic of the program's. */
 	if (stream->lease.probed_at)
-		hide_probes(info);
-	memcpy(answer, info, length);
+		info.last_ack_received =
+			most(info.last_ack_received, least(info.last_data_sent, info.last_data_received));
+	memcpy(answer, &info, length);
 }
 
 void counters_forget(void)

@@ -5,16 +5,6 @@
 #include "rstream/peer/local.h"
 #include "rstream/stream/step.h"
 
-bool governing_is_off(void)
-{
-	return settings.transport_named || settings.upgrade_after_named || settings.require;
-}
-
-bool governing_is_waived(const struct stream *stream)
-{
-	return governing_is_off() || stream->policy.eager;
-}
-
 void governing_watch(struct stream *stream, uint64_t now)
 {
 	stream->metering.watched_since = now;
@@ -36,7 +26,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	struct metering *metering = &stream->metering;
 
 	metering->governed =
-		transport_is_bundled(transport) && !governing_is_waived(stream) && !(seek->flags & SEEK_INSISTS);
+		transport_is_bundled(transport) && !stream_is_asked_for(stream) && !(seek->flags & SEEK_INSISTS);
 	metering->charged = metering->governed;
 	if (!metering->governed)
 		return REASON_NONE;
@@ -65,7 +55,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 void governing_follow(struct stream *stream, const struct message *offer)
 {
 	stream->metering.governed = false;
-	stream->metering.charged = offer->flags & OFFER_GOVERNED && !governing_is_waived(stream);
+	stream->metering.charged = offer->flags & OFFER_GOVERNED && !stream_is_asked_for(stream);
 	stream->metering.effort = (struct effort){ 0 };
 }
 

@@ -3,10 +3,6 @@
 
 #include "rstream/stream/stream.h"
 
-/* No lock: whether the settings ask for links. */
-bool governing_is_off(void);
-/* Whether the user has asked for a link, so that the governor has no say at either end. */
-bool governing_is_waived(const struct stream *stream);
 /* As a search begins. */
 void governing_watch(struct stream *stream, uint64_t now);
 /* At the end that offers: REASON_NONE to offer this transport, REASON_UPGRADING to wait, or why not. */

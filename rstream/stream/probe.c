@@ -20,25 +20,6 @@ enum { LONGEST_ROUND_TRIP = 5000 };
 
 _Atomic bool probe_was_sent;
 
-/* The kernel's tcp_info, of which glibc knows only the beginning. */
-struct probe_sender {
-	uint8_t state, unused_bytes[15];
-	uint32_t segment_size, unused_words[25];
-	uint64_t acked, received;
-	uint32_t segments_out, segments_in, unsent, round_trip, unused_counts[19], peer_window;
-};
-
-_Static_assert(offsetof(struct probe_sender, acked) == 120 && offsetof(struct probe_sender, peer_window) == 228,
-	       "as in tcp_info");
-
-static struct probe_sender sender_of(int fd)
-{
-	struct probe_sender sender = { .state = TCP_CLOSE, .peer_window = UINT32_MAX };
-
-	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &sender, &(socklen_t){ sizeof sender });
-	return sender;
-}
-
 bool probe_is_wanted(void)
 {
 	for (unsigned i = 0; settings.key_file[0] && i < settings.transport_count; i++)
@@ -74,7 +55,7 @@ static bool probes_first_write(void)
 	static _Atomic uint64_t paid_until;
 	uint64_t now = clock_now(), paid = most(load_relaxed(&paid_until), now);
 
-	if (governing_is_off())
+	if (user_has_asked(&settings, false))
 		return true;
 	if (paid > now + EARLY_BURST * EARLY_INTERVAL)
 		return false;
@@ -110,7 +91,8 @@ static bool is_worth_probing(const struct stream *stream)
  * How much of the write would leave at once and as one packet, or 0. A longer write is cut after a full segment, which
  * does not make Nagle's rule hold back the rest.
  */
-static size_t fitting_length(const struct stream *stream, const struct transfer *transfer, struct probe_sender *sender)
+static size_t fitting_length(const struct stream *stream, const struct transfer *transfer,
+			     struct kernel_tcp_info *sender)
 {
 	int fd = stream->anchor.fd;
 
@@ -118,10 +100,11 @@ static size_t fitting_length(const struct stream *stream, const struct transfer 
 	    anchor_option(fd, IPPROTO_TCP, TCP_CORK, 0))
 		return 0;
 	/* Only now, with nothing left to acknowledge, does its count of bytes stand still. */
-	*sender = sender_of(fd);
+	*sender = anchor_info(fd);
 
 	size_t length = transfer->total <= 2UL * sender->segment_size ? transfer->total : sender->segment_size;
-	bool wanted = sender->round_trip <= LONGEST_ROUND_TRIP || stream->phase == PHASE_SEEKING || governing_is_off();
+	bool wanted = sender->shortest_round_trip <= LONGEST_ROUND_TRIP || stream->phase == PHASE_SEEKING ||
+		      user_has_asked(&settings, false);
 
 	return wanted && sender->state == TCP_ESTABLISHED && length <= sender->peer_window ? length : 0;
 }
@@ -160,7 +143,7 @@ static void drain(struct stream *stream)
 }
 
 /* An acknowledgement that left between the count and the write would have taken an IP id too. */
-static void read_back(struct stream *stream, const struct probe_sender *before, size_t sent)
+static void read_back(struct stream *stream, const struct kernel_tcp_info *before, size_t sent)
 {
 	struct probe *probe = &stream->probe;
 	struct packet_place place = { before->acked - 1, before->segments_out, sent };
@@ -175,7 +158,7 @@ static void read_back(struct stream *stream, const struct probe_sender *before, 
 	uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
 
 	probe->known = true;
-	probe->certain = sender_of(stream->anchor.fd).segments_out == before->segments_out + segments;
+	probe->certain = anchor_info(stream->anchor.fd).segments_out == before->segments_out + segments;
 	probe->tries = 0;
 	if (stream->phase == PHASE_SEEKING) {
 		stream->search.due = 0;
@@ -196,7 +179,7 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	if (stream->probe.unsettled)
 		drain(stream);
 
-	struct probe_sender before;
+	struct kernel_tcp_info before;
 	size_t length = fitting_length(stream, transfer, &before);
 	long sent = length ? send_stamped(stream->anchor.fd, transfer, length) : 0;
 
@@ -277,7 +260,7 @@ bool probe_settle(struct stream *stream)
 	probe->tries = 0;
 	if (!probe->unsettled)
 		return true;
-	if (sender_of(stream->anchor.fd).acked < probe->unsettled)
+	if (anchor_info(stream->anchor.fd).acked < probe->unsettled)
 		return false;
 	drain(stream);
 	probe->unsettled = 0;

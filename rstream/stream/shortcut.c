@@ -9,9 +9,8 @@
 #include "rstream/peer/local.h"
 #include "rstream/stream/attachment.h"
 #include "rstream/stream/enrolment.h"
-#include "rstream/stream/histories.h"
+#include "rstream/stream/services.h"
 #include "rstream/stream/step.h"
-#include "rstream/stream/thrift.h"
 #include "rstream/wait/service.h"
 
 /* A stream that has found no shortcut in so many calls is left to the search. */
@@ -38,11 +37,6 @@ static uint32_t ports_of(const struct stream *stream)
 
 	return stream->anchor.connector ? wish_ports(tuple->local_port, tuple->peer_port)
 					: wish_ports(tuple->peer_port, tuple->local_port);
-}
-
-static struct history *lock_history(const struct stream *stream)
-{
-	return histories_lock(&stream->anchor.tuple, stream->anchor.connector);
 }
 
 static void decline(struct peer *peer, uint64_t lender, enum reason reason)
@@ -145,8 +139,8 @@ static enum reason engage(struct stream *stream, struct spare_link *spare)
 	stream_explain(stream, REASON_UPGRADING);
 	log_trace(&stream->anchor.tuple, "takes spare link %u", spare->number);
 	stop_looking(stream);
-	history_add_shortcut(lock_history(stream));
-	histories_unlock();
+	history_add_pooled_link(services_lock(stream));
+	services_unlock();
 	return REASON_NONE;
 }
 
@@ -258,29 +252,24 @@ static void engage_with_peer(struct stream *stream)
 	peer_release(peer);
 }
 
-static bool is_on_this_host(const struct tuple *tuple)
-{
-	return IN6_ARE_ADDR_EQUAL(&tuple->peer, &tuple->local) || tuple_is_loopback(tuple);
-}
-
 static uint64_t next_count(const struct shortcut *shortcut)
 {
-	return most(2 * shortcut->counted, EAGERNESS_FIRST_COUNT);
+	return most(2 * shortcut->counted, FIRST_COUNT);
 }
 
 static void consult_history(struct stream *stream, uint64_t heat)
 {
 	struct shortcut *shortcut = &stream->shortcut;
 	uint64_t now = clock_now();
-	struct history *history = lock_history(stream);
+	struct history *history = services_lock(stream);
 
 	if (heat >= next_count(shortcut)) {
 		history_add_calls(history, heat - shortcut->counted, now);
 		shortcut->counted = heat;
 	}
-	shortcut->when = eagerness_of(history, ports_of(stream), now);
-	histories_unlock();
-	if (shortcut->when.wish != EAGERNESS_NEVER && !load_relaxed(&any_eager))
+	shortcut->when = history_thresholds(history, ports_of(stream), now);
+	services_unlock();
+	if (shortcut->when.ask != THRESHOLD_NEVER && !load_relaxed(&any_eager))
 		any_eager = true;
 }
 
@@ -290,7 +279,7 @@ static bool identify(struct stream *stream)
 
 	if (!stream->shortcut.identified)
 		stream->shortcut.identified =
-			anchor_identify(stream->anchor.fd, tuple) && is_on_this_host(tuple) && !settings_exclude(tuple);
+			anchor_identify(stream->anchor.fd, tuple) && tuple_is_local(tuple) && !settings_exclude(tuple);
 	return stream->shortcut.identified;
 }
 
@@ -316,7 +305,7 @@ static bool has_partner(struct stream *stream, uint64_t heat)
 
 	if (!stream->anchor.connector)
 		return (heat >= shortcut->when.answer || shortcut->forced_looks) && wishes_find(ports_of(stream)) >= 0;
-	if (heat >= shortcut->when.wish || shortcut->taken || shortcut->forced_looks)
+	if (heat >= shortcut->when.ask || shortcut->taken || shortcut->forced_looks)
 		wish(stream);
 	return wishes_settled(shortcut->wished, ports_of(stream));
 }
@@ -332,7 +321,7 @@ static enum next_step decide(struct stream *stream)
 	}
 	if (!identify(stream)) {
 		stop_looking(stream);
-		shortcut->searched = thrift_hastens(stream);
+		shortcut->searched = services_hasten(stream);
 		return shortcut->searched ? STEP_SEARCH : STEP_NONE;
 	}
 	consult_history(stream, heat);
@@ -343,8 +332,8 @@ static enum next_step decide(struct stream *stream)
 	if (heat < shortcut->when.search || shortcut->searched || stream->phase != PHASE_COLD)
 		return STEP_NONE;
 	shortcut->searched = true;
-	history_add_search(lock_history(stream));
-	histories_unlock();
+	history_add_search(services_lock(stream));
+	services_unlock();
 	return STEP_SEARCH;
 }
 
@@ -376,7 +365,7 @@ static void acquire_and_engage(struct stream *stream, uint64_t kernel_calls)
 /* With no lock. A stream of few calls costs nothing while no service is busy and no peer wishes. */
 static bool has_nothing_to_do(const struct stream *stream)
 {
-	return load_relaxed(&stream->heat) < EAGERNESS_FIRST_COUNT && !load_relaxed(&any_eager) &&
+	return load_relaxed(&stream->heat) < FIRST_COUNT && !load_relaxed(&any_eager) &&
 	       (stream->anchor.connector || !wishes_are_waiting());
 }
 
@@ -425,7 +414,7 @@ void shortcut_renew(struct stream *stream)
 {
 	if (!stream->shortcut.identified)
 		return;
-	store_relaxed(&stream->shortcut.look_at, stream->heat + EAGERNESS_FIRST_COUNT);
+	store_relaxed(&stream->shortcut.look_at, stream->heat + FIRST_COUNT);
 	store_relaxed(&stream->shortcut.last_look, stream->heat + LOOKING_CALLS);
 }
 
@@ -448,12 +437,12 @@ void shortcut_close(struct stream *stream)
 	stop_looking(stream);
 
 	uint64_t on_link = stream->link_calls, calls = stream->heat + on_link;
-	struct history *history = lock_history(stream);
+	struct history *history = services_lock(stream);
 
-	if (calls >= EAGERNESS_FIRST_COUNT)
+	if (calls >= FIRST_COUNT)
 		history_add_calls(history, calls - shortcut->counted, clock_now());
 	history_add_life(history, calls, on_link, shortcut->taken);
-	histories_unlock();
+	services_unlock();
 }
 
 void shortcut_find_handle(struct stream *stream)
@@ -515,5 +504,5 @@ uint64_t shortcut_attend(struct stream *stream, uint64_t now)
 void shortcut_forget(void)
 {
 	any_eager = false;
-	histories_forget();
+	services_forget();
 }

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "rstream/base/reason.h"
-#include "rstream/stream/eagerness.h"
+#include "rstream/policy/lifetimes.h"
 
 struct stream;
 
@@ -20,7 +20,7 @@ struct shortcut {
 	uint64_t wished; /* with which peers, as bits */
 	uint64_t counted; /* the heat that its service's history has */
 	uint32_t ended_before; /* how many of its service's streams, when it was young */
-	struct eagerness when;
+	struct thresholds when;
 	_Atomic bool identified; /* the anchor's tuple is known, and leads to this host */
 	bool searched, taken;
 	_Atomic uint8_t forced_looks; /* in tests */

@@ -17,9 +17,9 @@
 #include "rstream/peer/remote/route.h"
 #include "rstream/stream/claim.h"
 #include "rstream/stream/enrolment.h"
+#include "rstream/stream/services.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/step.h"
-#include "rstream/stream/thrift.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
@@ -222,7 +222,7 @@ static bool may_seek(struct stream *stream)
 	if (stream->phase != PHASE_COLD || stream->busy_at == NEVER)
 		return false;
 	store_relaxed(&stream->busy_at, stream->heat + settings.upgrade_after);
-	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && !thrift_postpones(stream) &&
+	return (!stream->policy.retry_at || clock_now() >= stream->policy.retry_at) && !services_postpone(stream) &&
 	       stream_may_upgrade(stream);
 }
 
@@ -593,7 +593,7 @@ void stream_close(struct stream *stream)
 	lease_drop(stream);
 	stream_post_lazily(stream);
 	shortcut_close(stream);
-	thrift_note_life(stream);
+	services_note_remote_life(stream);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, REASON_CLOSED);
 	/* As in the kernel, a call that waits keeps the connection open. */

@@ -245,6 +245,11 @@ static inline bool stream_is_engaged(const struct stream *stream)
 	return stream->phase == PHASE_ENGAGED;
 }
 
+static inline bool stream_is_asked_for(const struct stream *stream)
+{
+	return user_has_asked(&settings, stream->policy.eager);
+}
+
 /* No lock: whether it is still the socket that this value of `kernel_calls` was taken from. */
 static inline bool stream_is_same_socket(const struct stream *stream, uint64_t kernel_calls)
 {

@@ -67,7 +67,7 @@ static void ask(struct stream *stream, struct peer *peer, bool answers)
 	seek.number = largest_window(stream);
 	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
 	seek.seal_kinds = ciphers_allowed();
-	seek.flags |= governing_is_waived(stream) ? SEEK_INSISTS : 0;
+	seek.flags |= stream_is_asked_for(stream) ? SEEK_INSISTS : 0;
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
 		if (is_usable(stream, peer, i))
 			seek.transports[listed++] = transport_code(&settings.transports[i]);

@@ -9,7 +9,7 @@ PROVIDERS=(util/{base,wire,api,standalone})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
 foreign_includes() {
-	local layer allowed='util/(kernel_clock|payload_copy|provider_controls|standalone)\.h|config\.h|fabsock/'
+	local layer allowed='util/(kernel_clock|payload_copy|provider_controls|standalone|tcp_info)\.h|config\.h|fabsock/'
 	for layer; do
 		allowed+="|$layer/"
 		(cd "$SOURCE" && grep -rnP --include '*.[ch]' "^#include \"(?!$allowed)" "$layer") || true
@@ -67,8 +67,8 @@ repeated_tags() {
 }
 
 @test "the checks find layers that are upside down, and a repeated tag" {
-	assert_contains "$(foreign_includes rstream/stream rstream/protocol)" rstream/protocol/epoch.h
-	assert_contains "$(upward_calls rstream/stream rstream/protocol)" "rstream/stream: epoch_step"
+	assert_contains "$(foreign_includes rstream/session rstream/protocol)" rstream/protocol/epoch.h
+	assert_contains "$(upward_calls rstream/session rstream/protocol)" "rstream/session: epoch_step"
 	assert_contains "$(upward_calls util/api util/wire)" connection_submit
 	printf 'struct twice {\nenum twice {\nstruct once {\n' >"$BATS_TEST_TMPDIR/tags.h"
 	assert_equal "$(repeated_tags "$BATS_TEST_TMPDIR")" twice

@@ -146,19 +146,11 @@ static int interface_of_syn(int fd, const struct tuple *anchor)
 	return control.packet.ipi_ifindex;
 }
 
-static uint32_t mtu_of(int fd)
-{
-	struct tcp_info info = { 0 };
-
-	sys(getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof info });
-	return info.tcpi_pmtu;
-}
-
 struct route_signs route_signs_of(int fd, const struct tuple *anchor, bool connector)
 {
 	if (connector)
-		return (struct route_signs){ .mtu = mtu_of(fd) };
-	return (struct route_signs){ mtu_of(fd), interface_of_syn(fd, anchor), hops_of_syn(fd, anchor) };
+		return (struct route_signs){ .mtu = anchor_info(fd).path_mtu };
+	return (struct route_signs){ anchor_info(fd).path_mtu, interface_of_syn(fd, anchor), hops_of_syn(fd, anchor) };
 }
 
 bool route_is_translated(int fd, const struct tuple *anchor)
@@ -178,7 +170,7 @@ struct route_flow {
 static struct route_flow flow_of(int fd, const struct tuple *anchor)
 {
 	struct route_flow flow = { *anchor, anchor_option(fd, SOL_SOCKET, SO_MARK, 0), .protocol = IPPROTO_TCP,
-				   .mtu = mtu_of(fd) };
+				   .mtu = anchor_info(fd).path_mtu };
 	struct stat file = { .st_uid = -1 };
 
 	flow.tuple.scope = anchor_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX, 0) ?: (int)anchor->scope;

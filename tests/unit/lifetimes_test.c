@@ -6,7 +6,7 @@
 #include <cmocka.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/stream/eagerness.h"
+#include "rstream/policy/lifetimes.h"
 
 enum { PORTS = 1 << 14 };
 
@@ -15,22 +15,22 @@ static const uint64_t NOW = 100 * SECOND;
 static void live(struct history *history, unsigned streams, uint64_t calls, uint64_t on_link)
 {
 	while (streams--) {
-		if (calls >= EAGERNESS_FIRST_COUNT)
+		if (calls >= FIRST_COUNT)
 			history_add_calls(history, calls, NOW);
 		if (on_link)
-			history_add_shortcut(history);
+			history_add_pooled_link(history);
 		history_add_life(history, calls, on_link, on_link);
 	}
 }
 
-static struct eagerness when(const struct history *history)
+static struct thresholds when(const struct history *history)
 {
-	return eagerness_of(history, 0, NOW);
+	return history_thresholds(history, 0, NOW);
 }
 
 static bool searches(const struct history *history, uint32_t port)
 {
-	return eagerness_of(history, 80 << 16 | 2 * port, NOW).search != EAGERNESS_NEVER;
+	return history_thresholds(history, 80 << 16 | 2 * port, NOW).search != THRESHOLD_NEVER;
 }
 
 static void short_lives_never_make_a_service_busy(void **state)
@@ -38,9 +38,9 @@ static void short_lives_never_make_a_service_busy(void **state)
 	struct history history = { 0 };
 
 	(void)state;
-	live(&history, 10000, EAGERNESS_FIRST_COUNT - 1, 0);
-	assert_int_equal(when(&history).wish, EAGERNESS_NEVER);
-	assert_int_equal(when(&history).search, EAGERNESS_NEVER);
+	live(&history, 10000, FIRST_COUNT - 1, 0);
+	assert_int_equal(when(&history).ask, THRESHOLD_NEVER);
+	assert_int_equal(when(&history).search, THRESHOLD_NEVER);
 }
 
 static void the_calls_of_a_pool_add_up(void **state)
@@ -49,11 +49,11 @@ static void the_calls_of_a_pool_add_up(void **state)
 
 	(void)state;
 	history_add_calls(&history, 100000, NOW);
-	assert_int_equal(when(&history).wish, EAGERNESS_NEVER);
+	assert_int_equal(when(&history).ask, THRESHOLD_NEVER);
 	for (int i = 0; i < 32; i++)
-		history_add_calls(&history, EAGERNESS_FIRST_COUNT, NOW);
-	assert_int_equal(when(&history).wish, EAGERNESS_FIRST_COUNT);
-	assert_int_equal(when(&history).search, EAGERNESS_FIRST_COUNT);
+		history_add_calls(&history, FIRST_COUNT, NOW);
+	assert_int_equal(when(&history).ask, FIRST_COUNT);
+	assert_int_equal(when(&history).search, FIRST_COUNT);
 }
 
 static void streams_move_at_once_only_while_lives_are_long(void **state)
@@ -62,17 +62,17 @@ static void streams_move_at_once_only_while_lives_are_long(void **state)
 
 	(void)state;
 	live(&history, 10, 40, 0);
-	assert_int_equal(when(&history).wish, 1);
+	assert_int_equal(when(&history).ask, 1);
 	live(&history, 8, 2, 0);
-	assert_true(when(&history).wish > 40);
-	assert_int_equal(when(&history).search, EAGERNESS_NEVER);
+	assert_true(when(&history).ask > 40);
+	assert_int_equal(when(&history).search, THRESHOLD_NEVER);
 	for (int i = 0; i < 100; i++) {
 		live(&history, 1, 100000, 0);
-		assert_true(when(&history).wish > 40);
+		assert_true(when(&history).ask > 40);
 		live(&history, 9, 2, 0);
 	}
 	live(&history, 8, 40, 0);
-	assert_int_equal(when(&history).wish, 1);
+	assert_int_equal(when(&history).ask, 1);
 }
 
 static void a_quiet_service_is_forgotten(void **state)
@@ -81,9 +81,9 @@ static void a_quiet_service_is_forgotten(void **state)
 
 	(void)state;
 	live(&history, 10, 40, 0);
-	assert_int_equal(eagerness_of(&history, 0, NOW + 10 * SECOND).wish, EAGERNESS_NEVER);
+	assert_int_equal(history_thresholds(&history, 0, NOW + 10 * SECOND).ask, THRESHOLD_NEVER);
 	history_add_calls(&history, 40, NOW + 10 * SECOND);
-	assert_int_equal(eagerness_of(&history, 0, NOW + 10 * SECOND).wish, EAGERNESS_NEVER);
+	assert_int_equal(history_thresholds(&history, 0, NOW + 10 * SECOND).ask, THRESHOLD_NEVER);
 }
 
 static void searches_grow_rare_and_both_ends_still_agree(void **state)
@@ -113,7 +113,7 @@ static void streams_search_late_while_shortcuts_are_found(void **state)
 	live(&history, 20, 40, 36);
 	assert_true(when(&history).search > 40);
 	live(&history, 4, 40, 0);
-	assert_true(when(&history).search < EAGERNESS_FIRST_COUNT);
+	assert_true(when(&history).search < FIRST_COUNT);
 }
 
 static void a_server_that_hands_its_streams_on_seldom_answers(void **state)
@@ -132,6 +132,33 @@ static void a_server_that_hands_its_streams_on_seldom_answers(void **state)
 	assert_in_range(answered, 50, 110);
 }
 
+static void remote_streams_move_by_how_long_the_last_ones_lived(void **state)
+{
+	struct history history = { 0 };
+	struct remote_life life = { .calls = 150, .on_trunk = true };
+
+	(void)state;
+	assert_false(history_postpones(&history, &life) || history_hastens(&history, &life));
+	history_add_remote_life(&history, &life, NOW);
+	assert_true(history_postpones(&history, &life));
+	assert_false(history_postpones(&history, &(struct remote_life){ .calls = 300 }));
+	for (int i = 0; i < 4; i++)
+		history_add_remote_life(&history, &(struct remote_life){ .on_link = 100000 }, NOW);
+	assert_true(history_hastens(&history, &life));
+}
+
+static void idle_services_do_not_push_out_a_busy_one(void **state)
+{
+	static struct services services;
+	struct tuple tuple = { .peer_port = 80 };
+
+	(void)state;
+	live(services_find(&services, &tuple, true), 10, 40, 0);
+	for (uint16_t port = 1000; port < 1000 + 2 * MOST_SERVICES; port++)
+		assert_int_equal(services_find(&services, &(struct tuple){ .peer_port = port }, true)->lives, 0);
+	assert_int_equal(when(services_find(&services, &tuple, true)).ask, 1);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -142,6 +169,8 @@ int main(void)
 		cmocka_unit_test(searches_grow_rare_and_both_ends_still_agree),
 		cmocka_unit_test(streams_search_late_while_shortcuts_are_found),
 		cmocka_unit_test(a_server_that_hands_its_streams_on_seldom_answers),
+		cmocka_unit_test(remote_streams_move_by_how_long_the_last_ones_lived),
+		cmocka_unit_test(idle_services_do_not_push_out_a_busy_one),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

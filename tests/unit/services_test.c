@@ -6,7 +6,7 @@
 #include <arpa/inet.h>
 #include <cmocka.h>
 
-#include "rstream/stream/thrift.h"
+#include "rstream/stream/services.h"
 
 enum { UPGRADE_AFTER = 128, SHORT_LIFE = 150, LONG_LIFE = 100000 };
 
@@ -28,15 +28,15 @@ static void a_long_life_is_not_inherited_by_the_next_streams(void **state)
 	settings.upgrade_after = UPGRADE_AFTER;
 	begin(UPGRADE_AFTER);
 	stream.link_calls = LONG_LIFE;
-	thrift_note_life(&stream);
+	services_note_remote_life(&stream);
 	begin(UPGRADE_AFTER);
-	assert_false(thrift_postpones(&stream));
+	assert_false(services_postpone(&stream));
 	for (int i = 0; i < 10; i++) {
 		begin(SHORT_LIFE);
-		thrift_note_life(&stream);
+		services_note_remote_life(&stream);
 	}
 	begin(UPGRADE_AFTER);
-	assert_true(thrift_postpones(&stream));
+	assert_true(services_postpone(&stream));
 }
 
 int main(void)
