@@ -36,7 +36,9 @@ include rstream/link/Makemodule.am
 include rstream/peer/Makemodule.am
 include rstream/wait/Makemodule.am
 include rstream/session/Makemodule.am
+include rstream/holders/Makemodule.am
 include rstream/stream/Makemodule.am
+include rstream/upgrade/Makemodule.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am
 if WITH_FABRIC

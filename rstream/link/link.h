@@ -48,6 +48,11 @@ struct link_request {
 /* Among a link's doorbells, bit N is doorbell N of the peer's waiters, and this one stands for its futex. */
 #define LINK_FUTEX (UINT32_C(1) << 31)
 
+/* When bytes were written, and when their thread had last written through the kernel. In ticks. */
+struct write_time {
+	uint64_t at, kernel_write;
+};
+
 struct link {
 	const struct link_ops *ops;
 	/* The byte at an offset is at ring[(offset - origin) & (size - 1)]. Only the link changes any of these. */
@@ -65,6 +70,7 @@ struct link {
 	enum reason failure; /* why it is down, has frozen by itself, or will have no room again */
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
+	bool has_times; /* see ask_for_times */
 	bool congested; /* it waits its turn on a full trunk, and has no room until its owner is told */
 	/*
 	 * Its frames wait in the kernel. There they may share a packet (rstream/wait/batch.h) and outlive their writer,
@@ -132,6 +138,10 @@ struct link_ops {
 	bool (*fetch_notice)(struct link *link, uint32_t known, struct notice *notice);
 	/* Has the peer ring this doorbell when it next writes, or has made room. */
 	void (*arm)(struct link *link, bool outgoing, uint32_t doorbell);
+	/* Has the peer say when it writes, from now on. */
+	void (*ask_for_times)(struct link *link);
+	/* When the byte at an offset was written, or the ring frozen there. It may be too early, or 0 if unknown. */
+	struct write_time (*time_of)(struct link *link, uint64_t offset);
 };
 
 static inline struct link_view link_view(const struct link *link)
@@ -145,6 +155,20 @@ static inline struct link_view link_view(const struct link *link)
 static inline bool link_needs_progress(const struct link *link)
 {
 	return link && !link->head;
+}
+
+/* Whether refresh_tx tells what the peer has consumed to the byte. Otherwise credit comes late. */
+static inline bool link_has_exact_credit(const struct link *link)
+{
+	return link->tail;
+}
+
+/* Returns whether time_of will know. */
+static inline bool link_ask_for_times(struct link *link)
+{
+	if (unlikely(!link->has_times) && link->ops->ask_for_times)
+		link->ops->ask_for_times(link);
+	return link->has_times;
 }
 
 static inline void link_freeze_tx(struct link *link)

@@ -84,17 +84,15 @@ static void start_if_eager(int fd)
 	struct sock *sock = as_sock(table_find(fd));
 
 	if (sock && unlikely(!load_relaxed(&sock->stream.busy_at)))
-		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
+		upgrade_begin(&sock->stream, sock->stream.kernel_calls);
 }
 
 static void add_accepted(int listener_fd, int fd)
 {
 	struct sock *listener = table_lock_sock(listener_fd);
-	bool eager = listener && listener->stream.policy.eager,
-	     rare = listener && listener->stream.policy.pin == REASON_FEATURE;
-	uint32_t window = listener ? listener->stream.policy.largest_window : 0;
+	struct link_options options = listener ? listener->stream.options : (struct link_options){ 0 };
+	bool rare = listener && stream_pin_of(&listener->stream) == REASON_FEATURE;
 	unsigned overdue = listener ? share_overdue(&listener->stream.share) : 0;
-	struct queue_limits limits = eager ? listener->stream.policy.limits : QUEUE_LIMITS_DEFAULT;
 
 	if (listener)
 		unlock(&listener->stream.lock);
@@ -102,17 +100,15 @@ static void add_accepted(int listener_fd, int fd)
 	struct sock *sock = files_add_socket(fd, false);
 
 	syn_filter_inherit(listener_fd, sock);
-	if (!sock || likely(!eager && !rare && !window && !overdue))
+	if (!sock || likely(!options.eager && !rare && !options.largest_window && !overdue))
 		return;
 	lock(&sock->stream.lock);
-	sock->stream.policy.eager = eager;
-	sock->stream.policy.largest_window = window;
-	sock->stream.policy.limits = limits;
+	sock->stream.options = options;
 	sock->stream.share.overdue = overdue;
 	if (rare)
-		sock->stream.policy.pin = REASON_FEATURE;
-	if (eager)
-		sock->stream.busy_at = 0;
+		stream_pin_new(&sock->stream, REASON_FEATURE);
+	if (options.eager)
+		stream_hurry(&sock->stream);
 	unlock(&sock->stream.lock);
 }
 

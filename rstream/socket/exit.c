@@ -2,17 +2,12 @@
 #include <pthread.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/peer/peer.h"
+#include "rstream/holders/ledger.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/enrolment.h"
-#include "rstream/stream/ledger.h"
-#include "rstream/stream/step.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
-
-/* An exit waits for a peer only to spare it a needless reset, or to leave a relative a whole stream. */
-static const uint64_t EXIT_PATIENCE = 50 * MILLISECOND, SHARED_EXIT_PATIENCE = SECOND;
 
 static pthread_key_t thread_key;
 static _Atomic unsigned threads; /* the main one, and those that have made a stream busy */
@@ -32,36 +27,6 @@ void process_leave_relatives(void)
 	}
 }
 
-/* Whether another process, or the next program, may read the socket when this one is gone. */
-static bool has_heirs(const struct stream *stream)
-{
-	return stream->share.cell || stream->session.epoch.urgency == URGENCY_FORCED;
-}
-
-static void await_exit(struct stream *stream, uint64_t began)
-{
-	if (stream_is_engaged(stream))
-		stream_await_release(stream, began + (has_heirs(stream) ? SHARED_EXIT_PATIENCE : EXIT_PATIENCE));
-	stream_await_own_part(stream, began + SHARED_EXIT_PATIENCE);
-}
-
-/* A relative that may never turn up is not worth a reset now: it finds the mark of hazard, and resets then. */
-static bool must_leave_anchor_exact(struct stream *stream)
-{
-	struct peer *peer = stream->attachment.peer;
-
-	if (stream->session.epoch.urgency == URGENCY_FORCED)
-		return true;
-	return stream->share.cell && (stream->session.epoch.shared_offsets || (peer && peer_will_hear(peer)));
-}
-
-static void finish_exit(struct stream *stream)
-{
-	if (stream_is_engaged(stream))
-		stream_stop_waiting(
-			stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = must_leave_anchor_exact(stream) });
-}
-
 /* Streams that a silent peer keeps engaged stay so: other threads may still use them, and an exec may fail. */
 static bool settle(void)
 {
@@ -72,7 +37,7 @@ static bool settle(void)
 		for_each_locked_stream(stream)
 			stream_hand_back(stream, REASON_CLOSED, URGENCY_QUIET);
 		for_each_locked_stream(stream)
-			await_exit(stream, began);
+			stream_await_exit(stream, began);
 	}
 
 	/* Streams that the program has closed, and messages that are queued, are the service thread's to finish. */
@@ -81,7 +46,7 @@ static bool settle(void)
 	service_resume();
 	if (service_has_run())
 		for_each_locked_stream(stream)
-			finish_exit(stream);
+			stream_exit(stream);
 	if (!stopped)
 		enrolment_settle_closed();
 	process_leave_relatives();
@@ -104,8 +69,7 @@ void process_exit(void)
 static void mark_for_exec(void)
 {
 	for_each_locked_stream(stream)
-		stream->policy.forced_before_exec =
-			stream_is_engaged(stream) && stream->session.epoch.urgency == URGENCY_FORCED;
+		stream_mark_for_exec(stream);
 }
 
 void process_exec(struct borrower *successor)
@@ -119,22 +83,11 @@ void process_exec(struct borrower *successor)
 		PROCESS_GUARDED(settle());
 }
 
-static void take_back(struct stream *stream)
-{
-	bool only_for_exec = !stream->policy.forced_before_exec && !stream->share.cell;
-
-	if (!stream_is_engaged(stream))
-		return;
-	stream_claim(stream);
-	stream->timers.forced_since = 0;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = only_for_exec });
-}
-
 static void resume_after_exec(void)
 {
 	if (service_has_run())
 		for_each_locked_stream(stream)
-			take_back(stream);
+			stream_exec_failed(stream);
 	service_resume();
 }
 

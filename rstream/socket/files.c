@@ -4,10 +4,10 @@
 
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/holders/ledger.h"
+#include "rstream/holders/stamp.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/stdio_fds.h"
-#include "rstream/stream/ledger.h"
-#include "rstream/stream/stamp.h"
 
 unsigned files_placeholders;
 _Atomic unsigned files_borrowed;
@@ -45,7 +45,7 @@ struct sock *files_add_socket(int fd, bool connector)
 	sock->pollers = NULL;
 	stream_init(&sock->stream, fd, connector);
 	if (stdio_fds_include(fd))
-		sock->stream.policy.pin = REASON_STDIO;
+		stream_pin_new(&sock->stream, REASON_STDIO);
 	unlock(&sock->stream.lock);
 	add(fd, &sock->file);
 	return sock;

@@ -5,11 +5,10 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/holders/ledger.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/enrolment.h"
-#include "rstream/stream/ledger.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
@@ -217,7 +216,7 @@ void process_after_fork_in_child(void)
 	fork_lock = (struct lock)LOCK_OF(RANK_FORK);
 	table_adopt_process();
 	hidden_drop_all();
-	enrolment_forget();
+	upgrade_forget();
 	share_note_birth();
 	ledger_after_fork_in_child();
 	/* Half of libfabric is here, and no thread to finish it. */

@@ -5,7 +5,7 @@
 #include <pthread.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/link/shm/ticks.h"
+#include "rstream/link/ticks.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/passing.h"
 #include "rstream/stream/claim.h"

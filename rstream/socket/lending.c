@@ -11,8 +11,8 @@
 #include <unistd.h>
 
 #include "rstream/base/sys.h"
+#include "rstream/holders/ledger.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/ledger.h"
 #include "rstream/wait/service.h"
 
 /* Whose id a key includes, as the new program sees it. */
@@ -90,7 +90,7 @@ static bool lend(struct stream *stream, struct borrower *borrower, enum starter 
 
 	if (share->borrowed)
 		return is_expected(borrower, starter);
-	if (borrower->in_place || stream->policy.pin || anchor_state(stream->anchor.fd) == TCP_LISTEN)
+	if (borrower->in_place || stream_pin_of(stream) || anchor_state(stream->anchor.fd) == TCP_LISTEN)
 		return false;
 	stream_claim(stream);
 	/* Settles an earlier loan, before the new entry would hide that it is repaid. */
@@ -198,7 +198,7 @@ static bool adopt(int fd)
 	last_fd = fd;
 	last_inode = inode;
 	lock(&sock->stream.lock);
-	sock->stream.policy.pin = sock->stream.policy.reason = REASON_EXEC;
+	stream_pin_new(&sock->stream, REASON_EXEC);
 	sock->stream.share.borrowed = fd > STDERR_FILENO;
 	files_borrowed += sock->stream.share.borrowed;
 	unlock(&sock->stream.lock);

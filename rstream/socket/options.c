@@ -7,7 +7,6 @@
 #include "rstream/base/anchor.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
-#include "rstream/peer/remote/route.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/io.h"
@@ -15,8 +14,7 @@
 #include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/borrowed.h"
 #include "rstream/stream/claim.h"
-#include "rstream/stream/counters.h"
-#include "rstream/stream/step.h"
+#include "rstream/stream/tcp_info.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
@@ -55,10 +53,7 @@ static int shut_down(struct stream *stream, int how)
 		return stream_shutdown(stream, how);
 	if (!claim_for_shutdown(stream, how))
 		return 0;
-	/* The lock keeps an upgrade from beginning only until the anchor shows the shutdown. */
-	if (!stream->policy.pin && (stream->phase == PHASE_SEEKING || stream->heat))
-		stream->policy.pin = stream->policy.reason == REASON_NOT_BUSY ? REASON_NOT_BUSY : REASON_CLOSED;
-	stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
+	stream_before_shutdown(stream);
 	return BY_KERNEL;
 }
 
@@ -134,7 +129,7 @@ int engine_ioctl(int fd, unsigned long request, void *argument)
 	if (known == FIONBIO && result == 0)
 		reread_options(fd);
 	if ((known == SIOCOUTQ || known == SIOCOUTQNSD) && result == 0) {
-		WITH_STREAM(stream, fd, queued = counters_queued(stream));
+		WITH_STREAM(stream, fd, queued = tcp_info_queued(stream));
 		*(int *)argument += queued;
 	}
 	return result;
@@ -227,17 +222,17 @@ static int get_own(struct stream *stream, int name)
 {
 	stream_step(stream);
 	if (name == FABSOCK_OPTION_PATH)
-		return stream_is_steady(stream, TX) ? settings.transports[stream->attachment.transport].path
+		return stream_is_steady(stream, TX) ? stream_path(stream)
 						    : PATH_KERNEL;
 	if (name == FABSOCK_OPTION_WINDOW && stream->session.link)
 		return stream->session.link->window;
 	if (name == FABSOCK_OPTION_WINDOW)
-		return stream->policy.largest_window ?: LINK_WINDOW;
+		return stream->options.largest_window ?: LINK_WINDOW;
 	if (name == FABSOCK_OPTION_SENDS || name == FABSOCK_OPTION_RECEIVES)
-		return name == FABSOCK_OPTION_SENDS ? stream->policy.limits.sends : stream->policy.limits.receives;
+		return name == FABSOCK_OPTION_SENDS ? stream->options.limits.sends : stream->options.limits.receives;
 	if (name == FABSOCK_OPTION_INLINE)
-		return stream->policy.limits.inline_size;
-	return name == FABSOCK_OPTION_REASON ? (int)stream->policy.reason : -1;
+		return stream->options.limits.inline_size;
+	return name == FABSOCK_OPTION_REASON ? (int)stream_reason(stream) : -1;
 }
 
 static int set_own_locked(struct stream *stream, int name, long value)
@@ -247,24 +242,21 @@ static int set_own_locked(struct stream *stream, int name, long value)
 		stream_hand_back(stream, REASON_REQUESTED, URGENCY_GENTLE);
 		return 0;
 	case FABSOCK_OPTION_UPGRADE:
-		stream->policy.eager = true;
-		stream->policy.retry_at = stream->policy.failures = 0;
-		if (stream->phase == PHASE_COLD && !stream->policy.pin)
-			stream->busy_at = 0;
+		stream_hurry(stream);
 		return 0;
 	case FABSOCK_OPTION_WINDOW:
-		stream->policy.largest_window = LINK_SMALLEST_WINDOW;
-		while (stream->policy.largest_window < value && stream->policy.largest_window < LINK_WINDOW)
-			stream->policy.largest_window *= 2;
+		stream->options.largest_window = LINK_SMALLEST_WINDOW;
+		while (stream->options.largest_window < value && stream->options.largest_window < LINK_WINDOW)
+			stream->options.largest_window *= 2;
 		return 0;
 	case FABSOCK_OPTION_SENDS:
-		stream->policy.limits.sends = least(most(value, LINK_SHORTEST_QUEUE), LINK_SENDS);
+		stream->options.limits.sends = least(most(value, LINK_SHORTEST_QUEUE), LINK_SENDS);
 		return 0;
 	case FABSOCK_OPTION_RECEIVES:
-		stream->policy.limits.receives = least(most(value, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
+		stream->options.limits.receives = least(most(value, LINK_SHORTEST_QUEUE), LINK_RECEIVES);
 		return 0;
 	case FABSOCK_OPTION_INLINE:
-		stream->policy.limits.inline_size = least(value, UINT16_MAX);
+		stream->options.limits.inline_size = least(value, UINT16_MAX);
 		return 0;
 	default:
 		return -ENOPROTOOPT;
@@ -284,7 +276,7 @@ static int set_own(int fd, int name, int value)
 	struct sock *sock = as_sock(table_find(fd));
 
 	if (!result && name == FABSOCK_OPTION_UPGRADE && sock && anchor_state(fd) == TCP_ESTABLISHED)
-		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
+		upgrade_begin(&sock->stream, sock->stream.kernel_calls);
 	return result;
 }
 
@@ -342,15 +334,6 @@ static bool selects_route(int level, int name)
 	return (level == IPPROTO_IP && name == IP_TOS) || (level == IPPROTO_IPV6 && name == IPV6_TCLASS);
 }
 
-static void follow_route(struct stream *stream)
-{
-	const struct peer *peer = stream_is_engaged(stream) ? stream->attachment.peer : NULL;
-
-	if (peer && peer_is_remote(peer) &&
-	    route_check_side(stream->anchor.fd, &stream->anchor.tuple, stream->anchor.connector, 0))
-		stream_hand_back(stream, REASON_ROUTE, URGENCY_FORCED);
-}
-
 /* The kernel has taken the value, so it can be read. A timeout begins with its seconds. */
 static void follow(int fd, int level, int name, const void *value)
 {
@@ -361,7 +344,7 @@ static void follow(int fd, int level, int name, const void *value)
 		memcpy(&on, value, sizeof on);
 		WITH_STREAM(stream, fd, follow_cork(stream, on));
 	} else if (selects_route(level, name)) {
-		WITH_STREAM(stream, fd, follow_route(stream));
+		WITH_STREAM(stream, fd, stream_check_route(stream));
 	} else if (level == IPPROTO_TCP && (name == TCP_USER_TIMEOUT || name == TCP_INQ)) {
 		WITH_STREAM(stream, fd, follow_option(stream));
 	} else if (level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE)) {
@@ -389,7 +372,7 @@ static int get_borrowed(struct stream *stream, int fd, int level, int name, void
 	int result = borrowed_get(stream, fd, level, name, value, length);
 
 	if (!result && level == IPPROTO_TCP && name == TCP_INFO)
-		counters_add_link(stream, value, *length);
+		tcp_info_add_link(stream, value, *length);
 	return result;
 }
 
@@ -419,20 +402,6 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 	return result;
 }
 
-/* The error of lost bytes is kept for the reader; the anchor has its own. -1 if there is none. */
-static int take_error(struct stream *stream)
-{
-	stream_step(stream);
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
-
-	int error = stream->session.epoch.error;
-
-	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->session.epoch))
-		return -1;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
-	return error;
-}
-
 int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *length)
 {
 	struct sock *sock = as_sock(table_find(fd));
@@ -442,7 +411,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 		return syn_filter_get_option(fd, name, value, length);
 	/* A test that waits for an upgrade makes no other call. */
 	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)
-		stream_become_busy(&sock->stream, sock->stream.kernel_calls);
+		upgrade_begin(&sock->stream, sock->stream.kernel_calls);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		pin_for_feature(fd);
 	if (sock && (borrowed_is(level, name) || (level == IPPROTO_TCP && name == TCP_INFO)))
@@ -454,7 +423,7 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 
 	if (sock && (error_is_ours || level == SOL_FABSOCK) && io_can_read(length, sizeof *length) &&
 	    *length >= sizeof own)
-		WITH_STREAM(stream, fd, own = error_is_ours ? take_error(stream) : get_own(stream, name));
+		WITH_STREAM(stream, fd, own = error_is_ours ? stream_take_error(stream) ?: -1 : get_own(stream, name));
 	if (own < 0)
 		return REAL(getsockopt)(fd, level, name, value, length);
 	return libc_result(io_put(value, &own, sizeof own)

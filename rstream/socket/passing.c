@@ -7,8 +7,8 @@
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
+#include "rstream/holders/stamp.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/stamp.h"
 #include "rstream/wait/service.h"
 
 enum { REMEMBERED = 256 };
@@ -71,7 +71,7 @@ static uint32_t far_end(int channel)
 /* A fork's cell counts those that use a socket, but not those that only hold it. */
 static bool is_only_holder(struct stream *stream)
 {
-	return !stream->policy.pin && !service_ban() && !guard.vforked && !stream->share.cell &&
+	return !stream_pin_of(stream) && !service_ban() && !guard.vforked && !stream->share.cell &&
 	       !share_overdue(&stream->share) && !share_obstacle(&stream->share, stream->anchor.fd);
 }
 
@@ -112,7 +112,7 @@ static void note_received(int fd, const struct rights *rights)
 	if (direct)
 		sock->stream.share.came_by = sent / 2;
 	else
-		sock->stream.policy.pin = sock->stream.policy.reason = REASON_PASSED;
+		stream_pin_new(&sock->stream, REASON_PASSED);
 	unlock(&sock->stream.lock);
 }
 

@@ -64,6 +64,7 @@ void engine_start(void)
 		return;
 	libc_resolve_all();
 	enrolment_start(&owner);
+	upgrade_start();
 	bool valid = settings_load(error, sizeof error);
 
 	status_table_start(valid ? NULL : error);

@@ -23,7 +23,7 @@ static bool is_capturing(const struct sock *sock)
 /* The lock is held during a capture, so this waits for one that is under way. */
 static bool clears_up(struct stream *stream)
 {
-	return stream->probe.owns_errors && !(probe_poll(stream) & POLLERR);
+	return stream->probe.owns_errors && !(stream_poll_anchor(stream) & POLLERR);
 }
 
 static bool was_capture(int fd)
@@ -40,7 +40,7 @@ unsigned syn_filter_events(int fd)
 	unsigned events = ~0U;
 
 	if (is_capturing(as_sock(table_peek(fd))))
-		GUARDED_STREAM(stream, fd, events = stream_is_engaged(stream) ? ~0U : probe_poll(stream));
+		GUARDED_STREAM(stream, fd, events = stream_is_engaged(stream) ? ~0U : stream_poll_anchor(stream));
 	return events;
 }
 

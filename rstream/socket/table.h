@@ -2,7 +2,9 @@
 #pragma once
 
 #include "rstream/base/guard.h"
-#include "rstream/stream/stream.h"
+#include "rstream/stream/release.h"
+#include "rstream/upgrade/probe.h"
+#include "rstream/upgrade/upgrade.h"
 
 enum { TABLE_SIZE = 1 << 20 };
 enum file_kind { KIND_SOCKET, KIND_SET };

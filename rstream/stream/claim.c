@@ -16,39 +16,6 @@ static bool is_claimed(const struct stream *stream)
 	return !(load_relaxed(&stream->kernel_calls) & CALLS_UNCLAIMED);
 }
 
-static void make_owed_shutdown(const struct stream *stream)
-{
-	const struct share_cell *cell = stream->share.cell;
-	int owed = cell ? cell->shutdowns : 0;
-
-	if (owed)
-		sys(shutdown, stream->anchor.fd, owed - 1);
-}
-
-/* Setting these options, even to what they are, has the kernel wake whoever watches for what is ready. */
-static void give_edges(int fd)
-{
-	static const int options[][2] = { { IPPROTO_TCP, TCP_NOTSENT_LOWAT }, { SOL_SOCKET, SO_RCVLOWAT } };
-
-	for (size_t i = 0; i < ARRAY_LENGTH(options); i++) {
-		int value = 0;
-
-		if (sys(getsockopt, fd, options[i][0], options[i][1], &value, &(socklen_t){ sizeof value }) == 0)
-			sys(setsockopt, fd, options[i][0], options[i][1], &value, sizeof value);
-	}
-}
-
-void claim_catch_up(struct stream *stream)
-{
-	struct share_cell *cell = stream->share.cell;
-
-	if (likely(!cell) || stream->share.ownership)
-		return;
-	make_owed_shutdown(stream);
-	if (atomic_exchange(&cell->refused, false))
-		give_edges(stream->anchor.fd);
-}
-
 /* Returns whether the stream is claimed now. */
 static bool conclude(struct stream *stream, enum share_claim claim)
 {
@@ -56,7 +23,7 @@ static bool conclude(struct stream *stream, enum share_claim claim)
 		return false;
 	if (claim == SHARE_BYTES_LOST)
 		anchor_abort(stream->anchor.fd, false);
-	claim_catch_up(stream);
+	share_catch_up(&stream->share, stream->anchor.fd);
 	stream->kernel_calls &= ~CALLS_UNCLAIMED;
 	return true;
 }

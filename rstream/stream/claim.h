@@ -13,5 +13,3 @@ bool claim_briefly(struct stream *stream);
 int claim_for_transfer(struct stream *stream, struct transfer *transfer);
 /* False when the shutdown would overtake the relative's bytes, and has been left to whoever next has the anchor. */
 bool claim_for_shutdown(struct stream *stream, int how);
-/* For an owner that may just have let go: does what the calls that could not wait for that have left to it. */
-void claim_catch_up(struct stream *stream);

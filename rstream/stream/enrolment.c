@@ -2,20 +2,18 @@
 
 #include <linux/futex.h>
 
-#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/off_switch.h"
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
+#include "rstream/holders/keeper.h"
 #include "rstream/peer/foreign.h"
-#include "rstream/stream/counters.h"
-#include "rstream/stream/dispatch.h"
-#include "rstream/stream/keeper.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/ready.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
-#include "rstream/stream/upgrade.h"
+#include "rstream/stream/usage.h"
 #include "rstream/wait/service.h"
 
 static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
@@ -24,12 +22,19 @@ static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_UNWATCHED = 10 * MIL
 
 static const uint64_t UNREAD_LOOK_EVERY = 100 * MILLISECOND;
 
-static struct stream *streams;
-static struct stream *_Atomic queue;
-static _Atomic bool sweeping, queued_lately, looking_for_unread;
-static int relatives_fd = -1;
-static uint64_t on_until; /* the switch needs no further look before */
-static _Atomic uint32_t settled; /* a futex */
+static void on_unread_timer(struct timer *timer), on_sweep_timer(struct timer *timer);
+static void start_looking_for_unread(struct job *job), start_sweeping(struct job *job), settle_closed(struct job *job);
+
+static struct service_list {
+	struct stream *first;
+	struct stream *_Atomic queue;
+	_Atomic bool sweeping, queued_lately, looking_for_unread;
+	int relatives_fd;
+	uint64_t on_until; /* the switch needs no further look before */
+	_Atomic uint32_t settled; /* a futex */
+	struct timer unread_timer, sweep_timer;
+	struct job unread_job, sweep_job, settling;
+} list;
 
 /* It clears the flag and then looks at the streams; a thread that wants a look does the reverse. */
 static void on_unread_timer(struct timer *timer)
@@ -37,41 +42,37 @@ static void on_unread_timer(struct timer *timer)
 	uint64_t now = clock_now();
 	bool again = false;
 
-	looking_for_unread = false;
-	for (struct stream *stream = streams; stream; stream = stream->next)
+	list.looking_for_unread = false;
+	for (struct stream *stream = list.first; stream; stream = stream->next)
 		again |= unread_look(stream, now);
 	if (again) {
-		looking_for_unread = true;
+		list.looking_for_unread = true;
 		loop_schedule(timer, now + UNREAD_LOOK_EVERY);
 	}
 }
 
-static struct timer unread_timer = { .fire = on_unread_timer };
-
 static void start_looking_for_unread(struct job *job)
 {
 	(void)job;
-	if (!unread_timer.slot)
-		loop_schedule(&unread_timer, clock_now() + UNREAD_LOOK_EVERY);
+	if (!list.unread_timer.slot)
+		loop_schedule(&list.unread_timer, clock_now() + UNREAD_LOOK_EVERY);
 }
-
-static struct job unread_job = { .run = start_looking_for_unread };
 
 static void look_for_unread(void)
 {
-	if (!looking_for_unread && !atomic_exchange(&looking_for_unread, true))
-		loop_post(&unread_job);
+	if (!list.looking_for_unread && !atomic_exchange(&list.looking_for_unread, true))
+		loop_post(&list.unread_job);
 }
 
-static void list(struct stream *stream)
+static void add_to_list(struct stream *stream)
 {
 	if (stream->unread.wanted)
 		look_for_unread();
-	stream->next = streams;
-	stream->back = &streams;
+	stream->next = list.first;
+	stream->back = &list.first;
 	if (stream->next)
 		stream->next->back = &stream->next;
-	streams = stream;
+	list.first = stream;
 }
 
 static void withdraw(struct stream *stream)
@@ -105,11 +106,11 @@ static void stop_stream(struct stream *stream)
 /* An operator's call has it looked at at once. The look by the clock is for a call that cannot reach us. */
 static bool is_switched_off(uint64_t now)
 {
-	if (now < on_until)
+	if (now < list.on_until)
 		return false;
 	if (off_switch_is_off())
 		return true;
-	on_until = now + SECOND;
+	list.on_until = now + SECOND;
 	return false;
 }
 
@@ -133,7 +134,7 @@ static void attend(struct stream *stream)
 		return;
 	}
 	if (!stream->back)
-		list(stream);
+		add_to_list(stream);
 	if (stream->unwatched)
 		begin_watching(stream);
 	if (service_is_stopping())
@@ -147,17 +148,8 @@ static void attend(struct stream *stream)
 
 	if (stream_is_engaged(stream))
 		due = timers_attend(stream, now);
-	if (stream_is_engaged(stream)) {
-		uint64_t answer_due = least(shortcut_attend(stream, now), lease_due);
-
-		stream->timers.calm_until = least(stream->timers.calm_until, answer_due);
-		due = least(due, answer_due);
-	}
-	if (stream->phase == PHASE_SEEKING)
-		due = upgrade_attend(stream, now);
-	if (stream->phase != PHASE_SEEKING)
-		upgrade_end_search(stream);
-	due = least(due, lease_due);
+	stream->timers.calm_until = least(stream->timers.calm_until, lease_due);
+	due = least(least(due, lease_due), stream_upgrader.serve(stream, now));
 	/* A posted job still points here, and will come by again. */
 	if (!needs_service(stream) && !stream->job.posted && !stream->queued) {
 		withdraw(stream);
@@ -208,7 +200,7 @@ static void on_link_change(struct link_owner *owner)
 		    stream->route[RX] != ROUTE_LINK || stream->route[TX] != ROUTE_LINK)
 			stream_step(stream);
 		if (stream->session.link && link_unread(stream->session.link))
-			unread_note(stream);
+			usage_note_unread(stream);
 		ready_note_news(stream);
 		stream_wake(stream);
 	}
@@ -239,8 +231,8 @@ void enrolment_add(struct stream *stream)
 
 static void enqueue(struct stream *stream)
 {
-	stream->next_queued = load_relaxed(&queue);
-	while (!atomic_compare_exchange_weak(&queue, &stream->next_queued, stream))
+	stream->next_queued = load_relaxed(&list.queue);
+	while (!atomic_compare_exchange_weak(&list.queue, &stream->next_queued, stream))
 		continue;
 }
 
@@ -254,7 +246,7 @@ static bool may_stay_unwatched(const struct stream *stream)
 
 static void sweep(bool all)
 {
-	for (struct stream *stream = atomic_exchange(&queue, NULL), *next; stream; stream = next) {
+	for (struct stream *stream = atomic_exchange(&list.queue, NULL), *next; stream; stream = next) {
 		lock(&stream->lock);
 		bool stays = stream->queued = !all && may_stay_unwatched(stream);
 
@@ -271,38 +263,34 @@ static void sweep(bool all)
 static void on_sweep_timer(struct timer *timer)
 {
 	sweep(false);
-	if (!atomic_exchange(&queued_lately, false) && !queue) {
-		sweeping = false;
-		if (!queue || atomic_exchange(&sweeping, true))
+	if (!atomic_exchange(&list.queued_lately, false) && !list.queue) {
+		list.sweeping = false;
+		if (!list.queue || atomic_exchange(&list.sweeping, true))
 			return;
 	}
 	loop_schedule(timer, clock_now() + SWEEP_EVERY);
 }
 
-static struct timer sweep_timer = { .fire = on_sweep_timer };
-
 static void start_sweeping(struct job *job)
 {
 	(void)job;
-	loop_schedule(&sweep_timer, clock_now() + SWEEP_EVERY);
+	loop_schedule(&list.sweep_timer, clock_now() + SWEEP_EVERY);
 }
-
-static struct job sweep_job = { .run = start_sweeping };
 
 void enrolment_add_unwatched(struct stream *stream)
 {
 	enrol(stream);
 	stream->queued = true;
 	enqueue(stream);
-	store_relaxed(&queued_lately, true);
-	if (!sweeping && !atomic_exchange(&sweeping, true))
-		loop_post(&sweep_job);
+	store_relaxed(&list.queued_lately, true);
+	if (!list.sweeping && !atomic_exchange(&list.sweeping, true))
+		loop_post(&list.sweep_job);
 }
 
 static void attend_all(void)
 {
 	sweep(true);
-	for (struct stream *stream = streams, *next; stream; stream = next) {
+	for (struct stream *stream = list.first, *next; stream; stream = next) {
 		next = stream->next;
 		attend(stream);
 	}
@@ -326,11 +314,11 @@ static void measure_link(struct stream *stream)
 
 static void answer_operator(void)
 {
-	on_until = 0;
+	list.on_until = 0;
 
 	bool off = is_switched_off(clock_now());
 
-	for (struct stream *stream = streams; stream; stream = stream->next) {
+	for (struct stream *stream = list.first; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (off)
 			stream_post(stream);
@@ -347,12 +335,12 @@ static void on_relative(struct source *source, uint32_t events)
 	char byte = 0;
 
 	(void)source, (void)events;
-	for (int i = 0; i < 64 && sys(read, relatives_fd, &byte, 1) >= 0; i++)
+	for (int i = 0; i < 64 && sys(read, list.relatives_fd, &byte, 1) >= 0; i++)
 		called |= byte == OPERATOR_CALL;
 	sweep(true);
 	if (called)
 		answer_operator();
-	for (struct stream *stream = streams; stream; stream = stream->next) {
+	for (struct stream *stream = list.first; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (share_is_contested(&stream->share))
 			stream_post(stream);
@@ -364,25 +352,23 @@ static void settle_closed(struct job *job)
 {
 	(void)job;
 	sweep(true);
-	for (struct stream *stream = streams; stream; stream = stream->next) {
+	for (struct stream *stream = list.first; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (stream->closed && stream_is_engaged(stream))
 			stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = true });
 		unlock(&stream->lock);
 	}
-	settled = true;
-	sys(futex, &settled, FUTEX_WAKE_PRIVATE, INT32_MAX);
+	list.settled = true;
+	sys(futex, &list.settled, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
-
-static struct job settling = { .run = settle_closed };
 
 void enrolment_settle_closed(void)
 {
 	struct timespec patience = clock_timespec(SETTLE_PATIENCE);
 
-	settled = false;
-	if (service_post(&settling))
-		sys(futex, &settled, FUTEX_WAIT_PRIVATE, false, &patience);
+	list.settled = false;
+	if (service_post(&list.settling))
+		sys(futex, &list.settled, FUTEX_WAIT_PRIVATE, false, &patience);
 	keeper_start();
 }
 
@@ -390,19 +376,38 @@ static bool listen_to_relatives(void)
 {
 	static struct source source = { on_relative };
 
-	on_until = 0;
-	relatives_fd = share_listen();
-	foreign_refuse_descriptors(relatives_fd);
-	return !loop_watch(relatives_fd, EPOLLIN, &source);
+	list.on_until = 0;
+	list.relatives_fd = share_listen();
+	foreign_refuse_descriptors(list.relatives_fd);
+	return !loop_watch(list.relatives_fd, EPOLLIN, &source);
 }
 
 static void on_close(void)
 {
 	keeper_start();
 	keeper_dismiss();
-	hidden_close(&relatives_fd);
-	sweeping = looking_for_unread = false;
-	counters_forget();
+	hidden_close(&list.relatives_fd);
+	list.sweeping = list.looking_for_unread = false;
+	usage_forget();
+}
+
+static void reset_list(void)
+{
+	list = (struct service_list){ .relatives_fd = -1,
+				      .unread_timer.fire = on_unread_timer,
+				      .sweep_timer.fire = on_sweep_timer,
+				      .unread_job.run = start_looking_for_unread,
+				      .sweep_job.run = start_sweeping,
+				      .settling.run = settle_closed };
+}
+
+void enrolment_forget(void)
+{
+	reset_list();
+	keeper_forget();
+	usage_forget();
+	status_table_forget();
+	service_forget();
 }
 
 void enrolment_start(const struct stream_owner *owner)
@@ -411,25 +416,9 @@ void enrolment_start(const struct stream_owner *owner)
 
 	client.wanted = owner->service_wanted;
 	client.ended = owner->service_ended;
+	reset_list();
 	stream_owner = *owner;
 	session_owner = &stream_as_session_owner;
 	unread_wake = look_for_unread;
 	service_client = &client;
-	peer_handlers = &dispatch_handlers;
-}
-
-void enrolment_forget(void)
-{
-	streams = NULL;
-	queue = NULL;
-	sweeping = sweep_job.posted = false;
-	looking_for_unread = unread_job.posted = false;
-	sweep_timer.slot = unread_timer.slot = NULL;
-	shortcut_forget();
-	keeper_forget();
-	relatives_fd = -1;
-	settling.posted = false;
-	counters_forget();
-	status_table_forget();
-	service_forget();
 }

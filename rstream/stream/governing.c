@@ -109,7 +109,7 @@ void governing_conclude(struct stream *stream, enum reason reason)
 /* A program that has set a size of its own keeps it. */
 uint32_t governing_largest_window(const struct stream *stream, uint32_t usual)
 {
-	return usual == LINK_WINDOW && !stream->policy.largest_window ? local_largest_window() : usual;
+	return usual == LINK_WINDOW && !stream->options.largest_window ? local_largest_window() : usual;
 }
 
 uint32_t governing_window(const struct stream *stream, uint32_t usual, const struct message *seek)

@@ -282,7 +282,7 @@ static long sleep_on_anchor(struct stream *stream, enum direction direction, uin
 	stream_leave_kernel(stream, direction, ticket, -1);
 	lock(&stream->lock);
 	if (entry.revents & POLLERR)
-		probe_poll(stream);
+		stream_poll_anchor(stream);
 	return 0;
 }
 

@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <signal.h>
 
-#include "rstream/stream/stream.h"
+#include "rstream/stream/release.h"
 #include "rstream/wait/sleep.h"
 #include "rstream/wait/waiter.h"
 

@@ -1,11 +1,11 @@
 /* What a stream does for its session. */
 #include "rstream/base/log.h"
+#include "rstream/holders/keeper.h"
 #include "rstream/link/transport.h"
-#include "rstream/stream/claim.h"
-#include "rstream/stream/counters.h"
-#include "rstream/stream/keeper.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"
+#include "rstream/stream/usage.h"
 
 static struct stream *stream_of(struct session *session)
 {
@@ -23,13 +23,13 @@ static bool may_wait_for_shorter_queue(struct stream *stream, uint64_t written)
 	struct attachment *attachment = &stream->attachment;
 
 	attachment->crowded_at = attachment->crowded_at ?: written;
-	return !stream->policy.wait_until && written - attachment->crowded_at < LINK_WINDOW;
+	return !stream->retry.wait_until && written - attachment->crowded_at < LINK_WINDOW;
 }
 
 static void announce_start(struct stream *stream, uint64_t offset)
 {
 	const struct transport *transport = &settings.transports[stream->attachment.transport];
-	enum reason passed_over = stream->policy.transport_reason;
+	enum reason passed_over = stream->retry.transport_reason;
 
 	if (stream->policy.best_path == PATH_KERNEL) {
 		if (atomic_exchange(&stream->policy.counted, true))
@@ -124,7 +124,7 @@ static void publish_ownership(struct session *session, enum ownership ownership)
 	struct stream *stream = stream_of(session);
 
 	share_set_ownership(&stream->share, ownership, stream->share.peer);
-	claim_catch_up(stream);
+	share_catch_up(&stream->share, stream->anchor.fd);
 }
 
 static bool keep(struct session *session)
@@ -139,7 +139,7 @@ static void detach(struct session *session)
 
 static void link_carried(struct session *session, enum direction direction, size_t bytes)
 {
-	counters_note_piece(stream_of(session), direction, bytes);
+	usage_note_piece(stream_of(session), direction, bytes);
 }
 
 static void anchor_carried(struct session *session, enum direction direction, size_t bytes, bool for_program)

@@ -1,11 +1,13 @@
 #include "rstream/stream/step.h"
 
+#include <errno.h>
+
 #include "rstream/base/guard.h"
+#include "rstream/holders/keeper.h"
 #include "rstream/link/transport.h"
-#include "rstream/stream/attachment.h"
-#include "rstream/stream/claim.h"
+#include "rstream/peer/remote/route.h"
 #include "rstream/stream/governing.h"
-#include "rstream/stream/keeper.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/wait/service.h"
 
@@ -23,8 +25,7 @@ static void leave_link(struct stream *stream)
 	stream_notify(stream); /* while the futex in the link's memory is still there */
 	shortcut_leave_link(stream);
 	stream->session.link = NULL;
-	status_table_leave(stream->row, settings.transports[stream->attachment.transport].path,
-			   epoch_final_reason(epoch));
+	status_table_leave(stream->row, stream_path(stream), epoch_final_reason(epoch));
 	transport_close(link);
 }
 
@@ -45,10 +46,10 @@ static void end(struct stream *stream)
 	stream->phase = PHASE_COLD;
 	stream_owner.disengage(stream);
 	share_set_ownership(&stream->share, OWNERSHIP_NONE, 0);
-	claim_catch_up(stream);
+	share_catch_up(&stream->share, stream->anchor.fd);
 	if (next_transport) {
-		stream->policy.failed_transports |= 1U << stream->attachment.transport;
-		stream->policy.transport_reason = reason;
+		stream->retry.failed_transports |= 1U << stream->attachment.transport;
+		stream->retry.transport_reason = reason;
 	}
 	if (reason == REASON_IDLE || reason == REASON_UPGRADING || (CHECKED_BUILD && settings.test_churn))
 		shortcut_renew(stream);
@@ -59,7 +60,7 @@ static void end(struct stream *stream)
 		stream_notify(stream);
 	} else {
 		if (clock_now() - stream->timers.began > LONG_STAY)
-			stream->policy.failures = 0;
+			stream->retry.failures = 0;
 		stream_rest(stream, reason);
 	}
 	stream->session.epoch.urgency = URGENCY_NONE;
@@ -141,6 +142,30 @@ void stream_step_with(struct stream *stream, struct epoch_event event)
 	stream_step(stream);
 }
 
+void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
+{
+	check_held(&stream->lock);
+	shortcut_withdraw(stream, reason);
+	if (stream->phase == PHASE_SEEKING)
+		stream_rest(stream, reason);
+	if (!stream_is_engaged(stream))
+		return;
+	if (urgency == URGENCY_FORCED && !stream->timers.forced_since)
+		stream->timers.forced_since = clock_now();
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = urgency });
+}
+
+void stream_peer_died(struct stream *stream)
+{
+	if (stream_is_engaged(stream) && stream->session.link->ops->take_staged)
+		stream->session.link->ops->take_staged(stream->session.link);
+	/* Its last notice may say that it left in good order. */
+	stream_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });
+	if (stream_is_engaged(stream))
+		stream_leave_peer(stream);
+}
+
 /* The service thread may be late with that news. On shared memory the link has all that the peer has said. */
 static bool has_died_unnoticed(const struct stream *stream)
 {
@@ -162,4 +187,54 @@ void stream_stop_waiting(struct stream *stream, struct epoch_event event)
 	/* When all streams are given up, one keeper follows for those that stay open. */
 	if (event.kind == EVENT_ABANDON && (stream->closed || !service_is_abandoning() || !loop_is_this_thread()))
 		keeper_start();
+}
+
+void stream_check_route(struct stream *stream)
+{
+	const struct peer *peer = stream_is_engaged(stream) ? stream->attachment.peer : NULL;
+
+	if (peer && peer_is_remote(peer) &&
+	    route_check_side(stream->anchor.fd, &stream->anchor.tuple, stream->anchor.connector, 0))
+		stream_hand_back(stream, REASON_ROUTE, URGENCY_FORCED);
+}
+
+/* The error of lost bytes is kept for the reader; the anchor has its own. */
+int stream_take_error(struct stream *stream)
+{
+	stream_step(stream);
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
+
+	int error = stream->session.epoch.error;
+
+	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->session.epoch))
+		return 0;
+	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
+	return error;
+}
+
+void stream_leave_kernel(struct stream *stream, enum direction direction, uint64_t ticket, long bytes)
+{
+	uint64_t kernel_calls = load_relaxed(&stream->kernel_calls);
+
+	if (bytes > 0 && (kernel_calls ^ ticket) < CALLS_GENERATION)
+		audit_count(&stream->audit, direction, bytes);
+	do
+		if ((kernel_calls ^ ticket) >= CALLS_GENERATION)
+			return;
+	while (!atomic_compare_exchange_weak(&stream->kernel_calls, &kernel_calls,
+					     kernel_calls - CALLS_ONE(direction)));
+
+	if (unlikely(kernel_calls & CALLS_ENGAGED) && CALLS_IN_KERNEL(kernel_calls, direction) == 1) {
+		int saved = errno;
+
+		guard_enter();
+		lock(&stream->lock);
+		if (stream_is_same_socket(stream, kernel_calls))
+			stream_step(stream);
+		stream_unlock(stream);
+		guard_leave();
+		errno = saved;
+	}
+	if (bytes > 0 && stream_warm(stream, bytes))
+		stream_upgrader.warmed(stream, kernel_calls);
 }

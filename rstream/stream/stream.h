@@ -1,5 +1,6 @@
 /*
- * One end of a TCP connection: cold, seeking its peer, or engaged in an epoch on a link.
+ * One end of a TCP connection: cold, seeking its peer, or engaged in an epoch on a link. This is its state, and what
+ * changes that without running its session; step.h and release.h do that.
  *
  * Functions here are called inside the guard and with the stream's lock, except where a comment says otherwise.
  */
@@ -8,17 +9,15 @@
 #include "rstream/base/lock.h"
 #include "rstream/base/loop.h"
 #include "rstream/base/status.h"
-#include "rstream/peer/discovery.h"
+#include "rstream/holders/share.h"
 #include "rstream/policy/governor.h"
 #include "rstream/session/io.h"
 #include "rstream/stream/audit.h"
 #include "rstream/stream/cork.h"
-#include "rstream/stream/fork_share.h"
 #include "rstream/stream/lease.h"
 #include "rstream/stream/overflow.h"
-#include "rstream/stream/probe.h"
-#include "rstream/stream/shortcut.h"
 #include "rstream/stream/unread.h"
+#include "rstream/stream/upgrade_state.h"
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
@@ -37,7 +36,7 @@ enum { BYTES_AS_ONE_CALL = 16 << 10 };
 #define CALLS_SLOW (CALLS_ENGAGED | CALLS_UNCLAIMED | CALLS_AWAITED)
 #define CALLS_GENERATION (UINT64_C(1) << 39)
 
-/* What an epoch has outside its state machine. Zeroed as it begins. */
+/* What an epoch has outside its state machine. */
 struct attachment {
 	struct peer *peer; /* NULL once nothing more is needed from the peer */
 	uint64_t handle, peer_handle;
@@ -49,9 +48,10 @@ struct attachment {
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t reported; /* bytes */
 	bool write_waits; /* for the freeze */
+	bool forced_before_exec; /* so a failed exec must not take that back */
 };
 
-/* When things happened in an epoch, and when they are due. Zeroed as it begins. */
+/* When things happened in an epoch, and when they are due. */
 struct stream_timers {
 	uint64_t began, quiet_since, forced_since, suspect_since, active_at;
 	uint64_t starved_since, starved_acked, link_down_since;
@@ -62,19 +62,26 @@ struct stream_timers {
 	bool dormant, undelivered;
 };
 
-/* Whether, when and how it may leave the kernel, and why it has not. */
+/* Where it has been, and why it is not on a link. */
 struct policy {
 	enum reason reason; /* what status shows */
 	enum reason pin; /* why it stays on the kernel for good */
-	enum reason transport_reason; /* why the last transport was ruled out */
 	enum path best_path;
-	unsigned failures, failed_transports;
-	uint64_t retry_at, wait_until;
+	_Atomic bool counted; /* in the report */
+};
+
+/* What the program has asked for with SOL_FABSOCK. */
+struct link_options {
+	bool eager;
 	uint32_t largest_window; /* 0 for the default */
 	struct queue_limits limits;
-	bool eager, exclusive;
-	bool forced_before_exec; /* so a failed exec must not take that back */
-	_Atomic bool counted; /* in the report */
+};
+
+/* When it may try to leave the kernel, and by which transports. */
+struct retry {
+	enum reason transport_reason; /* why the last transport was ruled out */
+	unsigned failures, failed_transports;
+	uint64_t at, wait_until;
 };
 
 /* The program's threads that are in a call on it. */
@@ -105,65 +112,86 @@ struct metering {
 	bool charged; /* it may end the epoch for its own effort */
 };
 
-/* The service thread's alone. */
-struct search {
-	struct discovery discovery;
-	uint64_t began, active_at, heat, due;
-	unsigned retries;
-};
+/* Members that are named one by one, and reset together as one struct. */
+#define PART(name, ...)                                                                                                \
+	union {                                                                                                        \
+		struct {                                                                                               \
+			__VA_ARGS__                                                                                    \
+		};                                                                                                     \
+		struct stream_##name {                                                                                 \
+			__VA_ARGS__                                                                                    \
+		} name; /* NOLINT(bugprone-macro-parentheses): it is declared here */                                  \
+	}
 
+/* In the order of their lifetimes. */
+// clang-format off
 struct stream {
-	/* What a call on a link touches. */
+	/* The entry of the pool. Threads with a stale pointer may come by, also after the socket has gone. */
 	struct lock lock;
 	_Atomic uint8_t route[2];
 	_Atomic uint32_t sequence; /* moves with every event that the link's own words do not show; a futex */
-	struct status_row *row;
-	uint64_t used_at[2]; /* recent_time when the link last carried a call; 1 more to have the next one noticed */
-	uint64_t link_calls;
-	unsigned reads_in_a_row; /* with no write between */
-	bool close_behind; /* the last look at the writer's offset found little that was new */
-	struct cork cork;
-	struct session session; /* its link is NULL unless the stream is engaged */
-
-	/* What a call on the anchor touches, with no lock. */
-	_Atomic uint64_t kernel_calls;
-	_Atomic uint64_t heat, busy_at;
-
-	/* How the service thread and the link reach it; these may still fire after it is freed. */
+	_Atomic uint64_t kernel_calls, heat, busy_at; /* what a call on the anchor touches, with no lock */
 	struct job job;
 	struct timer timer;
 	struct source source;
 	struct link_owner link_owner;
 
-	/* Zeroed for each new socket from here on. */
-	struct anchor anchor;
-	enum phase phase;
-	bool closed; /* the program has no descriptor left */
-	bool enrolled; /* with the service thread, which may hold pointers to it */
-	struct stream *next, **back; /* in that thread's list */
-	/* That thread has yet to attend to it, or to watch its anchor; it comes by within milliseconds. */
-	bool unwatched;
-	bool queued; /* for that */
-	struct stream *next_queued;
-	struct waiting waiting;
-	struct policy policy;
-	struct fork_share share;
-	struct byte_counts bytes;
-	struct audit audit;
-	struct lease lease;
-	struct unread_watch unread;
-	struct probe probe;
-	struct metering metering;
-	struct search search;
-	struct shortcut shortcut;
-	struct overflow overflow;
+	/* The socket, also in a fork child. */
+	PART(inherited,
+		struct anchor anchor;
+		struct policy policy;
+		struct link_options options;
+		bool exclusive; /* it has been watched with EPOLLEXCLUSIVE */
+		struct fork_share share;
+		struct byte_counts bytes;
+		struct audit audit;
+		struct probe probe;
+	);
 
-	/* Valid while it is engaged. */
-	struct attachment attachment;
-	struct stream_timers timers;
+	/* The socket in this process. */
+	PART(own,
+		enum phase phase;
+		bool closed; /* the program has no descriptor left */
+		bool enrolled; /* the service thread may hold pointers to it */
+		bool unwatched; /* that thread has yet to serve it or to watch its anchor; it comes by in milliseconds */
+		bool queued; /* for that */
+		struct stream *next, **back, *next_queued; /* in that thread's lists */
+		struct waiting waiting;
+		struct retry retry;
+		struct lease lease;
+		struct unread_watch unread;
+		struct search search;
+		struct shortcut shortcut;
+		struct overflow overflow;
+		struct metering metering;
+		/* With the session's first members, what a call on a link touches. */
+		struct status_row *row;
+		uint64_t used_at[2]; /* recent_time at the link's last call; 1 more to have the next one noticed */
+		uint64_t link_calls;
+		unsigned reads_in_a_row; /* with no write between */
+		bool close_behind; /* the last look at the writer's offset found little that was new */
+	);
+
+	/* One epoch. */
+	PART(engagement,
+		struct session session; /* its link is NULL unless the stream is engaged */
+		struct attachment attachment;
+		struct stream_timers timers;
+		struct cork cork;
+	);
+};
+// clang-format on
+
+/* What rstream/upgrade/ does for a stream. */
+struct stream_upgrader {
+	/* No lock, no guard: its heat has reached `busy_at` or `look_at`. It keeps errno. */
+	void (*warmed)(struct stream *stream, uint64_t kernel_calls);
+	/* With its lock. The service thread's call, in any phase, returns when to call again. */
+	uint64_t (*serve)(struct stream *stream, uint64_t now);
+	void (*closed)(struct stream *stream);
 };
 
-/* What the layer above does for its streams. */
+/* What the socket layer does for its streams. */
 struct stream_owner {
 	/* With the stream's lock. */
 	enum reason (*engage)(struct stream *stream); /* returns why it cannot serve one on a link */
@@ -178,8 +206,11 @@ struct stream_owner {
 };
 
 extern struct stream_owner stream_owner;
+extern struct stream_upgrader stream_upgrader;
 
 void stream_init(struct stream *stream, int fd, bool connector);
+/* Makes the counts of calls that are still in the kernel harmless. */
+void stream_renew_generation(struct stream *stream, uint64_t flags);
 /* Unlocks, and frees the stream if that was the last that held a closed one. */
 void stream_unlock(struct stream *stream);
 /* Tell everything that waits on the stream to look again; the second also makes an edge. */
@@ -202,41 +233,23 @@ void stream_ring_peer(struct stream *stream);
 /* Gives it a row in the status table, and says whether it may leave the kernel now. If not, it has been told why. */
 bool stream_may_upgrade(struct stream *stream);
 
-/* No lock: starts the search for an upgrade if the stream, of this generation, may have one. */
-void stream_become_busy(struct stream *stream, uint64_t kernel_calls);
-/* No lock needed: counts bytes that took the anchor. True when they make the stream busy. */
+/* No lock needed: counts bytes that took the anchor. True when the upgrader should hear of it. */
 bool stream_warm(struct stream *stream, long bytes);
 
+/* For a socket that is new here, and must stay on the kernel. */
+void stream_pin_new(struct stream *stream, enum reason reason);
+/* The program wants it on a link as soon as can be. */
+void stream_hurry(struct stream *stream);
+/* The anchor's poll events, without the error of a SYN capture. */
+unsigned stream_poll_anchor(struct stream *stream);
+/* Empties the anchor's error queue, if that is a SYN capture's. */
+void stream_drain_errors(struct stream *stream);
 /* Makes this process a user of a socket that it has not used since a fork. May wait 5 s; see claim.h for less. */
 void stream_claim(struct stream *stream);
-/* Starts a hand-back of both directions, and ends a search. */
-void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency);
-/*
- * Drops the lock while it waits for the hand-back to settle. False at the deadline. With NEVER it forces the hand-back,
- * which waits for a silent peer only for a time, and may then leave the stream engaged.
- */
-bool stream_await_release(struct stream *stream, uint64_t deadline);
-/* The same, but only until its own bytes are in the anchor. */
-void stream_await_own_part(struct stream *stream, uint64_t deadline);
-/* The first half of stream_pin, so that many streams can wait at once. */
-void stream_begin_pin(struct stream *stream, enum reason reason);
-/* Puts the stream on the kernel for good, and waits until it is there. */
-void stream_pin(struct stream *stream, enum reason reason);
-void stream_await_upgrade(struct stream *stream, enum direction direction);
-/* A write waits while session_is_about_to_freeze. Returns whether there was such a moment, and it has passed. */
-bool stream_await_freeze(struct stream *stream);
 /* Reads again what the kernel knows and a link must honour: O_NONBLOCK and the timeouts. */
 void stream_read_options(struct stream *stream);
-/* shutdown() for an engaged stream. */
-int stream_shutdown(struct stream *stream, int how);
 /* Names another descriptor of the same anchor. */
 void stream_move(struct stream *stream, int fd);
-/* Before the program's last descriptor is closed. */
-void stream_close(struct stream *stream);
-/* Ends a hold. */
-void stream_let_go(struct stream *stream);
-/* The same with no lock, for a thread that is cancelled in its sleep. */
-void stream_cancel_hold(void *pointer);
 /* In a fork child, with no lock: cold again, and nothing of the parent's touched. */
 void stream_forget(struct stream *stream, int fd);
 
@@ -245,9 +258,30 @@ static inline bool stream_is_engaged(const struct stream *stream)
 	return stream->phase == PHASE_ENGAGED;
 }
 
+static inline enum reason stream_pin_of(const struct stream *stream)
+{
+	return stream->policy.pin;
+}
+
+static inline enum reason stream_reason(const struct stream *stream)
+{
+	return stream->policy.reason;
+}
+
+/* Of its epoch. */
+static inline enum path stream_path(const struct stream *stream)
+{
+	return settings.transports[stream->attachment.transport].path;
+}
+
+static inline bool stream_is_shut(const struct stream *stream, enum direction direction)
+{
+	return epoch_is_shut(&stream->session.epoch, direction);
+}
+
 static inline bool stream_is_asked_for(const struct stream *stream)
 {
-	return user_has_asked(&settings, stream->policy.eager);
+	return user_has_asked(&settings, stream->options.eager);
 }
 
 /* No lock: whether it is still the socket that this value of `kernel_calls` was taken from. */
@@ -276,6 +310,3 @@ static inline bool stream_enter_kernel(struct stream *stream, enum direction dir
 									  kernel_calls + CALLS_ONE(direction)));
 	return true;
 }
-
-/* No lock, no guard. `bytes` is the result of a read or write, or -1. It keeps errno. */
-void stream_leave_kernel(struct stream *stream, enum direction direction, uint64_t ticket, long bytes);

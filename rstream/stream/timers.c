@@ -1,10 +1,9 @@
 #include "rstream/stream/timers.h"
 
-#include <errno.h>
-
 #include "rstream/base/log.h"
 #include "rstream/base/random.h"
 #include "rstream/peer/peer.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
 
 enum { LOOKS_IN_USER_TIMEOUT = 16 };
@@ -15,7 +14,8 @@ static const uint64_t FULL_WINDOW_PATIENCE = 200 * MILLISECOND;
 static const uint64_t OFFER_PATIENCE = 30 * SECOND, CONNECT_PATIENCE = 3 * SECOND, SUSPECT_PATIENCE = SECOND;
 static const uint64_t REPLAY_RETRY = 5 * MILLISECOND, SILENT_PEER_PATIENCE = 10 * MILLISECOND;
 static const uint64_t NOTICE_PATIENCE = 8 * SECOND, LOOK_FOR_DELIVERY = 250 * MILLISECOND;
-static const uint64_t LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND, REPORT_TICK = 250 * MILLISECOND;
+static const uint64_t ANSWER_PATIENCE = 5 * SECOND, LINGER = 10 * SECOND, IDLE_TICK = 7 * SECOND,
+		      REPORT_TICK = 250 * MILLISECOND;
 static const uint64_t SHORTEST_LOOK = 10 * MILLISECOND;
 
 static uint64_t leave(struct stream *stream, enum reason reason)
@@ -57,6 +57,20 @@ static uint64_t watch_setup(struct stream *stream, uint64_t now)
 	if (now < deadline)
 		return deadline;
 	return leave(stream, greeted ? REASON_LINK_FAILED : REASON_NO_PEER);
+}
+
+/* Leaves a pooled link that the peer has not come to. */
+static uint64_t watch_answer(struct stream *stream, uint64_t now)
+{
+	uint64_t deadline = stream->timers.began + ANSWER_PATIENCE;
+
+	shortcut_find_handle(stream);
+	if (!stream->attachment.label || stream->attachment.peer_handle)
+		return NEVER;
+	/* Whoever has ended the connection knew nothing of the wish, and the end must not wait for it. */
+	if (now < deadline && !stream->timers.suspect_since)
+		return deadline;
+	return leave(stream, REASON_PEER_LEFT);
 }
 
 static uint64_t watch_window(struct stream *stream, uint64_t now)
@@ -103,7 +117,7 @@ static uint64_t watch_delivery(struct stream *stream, uint64_t now)
 	uint64_t residue = link->written - link->acked;
 	bool stalled = timers->undelivered && link->acked == timers->delivery_acked;
 
-	if (stalled && residue > (link->tail ? 0 : SEEMINGLY_UNREAD))
+	if (stalled && residue > (link_has_exact_credit(link) ? 0 : SEEMINGLY_UNREAD))
 		return leave(stream, REASON_SLOW_READER);
 	if (stalled && peer && peer_is_unreachable(peer))
 		return leave(stream, REASON_LINK_FAILED);
@@ -281,6 +295,7 @@ uint64_t timers_attend(struct stream *stream, uint64_t now)
 	if (ticking)
 		due = least(due, watch_idleness(stream, now));
 	due = least(due, watch_anchor(stream, now));
+	due = least(due, watch_answer(stream, now));
 	stream_step(stream);
 	if (stream_is_engaged(stream))
 		due = least(due, watch_leaving(stream, now));

@@ -75,7 +75,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 	/* Other readers use the anchor without our lock, so a second piece might not adjoin the first. */
 	if (is_content(transfer))
 		return TRANSFER_FINISHED;
-	if (transfer->done && probe_poll(stream) & POLLERR &&
+	if (transfer->done && stream_poll_anchor(stream) & POLLERR &&
 	    (transfer->direction == TX || !anchor_unread(stream->anchor.fd)))
 		return TRANSFER_FINISHED;
 
@@ -94,7 +94,7 @@ static int continue_on_anchor(struct stream *stream, struct transfer *transfer)
 		uint64_t kernel_calls = stream->kernel_calls;
 
 		unlock(&stream->lock);
-		stream_become_busy(stream, kernel_calls);
+		stream_upgrader.warmed(stream, kernel_calls);
 		lock(&stream->lock);
 	}
 	return is_content(transfer) ? TRANSFER_FINISHED : TRANSFER_AGAIN;

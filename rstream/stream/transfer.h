@@ -1,8 +1,8 @@
 /* Reading and writing a stream that is, or may come to be, on a link. With the stream's lock. */
 #pragma once
 
-#include "rstream/stream/counters.h"
-#include "rstream/stream/step.h"
+#include "rstream/stream/release.h"
+#include "rstream/stream/usage.h"
 #include "rstream/wait/spin.h"
 
 /* Returns the count, a negative errno, -ERESTART or TRANSFER_BY_KERNEL. It drops the lock when it waits. */
@@ -19,7 +19,7 @@ static ALWAYS_INLINE bool transfer_quick_send(struct stream *stream, const void 
 {
 	if (!session_send_quickly(&stream->session, bytes, length))
 		return false;
-	counters_note_piece(stream, TX, length);
+	usage_note_piece(stream, TX, length);
 	return true;
 }
 
@@ -41,7 +41,7 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 
 	if (link_unread(link) < size) {
 		uint64_t known = link->received;
-		bool may_spin = may_wait && !stream->anchor.nonblocking && link->head;
+		bool may_spin = may_wait && !stream->anchor.nonblocking && !link_needs_progress(link);
 
 		if (unlikely(stream->reads_in_a_row > TRANSFER_ONE_WAY) && stream->close_behind && !link_unread(link) &&
 		    may_spin)
@@ -57,6 +57,6 @@ static ALWAYS_INLINE size_t transfer_quick_receive(struct stream *stream, void *
 	size_t length = session_receive_quickly(&stream->session, bytes, size);
 
 	if (length)
-		counters_note_piece(stream, RX, length);
+		usage_note_piece(stream, RX, length);
 	return length;
 }

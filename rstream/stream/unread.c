@@ -5,27 +5,13 @@
 
 static const uint64_t PATIENCE = 450 * MILLISECOND;
 
-void (*unread_wake)(void);
-
-void unread_note(struct stream *stream)
-{
-	struct unread_watch *watch = &stream->unread;
-
-	if (load_relaxed(&watch->wanted))
-		return;
-	watch->progress = stream->session.link->tail ?: &stream->row->fast_received;
-	watch->wanted = true;
-	if (stream->enrolled)
-		unread_wake();
-}
-
 static bool has_unread_bytes(struct stream *stream)
 {
 	struct link *link = stream->session.link;
 
 	if (!link || stream->session.epoch.urgency)
 		return false;
-	if (!link->tail)
+	if (!link_has_exact_credit(link))
 		return link_unread(link);
 	link->ops->refresh_tx(link);
 	return !link->tx_frozen && link->written != link->acked;

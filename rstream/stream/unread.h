@@ -19,7 +19,5 @@ struct unread_watch {
 /* Set by the layer above: has the service thread call unread_look for every stream, soon. Any thread. */
 extern void (*unread_wake)(void);
 
-/* With the lock of an engaged stream: it has written to shared memory, or a fabric has brought it bytes. */
-void unread_note(struct stream *stream);
 /* Service thread, with no lock, which it takes only where the reader has paused. Returns whether to look again. */
 bool unread_look(struct stream *stream, uint64_t now);

@@ -21,7 +21,7 @@
 #include "rstream/stream/enrolment.h"
 #include "rstream/stream/ready.h"
 #include "rstream/stream/transfer.h"
-#include "rstream/stream/upgrade.h"
+#include "rstream/upgrade/upgrade.h"
 #include "rstream/wait/service.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/scenarios/bad_peer/wire.h"
@@ -92,6 +92,7 @@ static void set_up_once(void)
 				      .upgrade_after = INT32_MAX };
 	guard_enter();
 	enrolment_start(&owner);
+	upgrade_start();
 	listener = socket(AF_INET, SOCK_STREAM, 0);
 
 	struct sockaddr_in loopback = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };

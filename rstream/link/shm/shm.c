@@ -109,7 +109,7 @@ static bool publish(struct link *link, size_t length)
 
 	if (load_relaxed(&tx->wants_times))
 		date_write(shm);
-	if (shm->wants_times)
+	if (link->has_times)
 		store_relaxed(&tx->consumed, link->consumed);
 
 	uint64_t head = link->written - link->staged;
@@ -238,6 +238,22 @@ static void arm(struct link *link, bool outgoing, uint32_t doorbell)
 		*armed |= doorbell;
 }
 
+static void ask_for_times(struct link *link)
+{
+	shm_of(link)->rx->wants_times = link->has_times = true;
+}
+
+/* The newest offset is stored before its time and loaded after it, so no byte gets a later write's time. */
+static struct write_time time_of(struct link *link, uint64_t offset)
+{
+	struct shm_direction *rx = shm_of(link)->rx;
+	struct write_time newest = { load_acquire(&rx->newest.at), load_relaxed(&rx->newest.kernel_write) };
+
+	if (load_relaxed(&rx->newest_offset) <= offset)
+		return newest;
+	return (struct write_time){ load_relaxed(&rx->oldest.at), load_relaxed(&rx->oldest.kernel_write) };
+}
+
 static void close_link(struct link *link)
 {
 	struct shm_link *shm = shm_of(link);
@@ -266,6 +282,8 @@ static const struct link_ops operations = {
 	.post_notice = post_notice,
 	.fetch_notice = fetch_notice,
 	.arm = arm,
+	.ask_for_times = ask_for_times,
+	.time_of = time_of,
 };
 
 void shm_tuck_first_ring(struct shm_link *shm, void *memory, size_t offset, int side)

@@ -9,7 +9,7 @@
 
 #include "rstream/link/link.h"
 #include "rstream/link/shm/filler.h"
-#include "rstream/link/shm/ticks.h"
+#include "rstream/link/ticks.h"
 
 enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
 
@@ -18,11 +18,6 @@ enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
 #define SHM_REPLAYED (UINT64_C(1) << 62)
 #define SHM_SALVAGED (UINT64_C(1) << 61)
 #define SHM_OFFSET (SHM_SALVAGED - 1)
-
-/* When bytes were written, and when their thread had last written through the kernel. In ticks. */
-struct write_time {
-	uint64_t at, kernel_write;
-};
 
 struct shm_time {
 	_Atomic uint64_t at, kernel_write;
@@ -59,7 +54,6 @@ struct shm_link {
 	struct shm_direction *tx, *rx;
 	struct filler filler;
 	uint32_t rewind_after, rewind_retry;
-	bool wants_times;
 	uint64_t dated_at, wrote_at; /* the last write that was given a time, and the last of all */
 	uint64_t staged_end; /* as we last stored it */
 	/* Called by `close`, with the memory. */
@@ -84,27 +78,4 @@ void shm_call_readers(struct link *link);
 static inline struct shm_link *shm_of(struct link *link)
 {
 	return container_of(link, struct shm_link, link);
-}
-
-/*
- * When the byte at an offset was written, or the ring frozen there. It may be too early, and is 0 if the peer has not
- * said. The newest offset is stored before its time and loaded after it, so no byte gets a later write's time.
- */
-static inline struct write_time shm_time_of(struct link *link, uint64_t offset)
-{
-	struct shm_direction *rx = shm_of(link)->rx;
-	struct write_time newest = { load_acquire(&rx->newest.at), load_relaxed(&rx->newest.kernel_write) };
-
-	if (load_relaxed(&rx->newest_offset) <= offset)
-		return newest;
-	return (struct write_time){ load_relaxed(&rx->oldest.at), load_relaxed(&rx->oldest.kernel_write) };
-}
-
-/* Has the peer say when it writes, from now on. */
-static inline void shm_ask_for_times(struct link *link)
-{
-	struct shm_link *shm = shm_of(link);
-
-	if (unlikely(!shm->wants_times))
-		shm->rx->wants_times = shm->wants_times = true;
 }

@@ -1,6 +1,6 @@
 #include "rstream/socket/epoll/order.h"
 
-#include "rstream/link/shm/shm.h"
+#include "rstream/link/ticks.h"
 #include "rstream/socket/epoll/set.h"
 
 void order_note_news(struct watch *watch)
@@ -8,9 +8,7 @@ void order_note_news(struct watch *watch)
 	struct link *link = watch->sock->stream.session.link;
 	struct watch_times *times = &watch->times;
 
-	if (link && link->ops->shared_offsets)
-		shm_ask_for_times(link);
-	else if (link && link->received != watch->received && !times->delivered)
+	if (link && !link_ask_for_times(link) && link->received != watch->received && !times->delivered)
 		times->delivered = ticks_next();
 	if (!times->touched)
 		times->touched = times->delivered ?: ticks_next();
@@ -21,8 +19,7 @@ void order_note_control(struct watch *watch)
 	struct stream *stream = &watch->sock->stream;
 	struct link *link = stream->session.link;
 
-	if (link->ops->shared_offsets)
-		shm_ask_for_times(link);
+	link_ask_for_times(link);
 	/* Bytes that are there already make a new watch ready now, and not when they were written. */
 	if (!watch->detached || watch->spent) {
 		link->ops->refresh_rx(link);
@@ -46,9 +43,9 @@ static struct write_time time_of_news(const struct watch *watch, struct link *li
 {
 	uint64_t offset = most(link->consumed, watch->received);
 
-	if (!link->ops->shared_offsets)
+	if (!link_ask_for_times(link))
 		return (struct write_time){ .at = watch->times.delivered };
-	return link->received > offset || link->rx_sealed ? shm_time_of(link, offset) : (struct write_time){ 0 };
+	return link->received > offset || link->rx_sealed ? link->ops->time_of(link, offset) : (struct write_time){ 0 };
 }
 
 void order_date(struct watch *watch, unsigned ready)

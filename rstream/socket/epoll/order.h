@@ -6,7 +6,7 @@
 
 #include <sys/epoll.h>
 
-#include "rstream/link/shm/ticks.h"
+#include "rstream/link/ticks.h"
 
 struct watch;
 

@@ -9,7 +9,6 @@
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
-#include "rstream/stream/step.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/spin.h"
@@ -106,8 +105,7 @@ static bool has_edge(const struct watch *watch, unsigned ready)
 	const struct stream *stream = &watch->sock->stream;
 
 	/* The stream counts an edge at each step of an upgrade, too, and that makes no room. */
-	bool eventful = watch->edges != stream->waiting.edges &&
-			(ready & ~WRITABLE || epoch_is_shut(&stream->session.epoch, TX));
+	bool eventful = watch->edges != stream->waiting.edges && (ready & ~WRITABLE || stream_is_shut(stream, TX));
 
 	return watch->fresh || eventful ||
 	       (ready & READABLE && stream->session.link && stream->session.link->received != watch->received) ||

@@ -7,7 +7,6 @@
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/libc.h"
 #include "rstream/stream/claim.h"
-#include "rstream/stream/step.h"
 
 static struct pool watches = POOL_OF(struct watch);
 
@@ -229,7 +228,7 @@ int watch_control(struct sock *sock, struct set *set, int operation, int fd, str
 	    stream->share.cell)
 		stream_pin(stream, REASON_EPOLL);
 	if (changes && event->events & EPOLLEXCLUSIVE) {
-		stream->policy.exclusive = true;
+		stream->exclusive = true;
 		stream_hand_back(stream, REASON_FEATURE, URGENCY_FORCED);
 		stream_await_release(stream, NEVER);
 	} else if (changes && stream_is_engaged(stream) && !can_serve(set)) {
@@ -295,7 +294,7 @@ enum reason watches_engage(struct stream *stream)
 {
 	struct sock *sock = sock_of(stream);
 
-	if (stream->policy.exclusive)
+	if (stream->exclusive)
 		return REASON_FEATURE;
 	for (struct watch *watch = sock->watches; watch; watch = watch->next)
 		if (is_ours(watch) && !can_serve(watch->set))

@@ -1,4 +1,4 @@
-#include "rstream/stream/keeper.h"
+#include "rstream/holders/keeper.h"
 
 #include <errno.h>
 #include <fcntl.h>

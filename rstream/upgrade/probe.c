@@ -1,4 +1,4 @@
-#include "rstream/stream/probe.h"
+#include "rstream/upgrade/probe.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -7,10 +7,9 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/transport.h"
-#include "rstream/stream/governing.h"
 #include "rstream/stream/transfer.h"
 
-enum { TRIES = 4, PARTS = 16, LONGEST_DRAIN = 64 };
+enum { TRIES = 4, PARTS = 16 };
 /* First writes that are probed in a row, and then the time for each further one. */
 enum { EARLY_BURST = 256 };
 static const uint64_t EARLY_INTERVAL = 2 * MILLISECOND;
@@ -128,29 +127,15 @@ static long send_stamped(int fd, const struct transfer *transfer, size_t length)
 	return length ? -EMSGSIZE : sys(sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static long take_error(int fd, void *packet, size_t size)
-{
-	return sys(recvfrom, fd, packet, size, MSG_ERRQUEUE | MSG_DONTWAIT, NULL, NULL);
-}
-
-/* Empties the error queue, if it is ours. */
-static void drain(struct stream *stream)
-{
-	if (!stream->probe.owns_errors || share_pin_of(&stream->share) == REASON_FEATURE)
-		return;
-	for (int i = 0; i < LONGEST_DRAIN && take_error(stream->anchor.fd, &(char){ 0 }, 1) >= 0; i++)
-		continue;
-}
-
 /* An acknowledgement that left between the count and the write would have taken an IP id too. */
 static void read_back(struct stream *stream, const struct kernel_tcp_info *before, size_t sent)
 {
 	struct probe *probe = &stream->probe;
 	struct packet_place place = { before->acked - 1, before->segments_out, sent };
 	uint8_t packet[PACKET_HEADERS_SIZE];
-	long length = take_error(stream->anchor.fd, packet, sizeof packet);
+	long length = anchor_receive(stream->anchor.fd, packet, sizeof packet, MSG_ERRQUEUE);
 
-	drain(stream);
+	stream_drain_errors(stream);
 	probe->unsettled = before->acked + sent;
 	if (length <= 0 || !packet_read_write(packet, length, &place, &probe->marks))
 		return;
@@ -177,7 +162,7 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	if (!transfer->parts || transfer->done)
 		return 0;
 	if (stream->probe.unsettled)
-		drain(stream);
+		stream_drain_errors(stream);
 
 	struct kernel_tcp_info before;
 	size_t length = fitting_length(stream, transfer, &before);
@@ -235,24 +220,6 @@ const struct syn_marks *probe_marks(struct stream *stream)
 	return probe->known ? &probe->marks : NULL;
 }
 
-unsigned probe_poll(struct stream *stream)
-{
-	unsigned events = anchor_poll(stream->anchor.fd);
-
-	if (!(events & POLLERR) || !stream->probe.owns_errors)
-		return events;
-	drain(stream);
-	return anchor_poll(stream->anchor.fd);
-}
-
-void probe_stop(struct stream *stream, bool cede)
-{
-	if (stream->probe.unsettled)
-		drain(stream);
-	if (cede)
-		stream->probe.owns_errors = false;
-}
-
 bool probe_settle(struct stream *stream)
 {
 	struct probe *probe = &stream->probe;
@@ -262,7 +229,7 @@ bool probe_settle(struct stream *stream)
 		return true;
 	if (anchor_info(stream->anchor.fd).acked < probe->unsettled)
 		return false;
-	drain(stream);
+	stream_drain_errors(stream);
 	probe->unsettled = 0;
 	return true;
 }

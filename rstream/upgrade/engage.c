@@ -1,9 +1,11 @@
-#include "rstream/stream/attachment.h"
+#include "rstream/upgrade/engage.h"
 
 #include "rstream/base/clock.h"
 #include "rstream/base/random.h"
 #include "rstream/peer/peer.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
+#include "rstream/upgrade/probe.h"
 
 static enum reason obstacle_in_anchor(const struct stream *stream)
 {
@@ -15,7 +17,6 @@ static enum reason obstacle_in_anchor(const struct stream *stream)
 
 enum reason stream_engage(struct stream *stream, struct peer *peer, struct link *link, unsigned transport)
 {
-	struct attachment *attachment = &stream->attachment;
 	enum reason why = obstacle_in_anchor(stream);
 
 	check_held(&stream->lock);
@@ -28,29 +29,28 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 
 	if (!share_set_ownership(&stream->share, session.epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;
-	*attachment = (struct attachment){ .handle = peer_take_slot(peer, stream), .transport = transport };
-	if (!attachment->handle ||
-	    (!stream->unwatched && loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source)))
+
+	uint64_t handle = peer_take_slot(peer, stream), now = clock_now();
+
+	if (!handle || (!stream->unwatched && loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source)))
 		why = REASON_DESCRIPTORS;
 	else
 		why = stream_owner.engage(stream);
 	if (why) {
 		loop_unwatch(stream->anchor.fd);
-		if (attachment->handle)
-			peer_free_slot(peer, attachment->handle);
+		if (handle)
+			peer_free_slot(peer, handle);
 		share_set_ownership(&stream->share, OWNERSHIP_NONE, 0);
 		return why;
 	}
-	attachment->peer = peer;
-	stream->timers = (struct stream_timers){ .began = clock_now() };
-	stream->timers.active_at = stream->timers.began;
-	stream->session = session;
+	stream->engagement = (struct stream_engagement){ .session = session,
+							 { peer, handle, .transport = transport },
+							 { .began = now, .active_at = now } };
 	stream->used_at[TX] |= 1;
 	stream->phase = PHASE_ENGAGED;
 	/* Before the options are read: a call that changes one afterwards sees the flag. */
 	stream->kernel_calls |= CALLS_ENGAGED;
 	stream_read_options(stream);
-	stream->cork = (struct cork){ 0 };
 	stream_notify(stream);
 	stream_post(stream);
 	return REASON_NONE;
@@ -109,15 +109,4 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 	}
 	stream_post(stream);
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = notice });
-}
-
-void stream_peer_died(struct stream *stream)
-{
-	if (stream_is_engaged(stream) && stream->session.link->ops->take_staged)
-		stream->session.link->ops->take_staged(stream->session.link);
-	/* Its last notice may say that it left in good order. */
-	stream_step(stream);
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });
-	if (stream_is_engaged(stream))
-		stream_leave_peer(stream);
 }

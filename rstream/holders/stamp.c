@@ -1,4 +1,4 @@
-#include "rstream/stream/stamp.h"
+#include "rstream/holders/stamp.h"
 
 #include <sys/stat.h>
 

@@ -1,4 +1,4 @@
-/* What the kernel's counters would say if it carried the link's bytes too. With the stream's lock. */
+/* What follows each use of a link: counts, wake-ups, and now and then the governor's review. With the stream's lock. */
 #pragma once
 
 #include "rstream/stream/stream.h"
@@ -8,16 +8,14 @@
 extern _Atomic uint64_t recent_time;
 
 /* A call on the link found `used_at` different from recent_time. */
-void counters_note_use(struct stream *stream, enum direction direction);
-/* What the link adds to SIOCOUTQ. */
-uint64_t counters_queued(struct stream *stream);
-/* Corrects the kernel's answer to TCP_INFO. */
-void counters_add_link(struct stream *stream, void *info, size_t length);
+void usage_note_use(struct stream *stream, enum direction direction);
+/* It has written to shared memory, or a fabric has brought it bytes; see unread.h. */
+void usage_note_unread(struct stream *stream);
 /* When the service thread's loop has closed, or in a fork child. */
-void counters_forget(void);
+void usage_forget(void);
 
 /* What follows each piece that the link has carried. */
-static inline void counters_note_piece(struct stream *stream, enum direction direction, size_t bytes)
+static inline void usage_note_piece(struct stream *stream, enum direction direction, size_t bytes)
 {
 	_Atomic uint64_t *counter = direction == TX ? &stream->row->fast_sent : &stream->row->fast_received;
 
@@ -30,7 +28,7 @@ static inline void counters_note_piece(struct stream *stream, enum direction dir
 	if (unlikely(stream->session.link->doorbells_due))
 		stream_ring_peer(stream);
 	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))
-		counters_note_use(stream, direction);
+		usage_note_use(stream, direction);
 	if (direction == TX)
 		batch_after_publish(stream->session.link, &stream->metering.effort);
 }

@@ -9,25 +9,7 @@
  */
 #pragma once
 
-#include "rstream/peer/meet/packet.h"
-
-struct stream;
-struct transfer;
-
-/* Who has asked the kernel to save SYNs. An inherited listener does not tell. */
-enum syn_saver { SAVER_UNKNOWN, SAVER_LIBRARY, SAVER_PROGRAM };
-
-/* A fork child keeps it. */
-struct probe {
-	_Atomic uint8_t tries; /* writes that may still be probed */
-	_Atomic bool sending; /* so that no other thread's bytes come between the two parts of a write */
-	_Atomic bool owns_errors; /* whatever is in the anchor's error queue is ours */
-	bool known; /* `marks` */
-	bool certain; /* no other segment left during the probe; else a failed proof leads to another */
-	uint8_t saver; /* enum syn_saver */
-	struct syn_marks marks;
-	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */
-};
+#include "rstream/stream/stream.h"
 
 /* Set ahead of the process's first probe. Until then no wait has one to hide. */
 extern _Atomic bool probe_was_sent;
@@ -49,10 +31,5 @@ long probe_send(struct stream *stream, struct transfer *transfer);
 const struct syn_marks *probe_marks(struct stream *stream);
 /* Learns from a SYN that the program has read. */
 void probe_learn(struct stream *stream, const void *syn, size_t length);
-
-/* The anchor's poll events, without the error of a probe. */
-unsigned probe_poll(struct stream *stream);
-/* The stream stays on the kernel. With `cede`, the program may be about to use the error queue. */
-void probe_stop(struct stream *stream, bool cede);
 /* Before an epoch: ends the probing. False while a copy may still come. */
 bool probe_settle(struct stream *stream);

@@ -1,4 +1,4 @@
-#include "rstream/stream/services.h"
+#include "rstream/upgrade/services.h"
 
 static struct {
 	struct lock lock;

@@ -1,17 +1,18 @@
-#include "rstream/stream/fork_share.h"
+#include "rstream/holders/share.h"
 
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/random.h"
 #include "rstream/base/sys.h"
+#include "rstream/holders/ledger.h"
+#include "rstream/holders/stamp.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/ledger.h"
-#include "rstream/stream/stamp.h"
 
 /* The cells of one fork. Each process unmaps them when it has closed the last of their files. */
 struct share_arena {
@@ -287,4 +288,32 @@ int share_listen(void)
 	if (fd >= 0 && sys(bind, fd, &name.address, name.length))
 		hidden_close(&fd);
 	return fd;
+}
+
+/* Setting these options, even to what they are, has the kernel wake whoever watches for what is ready. */
+static void give_edges(int fd)
+{
+	static const int options[][2] = { { IPPROTO_TCP, TCP_NOTSENT_LOWAT }, { SOL_SOCKET, SO_RCVLOWAT } };
+
+	for (size_t i = 0; i < ARRAY_LENGTH(options); i++) {
+		int value = 0;
+
+		if (sys(getsockopt, fd, options[i][0], options[i][1], &value, &(socklen_t){ sizeof value }) == 0)
+			sys(setsockopt, fd, options[i][0], options[i][1], &value, sizeof value);
+	}
+}
+
+void share_catch_up(const struct fork_share *share, int fd)
+{
+	struct share_cell *cell = share->cell;
+
+	if (likely(!cell) || share->ownership)
+		return;
+
+	int owed = cell->shutdowns;
+
+	if (owed)
+		sys(shutdown, fd, owed - 1);
+	if (atomic_exchange(&cell->refused, false))
+		give_edges(fd);
 }

@@ -64,6 +64,8 @@ enum share_claim share_claim_until(struct fork_share *share, uint64_t deadline);
 enum share_claim share_claim_briefly(struct fork_share *share);
 /* For a use out of our sight: ends after SHARE_LONGEST_WAIT. False when bytes are lost, or might come twice. */
 bool share_claim(struct fork_share *share);
+/* For an owner that may just have let go: does what the calls that could not wait for that have left to it. */
+void share_catch_up(const struct fork_share *share, int fd);
 void share_leave(struct fork_share *share);
 void share_drop(struct fork_share *share);
 /* False, with no ownership taken, when a first ownership finds another user. */

@@ -1,67 +1,12 @@
-#include "rstream/stream/counters.h"
+#include "rstream/stream/tcp_info.h"
 
 #include <string.h>
 
 #include "rstream/base/clock.h"
-#include "rstream/stream/governing.h"
-
-static const uint64_t RECENT = 100 * MILLISECOND;
-
-static void start_ticking(struct job *job);
-static void tick(struct timer *timer);
-
-_Atomic uint64_t recent_time;
-static _Atomic bool used;
-static struct job job = { .run = start_ticking };
-static struct timer timer = { .fire = tick };
-
-static uint64_t even_now(void)
-{
-	return clock_now() & ~UINT64_C(1);
-}
-
-static void start_ticking(struct job *unused)
-{
-	(void)unused;
-	loop_schedule(&timer, clock_now() + RECENT);
-}
-
-static void tick(struct timer *unused)
-{
-	(void)unused;
-	if (!atomic_exchange(&used, false)) {
-		recent_time = 0;
-		return;
-	}
-	recent_time = even_now();
-	start_ticking(NULL);
-}
-
-void counters_note_use(struct stream *stream, enum direction direction)
-{
-	uint64_t now = recent_time;
-
-	if (!now) {
-		now = even_now();
-		if (stream->enrolled) {
-			recent_time = now;
-			loop_post(&job);
-		}
-	}
-	if (!load_relaxed(&used))
-		used = true;
-	stream->used_at[direction] = now;
-	governing_review(stream);
-	if (direction == TX && stream->session.link && stream->session.link->tail)
-		unread_note(stream);
-	if (direction == TX && stream->timers.dormant) {
-		stream->timers.dormant = false;
-		stream_post(stream);
-	}
-}
+#include "rstream/stream/usage.h"
 
 /* TCP does not count what the peer's receive buffer holds, for which half of the window stands. */
-uint64_t counters_queued(struct stream *stream)
+uint64_t tcp_info_queued(struct stream *stream)
 {
 	const struct epoch *epoch = &stream->session.epoch;
 	struct link *link = stream->session.link;
@@ -83,7 +28,7 @@ static uint64_t sent_on_link(struct stream *stream)
 	if (!stream->session.link)
 		return past;
 	if (epoch->tx < TX_FROZEN)
-		return past + stream->session.link->written - counters_queued(stream);
+		return past + stream->session.link->written - tcp_info_queued(stream);
 	return past + epoch_sent_apart(epoch);
 }
 
@@ -110,7 +55,7 @@ static uint32_t idle_time(uint32_t on_anchor, uint64_t used_at)
 	return used_at <= 1 ? on_anchor : least(on_anchor, (clock_now() - (used_at & ~UINT64_C(1))) / MILLISECOND);
 }
 
-void counters_add_link(struct stream *stream, void *answer, size_t length)
+void tcp_info_add_link(struct stream *stream, void *answer, size_t length)
 {
 	struct kernel_tcp_info info = { 0 };
 
@@ -121,13 +66,13 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 
 		stream->session.link->ops->refresh_rx(stream->session.link);
 		if (stream->session.link->received != known)
-			counters_note_use(stream, RX);
+			usage_note_use(stream, RX);
 	}
 	info.acked = stream->bytes.shown[TX] = most(info.acked + sent_on_link(stream), stream->bytes.shown[TX]);
 	info.received = stream->bytes.shown[RX] =
 		most(info.received + received_on_link(stream, info.received), stream->bytes.shown[RX]);
 	info.sent += sent_on_link(stream);
-	info.not_sent += counters_queued(stream);
+	info.not_sent += tcp_info_queued(stream);
 	info.last_data_sent = idle_time(info.last_data_sent, stream->used_at[TX]);
 	info.last_data_received = idle_time(info.last_data_received, stream->used_at[RX]);
 	info.last_ack_received = idle_time(info.last_ack_received, most(stream->used_at[RX], stream->used_at[TX]));
@@ -136,11 +81,4 @@ void counters_add_link(struct stream *stream, void *answer, size_t length)
 		info.last_ack_received =
 			most(info.last_ack_received, least(info.last_data_sent, info.last_data_received));
 	memcpy(answer, &info, length);
-}
-
-void counters_forget(void)
-{
-	recent_time = 0;
-	job.posted = false;
-	timer.slot = 0;
 }

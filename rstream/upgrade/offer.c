@@ -1,4 +1,4 @@
-#include "rstream/stream/upgrade.h"
+#include "rstream/upgrade/offer.h"
 
 #include <string.h>
 
@@ -8,9 +8,11 @@
 #include "rstream/link/ciphers.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/attachment.h"
 #include "rstream/stream/governing.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
+#include "rstream/upgrade/engage.h"
+#include "rstream/upgrade/probe.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };
@@ -22,7 +24,7 @@ static bool is_usable(const struct stream *stream, const struct peer *peer, unsi
 {
 	if (peer->kind == PEER_MET && settings.transports[index].path != PATH_SHM)
 		return false;
-	return !(stream->policy.failed_transports >> index & 1) &&
+	return !(stream->retry.failed_transports >> index & 1) &&
 	       (!peer_is_remote(peer) || transport_can_leave_host(&settings.transports[index]));
 }
 
@@ -37,7 +39,7 @@ static bool may_leave_host(void)
 static uint32_t largest_window(const struct stream *stream)
 {
 	return least(least(local_window(), anchor_fitting_window(stream->anchor.fd)),
-		     stream->policy.largest_window ?: LINK_WINDOW);
+		     stream->options.largest_window ?: LINK_WINDOW);
 }
 
 static struct message message_about(const struct stream *stream, const struct peer *peer, enum message_type type)
@@ -166,7 +168,14 @@ static enum reason search_once(struct stream *stream, uint64_t now)
 	return end;
 }
 
-uint64_t upgrade_attend(struct stream *stream, uint64_t now)
+static void end_search(struct stream *stream)
+{
+	stream->search.due = stream->search.retries = 0;
+	discovery_end(&stream->search.discovery);
+	shortcut_withdraw_proof(stream);
+}
+
+static uint64_t search_when_due(struct stream *stream, uint64_t now)
 {
 	struct search *search = &stream->search;
 
@@ -183,17 +192,19 @@ uint64_t upgrade_attend(struct stream *stream, uint64_t now)
 	return search->due;
 }
 
-void upgrade_end_search(struct stream *stream)
+uint64_t offer_serve(struct stream *stream, uint64_t now)
 {
-	stream->search.due = stream->search.retries = 0;
-	discovery_end(&stream->search.discovery);
-	shortcut_withdraw_proof(stream);
+	uint64_t due = stream->phase == PHASE_SEEKING ? search_when_due(stream, now) : NEVER;
+
+	if (stream->phase != PHASE_SEEKING)
+		end_search(stream);
+	return due;
 }
 
 static void rule_out(struct stream *stream, unsigned index, enum reason reason)
 {
-	stream->policy.failed_transports |= 1U << index;
-	stream->policy.transport_reason = reason;
+	stream->retry.failed_transports |= 1U << index;
+	stream->retry.transport_reason = reason;
 	log_trace(&stream->anchor.tuple, "not on %s: %s", path_name(settings.transports[index].path),
 		  reason_words(reason));
 }
@@ -201,10 +212,10 @@ static void rule_out(struct stream *stream, unsigned index, enum reason reason)
 /* After the last transport, a later search starts again from the first. */
 static void give_up(struct stream *stream, enum reason why)
 {
-	if (why == REASON_NO_TRANSPORT && stream->policy.transport_reason)
-		why = stream->policy.transport_reason;
-	stream->policy.failed_transports = 0;
-	stream->policy.transport_reason = REASON_NONE;
+	if (why == REASON_NO_TRANSPORT && stream->retry.transport_reason)
+		why = stream->retry.transport_reason;
+	stream->retry.failed_transports = 0;
+	stream->retry.transport_reason = REASON_NONE;
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, why);
 }
@@ -213,7 +224,7 @@ static void give_up(struct stream *stream, enum reason why)
 static enum reason prepare(struct stream *stream, unsigned index, uint32_t window, struct link_request *request)
 {
 	*request = (struct link_request){ &settings.transports[index], &stream->search.discovery.tuple, window,
-					  &stream->link_owner,	       &stream->policy.limits,		NULL };
+					  &stream->link_owner,	       &stream->options.limits,		NULL };
 	if (!transport_is_driven(request->transport))
 		return REASON_NONE;
 	unlock(&stream->lock);
@@ -234,7 +245,7 @@ static enum reason engage(struct stream *stream, struct peer *peer, struct link 
 	if (why)
 		transport_close(link);
 	else
-		upgrade_end_search(stream);
+		end_search(stream);
 	return why;
 }
 
@@ -316,7 +327,7 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 		refuse(stream, peer, why);
 }
 
-void upgrade_decline(struct peer *peer, const struct message *message, enum reason reason)
+void offer_decline(struct peer *peer, const struct message *message, enum reason reason)
 {
 	peer_send(peer,
 		  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = message->from, .bytes = { 0 } });
@@ -365,7 +376,7 @@ static void take_offer(struct stream *stream, struct peer *peer, const struct me
 							.bytes = { 0 } });
 		return;
 	}
-	upgrade_decline(peer, offer, why);
+	offer_decline(peer, offer, why);
 	if (epoch_blames_transport(why))
 		rule_out(stream, index, why);
 	else
@@ -402,7 +413,7 @@ static struct stream *lock_seeking_stream(struct peer *peer, const struct messag
 static void doubt(struct stream *stream, struct peer *peer, const struct message *message, enum reason why)
 {
 	if (message->type == MESSAGE_OFFER) {
-		upgrade_decline(peer, message, why);
+		offer_decline(peer, message, why);
 		give_up(stream, why);
 		discovery_note_refusal(&stream->search.discovery, peer, why);
 	} else if (why == REASON_PROXY) {
@@ -430,21 +441,21 @@ static void hear_holder(struct stream *stream, struct peer *peer, const struct m
 		answer_seek(stream, peer, message);
 }
 
-void upgrade_hear(struct peer *peer, const struct message *message, int fd)
+void offer_hear(struct peer *peer, const struct message *message, int fd)
 {
 	struct stream *stream = lock_seeking_stream(peer, message);
 
 	if (stream && discovery_believes(&stream->search.discovery, peer, message))
 		hear_holder(stream, peer, message, fd);
 	else if (message->type == MESSAGE_OFFER)
-		upgrade_decline(peer, message, REASON_UPGRADING);
+		offer_decline(peer, message, REASON_UPGRADING);
 	else if (stream && message->type == MESSAGE_SEEK && !(message->flags & SEEK_SHOWS))
 		ask(stream, peer, true);
 	if (stream)
 		stream_unlock(stream);
 }
 
-bool upgrade_admit(struct peer *peer, const struct message *message, int *fd)
+bool offer_admit(struct peer *peer, const struct message *message, int *fd)
 {
 	struct message seek = *message;
 

@@ -1,11 +1,11 @@
-#include "rstream/stream/dispatch.h"
+#include "rstream/upgrade/dispatch.h"
 
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/mailbox.h"
-#include "rstream/stream/attachment.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/step.h"
-#include "rstream/stream/upgrade.h"
+#include "rstream/upgrade/engage.h"
+#include "rstream/upgrade/offer.h"
 
 /* Returns the stream locked. */
 static struct stream *lock_addressee(struct peer *peer, uint64_t handle, bool any_generation)
@@ -58,7 +58,7 @@ static void to_epoch(struct peer *peer, const struct message *message)
 
 	if (!stream) {
 		if (message->type == MESSAGE_ACCEPT)
-			upgrade_decline(peer, message, REASON_PEER_LEFT);
+			offer_decline(peer, message, REASON_PEER_LEFT);
 		return;
 	}
 	if (message->type == MESSAGE_NOTICE)
@@ -77,11 +77,11 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 		/* Any message of ours gives the peer the same reason. One that has knocked gets its last word anyway.
 		 */
 		if (peer->admitted)
-			upgrade_decline(peer, message, REASON_VERSION);
+			offer_decline(peer, message, REASON_VERSION);
 		return false;
 	}
 	if (!peer->admitted)
-		return length == sizeof *message && upgrade_admit(peer, message, fd);
+		return length == sizeof *message && offer_admit(peer, message, fd);
 	if (length != sizeof *message)
 		return length >= offsetof(struct message, from) && reset_addressee(peer, message);
 
@@ -109,7 +109,7 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:
-		upgrade_hear(peer, message, *fd);
+		offer_hear(peer, message, *fd);
 		return true;
 	case MESSAGE_ACCEPT:
 	case MESSAGE_DECLINE:

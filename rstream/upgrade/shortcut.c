@@ -1,4 +1,4 @@
-#include "rstream/stream/shortcut.h"
+#include "rstream/upgrade/shortcut.h"
 
 #include <errno.h>
 
@@ -7,16 +7,14 @@
 #include "rstream/base/log.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/attachment.h"
 #include "rstream/stream/enrolment.h"
-#include "rstream/stream/services.h"
+#include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
+#include "rstream/upgrade/engage.h"
+#include "rstream/upgrade/services.h"
 #include "rstream/wait/service.h"
 
-/* A stream that has found no shortcut in so many calls is left to the search. */
-enum { LOOKING_CALLS = 256, MOST_FORCED_LOOKS = 16 };
-
-static const uint64_t ANSWER_PATIENCE = 5 * SECOND;
+enum { MOST_FORCED_LOOKS = 16 };
 
 /* Some service of this process is busy, so a new stream may have something to do at once. */
 static _Atomic bool any_eager;
@@ -24,71 +22,6 @@ static _Atomic bool any_eager;
 static _Atomic unsigned last_answerer;
 
 enum next_step { STEP_NONE, STEP_SEARCH, STEP_ENGAGE };
-
-void shortcut_init(struct stream *stream)
-{
-	store_relaxed(&stream->shortcut.look_at, wishes_are_allowed() ? 1 : NEVER);
-	store_relaxed(&stream->shortcut.last_look, LOOKING_CALLS);
-}
-
-static uint32_t ports_of(const struct stream *stream)
-{
-	const struct tuple *tuple = &stream->anchor.tuple;
-
-	return stream->anchor.connector ? wish_ports(tuple->local_port, tuple->peer_port)
-					: wish_ports(tuple->peer_port, tuple->local_port);
-}
-
-static void decline(struct peer *peer, uint64_t lender, enum reason reason)
-{
-	if (lender)
-		peer_send(peer,
-			  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = lender, .bytes = { 0 } });
-}
-
-/* Returns the spare that it was answered with, and a hold on its peer; or NULL. */
-static struct spare_link *clear_wish(struct stream *stream, unsigned index, uint64_t *lender)
-{
-	uint32_t number;
-	struct peer *peer = wishes_clear(index, ports_of(stream), &number);
-	struct spare_link *spare = peer ? spares_borrow(peer, number, lender) : NULL;
-
-	stream->shortcut.wished &= ~(UINT64_C(1) << index);
-	if (peer && !spare) {
-		decline(peer, *lender, REASON_MEMORY);
-		peer_release(peer);
-	}
-	return spare;
-}
-
-static void refuse(struct spare_link *spare, uint64_t lender, enum reason reason)
-{
-	struct peer *peer = spare->peer;
-
-	transport_close(&spare->shm.link);
-	decline(peer, lender, reason);
-	peer_release(peer);
-}
-
-void shortcut_withdraw_proof(struct stream *stream)
-{
-	bool has_answered = stream_is_engaged(stream) && stream->attachment.label && !stream->attachment.peer_handle;
-
-	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->shortcut.wished && !has_answered))
-		proof_withdraw(&stream->search.discovery.shown, stream->anchor.fd);
-}
-
-void shortcut_withdraw(struct stream *stream, enum reason reason)
-{
-	while (stream->shortcut.wished) {
-		uint64_t lender;
-		struct spare_link *spare = clear_wish(stream, __builtin_ctzll(stream->shortcut.wished), &lender);
-
-		if (spare)
-			refuse(spare, lender, reason);
-	}
-	shortcut_withdraw_proof(stream);
-}
 
 static void stop_looking(struct stream *stream)
 {
@@ -108,7 +41,7 @@ static uint64_t find_other_end(const struct stream *stream, const struct peer *p
 
 static bool fits(const struct stream *stream, uint32_t window)
 {
-	return window <= local_window() && window <= (stream->policy.largest_window ?: LINK_WINDOW) &&
+	return window <= local_window() && window <= (stream->options.largest_window ?: LINK_WINDOW) &&
 	       window <= anchor_fitting_window(stream->anchor.fd);
 }
 
@@ -165,7 +98,7 @@ static enum reason obstacle_to_answer(struct stream *stream, const struct spare_
 static void take_answer(struct stream *stream, unsigned index)
 {
 	uint64_t lender;
-	struct spare_link *spare = clear_wish(stream, index, &lender);
+	struct spare_link *spare = shortcut_take_answer(stream, index, &lender);
 
 	if (!spare)
 		return;
@@ -174,7 +107,7 @@ static void take_answer(struct stream *stream, unsigned index)
 	enum reason why = obstacle_to_answer(stream, spare) ?: engage(stream, spare);
 
 	if (why) {
-		refuse(spare, lender, why);
+		shortcut_refuse(spare, lender, why);
 		stop_looking(stream);
 		return;
 	}
@@ -197,11 +130,11 @@ static bool answer(struct stream *stream, struct peer *peer)
 
 	if (!inode)
 		return false;
-	if (wishes_challenge(peer, ports_of(stream), WISH_UNPROVEN))
+	if (wishes_challenge(peer, shortcut_ports(stream), WISH_UNPROVEN))
 		return true;
 	/* The peer may have shown its socket to another since. */
 	if (!proof_check(peer, inode)) {
-		wishes_challenge(peer, ports_of(stream), WISH_OPEN);
+		wishes_challenge(peer, shortcut_ports(stream), WISH_OPEN);
 		return true;
 	}
 
@@ -218,23 +151,23 @@ static bool answer(struct stream *stream, struct peer *peer)
 	/* Our notice is there first, so the peer can start as it engages. */
 	greet(stream);
 	if (stream_is_engaged(stream) && !(proof_show(&stream->search.discovery.shown, peer, stream->anchor.fd, true) &&
-					   spares_answer(spare, ports_of(stream))))
+					   spares_answer(spare, shortcut_ports(stream))))
 		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
 	return true;
 }
 
 static void prove_wish(struct stream *stream, unsigned index)
 {
-	wishes_prove(index, ports_of(stream), &stream->search.discovery.shown, stream->anchor.fd);
+	wishes_prove(index, shortcut_ports(stream), &stream->search.discovery.shown, stream->anchor.fd);
 }
 
 static void engage_with_peer(struct stream *stream)
 {
 	if (stream->anchor.connector) {
-		uint64_t settled = wishes_settled(stream->shortcut.wished, ports_of(stream));
+		uint64_t settled = wishes_settled(stream->shortcut.wished, shortcut_ports(stream));
 
 		for (; settled && stream->shortcut.wished; settled &= settled - 1) {
-			if (wishes_is_challenged(__builtin_ctzll(settled), ports_of(stream)))
+			if (wishes_is_challenged(__builtin_ctzll(settled), shortcut_ports(stream)))
 				prove_wish(stream, __builtin_ctzll(settled));
 			else
 				take_answer(stream, __builtin_ctzll(settled));
@@ -242,7 +175,7 @@ static void engage_with_peer(struct stream *stream)
 		return;
 	}
 
-	int index = wishes_find(ports_of(stream));
+	int index = wishes_find(shortcut_ports(stream));
 	struct peer *peer = index < 0 ? NULL : wishes_hold_peer(index);
 
 	if (!peer)
@@ -267,7 +200,7 @@ static void consult_history(struct stream *stream, uint64_t heat)
 		history_add_calls(history, heat - shortcut->counted, now);
 		shortcut->counted = heat;
 	}
-	shortcut->when = history_thresholds(history, ports_of(stream), now);
+	shortcut->when = history_thresholds(history, shortcut_ports(stream), now);
 	services_unlock();
 	if (shortcut->when.ask != THRESHOLD_NEVER && !load_relaxed(&any_eager))
 		any_eager = true;
@@ -285,13 +218,13 @@ static bool identify(struct stream *stream)
 
 static bool is_backing_off(const struct stream *stream)
 {
-	return stream->policy.retry_at && clock_now() < stream->policy.retry_at;
+	return stream->retry.at && clock_now() < stream->retry.at;
 }
 
 /* A proof costs system calls, so only the likeliest peer gets one unasked. */
 static void wish(struct stream *stream)
 {
-	uint64_t posted = wishes_post(wish_peers & ~stream->shortcut.wished, ports_of(stream));
+	uint64_t posted = wishes_post(wish_peers & ~stream->shortcut.wished, shortcut_ports(stream));
 	unsigned likeliest = load_relaxed(&last_answerer);
 
 	stream->shortcut.wished |= posted;
@@ -304,10 +237,11 @@ static bool has_partner(struct stream *stream, uint64_t heat)
 	struct shortcut *shortcut = &stream->shortcut;
 
 	if (!stream->anchor.connector)
-		return (heat >= shortcut->when.answer || shortcut->forced_looks) && wishes_find(ports_of(stream)) >= 0;
+		return (heat >= shortcut->when.answer || shortcut->forced_looks) &&
+		       wishes_find(shortcut_ports(stream)) >= 0;
 	if (heat >= shortcut->when.ask || shortcut->taken || shortcut->forced_looks)
 		wish(stream);
-	return wishes_settled(shortcut->wished, ports_of(stream));
+	return wishes_settled(shortcut->wished, shortcut_ports(stream));
 }
 
 static enum next_step decide(struct stream *stream)
@@ -369,10 +303,10 @@ static bool has_nothing_to_do(const struct stream *stream)
 	       (stream->anchor.connector || !wishes_are_waiting());
 }
 
-void shortcut_look(struct stream *stream, uint64_t kernel_calls)
+bool shortcut_look(struct stream *stream, uint64_t kernel_calls)
 {
 	if (has_nothing_to_do(stream))
-		return;
+		return false;
 
 	int saved = errno;
 
@@ -383,8 +317,7 @@ void shortcut_look(struct stream *stream, uint64_t kernel_calls)
 		acquire_and_engage(stream, kernel_calls);
 	guard_leave();
 	errno = saved;
-	if (step == STEP_SEARCH && !stream->shortcut.forced_looks)
-		stream_become_busy(stream, kernel_calls);
+	return step == STEP_SEARCH && !stream->shortcut.forced_looks;
 }
 
 bool shortcut_force(struct stream *stream, uint64_t kernel_calls)
@@ -410,23 +343,6 @@ bool shortcut_force(struct stream *stream, uint64_t kernel_calls)
 	return forced;
 }
 
-void shortcut_renew(struct stream *stream)
-{
-	if (!stream->shortcut.identified)
-		return;
-	store_relaxed(&stream->shortcut.look_at, stream->heat + FIRST_COUNT);
-	store_relaxed(&stream->shortcut.last_look, stream->heat + LOOKING_CALLS);
-}
-
-void shortcut_leave_link(struct stream *stream)
-{
-	/* No message is of use any more. */
-	if (stream->attachment.label)
-		stream->attachment.label->unwatched[stream->anchor.connector] = true;
-	stream->attachment.label = NULL;
-	shortcut_withdraw_proof(stream);
-}
-
 void shortcut_close(struct stream *stream)
 {
 	struct shortcut *shortcut = &stream->shortcut;
@@ -445,64 +361,7 @@ void shortcut_close(struct stream *stream)
 	services_unlock();
 }
 
-void shortcut_find_handle(struct stream *stream)
-{
-	struct attachment *attachment = &stream->attachment;
-
-	if (!attachment->label || attachment->peer_handle)
-		return;
-	attachment->peer_handle = attachment->label->handles[1];
-	shortcut_withdraw_proof(stream);
-}
-
-/* Whether this end can do without an answer, and has left nothing in the anchor for the peer to sort out. */
-static bool is_routine(const struct epoch *epoch)
-{
-	if (!(epoch->mine.flags & ~(NOTICE_READY | NOTICE_STARTED)))
-		return true;
-	if (epoch->tx != TX_REPLAYED || epoch->rx != RX_DONE || epoch->mine.from != epoch->mine.to ||
-	    epoch_is_broken(epoch))
-		return false;
-	/* A peer that has asked to stop, and waits for our answer, has had itself watched. */
-	return epoch->closing == CLOSING_ORDERLY || epoch->theirs.flags & NOTICE_STOP;
-}
-
-/* The notice is stored before `unwatched` is loaded; the peer clears that before it looks at the notice. */
-bool shortcut_tell(struct stream *stream)
-{
-	struct attachment *attachment = &stream->attachment;
-
-	shortcut_find_handle(stream);
-	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->session.epoch) ||
-	    !attachment->label->unwatched[!stream->anchor.connector])
-		return false;
-	shm_call_readers(stream->session.link);
-	stream_ring_peer(stream);
-	return true;
-}
-
-void shortcut_note_watched(struct stream *stream)
-{
-	if (stream->attachment.label)
-		stream->attachment.label->unwatched[stream->anchor.connector] = false;
-}
-
-uint64_t shortcut_attend(struct stream *stream, uint64_t now)
-{
-	uint64_t deadline = stream->timers.began + ANSWER_PATIENCE;
-
-	shortcut_find_handle(stream);
-	if (!stream->attachment.label || stream->attachment.peer_handle)
-		return NEVER;
-	/* Whoever has ended the connection knew nothing of the wish, and the end must not wait for it. */
-	if (now < deadline && !stream->timers.suspect_since)
-		return deadline;
-	stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
-	return NEVER;
-}
-
 void shortcut_forget(void)
 {
 	any_eager = false;
-	services_forget();
 }

@@ -1,11 +1,11 @@
-#include "rstream/stream/ledger.h"
+#include "rstream/holders/ledger.h"
 
 #include <errno.h>
 #include <sys/shm.h>
 
 #include "rstream/base/sys.h"
-#include "rstream/stream/fork_share.h"
-#include "rstream/stream/stamp.h"
+#include "rstream/holders/share.h"
+#include "rstream/holders/stamp.h"
 
 enum { VERSION = 1, ENTRIES = 1022 };
 /* The low bits of an entry's state. Above them, an ending one has a process id, and an expected one a key. */

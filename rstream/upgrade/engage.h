@@ -12,4 +12,3 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 void stream_accepted(struct stream *stream, uint64_t peer_handle);
 void stream_declined(struct stream *stream, unsigned reason);
 void stream_hear(struct stream *stream, const struct notice *notice);
-void stream_peer_died(struct stream *stream);

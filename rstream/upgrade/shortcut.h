@@ -1,0 +1,21 @@
+/*
+ * The upgrade toward a known peer on this host, made by the program's own threads between two of their calls.
+ *
+ * The end that connected posts a wish (peer/wishes.h) and goes on in the kernel. The end that accepted finds it after a
+ * call of its own, engages on a spare link (peer/spares.h), and answers. The first end finds the answer after its next
+ * call, and engages too. Until then it is, to the epoch, an end that is slow to say anything.
+ *
+ * With the stream's lock, except where a comment says otherwise.
+ */
+#pragma once
+
+#include "rstream/stream/stream.h"
+
+/* No lock, no guard: after a call in the kernel, once `look_at` is reached. True when it is time for a search. */
+bool shortcut_look(struct stream *stream, uint64_t kernel_calls);
+/* No lock, no guard; for FABSOCK_TEST_SHORTCUT. Looks at once, and is false when it is time for a search instead. */
+bool shortcut_force(struct stream *stream, uint64_t kernel_calls);
+/* At the program's close. */
+void shortcut_close(struct stream *stream);
+/* In a fork child. */
+void shortcut_forget(void);
