@@ -27,7 +27,7 @@ int loop_rewatch(int fd, uint32_t events, struct source *source);
 void loop_unwatch(int fd);
 /* Unwatches and closes a hidden descriptor, if it is not -1. The source is not called again, and may be freed. */
 void loop_drop(int *fd, struct source *source);
-/* The same for a source whose descriptor has been unwatched, and is closed otherwise. */
+/* The same for a source whose descriptor has been deferred, and is closed otherwise. */
 void loop_silence(struct source *source);
 
 /* Schedules or moves a timer; NEVER cancels it. */

@@ -193,7 +193,7 @@ struct spare_link *spares_lend(struct peer *peer, uint32_t window)
 	spare->ports = 0;
 	spare->label->is_free = false;
 	store_relaxed(&spare->label->handles[1], 0);
-	store_relaxed(&spare->label->unwatched[1], false);
+	store_relaxed(&spare->label->deferred[1], false);
 	shm_wipe(spare->memory);
 	open_link(spare, 0);
 	return spare;

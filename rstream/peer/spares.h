@@ -15,7 +15,7 @@ enum { SPARE_LABEL_AT = 1152, SPARE_FIRST_RING_AT = 1280 };
 struct spare_label {
 	_Atomic uint32_t is_free; /* the borrower has it mapped, and does not use it */
 	/* That end's service thread will look at the stream within milliseconds, with or without a message. */
-	_Atomic uint32_t unwatched[2];
+	_Atomic uint32_t deferred[2];
 	_Atomic uint64_t handles[2], inodes[2];
 };
 

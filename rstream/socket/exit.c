@@ -5,7 +5,7 @@
 #include "rstream/holders/ledger.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/enrolment.h"
+#include "rstream/stream/service_list.h"
 #include "rstream/wait/progress.h"
 #include "rstream/wait/service.h"
 
@@ -48,7 +48,7 @@ static bool settle(void)
 		for_each_locked_stream(stream)
 			stream_exit(stream);
 	if (!stopped)
-		enrolment_settle_closed();
+		service_list_settle_closed();
 	process_leave_relatives();
 	return stopped;
 }

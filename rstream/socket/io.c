@@ -39,7 +39,7 @@ static long peek_one_byte(struct stream *stream, int flags)
 
 static bool wants_capture(const struct stream *stream, const struct transfer *transfer)
 {
-	return transfer->direction == TX && unlikely(probe_is_due(&stream->probe)) && !transfer->move;
+	return transfer->direction == TX && unlikely(syn_capture_is_due(&stream->capture)) && !transfer->move;
 }
 
 static long serve_locked(struct stream *stream, struct transfer *transfer)
@@ -55,7 +55,7 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 	else if (transfer->unchecked)
 		return IO_CHECK_FIRST;
 	else if (transfer->total && wants_capture(stream, transfer))
-		return probe_send(stream, transfer);
+		return syn_capture_send(stream, transfer);
 	else if (transfer->total)
 		return transfer_run(stream, transfer);
 	/* A recv of nothing waits for a byte, and leaves it. */
@@ -144,7 +144,7 @@ static __attribute__((noinline)) size_t move_locked(int fd, struct sock *sock, e
 	lock(&stream->lock);
 	if (likely(table_peek(fd) == &sock->file)) {
 		moved = move_quickly(stream, direction, buffer, size, flags, false);
-		if (unlikely(!lock_ask_bias(&stream->lock)) && stream->enrolled)
+		if (unlikely(!lock_ask_bias(&stream->lock)) && stream->serviced)
 			service_want_bias();
 	}
 	unlock(&stream->lock);

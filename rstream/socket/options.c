@@ -222,8 +222,7 @@ static int get_own(struct stream *stream, int name)
 {
 	stream_step(stream);
 	if (name == FABSOCK_OPTION_PATH)
-		return stream_is_steady(stream, TX) ? stream_path(stream)
-						    : PATH_KERNEL;
+		return stream_is_steady(stream, TX) ? stream_path(stream) : PATH_KERNEL;
 	if (name == FABSOCK_OPTION_WINDOW && stream->session.link)
 		return stream->session.link->window;
 	if (name == FABSOCK_OPTION_WINDOW)
@@ -387,7 +386,7 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 			memcpy(&number, value, sizeof number);
 		return libc_result(set_own(fd, name, number));
 	}
-	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && probe_is_wanted())
+	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN && syn_capture_is_wanted())
 		return syn_filter_set_option(fd, value, length);
 	if (!is_harmless_option(level, name, value, length) && !has_value(fd, level, name, value, length))
 		pin_for_feature(fd);
@@ -407,10 +406,10 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 	struct sock *sock = as_sock(table_find(fd));
 	int result = BY_KERNEL, own = -1;
 
-	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && probe_is_wanted())
+	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && syn_capture_is_wanted())
 		return syn_filter_get_option(fd, name, value, length);
 	/* A test that waits for an upgrade makes no other call. */
-	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.shortcut.forced_looks)
+	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.pooled.forced_looks)
 		upgrade_begin(&sock->stream, sock->stream.kernel_calls);
 	if (sock && level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		pin_for_feature(fd);

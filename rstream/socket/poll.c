@@ -503,7 +503,8 @@ long poll_run(struct poll_request *request)
 			result = request->in_kernel(request);
 			guard_enter();
 		}
-		if (unlikely(load_relaxed(&probe_was_sent)) && result > 0 && (request->served || !request->selecting))
+		if (unlikely(load_relaxed(&syn_capture_was_sent)) && result > 0 &&
+		    (request->served || !request->selecting))
 			result = syn_filter_poll(request, result);
 		leave_places(&round);
 		/* Leaving the guard runs the handler, and the next round would not know of it. */

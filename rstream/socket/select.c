@@ -143,7 +143,7 @@ static long select_in_kernel(struct poll_request *request)
 			REAL(pselect)(selection->count, sets[0], sets[1], sets[2], timed ? &left : NULL, request->mask);
 	else
 		result = REAL(select)(selection->count, sets[0], sets[1], sets[2], timed ? &coarse : NULL);
-	if (unlikely(load_relaxed(&probe_was_sent)) && result > 0)
+	if (unlikely(load_relaxed(&syn_capture_was_sent)) && result > 0)
 		return answer_without_captures(selection);
 	return result < 0 ? -errno : result;
 }

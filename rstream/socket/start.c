@@ -9,7 +9,7 @@
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
-#include "rstream/stream/enrolment.h"
+#include "rstream/stream/service_list.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/wait/service.h"
 
@@ -63,7 +63,7 @@ void engine_start(void)
 	if (atomic_exchange(&started, true))
 		return;
 	libc_resolve_all();
-	enrolment_start(&owner);
+	service_list_start(&owner);
 	upgrade_start();
 	bool valid = settings_load(error, sizeof error);
 

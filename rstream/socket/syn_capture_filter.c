@@ -17,13 +17,13 @@ static bool may_be_capture(unsigned events)
 
 static bool is_capturing(const struct sock *sock)
 {
-	return sock && sock->stream.probe.owns_errors;
+	return sock && sock->stream.capture.owns_errors;
 }
 
 /* The lock is held during a capture, so this waits for one that is under way. */
 static bool clears_up(struct stream *stream)
 {
-	return stream->probe.owns_errors && !(stream_poll_anchor(stream) & POLLERR);
+	return stream->capture.owns_errors && !(stream_poll_anchor(stream) & POLLERR);
 }
 
 static bool was_capture(int fd)
@@ -110,10 +110,10 @@ long syn_filter_epoll(int set_fd, struct epoll_event *events, long count)
 
 void syn_filter_arm(struct sock *sock)
 {
-	if (!sock || !probe_is_wanted())
+	if (!sock || !syn_capture_is_wanted())
 		return;
 	lock(&sock->stream.lock);
-	probe_arm(&sock->stream);
+	syn_capture_arm(&sock->stream);
 	unlock(&sock->stream.lock);
 }
 
@@ -129,17 +129,17 @@ static void adopt_listener(int fd)
 
 void syn_filter_inherit(int listener_fd, struct sock *sock)
 {
-	if (!sock || !probe_is_wanted())
+	if (!sock || !syn_capture_is_wanted())
 		return;
 
 	enum syn_saver saver = SAVER_UNKNOWN;
 
 	with_locked_stream(listener, listener_fd)
-		saver = listener->probe.saver;
-	if (saver == SAVER_UNKNOWN && probe_saves_syns())
+		saver = listener->capture.saver;
+	if (saver == SAVER_UNKNOWN && syn_capture_saves_syns())
 		adopt_listener(listener_fd);
 	lock(&sock->stream.lock);
-	sock->stream.probe.saver = saver;
+	sock->stream.capture.saver = saver;
 	unlock(&sock->stream.lock);
 }
 
@@ -147,7 +147,7 @@ static void note_saver(struct stream *stream, int fd, bool program)
 {
 	if (!program)
 		sys(setsockopt, fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int));
-	stream->probe.saver = program ? SAVER_PROGRAM : SAVER_LIBRARY;
+	stream->capture.saver = program ? SAVER_PROGRAM : SAVER_LIBRARY;
 }
 
 int syn_filter_set_option(int fd, const void *value, socklen_t length)
@@ -163,16 +163,16 @@ int syn_filter_set_option(int fd, const void *value, socklen_t length)
 
 static long get_syn_option(struct stream *stream, int fd, int name, void *value, socklen_t *length)
 {
-	bool ours = stream->probe.saver == SAVER_LIBRARY;
+	bool ours = stream->capture.saver == SAVER_LIBRARY;
 
 	/* Once the library has taken the SYN, the kernel answers that there is none. */
 	if (ours && name == TCP_SAVED_SYN && !stream->anchor.connector)
-		probe_marks(stream);
+		syn_capture_marks(stream);
 
 	long result = sys(getsockopt, fd, IPPROTO_TCP, name, value, length);
 
 	if (!result && name == TCP_SAVED_SYN)
-		probe_learn(stream, value, *length);
+		syn_capture_learn(stream, value, *length);
 	else if (!result && ours)
 		memset(value, 0, *length);
 	return result;

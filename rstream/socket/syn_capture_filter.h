@@ -1,4 +1,5 @@
-/* Keeps the SYN capture of upgrade/probe.h out of the program's sight. Called with no lock, where it is wanted. */
+/* Keeps the SYN capture of upgrade/syn_capture.h out of the program's sight. Called with no lock, where it is wanted.
+ */
 #pragma once
 
 #include "rstream/socket/epoll/set.h"

@@ -3,7 +3,7 @@
 
 #include "rstream/base/guard.h"
 #include "rstream/stream/release.h"
-#include "rstream/upgrade/probe.h"
+#include "rstream/upgrade/syn_capture.h"
 #include "rstream/upgrade/upgrade.h"
 
 enum { TABLE_SIZE = 1 << 20 };

@@ -29,7 +29,7 @@ void cork_push(struct stream *stream)
 }
 
 /* The timer runs on while the program keeps corking, so that its writes need not wake the service thread. */
-uint64_t cork_attend(struct stream *stream, uint64_t now)
+uint64_t cork_serve(struct stream *stream, uint64_t now)
 {
 	struct cork *cork = &stream->cork;
 

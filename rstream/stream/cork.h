@@ -9,7 +9,7 @@
 struct stream;
 
 struct cork {
-	bool timed; /* the service thread will call cork_attend */
+	bool timed; /* the service thread will call cork_serve */
 	uint64_t since; /* when bytes were last staged with none ahead of them */
 };
 
@@ -18,4 +18,4 @@ void cork_hold(struct stream *stream, bool first);
 /* Shows the peer what is staged, if the stream is on a link. */
 void cork_push(struct stream *stream);
 /* Service thread: pushes what has waited for 200 ms. Returns when to call again. */
-uint64_t cork_attend(struct stream *stream, uint64_t now);
+uint64_t cork_serve(struct stream *stream, uint64_t now);

@@ -167,7 +167,7 @@ static uint64_t await_answer(struct stream *stream, uint64_t now)
 	return is_leased(stream) ? next_period(stream, now) : NEVER;
 }
 
-uint64_t lease_attend(struct stream *stream, uint64_t now)
+uint64_t lease_serve(struct stream *stream, uint64_t now)
 {
 	struct lease *lease = &stream->lease;
 

@@ -28,7 +28,7 @@ struct lease {
 };
 
 /* Service thread, in any phase. Returns when to call again. */
-uint64_t lease_attend(struct stream *stream, uint64_t now);
+uint64_t lease_serve(struct stream *stream, uint64_t now);
 /* Any thread: gives the anchor the program's options back. */
 void lease_end_probe(struct stream *stream);
 /* The same, and no probe follows. */

@@ -2,7 +2,7 @@
 
 #include "rstream/link/transport.h"
 
-uint32_t shortcut_ports(const struct stream *stream)
+uint32_t pooled_ports(const struct stream *stream)
 {
 	const struct tuple *tuple = &stream->anchor.tuple;
 
@@ -17,13 +17,13 @@ static void decline(struct peer *peer, uint64_t lender, enum reason reason)
 			  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = lender, .bytes = { 0 } });
 }
 
-struct spare_link *shortcut_take_answer(struct stream *stream, unsigned index, uint64_t *lender)
+struct spare_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender)
 {
 	uint32_t number;
-	struct peer *peer = wishes_clear(index, shortcut_ports(stream), &number);
+	struct peer *peer = wishes_clear(index, pooled_ports(stream), &number);
 	struct spare_link *spare = peer ? spares_borrow(peer, number, lender) : NULL;
 
-	stream->shortcut.wished &= ~(UINT64_C(1) << index);
+	stream->pooled.wished &= ~(UINT64_C(1) << index);
 	if (peer && !spare) {
 		decline(peer, *lender, REASON_MEMORY);
 		peer_release(peer);
@@ -31,7 +31,7 @@ struct spare_link *shortcut_take_answer(struct stream *stream, unsigned index, u
 	return spare;
 }
 
-void shortcut_refuse(struct spare_link *spare, uint64_t lender, enum reason reason)
+void pooled_refuse(struct spare_link *spare, uint64_t lender, enum reason reason)
 {
 	struct peer *peer = spare->peer;
 
@@ -40,52 +40,51 @@ void shortcut_refuse(struct spare_link *spare, uint64_t lender, enum reason reas
 	peer_release(peer);
 }
 
-void shortcut_withdraw_proof(struct stream *stream)
+void pooled_withdraw_proof(struct stream *stream)
 {
 	bool has_answered = stream_is_engaged(stream) && stream->attachment.label && !stream->attachment.peer_handle;
 
-	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->shortcut.wished && !has_answered))
+	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->pooled.wished && !has_answered))
 		proof_withdraw(&stream->search.discovery.shown, stream->anchor.fd);
 }
 
-void shortcut_withdraw(struct stream *stream, enum reason reason)
+void pooled_withdraw(struct stream *stream, enum reason reason)
 {
-	while (stream->shortcut.wished) {
+	while (stream->pooled.wished) {
 		uint64_t lender;
-		struct spare_link *spare =
-			shortcut_take_answer(stream, __builtin_ctzll(stream->shortcut.wished), &lender);
+		struct spare_link *spare = pooled_take_answer(stream, __builtin_ctzll(stream->pooled.wished), &lender);
 
 		if (spare)
-			shortcut_refuse(spare, lender, reason);
+			pooled_refuse(spare, lender, reason);
 	}
-	shortcut_withdraw_proof(stream);
+	pooled_withdraw_proof(stream);
 }
 
-void shortcut_renew(struct stream *stream)
+void pooled_renew(struct stream *stream)
 {
-	if (!stream->shortcut.identified)
+	if (!stream->pooled.identified)
 		return;
-	store_relaxed(&stream->shortcut.look_at, stream->heat + FIRST_COUNT);
-	store_relaxed(&stream->shortcut.last_look, stream->heat + LOOKING_CALLS);
+	store_relaxed(&stream->pooled.look_at, stream->heat + FIRST_COUNT);
+	store_relaxed(&stream->pooled.last_look, stream->heat + LOOKING_CALLS);
 }
 
-void shortcut_leave_link(struct stream *stream)
+void pooled_leave_link(struct stream *stream)
 {
 	/* No message is of use any more. */
 	if (stream->attachment.label)
-		stream->attachment.label->unwatched[stream->anchor.connector] = true;
+		stream->attachment.label->deferred[stream->anchor.connector] = true;
 	stream->attachment.label = NULL;
-	shortcut_withdraw_proof(stream);
+	pooled_withdraw_proof(stream);
 }
 
-void shortcut_find_handle(struct stream *stream)
+void pooled_find_handle(struct stream *stream)
 {
 	struct attachment *attachment = &stream->attachment;
 
 	if (!attachment->label || attachment->peer_handle)
 		return;
 	attachment->peer_handle = attachment->label->handles[1];
-	shortcut_withdraw_proof(stream);
+	pooled_withdraw_proof(stream);
 }
 
 /* Whether this end can do without an answer, and has left nothing in the anchor for the peer to sort out. */
@@ -100,22 +99,22 @@ static bool is_routine(const struct epoch *epoch)
 	return epoch->closing == CLOSING_ORDERLY || epoch->theirs.flags & NOTICE_STOP;
 }
 
-/* The notice is stored before `unwatched` is loaded; the peer clears that before it looks at the notice. */
-bool shortcut_tell(struct stream *stream)
+/* The notice is stored before `deferred` is loaded; the peer clears that before it looks at the notice. */
+bool pooled_tell(struct stream *stream)
 {
 	struct attachment *attachment = &stream->attachment;
 
-	shortcut_find_handle(stream);
+	pooled_find_handle(stream);
 	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->session.epoch) ||
-	    !attachment->label->unwatched[!stream->anchor.connector])
+	    !attachment->label->deferred[!stream->anchor.connector])
 		return false;
 	shm_call_readers(stream->session.link);
 	stream_ring_peer(stream);
 	return true;
 }
 
-void shortcut_note_watched(struct stream *stream)
+void pooled_note_watched(struct stream *stream)
 {
 	if (stream->attachment.label)
-		stream->attachment.label->unwatched[stream->anchor.connector] = false;
+		stream->attachment.label->deferred[stream->anchor.connector] = false;
 }

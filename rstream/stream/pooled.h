@@ -1,24 +1,25 @@
-/* What differs for a stream that has asked for a pooled link, or is on one (upgrade/shortcut.h). With its lock. */
+/* What differs for a stream that has asked for a pooled link, or is on one (upgrade/pooled_upgrade.h). With its lock.
+ */
 #pragma once
 
 #include "rstream/stream/stream.h"
 
 /* The connection's two ports, as both ends name it in a request. */
-uint32_t shortcut_ports(const struct stream *stream);
+uint32_t pooled_ports(const struct stream *stream);
 /* Ends its request to one peer. Returns the link that it was answered with, and a hold on its peer; or NULL. */
-struct spare_link *shortcut_take_answer(struct stream *stream, unsigned index, uint64_t *lender);
-void shortcut_refuse(struct spare_link *spare, uint64_t lender, enum reason reason);
+struct spare_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender);
+void pooled_refuse(struct spare_link *spare, uint64_t lender, enum reason reason);
 /* Takes back all its requests, and declines any answer. */
-void shortcut_withdraw(struct stream *stream, enum reason reason);
+void pooled_withdraw(struct stream *stream, enum reason reason);
 /* Takes its socket out of the set of proofs, unless a search, a request or an answer still needs it there. */
-void shortcut_withdraw_proof(struct stream *stream);
+void pooled_withdraw_proof(struct stream *stream);
 /* An epoch has ended in a way that says nothing against the next. */
-void shortcut_renew(struct stream *stream);
+void pooled_renew(struct stream *stream);
 
 /* The rest is for an engaged stream. Learns the handle of a peer that has taken our answer. */
-void shortcut_find_handle(struct stream *stream);
+void pooled_find_handle(struct stream *stream);
 /* Wakes the peer's readers for our notice. True if that is enough, so that no message is needed. */
-bool shortcut_tell(struct stream *stream);
+bool pooled_tell(struct stream *stream);
 /* The service thread watches it from now on. */
-void shortcut_note_watched(struct stream *stream);
-void shortcut_leave_link(struct stream *stream);
+void pooled_note_watched(struct stream *stream);
+void pooled_leave_link(struct stream *stream);

@@ -63,8 +63,8 @@ static void take_snapshot(const struct stream *stream, unsigned events, unsigned
 		.sequence = &stream->sequence,
 		.sequence_seen = load_relaxed(&stream->sequence),
 	};
-	/* No message comes with the notices of an unwatched stream. */
-	if (unlikely(stream->unwatched) && has_words && !starving && stream->route[RX] != ROUTE_LINK) {
+	/* No message comes with the notices of a deferred stream. */
+	if (unlikely(stream->deferred) && has_words && !starving && stream->route[RX] != ROUTE_LINK) {
 		snapshot->tail = stream->attachment.their_flags;
 		snapshot->tail_seen = stream->session.epoch.theirs.flags;
 	}
@@ -102,7 +102,7 @@ unsigned ready_events(struct stream *stream, unsigned events, struct snapshot *s
 		stream_hand_back(stream, REASON_CLOSED, URGENCY_GENTLE);
 	if (unlikely(events & WRITABLE && !(ready & WRITABLE)) && stream->route[TX] != ROUTE_KERNEL)
 		timers_starved(stream);
-	if (unlikely(stream->unwatched) && stream->session.link && depends_on_anchor(stream, events & ~ready))
+	if (unlikely(stream->deferred) && stream->session.link && depends_on_anchor(stream, events & ~ready))
 		stream_post(stream);
 	take_snapshot(stream, events, ready, snapshot);
 	return ready & (events | POLLERR | POLLHUP);

@@ -58,11 +58,11 @@ void stream_begin_pin(struct stream *stream, enum reason reason)
 	stream_claim(stream);
 	if (!stream->policy.pin)
 		stream->policy.pin = reason;
-	if (stream->probe.unsettled)
+	if (stream->capture.unsettled)
 		stream_drain_errors(stream);
 	/* The program may be about to use the error queue. */
 	if (reason == REASON_FEATURE)
-		stream->probe.owns_errors = false;
+		stream->capture.owns_errors = false;
 	lease_end_probe(stream);
 	share_pin(&stream->share, reason);
 	stream_explain(stream, reason);

@@ -107,7 +107,7 @@ static void tell(struct session *session)
 
 	check_held(&stream->lock);
 	message.notice = stream->session.epoch.mine;
-	if (shortcut_tell(stream) || !attachment->peer || !attachment->peer_handle)
+	if (pooled_tell(stream) || !attachment->peer || !attachment->peer_handle)
 		return;
 	/* A write that follows our start must outlive the process, and so must the news of that start. */
 	bool starting = stream->session.link->durable &&

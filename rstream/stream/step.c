@@ -23,7 +23,7 @@ static void leave_link(struct stream *stream)
 	stream->bytes.link[TX] += epoch_sent_apart(epoch);
 	stream->bytes.link[RX] += epoch_received_apart(epoch, &view);
 	stream_notify(stream); /* while the futex in the link's memory is still there */
-	shortcut_leave_link(stream);
+	pooled_leave_link(stream);
 	stream->session.link = NULL;
 	status_table_leave(stream->row, stream_path(stream), epoch_final_reason(epoch));
 	transport_close(link);
@@ -34,7 +34,7 @@ static void end(struct stream *stream)
 	enum reason reason = epoch_final_reason(&stream->session.epoch);
 	bool next_transport = epoch_blames_transport(reason);
 
-	if (stream->enrolled && !stream->unwatched)
+	if (stream->serviced && !stream->deferred)
 		loop_unwatch(stream->anchor.fd);
 	stream->unread.wanted = false;
 	lease_end_probe(stream);
@@ -52,8 +52,8 @@ static void end(struct stream *stream)
 		stream->retry.transport_reason = reason;
 	}
 	if (reason == REASON_IDLE || reason == REASON_UPGRADING || (CHECKED_BUILD && settings.test_churn))
-		shortcut_renew(stream);
-	if ((next_transport || reason == REASON_UPGRADING) && !stream->policy.pin && stream->enrolled) {
+		pooled_renew(stream);
+	if ((next_transport || reason == REASON_UPGRADING) && !stream->policy.pin && stream->serviced) {
 		stream->phase = PHASE_SEEKING;
 		stream->kernel_calls &= ~CALLS_ENGAGED;
 		stream_explain(stream, reason);
@@ -109,7 +109,7 @@ void stream_step(struct stream *stream)
 	if (!stream_is_engaged(stream))
 		return;
 	/* A vfork child has other descriptors than the stream knows of. */
-	if (guard.vforked && stream->enrolled) {
+	if (guard.vforked && stream->serviced) {
 		stream_post(stream);
 		return;
 	}
@@ -119,7 +119,7 @@ void stream_step(struct stream *stream)
 	enum epoch_action last;
 
 	if (session->epoch.theirs.flags)
-		shortcut_find_handle(stream);
+		pooled_find_handle(stream);
 	do
 		last = session_act(session, &step);
 	while (last < ACTION_END);
@@ -145,7 +145,7 @@ void stream_step_with(struct stream *stream, struct epoch_event event)
 void stream_hand_back(struct stream *stream, enum reason reason, enum urgency urgency)
 {
 	check_held(&stream->lock);
-	shortcut_withdraw(stream, reason);
+	pooled_withdraw(stream, reason);
 	if (stream->phase == PHASE_SEEKING)
 		stream_rest(stream, reason);
 	if (!stream_is_engaged(stream))

@@ -25,7 +25,7 @@ static void begin_in_process(struct stream *stream)
 {
 	stream->own = (struct stream_own){ .row = &status_table_nowhere,
 					   .used_at = { 1, 1 },
-					   .shortcut = { wishes_are_allowed() ? 1 : NEVER, LOOKING_CALLS } };
+					   .pooled = { wishes_are_allowed() ? 1 : NEVER, LOOKING_CALLS } };
 	stream->engagement = (struct stream_engagement){ 0 };
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, stream->options.eager ? 0 : settings.upgrade_after);
@@ -56,7 +56,7 @@ void stream_renew_generation(struct stream *stream, uint64_t flags)
 
 void stream_unlock(struct stream *stream)
 {
-	bool last = stream->closed && !stream->waiting.holds && !stream->enrolled && !stream_is_engaged(stream);
+	bool last = stream->closed && !stream->waiting.holds && !stream->serviced && !stream_is_engaged(stream);
 
 	if (last) {
 		if (stream->anchor.lingering)
@@ -93,7 +93,7 @@ void stream_notify(struct stream *stream)
 
 void stream_post(struct stream *stream)
 {
-	if (stream->enrolled)
+	if (stream->serviced)
 		loop_post(&stream->job);
 }
 
@@ -204,7 +204,7 @@ bool stream_may_upgrade(struct stream *stream)
 	}
 	if (!stream->policy.pin)
 		stream->policy.pin = share_pin_of(&stream->share) ?: service_ban();
-	if (!stream->policy.pin && !stream->shortcut.identified &&
+	if (!stream->policy.pin && !stream->pooled.identified &&
 	    anchor_identify(stream->anchor.fd, &stream->anchor.tuple))
 		stream->policy.pin = settings_exclude(&stream->anchor.tuple);
 
@@ -236,7 +236,7 @@ bool stream_warm(struct stream *stream, long bytes)
 		tally(stream, bytes);
 	status_table_count_kernel(bytes);
 	store_relaxed(&stream->heat, heat);
-	return heat >= least(load_relaxed(&stream->busy_at), load_relaxed(&stream->shortcut.look_at));
+	return heat >= least(load_relaxed(&stream->busy_at), load_relaxed(&stream->pooled.look_at));
 }
 
 void stream_claim(struct stream *stream)
@@ -262,7 +262,7 @@ void stream_read_options(struct stream *stream)
 
 void stream_move(struct stream *stream, int fd)
 {
-	bool watched = stream_is_engaged(stream) && stream->enrolled && !stream->unwatched;
+	bool watched = stream_is_engaged(stream) && stream->serviced && !stream->deferred;
 
 	check_held(&stream->lock);
 	if (watched)
@@ -327,7 +327,7 @@ void stream_hurry(struct stream *stream)
 
 void stream_drain_errors(struct stream *stream)
 {
-	if (!stream->probe.owns_errors || share_pin_of(&stream->share) == REASON_FEATURE)
+	if (!stream->capture.owns_errors || share_pin_of(&stream->share) == REASON_FEATURE)
 		return;
 	for (int i = 0; i < LONGEST_DRAIN && anchor_receive(stream->anchor.fd, &(char){ 0 }, 1, MSG_ERRQUEUE) >= 0; i++)
 		continue;
@@ -337,7 +337,7 @@ unsigned stream_poll_anchor(struct stream *stream)
 {
 	unsigned events = anchor_poll(stream->anchor.fd);
 
-	if (!(events & POLLERR) || !stream->probe.owns_errors)
+	if (!(events & POLLERR) || !stream->capture.owns_errors)
 		return events;
 	stream_drain_errors(stream);
 	return anchor_poll(stream->anchor.fd);

@@ -145,15 +145,15 @@ struct stream {
 		struct fork_share share;
 		struct byte_counts bytes;
 		struct audit audit;
-		struct probe probe;
+		struct syn_capture capture;
 	);
 
 	/* The socket in this process. */
 	PART(own,
 		enum phase phase;
 		bool closed; /* the program has no descriptor left */
-		bool enrolled; /* the service thread may hold pointers to it */
-		bool unwatched; /* that thread has yet to serve it or to watch its anchor; it comes by in milliseconds */
+		bool serviced; /* the service thread may hold pointers to it */
+		bool deferred; /* that thread has yet to serve it or to watch its anchor; it comes by in milliseconds */
 		bool queued; /* for that */
 		struct stream *next, **back, *next_queued; /* in that thread's lists */
 		struct waiting waiting;
@@ -161,7 +161,7 @@ struct stream {
 		struct lease lease;
 		struct unread_watch unread;
 		struct search search;
-		struct shortcut shortcut;
+		struct pooled_upgrade pooled;
 		struct overflow overflow;
 		struct metering metering;
 		/* With the session's first members, what a call on a link touches. */

@@ -64,7 +64,7 @@ static uint64_t watch_answer(struct stream *stream, uint64_t now)
 {
 	uint64_t deadline = stream->timers.began + ANSWER_PATIENCE;
 
-	shortcut_find_handle(stream);
+	pooled_find_handle(stream);
 	if (!stream->attachment.label || stream->attachment.peer_handle)
 		return NEVER;
 	/* Whoever has ended the connection knew nothing of the wish, and the end must not wait for it. */
@@ -265,7 +265,7 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 static uint64_t watch_stay(struct stream *stream, uint64_t now)
 {
 	static uint64_t (*const watches[])(struct stream *, uint64_t) = {
-		watch_setup, watch_window, watch_delivery, watch_churn, cork_attend,
+		watch_setup, watch_window, watch_delivery, watch_churn, cork_serve,
 	};
 	uint64_t due = NEVER;
 
@@ -274,7 +274,7 @@ static uint64_t watch_stay(struct stream *stream, uint64_t now)
 	return due;
 }
 
-uint64_t timers_attend(struct stream *stream, uint64_t now)
+uint64_t timers_serve(struct stream *stream, uint64_t now)
 {
 	uint64_t due = NEVER;
 

@@ -17,7 +17,7 @@ static inline uint64_t timers_traffic(const struct stream *stream)
 }
 
 /* Returns when to look again. */
-uint64_t timers_attend(struct stream *stream, uint64_t now);
+uint64_t timers_serve(struct stream *stream, uint64_t now);
 /* The same for a stream that is only idle, without touching its link's memory. 0 when it needs attending to. */
 uint64_t timers_skip_idle(const struct stream *stream, uint64_t now);
 /* The anchor has had an event. */

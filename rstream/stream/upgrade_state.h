@@ -9,21 +9,21 @@
 enum syn_saver { SAVER_UNKNOWN, SAVER_LIBRARY, SAVER_PROGRAM };
 
 /* A fork child keeps it. */
-struct probe {
-	_Atomic uint8_t tries; /* writes that may still be probed */
+struct syn_capture {
+	_Atomic uint8_t tries; /* writes that may still be captured */
 	_Atomic bool sending; /* so that no other thread's bytes come between the two parts of a write */
 	_Atomic bool owns_errors; /* whatever is in the anchor's error queue is ours */
 	bool known; /* `marks` */
-	bool certain; /* no other segment left during the probe; else a failed proof leads to another */
+	bool certain; /* no other segment left during the capture; else a failed proof leads to another */
 	uint8_t saver; /* enum syn_saver */
 	struct syn_marks marks;
-	uint64_t unsettled; /* the offset after a probed write that may not have been acknowledged, or 0 */
+	uint64_t unsettled; /* the offset after a captured write that may not have been acknowledged, or 0 */
 };
 
 /* A stream that has found no pooled link in so many calls is left to the search. */
 enum { LOOKING_CALLS = 256 };
 
-struct shortcut {
+struct pooled_upgrade {
 	_Atomic uint64_t look_at; /* the heat at which a look for a pooled link is due */
 	_Atomic uint64_t last_look;
 	uint64_t wished; /* with which peers, as bits */

@@ -46,7 +46,7 @@ void usage_note_unread(struct stream *stream)
 		return;
 	watch->progress = stream->session.link->tail ?: &stream->row->fast_received;
 	watch->wanted = true;
-	if (stream->enrolled)
+	if (stream->serviced)
 		unread_wake();
 }
 
@@ -56,7 +56,7 @@ void usage_note_use(struct stream *stream, enum direction direction)
 
 	if (!now) {
 		now = even_now();
-		if (stream->enrolled) {
+		if (stream->serviced) {
 			recent_time = now;
 			loop_post(&ticker.job);
 		}

@@ -5,7 +5,7 @@
 #include "rstream/peer/peer.h"
 #include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
-#include "rstream/upgrade/probe.h"
+#include "rstream/upgrade/syn_capture.h"
 
 static enum reason obstacle_in_anchor(const struct stream *stream)
 {
@@ -22,7 +22,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	check_held(&stream->lock);
 	if (why)
 		return stream->policy.pin = why;
-	if (!probe_settle(stream))
+	if (!syn_capture_settle(stream))
 		return REASON_UPGRADING;
 
 	struct session session = session_new(&stream->anchor, link, random_number());
@@ -32,7 +32,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 
 	uint64_t handle = peer_take_slot(peer, stream), now = clock_now();
 
-	if (!handle || (!stream->unwatched && loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source)))
+	if (!handle || (!stream->deferred && loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source)))
 		why = REASON_DESCRIPTORS;
 	else
 		why = stream_owner.engage(stream);
@@ -83,7 +83,7 @@ void stream_accepted(struct stream *stream, uint64_t peer_handle)
 
 void stream_declined(struct stream *stream, unsigned reason)
 {
-	shortcut_find_handle(stream);
+	pooled_find_handle(stream);
 	if (stream->attachment.label && !stream->attachment.peer_handle)
 		stream_hand_back(stream, epoch_peers_reason(reason), URGENCY_GENTLE);
 	if (!stream_is_engaged(stream) || stream->session.epoch.contact != CONTACT_OFFERED)
@@ -94,8 +94,8 @@ void stream_declined(struct stream *stream, unsigned reason)
 
 void stream_hear(struct stream *stream, const struct notice *notice)
 {
-	shortcut_find_handle(stream);
-	if (stream->unwatched)
+	pooled_find_handle(stream);
+	if (stream->deferred)
 		stream_post(stream);
 	if (!stream->attachment.peer_handle)
 		return;

@@ -12,7 +12,7 @@
 #include "rstream/stream/pooled.h"
 #include "rstream/stream/step.h"
 #include "rstream/upgrade/engage.h"
-#include "rstream/upgrade/probe.h"
+#include "rstream/upgrade/syn_capture.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };
@@ -99,7 +99,7 @@ static void on_found(struct discovery *search, struct peer *peer)
 
 static const struct syn_marks *marks_of(struct discovery *search)
 {
-	return probe_marks(stream_of(search));
+	return syn_capture_marks(stream_of(search));
 }
 
 /* A client learns its SYN from a write. A server saves it only if it has a key by then, as we may not have had either.
@@ -109,7 +109,7 @@ static bool peer_can_know_syn(const struct stream *stream)
 	uint64_t received;
 
 	if (stream->anchor.connector)
-		return stream->probe.saver != SAVER_UNKNOWN;
+		return stream->capture.saver != SAVER_UNKNOWN;
 	return !anchor_count_received(stream->anchor.fd, &received) || received;
 }
 
@@ -172,7 +172,7 @@ static void end_search(struct stream *stream)
 {
 	stream->search.due = stream->search.retries = 0;
 	discovery_end(&stream->search.discovery);
-	shortcut_withdraw_proof(stream);
+	pooled_withdraw_proof(stream);
 }
 
 static uint64_t search_when_due(struct stream *stream, uint64_t now)
@@ -236,7 +236,7 @@ static enum reason prepare(struct stream *stream, unsigned index, uint32_t windo
 
 static enum reason engage(struct stream *stream, struct peer *peer, struct link *link, unsigned index)
 {
-	shortcut_withdraw(stream, REASON_UPGRADING);
+	pooled_withdraw(stream, REASON_UPGRADING);
 
 	enum reason why = stream_engage(stream, peer, link, index);
 
@@ -392,7 +392,7 @@ static void answer_seek(struct stream *stream, struct peer *peer, const struct m
 	peer->trunks.keying.peer_kinds = seek->seal_kinds;
 	if (!stream->anchor.connector || deferral == DEFER_AND_ASK || !is_believed)
 		ask(stream, peer, true);
-	else if (deferral == DEFER_NOT && probe_settle(stream))
+	else if (deferral == DEFER_NOT && syn_capture_settle(stream))
 		make_offer(stream, peer, seek);
 }
 

@@ -31,9 +31,9 @@ static bool describe(const struct stream *stream, struct remote_life *life)
 	*life = (struct remote_life){ stream->heat,
 				      stream->link_calls,
 				      tuple->local_port ^ tuple->peer_port,
-				      stream->shortcut.ended_before,
+				      stream->pooled.ended_before,
 				      !meeting_is_wanted(),
-				      stream->shortcut.searched };
+				      stream->pooled.searched };
 	return true;
 }
 
@@ -60,7 +60,7 @@ bool services_hasten(struct stream *stream)
 	const struct history *history = services_lock(stream);
 	bool hastened = history_hastens(history, &life);
 
-	stream->shortcut.ended_before = history->ended;
+	stream->pooled.ended_before = history->ended;
 	services_unlock();
 	return hastened;
 }
@@ -70,7 +70,7 @@ void services_note_remote_life(const struct stream *stream)
 	struct remote_life life;
 
 	/* One that never began a search cost nothing, and says nothing of those that do. */
-	if ((stream->heat < settings.upgrade_after && !stream->shortcut.searched) || !describe(stream, &life))
+	if ((stream->heat < settings.upgrade_after && !stream->pooled.searched) || !describe(stream, &life))
 		return;
 	history_add_remote_life(services_lock(stream), &life, clock_now());
 	services_unlock();

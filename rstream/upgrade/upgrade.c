@@ -3,11 +3,11 @@
 #include <errno.h>
 
 #include "rstream/base/guard.h"
-#include "rstream/stream/enrolment.h"
+#include "rstream/stream/service_list.h"
 #include "rstream/upgrade/dispatch.h"
 #include "rstream/upgrade/offer.h"
+#include "rstream/upgrade/pooled_upgrade.h"
 #include "rstream/upgrade/services.h"
-#include "rstream/upgrade/shortcut.h"
 #include "rstream/wait/service.h"
 
 static bool may_seek(struct stream *stream)
@@ -41,14 +41,14 @@ static void begin_search(struct stream *stream)
 		stream->retry.wait_until = clock_now() + settings.upgrade_wait * MILLISECOND;
 		stream->kernel_calls |= CALLS_AWAITED;
 	}
-	enrolment_add(stream);
+	service_list_add(stream);
 }
 
 void upgrade_begin(struct stream *stream, uint64_t kernel_calls)
 {
 	int saved = errno;
 
-	if (CHECKED_BUILD && settings.test_shortcut && shortcut_force(stream, kernel_calls))
+	if (CHECKED_BUILD && settings.test_shortcut && pooled_upgrade_force(stream, kernel_calls))
 		return;
 	guard_enter();
 	lock(&stream->lock);
@@ -75,8 +75,8 @@ void upgrade_begin(struct stream *stream, uint64_t kernel_calls)
 
 static void on_warmed(struct stream *stream, uint64_t kernel_calls)
 {
-	bool searches = load_relaxed(&stream->heat) >= load_relaxed(&stream->shortcut.look_at) &&
-			shortcut_look(stream, kernel_calls);
+	bool searches = load_relaxed(&stream->heat) >= load_relaxed(&stream->pooled.look_at) &&
+			pooled_upgrade_look(stream, kernel_calls);
 
 	if (searches || load_relaxed(&stream->heat) >= load_relaxed(&stream->busy_at))
 		upgrade_begin(stream, kernel_calls);
@@ -84,7 +84,7 @@ static void on_warmed(struct stream *stream, uint64_t kernel_calls)
 
 static void on_closed(struct stream *stream)
 {
-	shortcut_close(stream);
+	pooled_upgrade_close(stream);
 	services_note_remote_life(stream);
 }
 
@@ -96,7 +96,7 @@ void upgrade_start(void)
 
 void upgrade_forget(void)
 {
-	shortcut_forget();
+	pooled_upgrade_forget();
 	services_forget();
-	enrolment_forget();
+	service_list_forget();
 }

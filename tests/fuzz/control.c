@@ -18,8 +18,8 @@
 #include "rstream/peer/fdinfo.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/enrolment.h"
 #include "rstream/stream/ready.h"
+#include "rstream/stream/service_list.h"
 #include "rstream/stream/transfer.h"
 #include "rstream/upgrade/upgrade.h"
 #include "rstream/wait/service.h"
@@ -91,7 +91,7 @@ static void set_up_once(void)
 				      .memory = NEVER,
 				      .upgrade_after = INT32_MAX };
 	guard_enter();
-	enrolment_start(&owner);
+	service_list_start(&owner);
 	upgrade_start();
 	listener = socket(AF_INET, SOCK_STREAM, 0);
 
@@ -130,7 +130,7 @@ static void begin(bool connector, bool knocked, bool unproven)
 	stream_init(&stream, own_anchor, connector);
 	stream.anchor.inode = anchor_inode(own_anchor);
 	stream.phase = PHASE_SEEKING;
-	enrolment_add(&stream);
+	service_list_add(&stream);
 
 	fuzz_check(!socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, pair));
 	peer_channel = pair[1];

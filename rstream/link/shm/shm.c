@@ -201,7 +201,7 @@ static bool peer_has_claimed(struct link *link)
 
 static bool fill(struct link *link, uint8_t *span, const void *bytes, size_t length)
 {
-	return filler_copy(&shm_of(link)->filler, span, bytes, length);
+	return copier_copy(&shm_of(link)->copier, span, bytes, length);
 }
 
 /* The flags are stored last and loaded first, so the fields that they name are there. */

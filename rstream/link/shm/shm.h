@@ -8,7 +8,7 @@
 #pragma once
 
 #include "rstream/link/link.h"
-#include "rstream/link/shm/filler.h"
+#include "rstream/link/shm/copy_nontemporal.h"
 #include "rstream/link/ticks.h"
 
 enum { SHM_VERSION = 2, SHM_NOTICE_WORDS = 8 };
@@ -52,7 +52,7 @@ enum { SHM_NOTICE_FLAGS, SHM_NOTICE_REASON, SHM_NOTICE_START, SHM_NOTICE_FROM, S
 struct shm_link {
 	struct link link;
 	struct shm_direction *tx, *rx;
-	struct filler filler;
+	struct copier copier;
 	uint32_t rewind_after, rewind_retry;
 	uint64_t dated_at, wrote_at; /* the last write that was given a time, and the last of all */
 	uint64_t staged_end; /* as we last stored it */

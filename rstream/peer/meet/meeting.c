@@ -192,7 +192,7 @@ static bool has_sodium(uint64_t now)
 	return false;
 }
 
-static enum reason attend(struct meeting *meeting, uint64_t now)
+static enum reason serve(struct meeting *meeting, uint64_t now)
 {
 	if (!visits_allow_guess(meeting) && !visits_include(meeting))
 		return REASON_WRONG_PROOF;
@@ -217,7 +217,7 @@ enum reason meeting_attempt(struct meeting *meeting, uint64_t now)
 	if (meeting->proven_at && now < meeting->proven_at + PROOF_PATIENCE)
 		return REASON_NONE;
 
-	enum reason obstacle = attend(meeting, now);
+	enum reason obstacle = serve(meeting, now);
 
 	if (obstacle)
 		leave(meeting);

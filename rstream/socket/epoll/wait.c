@@ -643,7 +643,7 @@ static int wait_for_events(struct wait *wait, bool precise)
 		if (unlikely(set->inherited || set->unwaited))
 			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
 		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
-		if (unlikely(load_relaxed(&probe_was_sent)) && result > 0)
+		if (unlikely(load_relaxed(&syn_capture_was_sent)) && result > 0)
 			result = syn_filter_epoll(wait->fd, wait->events, result);
 	} while (result == -EAGAIN);
 	errno = saved;

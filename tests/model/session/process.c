@@ -54,7 +54,7 @@ bool user_copy(void *to, const void *from, size_t length)
 	return memcpy(to, from, length);
 }
 
-bool filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length)
+bool copier_copy(struct copier *copier, uint8_t *to, const uint8_t *from, size_t length)
 {
 	object("a piece is longer than the window");
 }

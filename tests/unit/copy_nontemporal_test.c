@@ -1,44 +1,44 @@
 /* How long pieces are copied into a shared ring. */
 #include <string.h>
 
-#include "rstream/link/shm/filler.h"
+#include "rstream/link/shm/copy_nontemporal.h"
 #include "tests/lib/unit.h"
 
 enum { PIECE = 32 << 10, PIECES = 2048, ROOM = 512, UNTOUCHED = 0xff };
 
 /* Returns how many of the pieces were streamed, with these nanoseconds for a piece. Each fifth is interrupted. */
-static unsigned streamed_at(struct filler *filler, uint64_t cached, uint64_t streaming)
+static unsigned streamed_at(struct copier *copier, uint64_t cached, uint64_t streaming)
 {
 	unsigned streamed = 0;
 
 	for (int i = 0; i < PIECES; i++) {
-		struct fill_plan plan = filler_plan(filler);
+		struct fill_plan plan = copier_plan(copier);
 		uint64_t time = plan.way == FILL_CACHED ? cached : streaming;
 
 		streamed += plan.way == FILL_STREAMING;
 		if (plan.timed)
-			filler_note(filler, plan.way, PIECE, i % 5 ? time : 5000000);
+			copier_note(copier, plan.way, PIECE, i % 5 ? time : 5000000);
 	}
 	return streamed;
 }
 
 TEST(cores_that_share_a_cache_never_stream)
 {
-	assert_int_equal(streamed_at(&(struct filler){ 0 }, 1000, 100), 0);
+	assert_int_equal(streamed_at(&(struct copier){ 0 }, 1000, 100), 0);
 }
 
 TEST(a_slow_source_is_no_reason_to_stream)
 {
-	assert_in_range(streamed_at(&(struct filler){ 0 }, 20000, 15000), 1, PIECES / 100);
+	assert_in_range(streamed_at(&(struct copier){ 0 }, 20000, 15000), 1, PIECES / 100);
 }
 
 TEST(the_way_follows_the_cores)
 {
-	struct filler filler = { 0 };
+	struct copier copier = { 0 };
 
-	assert_in_range(streamed_at(&filler, 20000, 1500), PIECES * 95 / 100, PIECES);
-	assert_in_range(streamed_at(&filler, 1000, 1500), 1, PIECES / 20);
-	assert_int_equal(streamed_at(&filler, 1000, 1500), 0);
+	assert_in_range(streamed_at(&copier, 20000, 1500), PIECES * 95 / 100, PIECES);
+	assert_in_range(streamed_at(&copier, 1000, 1500), 1, PIECES / 20);
+	assert_int_equal(streamed_at(&copier, 1000, 1500), 0);
 }
 
 static void expect_exact_copy(enum fill_way way, size_t offset, size_t length)
@@ -51,7 +51,7 @@ static void expect_exact_copy(enum fill_way way, size_t offset, size_t length)
 	memset(expected, UNTOUCHED, ROOM);
 	memset(ring, UNTOUCHED, ROOM);
 	memcpy(expected + offset, source + length % 16, length);
-	filler_copy_by(way, ring + offset, source + length % 16, length);
+	copier_copy_by(way, ring + offset, source + length % 16, length);
 	assert_memory_equal(ring, expected, ROOM);
 }
 
@@ -66,5 +66,5 @@ TEST(both_ways_copy_exactly_at_any_alignment)
 
 int main(void)
 {
-	return unit_run("filler", NULL, NULL);
+	return unit_run("copier", NULL, NULL);
 }

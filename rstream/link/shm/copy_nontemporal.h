@@ -12,7 +12,7 @@
 enum fill_way { FILL_CACHED, FILL_STREAMING, FILL_WAYS };
 
 /* Zeroed at first. */
-struct filler {
+struct copier {
 	uint16_t turn;
 	bool streaming;
 	uint32_t cost[FILL_WAYS]; /* the least nanoseconds for 64 KiB in this round of trials, with a handicap */
@@ -24,9 +24,9 @@ struct fill_plan {
 };
 
 /* The policy, with no clock: a plan for each piece, and the time of those that are timed. */
-struct fill_plan filler_plan(struct filler *filler);
-void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64_t time);
+struct fill_plan copier_plan(struct copier *copier);
+void copier_note(struct copier *copier, enum fill_way way, size_t length, uint64_t time);
 
 /* When it returns, the stores are ordered before any later one. False after a fault, as for user_copy. */
-bool filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length);
-bool filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length);
+bool copier_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length);
+bool copier_copy(struct copier *copier, uint8_t *to, const uint8_t *from, size_t length);

@@ -12,10 +12,10 @@
 #include "rstream/stream/stream.h"
 
 /* No lock, no guard: after a call in the kernel, once `look_at` is reached. True when it is time for a search. */
-bool shortcut_look(struct stream *stream, uint64_t kernel_calls);
+bool pooled_upgrade_look(struct stream *stream, uint64_t kernel_calls);
 /* No lock, no guard; for FABSOCK_TEST_SHORTCUT. Looks at once, and is false when it is time for a search instead. */
-bool shortcut_force(struct stream *stream, uint64_t kernel_calls);
+bool pooled_upgrade_force(struct stream *stream, uint64_t kernel_calls);
 /* At the program's close. */
-void shortcut_close(struct stream *stream);
+void pooled_upgrade_close(struct stream *stream);
 /* In a fork child. */
-void shortcut_forget(void);
+void pooled_upgrade_forget(void);

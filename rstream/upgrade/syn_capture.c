@@ -1,4 +1,4 @@
-#include "rstream/upgrade/probe.h"
+#include "rstream/upgrade/syn_capture.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,16 +10,16 @@
 #include "rstream/stream/transfer.h"
 
 enum { TRIES = 4, PARTS = 16 };
-/* First writes that are probed in a row, and then the time for each further one. */
+/* First writes that are captured in a row, and then the time for each further one. */
 enum { EARLY_BURST = 256 };
 static const uint64_t EARLY_INTERVAL = 2 * MILLISECOND;
 /* In microseconds. A packet to a peer that is further away may well be sent twice, and the governor refuses that peer.
  */
 enum { LONGEST_ROUND_TRIP = 5000 };
 
-_Atomic bool probe_was_sent;
+_Atomic bool syn_capture_was_sent;
 
-bool probe_is_wanted(void)
+bool syn_capture_is_wanted(void)
 {
 	for (unsigned i = 0; settings.key_file[0] && i < settings.transport_count; i++)
 		if (transport_can_leave_host(&settings.transports[i]))
@@ -40,16 +40,16 @@ static bool has_key_file(void)
 	return found;
 }
 
-bool probe_saves_syns(void)
+bool syn_capture_saves_syns(void)
 {
 	return meeting_is_wanted() || has_key_file();
 }
 
 /*
- * A search has the next write probed, but a subscriber makes none. So first writes are probed too, as far as that
+ * A search has the next write captured, but a subscriber makes none. So first writes are captured too, as far as that
  * costs a client of many short connections next to nothing.
  */
-static bool probes_first_write(void)
+static bool captures_first_write(void)
 {
 	static _Atomic uint64_t paid_until;
 	uint64_t now = clock_now(), paid = most(load_relaxed(&paid_until), now);
@@ -62,24 +62,24 @@ static bool probes_first_write(void)
 	return true;
 }
 
-void probe_arm(struct stream *stream)
+void syn_capture_arm(struct stream *stream)
 {
-	struct probe *probe = &stream->probe;
+	struct syn_capture *capture = &stream->capture;
 
-	probe->owns_errors = true;
-	if (!probe_saves_syns())
+	capture->owns_errors = true;
+	if (!syn_capture_saves_syns())
 		return;
-	probe->tries = meeting_is_wanted() || probes_first_write() ? TRIES : 0;
+	capture->tries = meeting_is_wanted() || captures_first_write() ? TRIES : 0;
 	if (sys(setsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVE_SYN, &(int){ 1 }, sizeof(int)) == 0)
-		probe->saver = SAVER_LIBRARY;
+		capture->saver = SAVER_LIBRARY;
 }
 
 /* Until a search has shown otherwise, a peer on loopback is taken to be in this namespace. */
-static bool is_worth_probing(const struct stream *stream)
+static bool is_worth_capturing(const struct stream *stream)
 {
 	struct tuple tuple;
 
-	if (stream->policy.pin || stream_is_engaged(stream) || !stream->probe.owns_errors ||
+	if (stream->policy.pin || stream_is_engaged(stream) || !stream->capture.owns_errors ||
 	    share_pin_of(&stream->share))
 		return false;
 	return stream->phase == PHASE_SEEKING || !anchor_identify(stream->anchor.fd, &tuple) ||
@@ -123,45 +123,45 @@ static long send_stamped(int fd, const struct transfer *transfer, size_t length)
 		parts[i] = (struct iovec){ transfer->parts[i].iov_base, least(transfer->parts[i].iov_len, length) };
 		length -= parts[header.msg_iovlen++].iov_len;
 	}
-	probe_was_sent = true;
+	syn_capture_was_sent = true;
 	return length ? -EMSGSIZE : sys(sendmsg, fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 /* An acknowledgement that left between the count and the write would have taken an IP id too. */
 static void read_back(struct stream *stream, const struct kernel_tcp_info *before, size_t sent)
 {
-	struct probe *probe = &stream->probe;
+	struct syn_capture *capture = &stream->capture;
 	struct packet_place place = { before->acked - 1, before->segments_out, sent };
 	uint8_t packet[PACKET_HEADERS_SIZE];
 	long length = anchor_receive(stream->anchor.fd, packet, sizeof packet, MSG_ERRQUEUE);
 
 	stream_drain_errors(stream);
-	probe->unsettled = before->acked + sent;
-	if (length <= 0 || !packet_read_write(packet, length, &place, &probe->marks))
+	capture->unsettled = before->acked + sent;
+	if (length <= 0 || !packet_read_write(packet, length, &place, &capture->marks))
 		return;
 
 	uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
 
-	probe->known = true;
-	probe->certain = anchor_info(stream->anchor.fd).segments_out == before->segments_out + segments;
-	probe->tries = 0;
+	capture->known = true;
+	capture->certain = anchor_info(stream->anchor.fd).segments_out == before->segments_out + segments;
+	capture->tries = 0;
 	if (stream->phase == PHASE_SEEKING) {
 		stream->search.due = 0;
 		stream_post(stream);
 	}
 }
 
-/* Returns the count, 0 when the write suits no probe, or a negative errno that is its result. */
+/* Returns the count, 0 when the write suits no capture, or a negative errno that is its result. */
 static long send_beginning(struct stream *stream, struct transfer *transfer)
 {
-	if (!stream->probe.tries || !is_worth_probing(stream)) {
-		stream->probe.tries = 0;
+	if (!stream->capture.tries || !is_worth_capturing(stream)) {
+		stream->capture.tries = 0;
 		return 0;
 	}
-	stream->probe.tries--;
+	stream->capture.tries--;
 	if (!transfer->parts || transfer->done)
 		return 0;
-	if (stream->probe.unsettled)
+	if (stream->capture.unsettled)
 		stream_drain_errors(stream);
 
 	struct kernel_tcp_info before;
@@ -179,22 +179,22 @@ static long send_beginning(struct stream *stream, struct transfer *transfer)
 	return sent;
 }
 
-long probe_send(struct stream *stream, struct transfer *transfer)
+long syn_capture_send(struct stream *stream, struct transfer *transfer)
 {
 	check_held(&stream->lock);
-	stream->probe.sending = true;
+	stream->capture.sending = true;
 
 	long sent = send_beginning(stream, transfer);
 
 	if (sent >= 0 && transfer->done < transfer->total)
 		sent = transfer_run(stream, transfer);
-	stream->probe.sending = false;
+	stream->capture.sending = false;
 	return sent;
 }
 
-void probe_learn(struct stream *stream, const void *syn, size_t length)
+void syn_capture_learn(struct stream *stream, const void *syn, size_t length)
 {
-	stream->probe.known |= packet_read_syn(syn, length, &stream->probe.marks);
+	stream->capture.known |= packet_read_syn(syn, length, &stream->capture.marks);
 }
 
 /* The kernel gives a SYN out once, so one that the program has asked for is left to it. */
@@ -203,33 +203,33 @@ static void take_syn(struct stream *stream)
 	uint8_t syn[PACKET_HEADERS_SIZE];
 	socklen_t length = sizeof syn;
 
-	if (stream->probe.saver != SAVER_PROGRAM &&
+	if (stream->capture.saver != SAVER_PROGRAM &&
 	    sys(getsockopt, stream->anchor.fd, IPPROTO_TCP, TCP_SAVED_SYN, syn, &length) == 0)
-		probe_learn(stream, syn, length);
+		syn_capture_learn(stream, syn, length);
 }
 
-const struct syn_marks *probe_marks(struct stream *stream)
+const struct syn_marks *syn_capture_marks(struct stream *stream)
 {
-	struct probe *probe = &stream->probe;
-	bool doubtful = !probe->certain && stream->search.discovery.meeting.guesses;
+	struct syn_capture *capture = &stream->capture;
+	bool doubtful = !capture->certain && stream->search.discovery.meeting.guesses;
 
-	if ((!probe->known || doubtful) && stream->anchor.connector)
-		probe->tries = probe->owns_errors ? TRIES : 0;
-	else if (!probe->known)
+	if ((!capture->known || doubtful) && stream->anchor.connector)
+		capture->tries = capture->owns_errors ? TRIES : 0;
+	else if (!capture->known)
 		take_syn(stream);
-	return probe->known ? &probe->marks : NULL;
+	return capture->known ? &capture->marks : NULL;
 }
 
-bool probe_settle(struct stream *stream)
+bool syn_capture_settle(struct stream *stream)
 {
-	struct probe *probe = &stream->probe;
+	struct syn_capture *capture = &stream->capture;
 
-	probe->tries = 0;
-	if (!probe->unsettled)
+	capture->tries = 0;
+	if (!capture->unsettled)
 		return true;
-	if (anchor_info(stream->anchor.fd).acked < probe->unsettled)
+	if (anchor_info(stream->anchor.fd).acked < capture->unsettled)
 		return false;
 	stream_drain_errors(stream);
-	probe->unsettled = 0;
+	capture->unsettled = 0;
 	return true;
 }

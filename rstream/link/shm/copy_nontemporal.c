@@ -1,4 +1,4 @@
-#include "rstream/link/shm/filler.h"
+#include "rstream/link/shm/copy_nontemporal.h"
 
 #include "rstream/base/clock.h"
 #include "rstream/base/common.h"
@@ -12,10 +12,10 @@ enum { COST_UNIT = 64 << 10, CHEAP_COST = COST_UNIT / 10 };
 /* It leaves the reader to fetch from memory, which weighs more where no next piece is being written meanwhile. */
 enum { BULK_PIECE = 24 << 10, BULK_HANDICAP = 3, MESSAGE_HANDICAP = 6 };
 
-struct fill_plan filler_plan(struct filler *filler)
+struct fill_plan copier_plan(struct copier *copier)
 {
-	unsigned turn = filler->turn++ % ROUND;
-	uint32_t *cost = filler->cost;
+	unsigned turn = copier->turn++ % ROUND;
+	uint32_t *cost = copier->cost;
 
 	if (turn == FIRST_TRIAL)
 		cost[FILL_CACHED] = cost[FILL_STREAMING] = UINT32_MAX;
@@ -24,18 +24,18 @@ struct fill_plan filler_plan(struct filler *filler)
 	if (turn >= FIRST_TRIAL && turn < VERDICT && cost[FILL_CACHED] > CHEAP_COST)
 		return (struct fill_plan){ FILL_STREAMING, .timed = true };
 	if (turn == VERDICT)
-		filler->streaming = cost[FILL_STREAMING] < cost[FILL_CACHED];
-	return (struct fill_plan){ filler->streaming ? FILL_STREAMING : FILL_CACHED, .timed = false };
+		copier->streaming = cost[FILL_STREAMING] < cost[FILL_CACHED];
+	return (struct fill_plan){ copier->streaming ? FILL_STREAMING : FILL_CACHED, .timed = false };
 }
 
-void filler_note(struct filler *filler, enum fill_way way, size_t length, uint64_t time)
+void copier_note(struct copier *copier, enum fill_way way, size_t length, uint64_t time)
 {
 	if (way == FILL_STREAMING)
 		time *= length >= BULK_PIECE ? BULK_HANDICAP : MESSAGE_HANDICAP;
-	filler->cost[way] = least(filler->cost[way], time * COST_UNIT / length);
+	copier->cost[way] = least(copier->cost[way], time * COST_UNIT / length);
 }
 
-bool filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length)
+bool copier_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t length)
 {
 	if (way == FILL_CACHED)
 		return user_copy(to, from, length);
@@ -46,14 +46,14 @@ bool filler_copy_by(enum fill_way way, uint8_t *to, const uint8_t *from, size_t 
 	       user_copy_streaming(to + head, from + head, lines);
 }
 
-bool filler_copy(struct filler *filler, uint8_t *to, const uint8_t *from, size_t length)
+bool copier_copy(struct copier *copier, uint8_t *to, const uint8_t *from, size_t length)
 {
-	struct fill_plan plan = filler_plan(filler);
+	struct fill_plan plan = copier_plan(copier);
 	uint64_t began = plan.timed ? clock_now() : 0;
 
-	if (!filler_copy_by(plan.way, to, from, length))
+	if (!copier_copy_by(plan.way, to, from, length))
 		return false;
 	if (plan.timed)
-		filler_note(filler, plan.way, length, clock_now() - began);
+		copier_note(copier, plan.way, length, clock_now() - began);
 	return true;
 }

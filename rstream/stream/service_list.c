@@ -1,4 +1,4 @@
-#include "rstream/stream/enrolment.h"
+#include "rstream/stream/service_list.h"
 
 #include <linux/futex.h>
 
@@ -17,8 +17,8 @@
 #include "rstream/wait/service.h"
 
 static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
-/* How long a stream goes unwatched: the longest that a missed wake-up can last. One that is steady misses few. */
-static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_UNWATCHED = 10 * MILLISECOND;
+/* How long a stream goes deferred: the longest that a missed wake-up can last. One that is steady misses few. */
+static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_DEFERRAL = 10 * MILLISECOND;
 
 static const uint64_t UNREAD_LOOK_EVERY = 100 * MILLISECOND;
 
@@ -81,7 +81,7 @@ static void withdraw(struct stream *stream)
 	if (stream->next)
 		stream->next->back = stream->back;
 	stream->back = NULL;
-	stream->enrolled = false;
+	stream->serviced = false;
 	if (stream_is_engaged(stream))
 		loop_unwatch(stream->anchor.fd);
 	service_drop();
@@ -116,26 +116,26 @@ static bool is_switched_off(uint64_t now)
 
 static void begin_watching(struct stream *stream)
 {
-	stream->unwatched = false;
+	stream->deferred = false;
 	if (!stream_is_engaged(stream))
 		return;
-	shortcut_note_watched(stream);
+	pooled_note_watched(stream);
 	if (loop_watch(stream->anchor.fd, ANCHOR_EVENTS, &stream->source))
 		stream_hand_back(stream, REASON_DESCRIPTORS, URGENCY_FORCED);
 }
 
-static void attend(struct stream *stream)
+static void serve(struct stream *stream)
 {
 	lock(&stream->lock);
 	uint64_t now = clock_now(), due = NEVER;
 
-	if (!stream->enrolled) {
+	if (!stream->serviced) {
 		unlock(&stream->lock);
 		return;
 	}
 	if (!stream->back)
 		add_to_list(stream);
-	if (stream->unwatched)
+	if (stream->deferred)
 		begin_watching(stream);
 	if (service_is_stopping())
 		stop_stream(stream);
@@ -144,10 +144,10 @@ static void attend(struct stream *stream)
 	if (stream_is_engaged(stream) && space_is_exceeded())
 		stream_hand_back(stream, REASON_MEMORY, URGENCY_GENTLE);
 
-	uint64_t lease_due = lease_attend(stream, now);
+	uint64_t lease_due = lease_serve(stream, now);
 
 	if (stream_is_engaged(stream))
-		due = timers_attend(stream, now);
+		due = timers_serve(stream, now);
 	stream->timers.calm_until = least(stream->timers.calm_until, lease_due);
 	due = least(least(due, lease_due), stream_upgrader.serve(stream, now));
 	/* A posted job still points here, and will come by again. */
@@ -161,7 +161,7 @@ static void attend(struct stream *stream)
 
 static void on_stream_job(struct job *job)
 {
-	attend(container_of(job, struct stream, job));
+	serve(container_of(job, struct stream, job));
 	if (service_is_abandoning())
 		keeper_start();
 }
@@ -177,7 +177,7 @@ static void on_stream_timer(struct timer *timer)
 	if (due)
 		loop_schedule(timer, due);
 	else
-		attend(stream);
+		serve(stream);
 }
 
 static void on_anchor(struct source *source, uint32_t events)
@@ -207,7 +207,7 @@ static void on_link_change(struct link_owner *owner)
 	stream_unlock(stream);
 }
 
-static void enrol(struct stream *stream)
+static void hold_service(struct stream *stream)
 {
 	/* Only once: the service thread reads these with no lock, also for an earlier socket in this place. */
 	if (!stream->source.ready) {
@@ -217,15 +217,15 @@ static void enrol(struct stream *stream)
 		stream->link_owner.lock = &stream->lock;
 		stream->link_owner.changed = on_link_change;
 	}
-	if (!stream->enrolled) {
-		stream->enrolled = true;
+	if (!stream->serviced) {
+		stream->serviced = true;
 		service_hold();
 	}
 }
 
-void enrolment_add(struct stream *stream)
+void service_list_add(struct stream *stream)
 {
-	enrol(stream);
+	hold_service(stream);
 	stream_post(stream);
 }
 
@@ -236,26 +236,26 @@ static void enqueue(struct stream *stream)
 		continue;
 }
 
-static bool may_stay_unwatched(const struct stream *stream)
+static bool may_stay_deferred(const struct stream *stream)
 {
 	bool steady = stream_is_steady(stream, RX) && stream_is_steady(stream, TX);
 
-	return stream->unwatched && stream_is_engaged(stream) &&
-	       clock_now() - stream->timers.began < (steady ? STEADY_UNWATCHED : SWEEP_EVERY / 2);
+	return stream->deferred && stream_is_engaged(stream) &&
+	       clock_now() - stream->timers.began < (steady ? STEADY_DEFERRAL : SWEEP_EVERY / 2);
 }
 
 static void sweep(bool all)
 {
 	for (struct stream *stream = atomic_exchange(&list.queue, NULL), *next; stream; stream = next) {
 		lock(&stream->lock);
-		bool stays = stream->queued = !all && may_stay_unwatched(stream);
+		bool stays = stream->queued = !all && may_stay_deferred(stream);
 
 		next = stream->next_queued;
 		if (stays)
 			enqueue(stream);
 		unlock(&stream->lock);
 		if (!stays)
-			attend(stream);
+			serve(stream);
 	}
 }
 
@@ -277,9 +277,9 @@ static void start_sweeping(struct job *job)
 	loop_schedule(&list.sweep_timer, clock_now() + SWEEP_EVERY);
 }
 
-void enrolment_add_unwatched(struct stream *stream)
+void service_list_add_deferred(struct stream *stream)
 {
-	enrol(stream);
+	hold_service(stream);
 	stream->queued = true;
 	enqueue(stream);
 	store_relaxed(&list.queued_lately, true);
@@ -287,12 +287,12 @@ void enrolment_add_unwatched(struct stream *stream)
 		loop_post(&list.sweep_job);
 }
 
-static void attend_all(void)
+static void serve_all(void)
 {
 	sweep(true);
 	for (struct stream *stream = list.first, *next; stream; stream = next) {
 		next = stream->next;
-		attend(stream);
+		serve(stream);
 	}
 	if (service_is_abandoning())
 		keeper_start();
@@ -362,7 +362,7 @@ static void settle_closed(struct job *job)
 	sys(futex, &list.settled, FUTEX_WAKE_PRIVATE, INT32_MAX);
 }
 
-void enrolment_settle_closed(void)
+void service_list_settle_closed(void)
 {
 	struct timespec patience = clock_timespec(SETTLE_PATIENCE);
 
@@ -401,7 +401,7 @@ static void reset_list(void)
 				      .settling.run = settle_closed };
 }
 
-void enrolment_forget(void)
+void service_list_forget(void)
 {
 	reset_list();
 	keeper_forget();
@@ -410,9 +410,9 @@ void enrolment_forget(void)
 	service_forget();
 }
 
-void enrolment_start(const struct stream_owner *owner)
+void service_list_start(const struct stream_owner *owner)
 {
-	static struct service_client client = { .open = listen_to_relatives, .stop = attend_all, .close = on_close };
+	static struct service_client client = { .open = listen_to_relatives, .stop = serve_all, .close = on_close };
 
 	client.wanted = owner->service_wanted;
 	client.ended = owner->service_ended;

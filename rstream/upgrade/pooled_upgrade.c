@@ -1,4 +1,4 @@
-#include "rstream/upgrade/shortcut.h"
+#include "rstream/upgrade/pooled_upgrade.h"
 
 #include <errno.h>
 
@@ -7,8 +7,8 @@
 #include "rstream/base/log.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/enrolment.h"
 #include "rstream/stream/pooled.h"
+#include "rstream/stream/service_list.h"
 #include "rstream/stream/step.h"
 #include "rstream/upgrade/engage.h"
 #include "rstream/upgrade/services.h"
@@ -25,8 +25,8 @@ enum next_step { STEP_NONE, STEP_SEARCH, STEP_ENGAGE };
 
 static void stop_looking(struct stream *stream)
 {
-	store_relaxed(&stream->shortcut.look_at, NEVER);
-	shortcut_withdraw(stream, stream->closed ? REASON_CLOSED : REASON_PEER_LEFT);
+	store_relaxed(&stream->pooled.look_at, NEVER);
+	pooled_withdraw(stream, stream->closed ? REASON_CLOSED : REASON_PEER_LEFT);
 }
 
 /* The inode of the connection's other socket if this peer may hold it, or 0. */
@@ -48,26 +48,26 @@ static bool fits(const struct stream *stream, uint32_t window)
 static enum reason engage(struct stream *stream, struct spare_link *spare)
 {
 	struct attachment *attachment = &stream->attachment;
-	bool is_new = !stream->enrolled;
+	bool is_new = !stream->serviced;
 
-	stream->unwatched = is_new;
+	stream->deferred = is_new;
 
 	enum reason why = stream_engage(stream, spare->peer, &spare->shm.link, 0);
 
 	if (why) {
-		stream->unwatched = false;
+		stream->deferred = false;
 		return why;
 	}
 	if (is_new)
-		enrolment_add_unwatched(stream);
+		service_list_add_deferred(stream);
 	if (!stream->search.discovery.listed)
 		stream->search.discovery.local = true;
 	attachment->label = spare->label;
 	attachment->their_flags = &spare->shm.rx->notice[SHM_NOTICE_FLAGS];
-	spare->label->unwatched[stream->anchor.connector] = is_new;
+	spare->label->deferred[stream->anchor.connector] = is_new;
 	spare->label->handles[stream->anchor.connector] = attachment->handle;
-	stream->shortcut.taken = true;
-	stream->shortcut.forced_looks = 0;
+	stream->pooled.taken = true;
+	stream->pooled.forced_looks = 0;
 	store_relaxed(&stream->busy_at, NEVER);
 	stream_explain(stream, REASON_UPGRADING);
 	log_trace(&stream->anchor.tuple, "takes spare link %u", spare->number);
@@ -98,7 +98,7 @@ static enum reason obstacle_to_answer(struct stream *stream, const struct spare_
 static void take_answer(struct stream *stream, unsigned index)
 {
 	uint64_t lender;
-	struct spare_link *spare = shortcut_take_answer(stream, index, &lender);
+	struct spare_link *spare = pooled_take_answer(stream, index, &lender);
 
 	if (!spare)
 		return;
@@ -107,12 +107,12 @@ static void take_answer(struct stream *stream, unsigned index)
 	enum reason why = obstacle_to_answer(stream, spare) ?: engage(stream, spare);
 
 	if (why) {
-		shortcut_refuse(spare, lender, why);
+		pooled_refuse(spare, lender, why);
 		stop_looking(stream);
 		return;
 	}
 	stream->attachment.peer_handle = lender;
-	shortcut_withdraw_proof(stream);
+	pooled_withdraw_proof(stream);
 	store_relaxed(&last_answerer, index);
 	greet(stream);
 	peer_release(peer);
@@ -130,11 +130,11 @@ static bool answer(struct stream *stream, struct peer *peer)
 
 	if (!inode)
 		return false;
-	if (wishes_challenge(peer, shortcut_ports(stream), WISH_UNPROVEN))
+	if (wishes_challenge(peer, pooled_ports(stream), WISH_UNPROVEN))
 		return true;
 	/* The peer may have shown its socket to another since. */
 	if (!proof_check(peer, inode)) {
-		wishes_challenge(peer, shortcut_ports(stream), WISH_OPEN);
+		wishes_challenge(peer, pooled_ports(stream), WISH_OPEN);
 		return true;
 	}
 
@@ -151,23 +151,23 @@ static bool answer(struct stream *stream, struct peer *peer)
 	/* Our notice is there first, so the peer can start as it engages. */
 	greet(stream);
 	if (stream_is_engaged(stream) && !(proof_show(&stream->search.discovery.shown, peer, stream->anchor.fd, true) &&
-					   spares_answer(spare, shortcut_ports(stream))))
+					   spares_answer(spare, pooled_ports(stream))))
 		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
 	return true;
 }
 
 static void prove_wish(struct stream *stream, unsigned index)
 {
-	wishes_prove(index, shortcut_ports(stream), &stream->search.discovery.shown, stream->anchor.fd);
+	wishes_prove(index, pooled_ports(stream), &stream->search.discovery.shown, stream->anchor.fd);
 }
 
 static void engage_with_peer(struct stream *stream)
 {
 	if (stream->anchor.connector) {
-		uint64_t settled = wishes_settled(stream->shortcut.wished, shortcut_ports(stream));
+		uint64_t settled = wishes_settled(stream->pooled.wished, pooled_ports(stream));
 
-		for (; settled && stream->shortcut.wished; settled &= settled - 1) {
-			if (wishes_is_challenged(__builtin_ctzll(settled), shortcut_ports(stream)))
+		for (; settled && stream->pooled.wished; settled &= settled - 1) {
+			if (wishes_is_challenged(__builtin_ctzll(settled), pooled_ports(stream)))
 				prove_wish(stream, __builtin_ctzll(settled));
 			else
 				take_answer(stream, __builtin_ctzll(settled));
@@ -175,7 +175,7 @@ static void engage_with_peer(struct stream *stream)
 		return;
 	}
 
-	int index = wishes_find(shortcut_ports(stream));
+	int index = wishes_find(pooled_ports(stream));
 	struct peer *peer = index < 0 ? NULL : wishes_hold_peer(index);
 
 	if (!peer)
@@ -185,24 +185,24 @@ static void engage_with_peer(struct stream *stream)
 	peer_release(peer);
 }
 
-static uint64_t next_count(const struct shortcut *shortcut)
+static uint64_t next_count(const struct pooled_upgrade *pooled)
 {
-	return most(2 * shortcut->counted, FIRST_COUNT);
+	return most(2 * pooled->counted, FIRST_COUNT);
 }
 
 static void consult_history(struct stream *stream, uint64_t heat)
 {
-	struct shortcut *shortcut = &stream->shortcut;
+	struct pooled_upgrade *pooled = &stream->pooled;
 	uint64_t now = clock_now();
 	struct history *history = services_lock(stream);
 
-	if (heat >= next_count(shortcut)) {
-		history_add_calls(history, heat - shortcut->counted, now);
-		shortcut->counted = heat;
+	if (heat >= next_count(pooled)) {
+		history_add_calls(history, heat - pooled->counted, now);
+		pooled->counted = heat;
 	}
-	shortcut->when = history_thresholds(history, shortcut_ports(stream), now);
+	pooled->when = history_thresholds(history, pooled_ports(stream), now);
 	services_unlock();
-	if (shortcut->when.ask != THRESHOLD_NEVER && !load_relaxed(&any_eager))
+	if (pooled->when.ask != THRESHOLD_NEVER && !load_relaxed(&any_eager))
 		any_eager = true;
 }
 
@@ -210,10 +210,10 @@ static bool identify(struct stream *stream)
 {
 	struct tuple *tuple = &stream->anchor.tuple;
 
-	if (!stream->shortcut.identified)
-		stream->shortcut.identified =
+	if (!stream->pooled.identified)
+		stream->pooled.identified =
 			anchor_identify(stream->anchor.fd, tuple) && tuple_is_local(tuple) && !settings_exclude(tuple);
-	return stream->shortcut.identified;
+	return stream->pooled.identified;
 }
 
 static bool is_backing_off(const struct stream *stream)
@@ -224,48 +224,47 @@ static bool is_backing_off(const struct stream *stream)
 /* A proof costs system calls, so only the likeliest peer gets one unasked. */
 static void wish(struct stream *stream)
 {
-	uint64_t posted = wishes_post(wish_peers & ~stream->shortcut.wished, shortcut_ports(stream));
+	uint64_t posted = wishes_post(wish_peers & ~stream->pooled.wished, pooled_ports(stream));
 	unsigned likeliest = load_relaxed(&last_answerer);
 
-	stream->shortcut.wished |= posted;
+	stream->pooled.wished |= posted;
 	if (posted)
 		prove_wish(stream, posted >> likeliest & 1 ? likeliest : (unsigned)__builtin_ctzll(posted));
 }
 
 static bool has_partner(struct stream *stream, uint64_t heat)
 {
-	struct shortcut *shortcut = &stream->shortcut;
+	struct pooled_upgrade *pooled = &stream->pooled;
 
 	if (!stream->anchor.connector)
-		return (heat >= shortcut->when.answer || shortcut->forced_looks) &&
-		       wishes_find(shortcut_ports(stream)) >= 0;
-	if (heat >= shortcut->when.ask || shortcut->taken || shortcut->forced_looks)
+		return (heat >= pooled->when.answer || pooled->forced_looks) && wishes_find(pooled_ports(stream)) >= 0;
+	if (heat >= pooled->when.ask || pooled->taken || pooled->forced_looks)
 		wish(stream);
-	return wishes_settled(shortcut->wished, shortcut_ports(stream));
+	return wishes_settled(pooled->wished, pooled_ports(stream));
 }
 
 static enum next_step decide(struct stream *stream)
 {
-	struct shortcut *shortcut = &stream->shortcut;
+	struct pooled_upgrade *pooled = &stream->pooled;
 	uint64_t heat = load_relaxed(&stream->heat);
 
-	if (stream_is_engaged(stream) || stream->policy.pin || heat > shortcut->last_look) {
+	if (stream_is_engaged(stream) || stream->policy.pin || heat > pooled->last_look) {
 		stop_looking(stream);
 		return STEP_NONE;
 	}
 	if (!identify(stream)) {
 		stop_looking(stream);
-		shortcut->searched = services_hasten(stream);
-		return shortcut->searched ? STEP_SEARCH : STEP_NONE;
+		pooled->searched = services_hasten(stream);
+		return pooled->searched ? STEP_SEARCH : STEP_NONE;
 	}
 	consult_history(stream, heat);
 	if (is_backing_off(stream))
 		return STEP_NONE;
 	if (has_partner(stream, heat))
 		return STEP_ENGAGE;
-	if (heat < shortcut->when.search || shortcut->searched || stream->phase != PHASE_COLD)
+	if (heat < pooled->when.search || pooled->searched || stream->phase != PHASE_COLD)
 		return STEP_NONE;
-	shortcut->searched = true;
+	pooled->searched = true;
 	history_add_search(services_lock(stream));
 	services_unlock();
 	return STEP_SEARCH;
@@ -303,7 +302,7 @@ static bool has_nothing_to_do(const struct stream *stream)
 	       (stream->anchor.connector || !wishes_are_waiting());
 }
 
-bool shortcut_look(struct stream *stream, uint64_t kernel_calls)
+bool pooled_upgrade_look(struct stream *stream, uint64_t kernel_calls)
 {
 	if (has_nothing_to_do(stream))
 		return false;
@@ -317,38 +316,38 @@ bool shortcut_look(struct stream *stream, uint64_t kernel_calls)
 		acquire_and_engage(stream, kernel_calls);
 	guard_leave();
 	errno = saved;
-	return step == STEP_SEARCH && !stream->shortcut.forced_looks;
+	return step == STEP_SEARCH && !stream->pooled.forced_looks;
 }
 
-bool shortcut_force(struct stream *stream, uint64_t kernel_calls)
+bool pooled_upgrade_force(struct stream *stream, uint64_t kernel_calls)
 {
-	struct shortcut *shortcut = &stream->shortcut;
+	struct pooled_upgrade *pooled = &stream->pooled;
 
 	guard_enter();
 	lock(&stream->lock);
 	bool forced = stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && wish_peers &&
-		      !stream->policy.pin && identify(stream) && shortcut->forced_looks < MOST_FORCED_LOOKS;
+		      !stream->policy.pin && identify(stream) && pooled->forced_looks < MOST_FORCED_LOOKS;
 
-	shortcut->forced_looks = forced ? shortcut->forced_looks + 1 : 0;
+	pooled->forced_looks = forced ? pooled->forced_looks + 1 : 0;
 	if (forced) {
 		any_eager = true;
-		shortcut->look_at = 0;
-		shortcut->last_look = stream->heat + LOOKING_CALLS;
+		pooled->look_at = 0;
+		pooled->last_look = stream->heat + LOOKING_CALLS;
 		stream_explain(stream, REASON_UPGRADING);
 	}
 	unlock(&stream->lock);
 	guard_leave();
 	if (forced)
-		shortcut_look(stream, kernel_calls);
+		pooled_upgrade_look(stream, kernel_calls);
 	return forced;
 }
 
-void shortcut_close(struct stream *stream)
+void pooled_upgrade_close(struct stream *stream)
 {
-	struct shortcut *shortcut = &stream->shortcut;
+	struct pooled_upgrade *pooled = &stream->pooled;
 
-	shortcut_withdraw_proof(stream);
-	if (!shortcut->identified)
+	pooled_withdraw_proof(stream);
+	if (!pooled->identified)
 		return;
 	stop_looking(stream);
 
@@ -356,12 +355,12 @@ void shortcut_close(struct stream *stream)
 	struct history *history = services_lock(stream);
 
 	if (calls >= FIRST_COUNT)
-		history_add_calls(history, calls - shortcut->counted, clock_now());
-	history_add_life(history, calls, on_link, shortcut->taken);
+		history_add_calls(history, calls - pooled->counted, clock_now());
+	history_add_life(history, calls, on_link, pooled->taken);
 	services_unlock();
 }
 
-void shortcut_forget(void)
+void pooled_upgrade_forget(void)
 {
 	any_eager = false;
 }
