@@ -1,14 +1,6 @@
 /* Measures many streams between two processes, and prints a "name value" line for each figure. */
-#include <inttypes.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
-#include "tests/lib/lib.h"
+#include "tests/lib/namespaces.h"
 
 static const char usage[] =
 	"usage: streams many|turnover|crowd [OPTION...]\n"
@@ -67,11 +59,6 @@ static void expect(int fd, size_t length)
 	for (size_t done = 0, got; done < length; done += got)
 		CHECK((got = MUST(read(fd, bytes + done, length - done))));
 	CHECK(memcmp(bytes, pattern_at(fd), length) == 0);
-}
-
-static uint64_t kernel_bytes(int fd)
-{
-	return kernel_sent(fd) + kernel_received(fd);
 }
 
 static bool trip_is_fast(int fd)

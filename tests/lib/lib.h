@@ -3,7 +3,24 @@
 #pragma once
 
 #include <errno.h>
-#include <sys/types.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/base/common.h"
@@ -70,6 +87,8 @@ bool word_await(_Atomic uint32_t *word, uint32_t value, uint64_t deadline);
 _Noreturn void exec_self(const char *preload, char *const arguments[]);
 /* Whether this process was started with LD_PRELOAD. */
 bool is_preloaded(void);
+/* Whether FABSOCK_TRANSPORT names anything but shm. */
+bool transport_is_fabric(void);
 /* fork, for a child that must not outlive its parent. */
 pid_t fork_tied(void);
 /* The status as a shell gives it. */
@@ -78,15 +97,14 @@ int reap(pid_t child);
 bool has_exited(pid_t child);
 unsigned count_entries(const char *folder);
 
-/* Moves to a network of its own where that is allowed, so that thousands of connections use up nobody's ports. */
-void isolate_network(void);
-
 enum family { FAMILY_IPV4, FAMILY_IPV6, FAMILY_MAPPED, FAMILY_COUNT };
 /* These use loopback, and set TCP_NODELAY. Without IPv6, listen_on returns -1 for its families. */
 int listen_on(enum family family, uint16_t *port);
 int dial(enum family family, uint16_t port);
 int answer(int listener);
 void set_option(int fd, int level, int name, int value);
+int option_of(int fd, int level, int name);
+void keep_alive(int fd, int idle, int interval, int count);
 void set_nonblocking(int fd, bool wanted);
 /* SCM_RIGHTS on a Unix socket. */
 void send_descriptor(int channel, int fd);
@@ -100,7 +118,9 @@ uint64_t kernel_consumed(int fd);
 /* False if the descriptor has been closed. */
 bool ask_kernel_consumed(int fd, uint64_t *consumed);
 uint64_t kernel_sent(int fd);
-/* Those that it has sent, and those that it still holds back. */
+/* Sent and received together. */
+uint64_t kernel_bytes(int fd);
+/* The bytes that it has sent, and those that it still holds back. */
 uint64_t kernel_taken(int fd);
 
 /* The interposer's options for tests. Without it they do nothing, and force_busy returns false. */

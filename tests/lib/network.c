@@ -1,13 +1,6 @@
 /* Loopback connections, and what the kernel and the interposer say about them. */
 #include <arpa/inet.h>
-#include <fcntl.h>
 #include <linux/tcp.h>
-#include <net/if.h>
-#include <poll.h>
-#include <sched.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "tests/lib/lib.h"
 
@@ -18,18 +11,6 @@ union address {
 	struct sockaddr_in ipv4;
 	struct sockaddr_in6 ipv6;
 };
-
-void isolate_network(void)
-{
-	struct ifreq loopback = { .ifr_name = "lo", .ifr_flags = IFF_UP };
-
-	if (unshare(CLONE_NEWNET))
-		return;
-	int fd = MUST(socket(AF_INET, SOCK_DGRAM, 0));
-
-	MUST(ioctl(fd, SIOCSIFFLAGS, &loopback));
-	close(fd);
-}
 
 static union address loopback_address(enum family family, uint16_t port)
 {
@@ -80,6 +61,22 @@ int answer(int listener)
 void set_option(int fd, int level, int name, int value)
 {
 	MUST(setsockopt(fd, level, name, &value, sizeof(value)));
+}
+
+int option_of(int fd, int level, int name)
+{
+	int value = 0;
+
+	MUST(getsockopt(fd, level, name, &value, &(socklen_t){ sizeof(value) }));
+	return value;
+}
+
+void keep_alive(int fd, int idle, int interval, int count)
+{
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, count);
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
 void set_nonblocking(int fd, bool wanted)
@@ -168,6 +165,11 @@ uint64_t kernel_consumed(int fd)
 uint64_t kernel_sent(int fd)
 {
 	return kernel_info(fd).tcpi_bytes_sent;
+}
+
+uint64_t kernel_bytes(int fd)
+{
+	return kernel_sent(fd) + kernel_received(fd);
 }
 
 uint64_t kernel_taken(int fd)

@@ -1,16 +1,7 @@
 /* Random numbers, the pattern, options, shared memory and child processes. */
 #include <dirent.h>
-#include <limits.h>
 #include <linux/futex.h>
-#include <signal.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "tests/lib/lib.h"
 
@@ -170,6 +161,13 @@ __attribute__((constructor)) static void note_preload(void)
 bool is_preloaded(void)
 {
 	return preloaded;
+}
+
+bool transport_is_fabric(void)
+{
+	const char *transport = getenv("FABSOCK_TRANSPORT");
+
+	return transport && strcmp(transport, "shm") != 0;
 }
 
 pid_t fork_tied(void)

@@ -1,14 +1,10 @@
 #include "tests/lib/ways.h"
 
-#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
-#include <sys/epoll.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 const char *const write_ways[] = { "write",   "send",	  "sendto",   "sendmsg", "writev", "pwritev2",
 				   "syscall", "sendmmsg", "sendfile", "splice",	 "cork" };

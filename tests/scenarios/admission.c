@@ -1,10 +1,7 @@
 /* Who is taken for the other end of a connection. */
 #include "tests/scenarios/scenario.h"
 
-#include <sched.h>
-#include <sys/prctl.h>
-
-enum { TWINS = 2, SERVER_PORT = 7000, CLIENT_PORT = 7001, ROUNDS = 2000, NOBODY = 65534 };
+enum { TWINS = 2, SERVER_PORT = 7000, CLIENT_PORT = 7001, ROUNDS = 2000 };
 
 static int bound_socket(uint16_t port, struct sockaddr_in *address)
 {
@@ -20,9 +17,8 @@ static void connect_twin(int *client, int *server)
 {
 	struct sockaddr_in address;
 
-	if (unshare(CLONE_NEWNET))
+	if (!isolate_network())
 		skip("unshare is not allowed");
-	isolate_network();
 	*client = bound_socket(CLIENT_PORT, &address);
 
 	int listener = bound_socket(SERVER_PORT, &address);
@@ -90,18 +86,13 @@ SCENARIO(process_that_cannot_be_dumped_upgrades)
 
 SCENARIO(process_in_a_chroot_upgrades)
 {
-	char folder[] = "/tmp/scenario-XXXXXX";
-	const char *transport = getenv("FABSOCK_TRANSPORT");
-
 	skip_if_sanitized();
-	if (transport && strcmp(transport, "shm") != 0)
+	if (transport_is_fabric())
 		skip("libfabric cannot be loaded there");
 
 	int fd = open_cold(NULL);
 
-	CHECK(mkdtemp(folder) && !chdir(folder) && !rmdir(folder));
-	if (chroot("."))
-		skip("chroot is not allowed");
+	enter_empty_root();
 	expect_fast(fd);
 	/* Which ends the service thread. */
 	MUST(setgid(getgid()));

@@ -1,10 +1,7 @@
 /* The program's buffers, corks and timeouts, as the kernel treats them. */
 #include <setjmp.h>
 #include <spawn.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/sendfile.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/samples.h"
 
@@ -81,21 +78,6 @@ SCENARIO(every_length_is_copied_exactly)
 		CHECK(memcmp(bytes, wanted, sizeof bytes) == 0);
 	}
 	finish(fd);
-}
-
-static _Atomic uint32_t *promised;
-
-static void read_what_is_promised(int fd)
-{
-	CHECK(word_await(promised, 1, NEVER));
-	expect_range(fd, 0, *promised);
-	echo(fd);
-}
-
-static int open_to_late_reader(void)
-{
-	promised = shared_new(sizeof *promised, NULL);
-	return open_stream(read_what_is_promised);
 }
 
 static void finish_with_promise(int fd, uint32_t length)

@@ -1,27 +1,14 @@
 /* Every name of the read and write family, their odd arguments, and the options of socket(7) and tcp(7). */
-#include <limits.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <linux/sockios.h>
-#include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
-#include <sys/wait.h>
 
-#include "tests/scenarios/scenario.h"
+#include "tests/scenarios/samples.h"
 
 ssize_t __recvfrom_chk(int fd, void *buffer, size_t length, size_t size, int flags, void *name, socklen_t *name_size);
 int __ppoll_chk(struct pollfd *entries, nfds_t count, const struct timespec *limit, const sigset_t *mask, size_t size);
 
 static uint8_t bytes[1 << 16];
-
-static int option(int fd, int level, int name)
-{
-	int value;
-
-	MUST(getsockopt(fd, level, name, &value, &(socklen_t){ sizeof(value) }));
-	return value;
-}
 
 SCENARIO(every_read_and_write_takes_the_fast_path_and_keeps_errno)
 {
@@ -227,20 +214,6 @@ SCENARIO(splice_fills_a_pipe_that_the_kernel_has_spliced)
 	finish(fd);
 }
 
-/* Past the interposer, as a container's profile is in place before the program starts. */
-static void deny(unsigned number)
-{
-	struct sock_filter code[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ, number, 0, 1),
-		BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
-		BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
-	};
-
-	CHECK(sys(prctl, PR_SET_NO_NEW_PRIVS, 1) == 0);
-	CHECK(sys(seccomp, SECCOMP_SET_MODE_FILTER, 0, (&(struct sock_fprog){ ARRAY_LENGTH(code), code })) == 0);
-}
-
 SCENARIO(splice_needs_neither_vmsplice_nor_preadv2)
 {
 	static const unsigned denied[] = { SYS_vmsplice, SYS_preadv2 };
@@ -249,7 +222,7 @@ SCENARIO(splice_needs_neither_vmsplice_nor_preadv2)
 
 	MUST(pipe(ends));
 	for (size_t i = 0; i < ARRAY_LENGTH(denied); i++) {
-		deny(denied[i]);
+		deny(denied[i], 0);
 		CHECK(write(ends[1], pattern_at(0), LOAD) == LOAD);
 		CHECK(splice(ends[0], NULL, fd, NULL, LOAD + 1, 0) == LOAD);
 		expect_pattern(fd, LOAD);
@@ -294,7 +267,7 @@ SCENARIO(registered_before_a_nonblocking_connect)
 
 	MUST(watch(set, EPOLL_CTL_ADD, early, EPOLLIN));
 	FAILS(connect(fd, (struct sockaddr *)&address, sizeof(address)), EINPROGRESS);
-	CHECK(poll(&(struct pollfd){ fd, POLLOUT, 0 }, 1, -1) == 1 && option(fd, SOL_SOCKET, SO_ERROR) == 0);
+	CHECK(poll(&(struct pollfd){ fd, POLLOUT, 0 }, 1, -1) == 1 && option_of(fd, SOL_SOCKET, SO_ERROR) == 0);
 	set_nonblocking(fd, false);
 	expect_fast(fd);
 	load(fd);
@@ -395,8 +368,7 @@ SCENARIO(send_queue_drains_although_the_peer_does_not_read)
 {
 	int fd = open_loaded(), queued;
 
-	kill(peer, SIGSTOP);
-	MUST(waitpid(peer, NULL, WUNTRACED));
+	stop(peer);
 	send_pattern(fd, 100);
 	EVENTUALLY(MUST(ioctl(fd, SIOCOUTQ, &queued)) == 0 && queued == 0);
 	CHECK(ioctl(fd, SIOCOUTQNSD, &queued) == 0 && queued == 0);
@@ -412,7 +384,7 @@ SCENARIO(corked_bytes_leave_by_themselves)
 
 	set_option(fd, IPPROTO_TCP, TCP_CORK, 1);
 	round_trip(fd);
-	CHECK(option(fd, IPPROTO_TCP, TCP_CORK) == 1);
+	CHECK(option_of(fd, IPPROTO_TCP, TCP_CORK) == 1);
 	finish(fd);
 }
 
@@ -442,7 +414,7 @@ static void *toggle_no_delay(void *argument)
 {
 	for (int fd = *(int *)argument, on = 0; !options_done; on = !on) {
 		set_option(fd, IPPROTO_TCP, TCP_NODELAY, on);
-		CHECK(option(fd, IPPROTO_TCP, TCP_NODELAY) == on);
+		CHECK(option_of(fd, IPPROTO_TCP, TCP_NODELAY) == on);
 	}
 	return NULL;
 }
@@ -456,8 +428,7 @@ SCENARIO(option_that_is_set_during_a_hand_back_keeps_its_value)
 
 		options_done = false;
 		CHECK(pthread_create(&thread, NULL, toggle_no_delay, &fd) == 0);
-		kill(peer, SIGSTOP);
-		MUST(waitpid(peer, NULL, WUNTRACED));
+		stop(peer);
 		send_pattern(fd, LOAD);
 		force_hand_back(fd);
 		kill(peer, SIGCONT);
@@ -476,14 +447,14 @@ SCENARIO(options_survive_a_hand_back)
 	set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 1000);
 	set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 50000);
 	expect_fast(fd);
-	kill(peer, SIGSTOP);
-	MUST(waitpid(peer, NULL, WUNTRACED));
+	stop(peer);
 	send_pattern(fd, LOAD);
 	force_hand_back(fd);
 	kill(peer, SIGCONT);
 	carry_on(fd);
-	CHECK(option(fd, SOL_SOCKET, SO_SNDBUF) == 2 * 8192 && option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT) == 1000);
-	CHECK(option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT) == 50000 && option(fd, IPPROTO_TCP, TCP_NODELAY) == 1);
+	CHECK(option_of(fd, SOL_SOCKET, SO_SNDBUF) == 2 * 8192 &&
+	      option_of(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT) == 1000);
+	CHECK(option_of(fd, IPPROTO_TCP, TCP_USER_TIMEOUT) == 50000 && option_of(fd, IPPROTO_TCP, TCP_NODELAY) == 1);
 	finish(fd);
 }
 

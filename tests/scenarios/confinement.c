@@ -4,14 +4,8 @@
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
-
-enum { NOBODY = 65534 };
 
 #define ALLOW(name) BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_##name, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)
 
@@ -126,17 +120,6 @@ SCENARIO(effective_user_goes_back_and_forth)
 	carry_on(fd);
 	expect_fast(fd);
 	finish(fd);
-}
-
-static void enter_empty_root(void)
-{
-	char folder[] = "/tmp/scenario-XXXXXX";
-
-	CHECK(mkdtemp(folder));
-	MUST(chdir(folder));
-	MUST(rmdir(folder));
-	if (chroot("."))
-		skip("chroot is not allowed");
 }
 
 SCENARIO(chroot_in_mid_stream)

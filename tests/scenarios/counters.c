@@ -38,15 +38,6 @@ static void shrink(int fd)
 	set_option(fd, SOL_SOCKET, SO_RCVBUF, SMALL);
 }
 
-static _Atomic uint32_t *promised;
-
-static void read_what_is_promised(int fd)
-{
-	CHECK(word_await(promised, 1, NEVER));
-	expect_range(fd, 0, *promised);
-	echo(fd);
-}
-
 static void shrink_and_echo(int fd)
 {
 	shrink(fd);
@@ -97,8 +88,7 @@ SCENARIO(small_buffers_bound_the_bytes_in_flight)
 
 SCENARIO(output_queue_fills_and_drains)
 {
-	promised = shared_new(sizeof(*promised), NULL);
-	int fd = open_stream(read_what_is_promised);
+	int fd = open_to_late_reader();
 
 	EVENTUALLY(queue_of(fd, SIOCOUTQ) == 0);
 	uint64_t total = fill(fd);
@@ -113,8 +103,7 @@ SCENARIO(output_queue_fills_and_drains)
 /* Programs wait for this before they close. */
 SCENARIO(output_queue_empties_although_the_peer_does_not_read)
 {
-	promised = shared_new(sizeof(*promised), NULL);
-	int fd = open_stream(read_what_is_promised);
+	int fd = open_to_late_reader();
 
 	send_range(fd, 0, LOAD);
 	EVENTUALLY(queue_of(fd, SIOCOUTQ) == 0);

@@ -1,5 +1,4 @@
 /* A process that exits, or fails to exec, while its peer is stopped. */
-#include <sys/wait.h>
 
 #include "tests/scenarios/samples.h"
 

@@ -1,5 +1,4 @@
 /* A descriptor changes under another thread. */
-#include <sys/resource.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -102,11 +101,6 @@ SCENARIO(dup2_of_the_same_socket_keeps_its_watch_and_speed)
 	carry_on(fd);
 	expect_fast(fd);
 	finish(fd);
-}
-
-static void expect_load(int fd)
-{
-	expect_pattern(fd, LOAD);
 }
 
 SCENARIO(restarted_read_goes_on_with_the_socket_that_took_its_number)

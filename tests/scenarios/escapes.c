@@ -4,9 +4,7 @@
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
 #include <spawn.h>
-#include <sys/mman.h>
 #include <sys/uio.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 

@@ -1,6 +1,4 @@
 /* Forks at awkward moments, and what the child inherits. */
-#include <sched.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -192,9 +190,7 @@ static void leave_set_by_dying(int unused)
 
 SCENARIO(heir_waits_in_a_set_after_the_parent_is_killed)
 {
-	const char *transport = getenv("FABSOCK_TRANSPORT");
-
-	if (transport && strcmp(transport, "shm") != 0)
+	if (transport_is_fabric())
 		skip("on a fabric, a killed process resets its streams");
 	CHECK(reap(in_child(leave_set_by_dying, -1)) != 0);
 }

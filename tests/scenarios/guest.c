@@ -1,7 +1,4 @@
 /* What the library must leave as it is in a program: signals, clocks, memory. */
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -15,14 +12,6 @@ static struct {
 static volatile int seen[KINDS], seen_in_all;
 static char alternate_stack[1 << 17];
 
-static bool is_blocked(int number)
-{
-	sigset_t mask;
-
-	MUST(sigprocmask(SIG_BLOCK, NULL, &mask));
-	return sigismember(&mask, number);
-}
-
 static void check_turn(int number, siginfo_t *info, void *context)
 {
 	uintptr_t depth = (uintptr_t)__builtin_frame_address(0) - (uintptr_t)alternate_stack;
@@ -34,17 +23,6 @@ static void check_turn(int number, siginfo_t *info, void *context)
 	CHECK(is_blocked(SIGUSR2) && is_blocked(number) == !(plan.flags & SA_NODEFER) && !is_blocked(SIGUSR1));
 	CHECK((depth < sizeof alternate_stack) == !!(plan.flags & SA_ONSTACK));
 	seen_in_all++;
-}
-
-static bool is_stopped(pid_t process)
-{
-	char path[64], state = 0;
-
-	snprintf(path, sizeof path, "/proc/%d/stat", process);
-	FILE *file = fopen(path, "r");
-
-	CHECK(file && fscanf(file, "%*d %*s %c", &state) == 1 && !fclose(file));
-	return state == 'T';
 }
 
 static void queue(pid_t process, int number, int value)
@@ -64,7 +42,7 @@ static void queue_for_the_reader(int fd)
 
 	await_sleep(reader);
 	MUST(kill(reader, SIGSTOP));
-	EVENTUALLY(is_stopped(reader));
+	EVENTUALLY(state_of(reader) == 'T');
 	for (int i = 0; i < QUEUED * plan.kinds; i++)
 		queue(reader, SIGRTMIN + i % plan.kinds, i / plan.kinds);
 	if (plan.fills_queue)

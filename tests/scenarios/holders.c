@@ -1,7 +1,5 @@
 /* A stream that has been in other hands leaves the kernel again once they have let go, and never before. */
 #include <spawn.h>
-#include <sys/epoll.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 

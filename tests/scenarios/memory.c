@@ -1,6 +1,4 @@
 /* Limits on address space and locked memory. A program of its own, as the other scenarios' buffers would count. */
-#include <sys/mman.h>
-#include <sys/resource.h>
 
 #include "tests/scenarios/scenario.h"
 

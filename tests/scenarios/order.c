@@ -1,6 +1,5 @@
 /* The order and the edges of events. */
 #include <sys/eventfd.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 

@@ -1,17 +1,6 @@
 /* A connection that is cut, for good or for a while. */
-#include <net/if.h>
-#include <sched.h>
 
 #include "tests/scenarios/samples.h"
-
-static void set_loopback(bool up)
-{
-	struct ifreq loopback = { .ifr_name = "lo", .ifr_flags = up ? IFF_UP : 0 };
-	int fd = MUST(socket(AF_INET, SOCK_DGRAM, 0));
-
-	MUST(ioctl(fd, SIOCSIFFLAGS, &loopback));
-	close(fd);
-}
 
 /* The anchor drops all that comes for it, as behind a firewall, and its packets leave as before. */
 static void drop_packets(int fd, bool dropping)
@@ -85,10 +74,8 @@ static void have_an_outage(int number)
 	static const int ways[] = { 0,	       BUSY,	    BY_INTERFACE, BY_INTERFACE | BUSY, BUSY | ONE_PROBE,
 				    ONE_PROBE, USER_TIMEOUT };
 
-	if (ways[number] & BY_INTERFACE && unshare(CLONE_NEWNET))
+	if (ways[number] & BY_INTERFACE && !isolate_network())
 		return;
-	if (ways[number] & BY_INTERFACE)
-		set_loopback(true);
 	if (number < 5)
 		sit_out_an_outage(ways[number]);
 	else

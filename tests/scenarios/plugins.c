@@ -1,6 +1,5 @@
 /* Calls that go round the dynamic linker's usual order. */
 #include <dlfcn.h>
-#include <limits.h>
 #include <ucontext.h>
 
 #include "tests/scenarios/plugin.h"
@@ -36,14 +35,14 @@ static const struct plugin *load_deep(const char *name)
 /* The host and the plugin take turns in both directions. Returns how many of the bytes the kernel counted. */
 static uint64_t take_turns(int fd, const struct plugin *plugin)
 {
-	uint64_t before = kernel_received(fd) + kernel_sent(fd);
+	uint64_t before = kernel_bytes(fd);
 	uint8_t byte;
 
 	for (int i = 0; i < 100; i++)
 		CHECK((i % 2 ? write : plugin->write)(fd, pattern_at(i), 1) == 1);
 	for (int i = 0; i < 100; i++)
 		CHECK((i % 3 ? read : plugin->read)(fd, &byte, 1) == 1 && byte == *pattern_at(i));
-	return kernel_received(fd) + kernel_sent(fd) - before;
+	return kernel_bytes(fd) - before;
 }
 
 static void share_at_speed(int fd, const struct plugin *plugin)

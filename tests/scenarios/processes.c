@@ -1,8 +1,6 @@
 /* Streams that meet fork, exec and exit. */
 #include <pty.h>
-#include <sched.h>
 #include <spawn.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -134,11 +132,6 @@ SCENARIO(child_finds_the_bytes_of_a_parent_that_closed)
 static void send_load(int fd)
 {
 	send_pattern(fd, LOAD);
-}
-
-static void expect_load(int fd)
-{
-	expect_pattern(fd, LOAD);
 }
 
 SCENARIO(child_writes_while_a_parents_thread_sleeps_in_read)

@@ -1,8 +1,6 @@
 /* Calls that no scan can see, and a kernel that does not count or does not obey. */
 #include <linux/bpf.h>
-#include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sys/prctl.h>
 
 #include "tests/scenarios/samples.h"
 
@@ -107,27 +105,12 @@ static void expect_order_or_an_error(int fd)
 	CHECK(more < 0 || !strcmp(bytes, "ABC"));
 }
 
-/* The library does not see the filter either. */
-static void forbid_connect(void)
-{
-	struct sock_filter rules[] = {
-		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_connect, 0, 1),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-	};
-
-	CHECK(unseen(SYS_prctl, PR_SET_NO_NEW_PRIVS, (void *)1, 0) == 0);
-	CHECK(unseen(SYS_seccomp, SECCOMP_SET_MODE_FILTER, (void *)SECCOMP_FILTER_FLAG_TSYNC,
-		     (long)&(struct sock_fprog){ ARRAY_LENGTH(rules), rules }) == 0);
-}
-
 static void write_unseen_on_a_link(int number)
 {
 	int fd = open_stream(expect_order_or_an_error);
 
 	if (number & 1)
-		forbid_connect();
+		deny(SYS_connect, SECCOMP_FILTER_FLAG_TSYNC);
 	CHECK(write(fd, "A", 1) == 1 && unseen(SYS_write, fd, "B", 1) == 1 && write(fd, "C", 1) == 1);
 	if (!(number & 2) || !is_preloaded())
 		shutdown(fd, SHUT_WR);
@@ -143,7 +126,7 @@ SCENARIO(stream_that_could_not_be_reset_stays_on_the_kernel)
 {
 	int fd = open_cold(NULL);
 
-	forbid_connect();
+	deny(SYS_connect, SECCOMP_FILTER_FLAG_TSYNC);
 	for (int i = 0; i < ROUNDS; i++)
 		round_trip(fd);
 	CHECK(path_of(fd) == PATH_KERNEL && (!is_preloaded() || reason_of(fd) == REASON_SANDBOX));

@@ -1,7 +1,4 @@
 /* Runs the chosen scenarios, each in a new process with a deadline, and prints a line for each. */
-#include <limits.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 

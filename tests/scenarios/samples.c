@@ -2,13 +2,9 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sched.h>
 #include <spawn.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
 
-enum { MOST_SAMPLES = 64, NOBODY = 65534, TASTE = 1000, HEIRS_FD = 9 };
+enum { MOST_SAMPLES = 64, TASTE = 1000, HEIRS_FD = 9 };
 
 static pid_t samples[MOST_SAMPLES];
 
@@ -37,46 +33,9 @@ void side_by_side(void (*sample)(int number), int count)
 	await_samples();
 }
 
-void stop(pid_t child)
-{
-	int status;
-
-	MUST(kill(child, SIGSTOP));
-	CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
-}
-
 bool is_on_fabric(void)
 {
-	const char *transport = getenv("FABSOCK_TRANSPORT");
-
-	return is_preloaded() && transport && strcmp(transport, "shm") != 0;
-}
-
-int option_of(int fd, int level, int name)
-{
-	int value = 0;
-
-	MUST(getsockopt(fd, level, name, &value, &(socklen_t){ sizeof(value) }));
-	return value;
-}
-
-void send_range(int fd, uint64_t from, uint64_t to)
-{
-	while (from < to)
-		from += MUST(write_by(BY_SEND, fd, from, least(to - from, PATTERN_SPAN)));
-}
-
-void expect_range(int fd, uint64_t from, uint64_t to)
-{
-	uint8_t bytes[4096];
-
-	for (ssize_t got; from < to; from += got) {
-		got = read(fd, bytes, least(to - from, sizeof(bytes)));
-		if (got <= 0)
-			fail("the stream ends at %ju of %ju: %s", from, to, got ? strerror(errno) : "cleanly");
-		if (memcmp(bytes, pattern_at(from), got) != 0)
-			fail("wrong bytes at %ju of %ju", from, to);
-	}
+	return is_preloaded() && transport_is_fabric();
 }
 
 uint64_t fill(int fd)
@@ -87,6 +46,21 @@ uint64_t fill(int fd)
 		total += sent;
 	CHECK(errno == EAGAIN);
 	return total;
+}
+
+_Atomic uint32_t *promised;
+
+void read_what_is_promised(int fd)
+{
+	CHECK(word_await(promised, 1, NEVER));
+	expect_range(fd, 0, *promised);
+	echo(fd);
+}
+
+int open_to_late_reader(void)
+{
+	promised = shared_new(sizeof *promised, NULL);
+	return open_stream(read_what_is_promised);
 }
 
 void expect_timeout(int fd, enum wait_way way, short events)
@@ -103,6 +77,19 @@ void expect_timeout(int fd, enum wait_way way, short events)
 	CHECK(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, 1000) == 1);
 	expect_end(fd);
 	FAILS(send(fd, "", 1, MSG_NOSIGNAL), EPIPE);
+}
+
+void deny(unsigned number, unsigned flags)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ, number, 0, 1),
+		BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
+		BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+	};
+
+	CHECK(sys(prctl, PR_SET_NO_NEW_PRIVS, 1) == 0);
+	CHECK(sys(seccomp, SECCOMP_SET_MODE_FILTER, flags, (&(struct sock_fprog){ ARRAY_LENGTH(code), code })) == 0);
 }
 
 /* A program without the library, which copies the stream to a pipe. It is content with a reset at the end. */

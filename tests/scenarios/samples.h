@@ -12,19 +12,21 @@ void start_samples(void (*sample)(int number), int count);
 void await_samples(void);
 void side_by_side(void (*sample)(int number), int count);
 
-/* Returns when the child has stopped. */
-void stop(pid_t child);
 /* Whether streams go over libfabric, where a killed peer's stream ends with a reset. */
 bool is_on_fabric(void);
-int option_of(int fd, int level, int name);
 
-/* The pattern between two offsets. */
-void send_range(int fd, uint64_t from, uint64_t to);
-void expect_range(int fd, uint64_t from, uint64_t to);
 /* Writes the pattern from its beginning for as long as that does not block, and returns the count. */
 uint64_t fill(int fd);
 /* Waits in this way for the connection to fail, and checks that it has timed out. POLLOUT goes on writing. */
 void expect_timeout(int fd, enum wait_way way, short events);
+
+/* A peer that reads nothing until the shared word says how much of the pattern to expect, and then echoes. */
+extern _Atomic uint32_t *promised;
+void read_what_is_promised(int fd);
+int open_to_late_reader(void);
+
+/* Makes a system call fail with EPERM. The interposer does not see the filter, as with a container's profile. */
+void deny(unsigned number, unsigned flags);
 
 struct way_out {
 	const char *name;

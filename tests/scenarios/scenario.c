@@ -21,22 +21,34 @@ void skip_if_sanitized(void)
 		skip("a sanitizer would disturb it");
 }
 
+void send_range(int fd, uint64_t from, uint64_t to)
+{
+	while (from < to)
+		from += MUST(write_by(BY_SEND, fd, from, least(to - from, PATTERN_SPAN)));
+}
+
 void send_pattern(int fd, size_t length)
 {
 	for (size_t done = 0; done < length;)
 		done += MUST(write_by(BY_WRITE, fd, done, least(length - done, PATTERN_SPAN)));
 }
 
-void expect_pattern(int fd, size_t length)
+void expect_range(int fd, uint64_t from, uint64_t to)
 {
 	uint8_t bytes[4096];
 
-	for (size_t done = 0; done < length;) {
-		ssize_t got = MUST(read(fd, bytes, least(length - done, sizeof(bytes))));
-
-		CHECK(got > 0 && memcmp(bytes, pattern_at(done), got) == 0);
-		done += got;
+	for (ssize_t got; from < to; from += got) {
+		got = read(fd, bytes, least(to - from, sizeof(bytes)));
+		if (got <= 0)
+			fail("the stream ends at %ju of %ju: %s", from, to, got ? strerror(errno) : "cleanly");
+		if (memcmp(bytes, pattern_at(from), got) != 0)
+			fail("wrong bytes at %ju of %ju", from, to);
 	}
+}
+
+void expect_pattern(int fd, size_t length)
+{
+	expect_range(fd, 0, length);
 }
 
 void expect_end(int fd)
@@ -44,6 +56,16 @@ void expect_end(int fd)
 	char byte;
 
 	CHECK(read(fd, &byte, 1) == 0);
+}
+
+void expect_load(int fd)
+{
+	expect_pattern(fd, LOAD);
+}
+
+void read_a_byte(int fd)
+{
+	CHECK(read(fd, &(char){ 0 }, 1) == 1);
 }
 
 void round_trip(int fd)
@@ -59,10 +81,10 @@ void expect_fast(int fd)
 	do {
 		if (!clock_left(deadline))
 			fail("the stream stays on kernel TCP, for reason %d", reason_of(fd));
-		before = kernel_received(fd) + kernel_sent(fd);
+		before = kernel_bytes(fd);
 		for (int i = 0; i < 20; i++)
 			round_trip(fd);
-	} while (is_preloaded() && kernel_received(fd) + kernel_sent(fd) != before);
+	} while (is_preloaded() && kernel_bytes(fd) != before);
 }
 
 bool echo(int fd)
@@ -87,14 +109,16 @@ void hand_over(int fd)
 	CHECK(write(fd, cue, sizeof(cue)) == sizeof(cue) && read(fd, &byte, 1) == 1);
 }
 
-int open_cold(stream_function *then)
+int open_cold_on(enum family family, stream_function *then)
 {
 	uint16_t port;
-	int listener = listen_on(FAMILY_IPV4, &port);
+	int listener = listen_on(family, &port);
 
+	if (listener < 0)
+		listener = listen_on(family = FAMILY_IPV4, &port);
 	if (!(peer = MUST(fork()))) {
 		closefrom(3);
-		int fd = dial(FAMILY_IPV4, port);
+		int fd = dial(family, port);
 
 		if (echo(fd) && then)
 			then(fd);
@@ -104,6 +128,11 @@ int open_cold(stream_function *then)
 
 	close(listener);
 	return fd;
+}
+
+int open_cold(stream_function *then)
+{
+	return open_cold_on(FAMILY_IPV4, then);
 }
 
 int open_stream(stream_function *then)
@@ -148,7 +177,7 @@ int open_loaded(void)
 
 void carry_on(int fd)
 {
-	expect_pattern(fd, LOAD);
+	expect_load(fd);
 	round_trip(fd);
 }
 
@@ -171,7 +200,15 @@ pid_t in_child(stream_function *function, int fd)
 	_exit(0);
 }
 
-static bool is_asleep(pid_t thread)
+void stop(pid_t child)
+{
+	int status;
+
+	MUST(kill(child, SIGSTOP));
+	CHECK(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+}
+
+char state_of(pid_t thread)
 {
 	char path[64], line[512] = "";
 
@@ -180,14 +217,14 @@ static bool is_asleep(pid_t thread)
 
 	MUST(read(fd, line, sizeof(line) - 1));
 	close(fd);
-	return strstr(line, ") S ");
+	return strrchr(line, ')')[2];
 }
 
 /* A short sleep on the way into a call is not the one that is meant. */
 void await_sleep(pid_t thread)
 {
 	for (int in_a_row = 0; in_a_row < 10; pause_for(MILLISECOND))
-		in_a_row = is_asleep(thread) ? in_a_row + 1 : 0;
+		in_a_row = state_of(thread) == 'S' ? in_a_row + 1 : 0;
 }
 
 struct errand {
@@ -226,6 +263,17 @@ void *join(pthread_t thread)
 	return result;
 }
 
+void enter_empty_root(void)
+{
+	char folder[] = "/tmp/scenario-XXXXXX";
+
+	CHECK(mkdtemp(folder));
+	MUST(chdir(folder));
+	MUST(rmdir(folder));
+	if (chroot("."))
+		skip("chroot is not allowed");
+}
+
 void empty_handler(int number)
 {
 	(void)number;
@@ -234,6 +282,14 @@ void empty_handler(int number)
 void handle(int number, void (*handler)(int), int flags)
 {
 	MUST(sigaction(number, &(struct sigaction){ .sa_handler = handler, .sa_flags = flags }, NULL));
+}
+
+bool is_blocked(int number)
+{
+	sigset_t mask;
+
+	MUST(sigprocmask(SIG_BLOCK, NULL, &mask));
+	return sigismember(&mask, number);
 }
 
 void tick(long interval)

@@ -4,21 +4,11 @@
  */
 #pragma once
 
-#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
+#include "tests/lib/namespaces.h"
 #include "tests/lib/ways.h"
 
 struct scenario {
@@ -44,7 +34,7 @@ void scenario_add(struct scenario *scenario);
 	while (!(condition))                                                                                           \
 	pause_for(200 * MICROSECOND)
 
-enum { LOAD = 30000, PATIENCE = 30000 /* milliseconds */, SKIPPED = 77 /* an exit status */ };
+enum { LOAD = 30000, NOBODY = 65534, PATIENCE = 30000 /* milliseconds */, SKIPPED = 77 /* an exit status */ };
 
 _Noreturn void skip(const char *reason);
 /* The runtimes of the sanitizers make system calls, start threads and put off signals of their own. */
@@ -58,6 +48,8 @@ typedef void stream_function(int fd);
 
 /* A new connection to a child that echoes until `hand_over`, and then runs `then` if there is one. */
 int open_cold(stream_function *then);
+/* Falls back to IPv4. */
+int open_cold_on(enum family family, stream_function *then);
 int open_stream(stream_function *then);
 /* With LOAD bytes waiting unread. */
 int open_loaded(void);
@@ -74,6 +66,11 @@ void expect_fast(int fd);
 void round_trip(int fd);
 void send_pattern(int fd, size_t length);
 void expect_pattern(int fd, size_t length);
+/* The pattern between two offsets. */
+void send_range(int fd, uint64_t from, uint64_t to);
+void expect_range(int fd, uint64_t from, uint64_t to);
+void expect_load(int fd);
+void read_a_byte(int fd);
 void expect_end(int fd);
 void await_queued(int fd, int length);
 void load(int fd);
@@ -84,10 +81,16 @@ void carry_on(int fd);
 pid_t in_child(stream_function *function, int fd);
 /* Runs the function in a thread, and returns once that thread sleeps. */
 pthread_t in_sleeping_thread(stream_function *function, int fd);
+/* Returns when the child has stopped. */
+void stop(pid_t child);
 void *join(pthread_t thread);
+/* The letter in /proc/THREAD/stat. */
+char state_of(pid_t thread);
 void await_sleep(pid_t thread);
+void enter_empty_root(void);
 void empty_handler(int number);
 void handle(int number, void (*handler)(int), int flags);
+bool is_blocked(int number);
 /* SIGALRM at this interval in microseconds; 0 stops it. */
 void tick(long interval);
 int watch(int set, int operation, int fd, uint32_t events);

@@ -2,7 +2,6 @@
 #include <setjmp.h>
 #include <sys/select.h>
 #include <sys/signalfd.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -31,14 +30,6 @@ static void block(int number)
 	sigset_t set = set_of(number);
 
 	MUST(sigprocmask(SIG_BLOCK, &set, NULL));
-}
-
-static bool is_blocked(int number)
-{
-	sigset_t mask;
-
-	MUST(sigprocmask(SIG_BLOCK, NULL, &mask));
-	return sigismember(&mask, number);
 }
 
 static void write_a_byte(int number)
@@ -290,19 +281,13 @@ SCENARIO(blocked_signal_waits_for_signalfd_in_an_epoll_set)
 	expect_pattern(fd, LOAD);
 }
 
-static void read_one_byte(int fd)
-{
-	CHECK(read(fd, bytes, 1) == 1);
-}
-
 SCENARIO(stops_and_ignored_signals_do_not_interrupt_a_read)
 {
-	int fd = open_stream(read_one_byte);
+	int fd = open_stream(read_a_byte);
 
 	await_sleep(peer);
 	kill(peer, SIGWINCH);
-	kill(peer, SIGSTOP);
-	MUST(waitpid(peer, NULL, WUNTRACED));
+	stop(peer);
 	kill(peer, SIGCONT);
 	await_sleep(peer);
 	MUST(write(fd, "", 1));
@@ -385,7 +370,7 @@ SCENARIO(older_ways_to_install_a_handler)
 
 static void send_urgent_on_request(int fd)
 {
-	read_one_byte(fd);
+	read_a_byte(fd);
 	CHECK(write(fd, "ab", 2) == 2 && send(fd, "!", 1, MSG_OOB) == 1);
 	expect_end(fd);
 }

@@ -1,7 +1,5 @@
 /* A peer that is stopped or killed while the stream leaves the library's sight. */
 #include <spawn.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/samples.h"
 
@@ -49,20 +47,8 @@ static void send_and_sleep(int fd)
 
 static int open_to_doomed_peer(enum family family)
 {
-	uint16_t port;
-	int listener = listen_on(family, &port);
+	int fd = open_cold_on(family, send_and_sleep);
 
-	if (listener < 0)
-		listener = listen_on(family = FAMILY_IPV4, &port);
-	if (!(peer = MUST(fork()))) {
-		int fd = dial(family, port);
-
-		CHECK(echo(fd));
-		send_and_sleep(fd);
-	}
-	int fd = answer(listener);
-
-	close(listener);
 	expect_fast(fd);
 	hand_over(fd);
 	return fd;

@@ -1,6 +1,4 @@
 /* Cancellation, threads that end, and several threads on one stream. */
-#include <limits.h>
-#include <sys/wait.h>
 
 #include "tests/scenarios/scenario.h"
 
@@ -261,11 +259,6 @@ SCENARIO(last_thread_returns_after_the_main_one_has_ended)
 	pthread_exit(NULL);
 }
 
-static void read_a_byte(int fd)
-{
-	CHECK(read(fd, &(char){ 0 }, 1) == 1);
-}
-
 SCENARIO(each_of_several_blocked_readers_gets_its_byte)
 {
 	int fd = open_stream(NULL);
@@ -315,7 +308,7 @@ SCENARIO(read_is_ended_by_dup2_and_a_signal)
 	CHECK(reap(peer) == 0);
 }
 
-static void expect_load(int fd)
+static void expect_all_writes(int fd)
 {
 	expect_pattern(fd, 64 * 5000);
 }
@@ -323,7 +316,7 @@ static void expect_load(int fd)
 SCENARIO(reader_that_slept_before_the_upgrade)
 {
 	int fd = open_cold(NULL);
-	pthread_t thread = in_sleeping_thread(expect_load, fd);
+	pthread_t thread = in_sleeping_thread(expect_all_writes, fd);
 
 	for (int i = 0; i < 5000; i++)
 		CHECK(write(fd, pattern_at(64 * i), 64) == 64);

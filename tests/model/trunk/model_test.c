@@ -1,7 +1,4 @@
 /* The trunk's promises, in the model: first one by one, and then in random runs. LONG=1 makes many more of those. */
-#include <inttypes.h>
-#include <signal.h>
-#include <unistd.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/link/budget.h"

@@ -3,17 +3,7 @@
 
 #include <linux/sock_diag.h>
 #include <netinet/tcp.h>
-#include <poll.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdarg.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 /* An end's progress is the step that it has come to, times this, plus its meetings in that step. */
 enum { MEETINGS = 64 };
@@ -237,11 +227,6 @@ static void run_steps(void)
 	self->next_step = MAX_STEPS + 1;
 }
 
-static int connect_to_other(enum family family)
-{
-	return me ? dial(family, board->ports[family]) : answer(board->listeners[family]);
-}
-
 /* Most scripts find the service thread and the control channel in place, as the streams of a busy program do. */
 static void tend_spare_stream(void)
 {
@@ -253,20 +238,18 @@ static void tend_spare_stream(void)
 		return;
 	}
 	if (spare < 0)
-		spare = connect_to_other(FAMILY_IPV4);
+		spare = connect_to_other(&board->listeners, me, FAMILY_IPV4);
 	if (path_of(spare) == PATH_KERNEL)
 		force_busy(spare);
 }
 
 static void connect_and_run(void)
 {
-	enum family family = board->listeners[board->script.family] < 0 ? FAMILY_IPV4 : board->script.family;
-
 	self->set = -1;
 	for (unsigned i = 0; i < SLOTS; i++)
 		self->slots[i].fd = -1;
 	for (unsigned i = 0; i < board->script.connections; i++) {
-		self->slots[i] = (struct slot){ connect_to_other(family), i };
+		self->slots[i] = (struct slot){ connect_to_other(&board->listeners, me, board->script.family), i };
 		self->sides[i].open = true;
 	}
 	run_steps();
@@ -292,10 +275,7 @@ static void run_mortal(void)
 
 void exec_actor(bool preloaded)
 {
-	char number[16], end[2] = { '0' + me };
-
-	snprintf(number, sizeof(number), "%d", board_descriptor);
-	exec_self(preloaded ? getenv("LD_PRELOAD") : NULL, (char *[]){ "differential", "resume", number, end, NULL });
+	exec_end(preloaded ? getenv("LD_PRELOAD") : NULL, "resume", board_descriptor, me);
 }
 
 static void on_signal(int number)

@@ -1,12 +1,6 @@
 /* Steps in which one end reads or writes. */
-#include <inttypes.h>
-#include <poll.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 #include "tests/random/differential/actor.h"
 

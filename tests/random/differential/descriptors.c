@@ -1,13 +1,7 @@
 /* Steps that change, copy and close descriptors, and those that start and end processes. */
-#include <fcntl.h>
 #include <linux/sockios.h>
-#include <poll.h>
 #include <spawn.h>
-#include <stdlib.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 #include "tests/random/differential/actor.h"
 

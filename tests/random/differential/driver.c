@@ -1,11 +1,5 @@
 /* Runs each script on a pair of plain processes, then on a pair under the interposer, and reports the first difference.
  */
-#include <fcntl.h>
-#include <inttypes.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "tests/random/differential/script.h"
 
@@ -40,33 +34,11 @@ static struct pair reference, subject;
 static void pair_start(struct pair *pair)
 {
 	struct board *board = pair->board;
-	char number[16];
 
 	board->started = board->finished = board->arrivals = 0;
 	board->driver = getpid();
 	board->patience = options.patience;
-	snprintf(number, sizeof(number), "%d", pair->board_fd);
-	for (unsigned family = 0; family < FAMILY_COUNT; family++) {
-		board->listeners[family] = listen_on(family, &board->ports[family]);
-		fcntl(board->listeners[family], F_SETFD, 0);
-	}
-	for (unsigned end = 0; end < 2; end++) {
-		pair->ends[end] = fork_tied();
-		setpgid(pair->ends[end], 0);
-		if (!pair->ends[end])
-			exec_self(pair->preload, (char *[]){ "differential", "act", number, end ? "1" : "0", NULL });
-	}
-	for (unsigned family = 0; family < FAMILY_COUNT; family++)
-		close(board->listeners[family]);
-}
-
-static void pair_stop(struct pair *pair)
-{
-	for (unsigned end = 0; end < 2 && pair->ends[end]; end++) {
-		kill(-pair->ends[end], SIGKILL);
-		reap(pair->ends[end]);
-		pair->ends[end] = 0;
-	}
+	ends_start(pair->ends, pair->preload, pair->board_fd, &board->listeners);
 }
 
 /* NULL, or how the script failed. */
@@ -83,13 +55,9 @@ static const char *pair_run(struct pair *pair, const struct script *script)
 	for (unsigned i = 0; i < script->count; i++)
 		board->seen[i][0][0] = board->seen[i][1][0] = 0;
 	word_set(&board->started, board->started + 1);
-	while (!word_await(&board->finished, board->started, clock_now() + 100 * MILLISECOND)) {
-		if (has_exited(pair->ends[0]) || has_exited(pair->ends[1]))
-			return "an end died";
-		if (!clock_left(deadline))
-			return "a call hangs";
-	}
-	return board->finished == ABANDONED ? "the results differ" : NULL;
+	return ends_await(pair->ends, &board->finished, board->started, deadline)
+		       ?: board->finished == ABANDONED ? "the results differ"
+						       : NULL;
 }
 
 static const char *compare(const struct script *script)
@@ -104,8 +72,8 @@ static const char *compare(const struct script *script)
 
 static void stop_both(void)
 {
-	pair_stop(&reference);
-	pair_stop(&subject);
+	ends_stop(reference.ends);
+	ends_stop(subject.ends);
 }
 
 static void print_outcomes(const char *label, outcome pair[2])
@@ -226,7 +194,7 @@ int main(int count, char **arguments)
 	subject.board = shared_new(sizeof(struct board), &subject.board_fd);
 	subject.board->compare = true;
 	subject.preload = options.preload;
-	uint64_t deadline = options.seconds ? clock_now() + options.seconds * SECOND : NEVER;
+	uint64_t deadline = deadline_after(options.seconds);
 
 	while (scripts < options.count && findings < options.findings && clock_left(deadline))
 		findings += !passes(options.seed + scripts++);

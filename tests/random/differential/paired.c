@@ -1,6 +1,4 @@
 /* Steps in which both ends act at once, and those that move a stream between paths. */
-#include <poll.h>
-#include <sys/socket.h>
 
 #include "tests/random/differential/actor.h"
 

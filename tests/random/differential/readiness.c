@@ -1,10 +1,5 @@
 /* Steps that ask which descriptors are ready. */
-#include <poll.h>
-#include <signal.h>
-#include <string.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "tests/random/differential/actor.h"
 

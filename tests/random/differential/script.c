@@ -1,5 +1,4 @@
 /* The kinds of step, and random scripts of them. */
-#include <inttypes.h>
 
 #include "tests/random/differential/actor.h"
 

@@ -4,8 +4,7 @@
  */
 #pragma once
 
-#include <stdio.h>
-
+#include "tests/lib/ends.h"
 #include "tests/lib/ways.h"
 
 enum { MAX_STEPS = 96, CONNECTIONS = 2, SLOTS = 4, MAX_WATCHES = 8, OUTCOME_SIZE = 160 };
@@ -85,8 +84,7 @@ typedef char outcome[OUTCOME_SIZE];
 struct board {
 	_Atomic uint32_t started, finished; /* scripts; `finished` jumps to ABANDONED on a difference */
 	_Atomic uint32_t arrivals, progress[2];
-	int listeners[FAMILY_COUNT];
-	uint16_t ports[FAMILY_COUNT];
+	struct listeners listeners;
 	pid_t driver;
 	int patience; /* milliseconds */
 	bool compare;

@@ -1,13 +1,4 @@
 /* Plans the rounds, does the harm, and judges what the ends have read. */
-#include <fcntl.h>
-#include <inttypes.h>
-#include <poll.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include "tests/random/faults/faults.h"
 
@@ -74,16 +65,13 @@ static void stop_end(unsigned end)
 
 static void start_end(unsigned end, bool supervised)
 {
-	char number[16];
-
 	stop_end(end);
-	snprintf(number, sizeof(number), "%d", board_fd);
 	board->finished[end] = board->started;
 	board->supervisor_fd = 0;
 	if (!(ends[end] = fork_tied())) {
 		if (supervised)
 			supervisor_submit(board);
-		exec_self(preload, (char *[]){ "faults", "act", number, end ? "1" : "0", NULL });
+		exec_end(preload, "act", board_fd, end);
 	}
 	if (supervised && !(supervisors[end] = supervisor_start(board, ends[end])))
 		start_end(end, false);
@@ -240,16 +228,12 @@ static bool do_harm(struct round *round)
 static const char *await_ends(_Atomic uint32_t words[2])
 {
 	uint64_t deadline = clock_now() + patience * MILLISECOND;
+	const char *failure = NULL;
 
-	for (unsigned end = 0; end < 2; end++) {
-		while (ends[end] && !word_await(&words[end], board->started, clock_now() + 100 * MILLISECOND)) {
-			if (has_exited(ends[0]) || has_exited(ends[1]))
-				return "an end crashed";
-			if (!clock_left(deadline))
-				return "an end hangs";
-		}
-	}
-	return NULL;
+	for (unsigned end = 0; end < 2 && !failure; end++)
+		if (ends[end])
+			failure = ends_await(ends, &words[end], board->started, deadline);
+	return failure;
 }
 
 static const char *judge_reader(const struct round *round, unsigned end, unsigned stream)
@@ -330,7 +314,7 @@ int main(int count, char **arguments)
 	board = shared_new(sizeof(*board), &board_fd);
 	board->listener = listen_on(FAMILY_IPV4, &board->port);
 	MUST(fcntl(board->listener, F_SETFD, 0));
-	uint64_t deadline = seconds ? clock_now() + seconds * SECOND : NEVER;
+	uint64_t deadline = deadline_after(seconds);
 
 	for (seed = first_seed; done < wanted && findings < most_findings && clock_left(deadline); seed++) {
 		struct round round = plan_round(seed);

@@ -1,13 +1,4 @@
 /* One end: streams the pattern until it is told to stop, and checks all that it reads. */
-#include <fcntl.h>
-#include <poll.h>
-#include <pthread.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include "tests/random/faults/faults.h"
 
@@ -121,13 +112,9 @@ static void stream_with_threads(void)
 
 static _Noreturn void exec_again(void)
 {
-	char number[16], end[2] = { '0' + me };
-
-	snprintf(number, sizeof(number), "%d", board_descriptor);
 	for (unsigned i = 0; i < board->plan.streams; i++)
 		MUST(fcntl(streams[i].fd, F_SETFD, 0));
-	exec_self(requests->exec_plain ? NULL : getenv("LD_PRELOAD"),
-		  (char *[]){ "faults", "resume", number, end, NULL });
+	exec_end(requests->exec_plain ? NULL : getenv("LD_PRELOAD"), "resume", board_descriptor, me);
 }
 
 /* False when every stream is over. */

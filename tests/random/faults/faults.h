@@ -1,6 +1,7 @@
 /* In each round, two ends stream the pattern over new connections, and the driver does one of them harm. */
 #pragma once
 
+#include "tests/lib/ends.h"
 #include "tests/lib/ways.h"
 
 enum { MOST_STREAMS = 64 };

@@ -1,10 +1,5 @@
 /* Plans the rounds of mass.h, does the harm, and judges: nothing that TCP would deliver is lost, and nothing is reset.
  */
-#include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
 
 #include "tests/random/mass/mass.h"
 
@@ -122,15 +117,12 @@ static struct mass_round plan_round(uint64_t seed)
 
 static void start_end(enum host host)
 {
-	char number[16];
-
-	snprintf(number, sizeof(number), "%d", board_fd);
 	if ((ends[host] = fork_tied()))
 		return;
-	network_enter(host);
+	host_enter(host);
 	if (plan->descriptors)
 		MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ plan->descriptors, plan->descriptors }));
-	exec_self(preload, (char *[]){ "mass", "act", number, host == SERVER ? "0" : "1", NULL });
+	exec_end(preload, "act", board_fd, host);
 }
 
 /* CLD_EXITED, CLD_KILLED and so on, or 0 while it runs. */
@@ -454,8 +446,10 @@ static void play_and_judge(struct mass_round *round)
 	totals->findings += !good;
 }
 
-static void run_job(uint64_t deadline)
+static void run_job(void)
 {
+	uint64_t deadline = deadline_after(seconds);
+
 	network_make();
 	board = shared_new(sizeof(*board), &board_fd);
 	plan = &board->plan;
@@ -479,22 +473,6 @@ static void raise_descriptor_limit(void)
 	MUST(setrlimit(RLIMIT_NOFILE, &limit));
 	if (limit.rlim_max < most_streams + most_streams / 4 + 320)
 		fail("the limit on descriptors is too low for %" PRIu64 " streams", most_streams);
-}
-
-static bool run_jobs(void)
-{
-	uint64_t deadline = seconds ? clock_now() + seconds * SECOND : NEVER;
-	bool sound = true;
-
-	for (unsigned job = 0; job < jobs; job++) {
-		if (!fork_tied()) {
-			run_job(deadline);
-			exit(0);
-		}
-	}
-	for (int status; wait(&status) > 0;)
-		sound &= !status;
-	return sound;
 }
 
 int main(int count, char **arguments)
@@ -524,7 +502,7 @@ int main(int count, char **arguments)
 	raise_descriptor_limit();
 	totals = shared_new(sizeof(*totals), NULL);
 
-	bool sound = run_jobs();
+	bool sound = run_jobs(jobs, run_job);
 
 	for (enum trouble trouble = NONE; trouble < TROUBLES; trouble++)
 		printf("%u %-25s%6" PRIu64 " rounds%6" PRIu64 " with an error for a killed writer\n", trouble,

@@ -1,10 +1,6 @@
 /* One end: an ordinary event loop, which answers each piece with another and checks all that it reads. */
 #include <arpa/inet.h>
 #include <netinet/tcp.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
-#include <sys/prctl.h>
 
 #include "tests/random/mass/mass.h"
 
@@ -25,12 +21,8 @@ static void set_timeouts(int fd)
 {
 	if (plan->user_timeout)
 		set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, plan->user_timeout);
-	if (!plan->keep_alive)
-		return;
-	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 1);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 4);
-	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	if (plan->keep_alive)
+		keep_alive(fd, 1, 1, 4);
 }
 
 static void connect_all(enum host host)

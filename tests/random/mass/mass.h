@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "tests/lib/ends.h"
 #include "tests/random/mass/network.h"
 
 enum { MASS_STREAMS = 16000, LONGEST_PIECE = 8192 };

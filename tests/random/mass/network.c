@@ -2,53 +2,21 @@
 
 #include <linux/if_ether.h>
 #include <netinet/ip.h>
-#include <sched.h>
-#include <stdarg.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 
 #define SIDE(protocol) "iifname wire meta l4proto " protocol " th sport != 5000-5999 th dport != 5000-5999"
 
 _Static_assert(FIRST_SERVICE_PORT == 5000 && SERVICE_PORTS == 1000, "the rules name these ports");
 
-static int namespaces[2];
 static bool has_rules[2];
 static int capture = -1, delivery = -1;
 
-void network_enter(enum host host)
-{
-	MUST(setns(namespaces[host], CLONE_NEWNET));
-}
-
-__attribute__((format(printf, 2, 3))) static void run_on(enum host host, const char *format, ...)
-{
-	char command[512];
-	va_list values;
-
-	va_start(values, format);
-	vsnprintf(command, sizeof(command), format, values);
-	va_end(values);
-	network_enter(host);
-	/* NOLINTNEXTLINE(cert-env33-c) */
-	if (system(command))
-		fail("this failed: %s", command);
-}
-
 void network_make(void)
 {
-	for (enum host host = SERVER; host <= CLIENT; host++) {
-		MUST(unshare(CLONE_NEWNET));
-		namespaces[host] = MUST(open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC));
-	}
-	run_on(SERVER, "ip link add wire type veth peer name wire netns /proc/%d/fd/%d", getpid(), namespaces[CLIENT]);
+	hosts_make();
 	/* With one segment at a time, a rule or the relay sees the packets that a real wire would carry. */
 	for (enum host host = SERVER; host <= CLIENT; host++)
-		run_on(host,
-		       "ip address add 192.0.2.%d/24 dev wire && ip link set lo up && "
-		       "ip link set wire gso_max_segs 1 up && "
-		       "nft 'add table ip test; add chain ip test faults { type filter hook input priority 0; }'",
-		       host + 1);
+		run_on(host, "ip link set wire gso_max_segs 1 && nft 'add table ip test; "
+			     "add chain ip test faults { type filter hook input priority 0; }'");
 }
 
 static void add_rule(enum host host, const char *rule)

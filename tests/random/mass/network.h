@@ -1,18 +1,13 @@
-/* Two hosts on one machine, as network namespaces with a veth pair, and what can go wrong between them. */
+/* What can go wrong between two hosts. */
 #pragma once
 
-#include "tests/lib/lib.h"
+#include "tests/lib/namespaces.h"
 
-enum host { SERVER, CLIENT };
 /* The programs use these ports. Everything else is a side connection. */
 enum { FIRST_SERVICE_PORT = 5000, SERVICE_PORTS = 1000 };
 
-#define SERVER_ADDRESS "192.0.2.1"
-
-/* It needs the rights of a namespace's root, as `unshare -Ur` gives. The process never returns to the network that it
- * was in. */
+/* Makes the hosts, each with a firewall. */
 void network_make(void);
-void network_enter(enum host host);
 
 /* These apply to what arrives at the host, until network_mend. */
 void network_lose(enum host host, unsigned one_in);

@@ -1,8 +1,4 @@
 /* What an end's main thread does to a stream while other threads use it. On TCP, none of it harms a byte. */
-#include <fcntl.h>
-#include <sys/epoll.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include "tests/random/threaded/end.h"
 

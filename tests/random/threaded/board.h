@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "tests/lib/ends.h"
 #include "tests/random/threaded/plan.h"
 
 /*
@@ -36,8 +37,7 @@ struct progress {
 
 struct board {
 	_Atomic uint32_t started; /* scripts */
-	int listeners[FAMILY_COUNT];
-	uint16_t ports[FAMILY_COUNT];
+	struct listeners listeners;
 	struct plan plan;
 	struct progress now;
 	uint8_t lanes[LANES][LANE_SIZE];

@@ -1,12 +1,5 @@
 /* Runs each threaded script on a pair of plain processes, then on a pair under the interposer, in several jobs at once.
  */
-#include <fcntl.h>
-#include <inttypes.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "tests/random/threaded/board.h"
 
@@ -72,46 +65,10 @@ static void pair_create(struct pair *pair, const char *preload)
 	}
 }
 
-static void pair_start(struct pair *pair)
-{
-	struct board *board = pair->board;
-	char number[16];
-
-	board->started = 0;
-	snprintf(number, sizeof(number), "%d", pair->board_fd);
-	for (unsigned family = 0; family < FAMILY_COUNT; family++) {
-		board->listeners[family] = listen_on(family, &board->ports[family]);
-		fcntl(board->listeners[family], F_SETFD, 0);
-	}
-	for (unsigned end = 0; end < 2; end++) {
-		pair->ends[end] = fork_tied();
-		setpgid(pair->ends[end], 0);
-		if (!pair->ends[end])
-			exec_self(pair->preload, (char *[]){ "threaded", "end", number, end ? "1" : "0", NULL });
-	}
-	for (unsigned family = 0; family < FAMILY_COUNT; family++)
-		close(board->listeners[family]);
-}
-
-static void pair_stop(struct pair *pair)
-{
-	for (unsigned end = 0; end < 2 && pair->ends[end]; end++) {
-		kill(-pair->ends[end], SIGKILL);
-		reap(pair->ends[end]);
-		pair->ends[end] = 0;
-	}
-}
-
 /* NULL, or why the word does not get there. */
 static const char *pair_await(const struct pair *pair, _Atomic uint32_t *word, uint32_t value)
 {
-	while (!word_await(word, value, clock_now() + 100 * MILLISECOND)) {
-		if (has_exited(pair->ends[0]) || has_exited(pair->ends[1]))
-			return "an end died";
-		if (!clock_left(pair->deadline))
-			return "a call hangs";
-	}
-	return NULL;
+	return ends_await(pair->ends, word, value, pair->deadline);
 }
 
 /* The end stays stopped through the next act, unless that takes longer than the stall. */
@@ -138,8 +95,10 @@ static const char *pair_run(struct pair *pair, const struct plan *plan)
 	struct board *board = pair->board;
 	const char *failure = NULL;
 
-	if (!pair->ends[0])
-		pair_start(pair);
+	if (!pair->ends[0]) {
+		board->started = 0;
+		ends_start(pair->ends, pair->preload, pair->board_fd, &board->listeners);
+	}
 	pair->deadline = clock_now() + options.patience * MILLISECOND;
 	board->plan = *plan;
 	memset(&board->now, 0, sizeof(board->now));
@@ -152,9 +111,7 @@ static const char *pair_run(struct pair *pair, const struct plan *plan)
 
 static bool is_on_fabric(void)
 {
-	const char *transport = getenv("FABSOCK_TRANSPORT");
-
-	return options.preload && transport && strcmp(transport, "shm") != 0;
+	return options.preload && transport_is_fabric();
 }
 
 static void report(const struct pair *pair, const char *failure)
@@ -197,12 +154,13 @@ static void compare(const struct plan *plan)
 	totals->findings++;
 	report(pair, failure);
 	pause_for(options.hold * SECOND);
-	pair_stop(pair);
+	ends_stop(pair->ends);
 }
 
-static _Noreturn void run_job(uint64_t deadline)
+static _Noreturn void run_job(void)
 {
 	static char buffer[1 << 16];
+	uint64_t deadline = deadline_after(options.seconds);
 	struct plan plan;
 
 	/* A report goes out in one piece. */
@@ -219,8 +177,8 @@ static _Noreturn void run_job(uint64_t deadline)
 		compare(&plan);
 		totals->scripts++;
 	}
-	pair_stop(&reference);
-	pair_stop(&subject);
+	ends_stop(reference.ends);
+	ends_stop(subject.ends);
 	_exit(0);
 }
 
@@ -249,29 +207,15 @@ static void parse(int count, char **arguments)
 		options.fast = options.preload ? MOST_BYTES : 0;
 }
 
-static bool run_jobs(void)
-{
-	uint64_t deadline = options.seconds ? clock_now() + options.seconds * SECOND : NEVER;
-	pid_t jobs[MAX_JOBS] = { 0 };
-	bool completed = true;
-
-	for (unsigned i = 0; i < options.jobs; i++)
-		if (!(jobs[i] = fork_tied()))
-			run_job(deadline);
-	for (unsigned i = 0; i < options.jobs; i++)
-		completed &= reap(jobs[i]) == 0;
-	return completed;
-}
-
 int main(int count, char **arguments)
 {
-	if (count == 4 && !strcmp(arguments[1], "end"))
+	if (count == 4 && !strcmp(arguments[1], "act"))
 		end_main(atoi(arguments[2]), atoi(arguments[3]));
 	if (count == 2 && !strcmp(arguments[1], "leave"))
 		return 0;
 	parse(count, arguments);
 	totals = shared_new(sizeof(*totals), NULL);
-	bool completed = run_jobs();
+	bool completed = run_jobs(options.jobs, run_job);
 	uint64_t fast = 100 * totals->fast_bytes / most(totals->bytes, 1);
 
 	printf("%" PRIu64 " scripts, %" PRIu64 " differences; %" PRIu64 "%% of %" PRIu64

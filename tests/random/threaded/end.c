@@ -1,12 +1,6 @@
 /* One end's main thread: connects, starts the workers, takes its turns at the acts, and ends the streams. */
 #include "tests/random/threaded/end.h"
 
-#include <fcntl.h>
-#include <sched.h>
-#include <stdlib.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
 enum { SMALL_BUFFER = 8192 };
 
 /* The first upgrade of a process may have libfabric to load. */
@@ -19,13 +13,6 @@ unsigned me;
 static const struct plan *plan;
 static struct side sides[MAX_STREAMS];
 
-static int connect_to_other(enum family family)
-{
-	if (board->listeners[family] < 0)
-		family = FAMILY_IPV4;
-	return me ? dial(family, board->ports[family]) : answer(board->listeners[family]);
-}
-
 /* Most scripts find the service thread and the channel in place, as the streams of a busy program do. */
 static void tend_spare_stream(void)
 {
@@ -37,14 +24,14 @@ static void tend_spare_stream(void)
 		return;
 	}
 	if (spare < 0)
-		spare = connect_to_other(FAMILY_IPV4);
+		spare = connect_to_other(&board->listeners, me, FAMILY_IPV4);
 	if (path_of(spare) == PATH_KERNEL)
 		force_busy(spare);
 }
 
 static void open_side(struct side *side)
 {
-	int fd = connect_to_other(plan->family);
+	int fd = connect_to_other(&board->listeners, me, plan->family);
 
 	*side = (struct side){ .stream = side - sides };
 	side->fd = MUST(dup3(fd, first_number(side->stream), O_CLOEXEC));

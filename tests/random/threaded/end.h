@@ -1,9 +1,6 @@
 /* What the threads of one end share. */
 #pragma once
 
-#include <pthread.h>
-#include <signal.h>
-
 #include "tests/random/threaded/board.h"
 
 extern struct board *board;

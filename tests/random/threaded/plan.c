@@ -1,8 +1,6 @@
 /* Random threaded scripts, and their description. */
 #include "tests/random/threaded/plan.h"
 
-#include <inttypes.h>
-
 #include "tests/random/threaded/board.h"
 
 enum { SHORT_STALL = 1000, LONG_STALL = 700000 /* longer than an exit waits for a peer */ };

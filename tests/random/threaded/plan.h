@@ -5,8 +5,6 @@
  */
 #pragma once
 
-#include <stdio.h>
-
 #include "tests/lib/ways.h"
 
 enum { MAX_STREAMS = 32, MAX_ACTS = 7, MAX_WRITERS = 2, MAX_READERS = 3, LARGEST_SHARE = 400000 };

@@ -1,7 +1,5 @@
 /* Judges a finished script by what TCP promises however its threads were scheduled. */
-#include <inttypes.h>
 #include <stdarg.h>
-#include <string.h>
 
 #include "tests/random/threaded/board.h"
 

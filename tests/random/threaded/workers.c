@@ -1,10 +1,5 @@
 /* The threads that write and read. They wait without a timeout, so a lost wake-up is a hang. */
-#include <poll.h>
-#include <string.h>
-#include <sys/epoll.h>
 #include <sys/sendfile.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include "tests/random/threaded/end.h"
 

@@ -1,19 +1,10 @@
 /* Short connections and pools between two processes with default settings. Runs the scenario that it is given. */
-#include <inttypes.h>
 #include <netinet/in.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/epoll.h>
-#include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
-#include "tests/lib/lib.h"
+#include "tests/lib/namespaces.h"
 
 enum { MESSAGE = 64, LIFE = 20, IN_A_ROW = 20, POOL = 100, NOBODY = 12345 };
 /* The first byte of a request. The server echoes each, but leaves that to an heir where it makes one. */
@@ -102,14 +93,14 @@ static void start_server(void)
 static bool trip(int fd, uint8_t order)
 {
 	static uint64_t serial;
-	uint64_t before = kernel_sent(fd) + kernel_received(fd);
+	uint64_t before = kernel_bytes(fd);
 	uint8_t request[MESSAGE], reply[MESSAGE];
 
 	memcpy(request, pattern_at(serial++), MESSAGE);
 	request[0] = order;
 	CHECK(write(fd, request, MESSAGE) == MESSAGE);
 	CHECK(read_message(fd, reply) && !memcmp(request, reply, MESSAGE));
-	return kernel_sent(fd) + kernel_received(fd) == before;
+	return kernel_bytes(fd) == before;
 }
 
 static unsigned trips(int fd, unsigned count)

@@ -73,14 +73,6 @@ static void take_a_way_out(int number)
 		expect_whole_conversation(source);
 }
 
-static void keep_alive(int fd, int idle, int interval, int count)
-{
-	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, count);
-	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-}
-
 static void time_out(int number)
 {
 	static const enum wait_way ways[] = { BY_BLOCKING, BY_POLL, BY_LEVEL, BY_BLOCKING };
