@@ -33,8 +33,8 @@ export FABSOCK_CONFIG=/dev/null XDG_CONFIG_HOME=$BATS_RUN_TMPDIR/config
 # Seconds that anything may take. It is generous because the machine may be loaded.
 DEADLINE=${DEADLINE:-60}
 
-# What `isolate` puts in front of commands.
-INSIDE=()
+# shellcheck source=tests/lib/namespaces.bash
+source "$SOURCE/tests/lib/namespaces.bash"
 
 # fail MESSAGE...
 fail() {
@@ -119,13 +119,14 @@ stop() {
 
 stop_all() {
 	local folder=${BATS_TEST_TMPDIR:-$BATS_FILE_TMPDIR} id name
-	[[ -e $folder/started ]] || return 0
+	touch "$folder/started"
 	while read -r id name; do
 		stop "$id"
 		echo "--- $name"
 		tail -n 30 "$folder/$name.log"
 	done < <(tac "$folder/started")
 	rm "$folder/started"
+	hosts_down
 }
 
 # kernel_bytes PORT: what the kernel's open connections to or from PORT have received, both directions together.
@@ -137,14 +138,31 @@ kernel_bytes() {
 # From here on `limited`, `start` and the like run in a new network namespace, whose loopback counts only this test.
 # Where none can be made they run as before, and `assert_off_kernel` skips.
 isolate() {
-	local make=(unshare -n) enter=(-n)
-	if ((EUID)); then
-		make=(unshare -cn --keep-caps) enter=(-n -U --preserve-credentials)
-	fi
-	"${make[@]}" ip link set lo up 2>/dev/null || return 0
-	start namespace "${make[@]}" sh -c 'ip link set lo up && echo ready && exec sleep 3600'
-	wait_until grep -q ready "$BATS_TEST_TMPDIR/namespace.log"
-	INSIDE=(nsenter -t "$STARTED" "${enter[@]}")
+	local user=()
+	((EUID == 0)) || user=(-c --keep-caps)
+	add_host isolated "${user[@]}" 2>/dev/null || return 0
+	enter isolated
+}
+
+need_isolation() {
+	isolate
+	((${#INSIDE[@]})) || skip "no network namespace can be made"
+}
+
+# Skips the test where `hosts_up -Ur` or its firewalls would not work.
+need_hosts() {
+	local why
+	need unshare nsenter ip nft
+	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
+}
+
+# root_hosts_up: two hosts whose processes keep the real root, and so can change their user.
+root_hosts_up() {
+	((EUID == 0)) || skip "it needs root"
+	need unshare nsenter ip
+	unshare -n ip link add wire type veth 2>/dev/null || skip "namespaces with veth cannot be made here"
+	# shellcheck disable=SC2119 # no user namespace
+	hosts_up
 }
 
 # interface_bytes [INTERFACE]: what it has sent. Only in a network namespace of the test's own is that the test's.

@@ -11,10 +11,10 @@ only_when_long() {
 	[[ ${LONG:-} ]] || skip "make check-long runs it"
 }
 
-# on TRANSPORT PROGRAM [ARGUMENT...]: gives the program the preload to use, and shows its last line.
+# test_on TRANSPORT PROGRAM [ARGUMENT...]: gives the program the preload to use, and shows its last line.
 # If the test fails, its log has the command and all that went wrong.
 # shellcheck disable=SC2154 # run sets $output, $lines and $status
-on() {
+test_on() {
 	local -x FABSOCK_TRANSPORT=$1
 	local command=("$BUILD/tests/$2" --preload "$PRELOAD" "${@:3}")
 	echo "$(env | grep '^FABSOCK_' | sort | tr '\n' ' ')${command[*]}"

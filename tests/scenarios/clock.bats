@@ -4,9 +4,9 @@
 load ../lib/runs
 
 @test "a stream gets onto sockets while libc's clocks stand still" {
-	on sockets scenarios/scenarios stand_still
+	test_on sockets scenarios/scenarios stand_still
 }
 
 @test "a stream gets onto libfabric's tcp provider while libc's clocks stand still" {
-	on ofi:tcp scenarios/scenarios stand_still
+	test_on ofi:tcp scenarios/scenarios stand_still
 }

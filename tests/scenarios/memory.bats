@@ -8,5 +8,5 @@ load ../lib/runs
 }
 
 @test "the memory scenarios pass on shm" {
-	on shm scenarios/memory
+	test_on shm scenarios/memory
 }

@@ -8,42 +8,42 @@ load ../lib/runs
 }
 
 @test "the scenarios pass on shm" {
-	on shm scenarios/scenarios
+	test_on shm scenarios/scenarios
 }
 
 @test "a read that is held up at a hand-back has no gap" {
 	need_hooks
-	FABSOCK_TEST_JITTER=2 on shm scenarios/scenarios reads_beside
+	FABSOCK_TEST_JITTER=2 test_on shm scenarios/scenarios reads_beside
 }
 
 @test "cancelling a thread leaves the fabric usable" {
-	on sockets scenarios/scenarios cancel_
+	test_on sockets scenarios/scenarios cancel_
 }
 
 @test "libfabric's destructors do not run under a seccomp filter" {
-	on ofi:tcp scenarios/scenarios seccomp_
+	test_on ofi:tcp scenarios/scenarios seccomp_
 }
 
 @test "the scenarios pass on sockets" {
 	only_when_long
-	on sockets scenarios/scenarios
+	test_on sockets scenarios/scenarios
 }
 
 @test "the scenarios pass on rxd" {
 	only_when_long
-	on rxd scenarios/scenarios
+	test_on rxd scenarios/scenarios
 }
 
 @test "jemalloc may come before or after the preload" {
 	[[ -z $SANITIZER_RUNTIME ]] || skip "a sanitizer has its own malloc"
 	jemalloc=$("${CC:-cc}" -print-file-name=libjemalloc.so.2)
 	[[ -e $jemalloc ]] || skip "jemalloc is not installed"
-	PRELOAD=$jemalloc:$PRELOAD on shm scenarios/scenarios constructors forks_while daemon handler_writes cancel_in
-	PRELOAD=$PRELOAD:$jemalloc on shm scenarios/scenarios constructors forks_while daemon handler_writes cancel_in
+	PRELOAD=$jemalloc:$PRELOAD test_on shm scenarios/scenarios constructors forks_while daemon handler_writes cancel_in
+	PRELOAD=$PRELOAD:$jemalloc test_on shm scenarios/scenarios constructors forks_while daemon handler_writes cancel_in
 }
 
 @test "no fabric leaves a stream's bytes to core dumps or children" {
 	for transport in sockets rxd ofi:tcp; do
-		on "$transport" scenarios/scenarios wiped_bytes
+		test_on "$transport" scenarios/scenarios wiped_bytes
 	done
 }

@@ -4,9 +4,9 @@
 load ../lib/runs
 
 @test "silent peers, departures and counters on sockets" {
-	on sockets scenarios/scenarios silence.c departures.c counters.c proofs.c
+	test_on sockets scenarios/scenarios silence.c departures.c counters.c proofs.c
 }
 
 @test "last words and timeouts on rxd" {
-	on rxd scenarios/scenarios last_words last_bytes_of_a_killed_peer_take user_timeout_fires
+	test_on rxd scenarios/scenarios last_words last_bytes_of_a_killed_peer_take user_timeout_fires
 }

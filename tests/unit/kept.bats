@@ -21,7 +21,7 @@ setup() {
 }
 
 @test "a failed random run prints its settings, seed and output" {
-	FABSOCK_IDLE=9 run -1 on kernel random/threaded/threaded --seed 4711 --count 2 3>/dev/null
+	FABSOCK_IDLE=9 run -1 test_on kernel random/threaded/threaded --seed 4711 --count 2 3>/dev/null
 	assert_contains "$output" "FABSOCK_IDLE=9 FABSOCK_TRANSPORT=kernel "
 	assert_contains "$output" "--seed 4711 --count 2"
 	assert_contains "$output" "2 scripts, 0 differences; 0% of"

@@ -4,7 +4,7 @@
 load ../../lib/runs
 
 compare_on() {
-	on "$1" random/differential/differential "${@:2}"
+	test_on "$1" random/differential/differential "${@:2}"
 }
 
 @test "kernel TCP agrees with itself" {

@@ -8,22 +8,22 @@ load ../../lib/runs
 }
 
 @test "faults on shm" {
-	on shm random/faults/faults --count "$(amount 150 2000)" --fast 50
+	test_on shm random/faults/faults --count "$(amount 150 2000)" --fast 50
 }
 
 @test "faults on sockets" {
-	on sockets random/faults/faults --seed 10000 --count "$(amount 15 2000)" --fast 30
+	test_on sockets random/faults/faults --seed 10000 --count "$(amount 15 2000)" --fast 30
 }
 
 @test "faults on rxd" {
-	on rxd random/faults/faults --seed 20000 --count "$(amount 15 2000)" --fast 30
+	test_on rxd random/faults/faults --seed 20000 --count "$(amount 15 2000)" --fast 30
 }
 
 @test "faults on a trunk of many streams, on sockets" {
-	on sockets random/faults/faults --seed 30000 --count "$(amount 8 2000)" --streams 8 --fast 25
+	test_on sockets random/faults/faults --seed 30000 --count "$(amount 8 2000)" --streams 8 --fast 25
 }
 
 @test "faults on a trunk of many streams, on rxd" {
 	only_when_long
-	on rxd random/faults/faults --seed 40000 --count 2000 --streams 8 --fast 25
+	test_on rxd random/faults/faults --seed 40000 --count 2000 --streams 8 --fast 25
 }

@@ -2,12 +2,9 @@
 # Between hosts, with many streams: nothing is lost that TCP would deliver, and no healthy stream is reset.
 
 load ../../lib/helpers
-load ../../lib/hosts
 
 setup() {
-	local why
-	need unshare ip nft
-	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
+	need_hosts
 	export FABSOCK_KEY_FILE=$BATS_TEST_TMPDIR/key FABSOCK_SPIN=0 DEADLINE=1800
 	"$FABSOCK" keygen "$FABSOCK_KEY_FILE"
 }

@@ -10,7 +10,7 @@ scenario() {
 # tester PROGRAM [ARGUMENT...]: with most of its upgrades by a shortcut.
 tester() {
 	need_hooks
-	FABSOCK_TEST_SHORTCUT=1 FABSOCK_LOG_FILE=$BATS_TEST_TMPDIR/log on shm "$@"
+	FABSOCK_TEST_SHORTCUT=1 FABSOCK_LOG_FILE=$BATS_TEST_TMPDIR/log test_on shm "$@"
 	assert_below 20 "$(grep -c 'takes spare link' "$BATS_TEST_TMPDIR/log")"
 }
 

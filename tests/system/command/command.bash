@@ -59,22 +59,11 @@ as_nobody() {
 
 # Puts the server in one network namespace, and what starts later in another.
 serve_on_another_host() {
-	((EUID == 0)) || skip "joining two namespaces needs root"
-	isolate
-	((${#INSIDE[@]})) || skip "no network namespace can be made"
-	local server_side=("${INSIDE[@]}") server_host=$STARTED
-	INSIDE=()
-	rm namespace.log
-	isolate
-	limited ip link add wire type veth peer name wire netns "$server_host"
-	limited sh -c 'ip address add 192.0.2.2/24 dev wire && ip link set wire up'
-	"${server_side[@]}" sh -c 'ip address add 192.0.2.1/24 dev wire && ip link set wire up'
-	local client_side=("${INSIDE[@]}")
-	export PEER_ADDRESS=192.0.2.1 FABSOCK_KEY_FILE=$PWD/key
+	root_hosts_up
+	export PEER_ADDRESS=$SERVER_IP FABSOCK_KEY_FILE=$PWD/key
+	enter client
 	fabsock keygen
-	INSIDE=("${server_side[@]}")
-	serve
-	INSIDE=("${client_side[@]}")
+	within server serve
 }
 
 # says PID PATTERN: one of the process's streams has a reason that matches.

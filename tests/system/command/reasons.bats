@@ -199,8 +199,7 @@ both_ends_blame_nat() {
 
 @test "nat on this host" {
 	need nft
-	isolate
-	((${#INSIDE[@]})) || skip "no network namespace can be made"
+	need_isolation
 	serve
 	translate "tcp dport 1 redirect to :$PORT"
 	both_ends_blame_nat
@@ -218,15 +217,13 @@ both_ends_blame_nat() {
 	need nft
 	export FABSOCK_TRANSPORT=sockets
 	serve_on_another_host
-	local router=("${INSIDE[@]}")
-	INSIDE=()
-	rm namespace.log
-	isolate
-	"${router[@]}" sh -ec "ip link add inner type veth peer name inner netns $STARTED
-		ip address add 198.51.100.1/24 dev inner; ip link set inner up; echo 1 >/proc/sys/net/ipv4/ip_forward"
-	"${router[@]}" nft 'add table ip t; add chain ip t c { type nat hook postrouting priority 100; };
+	add_host inner
+	join_hosts inner client 198.51.100.1/24 inner 198.51.100.2/24
+	on client sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'
+	on client nft 'add table ip t; add chain ip t c { type nat hook postrouting priority 100; };
 		add rule ip t c oif wire masquerade' || skip "this kernel has no NAT"
-	limited sh -ec 'ip address add 198.51.100.2/24 dev inner; ip link set inner up; ip route add default via 198.51.100.1'
+	enter inner
+	limited ip route add default via 198.51.100.1
 	hold 'chatter(sock)'
 	wait_until says "$SERVER" nat
 }

@@ -168,7 +168,7 @@ finds() {
 	# shellcheck disable=SC2034 # for the helpers
 	INSIDE=()
 	wait_until finds "$confined" "a sandbox denies"
-	[[ ! -e namespace.log ]] || finds "$confined" "another network namespace"
+	[[ ! ${HOSTS[isolated]:-} ]] || finds "$confined" "another network namespace"
 }
 
 @test "doctor tells another user's key from an open one, and an unreadable one from none" {

@@ -38,8 +38,7 @@ fetch() {
 
 @test "a binary upgrade of nginx, which clears the environment, keeps the ports of the default file" {
 	need nginx curl
-	isolate
-	((${#INSIDE[@]})) || skip "no namespace can be made"
+	need_isolation
 	local other=$((PORT + 1)) carried old kind paths=
 	mkdir -p etc/fabsock
 	cp /etc/{passwd,group,ld.so.cache} etc

@@ -112,8 +112,7 @@ has_shown_rates() {
 
 @test "doctor says what is missing to reach another host" {
 	((EUID == 0)) || skip "making an interface needs root"
-	isolate
-	((${#INSIDE[@]})) || skip "no network namespace can be made"
+	need_isolation
 	limited ip link add near type veth peer far
 	limited ip address add 192.0.2.1/24 dev near
 	limited ip link set near up

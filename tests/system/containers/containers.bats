@@ -1,27 +1,18 @@
 #!/usr/bin/env bats
 # Shared memory between containers: who gets it, who does not, and what the programs see.
 
-load ../../lib/helpers
 load pods
-
-setup() {
-	pods_up
-}
-
-teardown() {
-	pods_down
-}
 
 # passes FOLDER [NAME...]
 passes() {
-	limited python3 "$SOURCE/tests/scenarios/conformance/run" --cases "$SOURCE/tests/system/containers/$1" --preload "$PRELOAD_LIBRARY" \
+	limited python3 "$CONFORMANCE/run" --cases "$BATS_TEST_DIRNAME/$1" --preload "$PRELOAD_LIBRARY" \
 		--timeout 50 "${@:2}"
 }
 
 # Each case has a folder of its own.
 all_pass() {
 	local name names
-	names=$(sed -n '/^@case/{n;s/^def \([a-z_0-9]*\).*/\1/p}' "$SOURCE/tests/system/containers/cases/$1.py")
+	names=$(cases_in "$BATS_TEST_DIRNAME/cases/$1.py")
 	[[ $names ]]
 	for name in $names; do
 		mkdir -m 1777 "$MEET/$name"
@@ -45,13 +36,9 @@ with_key() {
 container() {
 	local user=()
 	[[ ! ${PODS_USERS:-} ]] || user=(setpriv --reuid "$3" --regid "$3" --clear-groups)
-	start "$1" nsenter -n -t "$2" "${user[@]}" unshare -Urpfim --mount-proc --kill-child \
+	within "$2" start "$1" "${user[@]}" unshare -Urpfim --mount-proc --kill-child \
 		env PATH=/usr/bin:/bin LD_PRELOAD="$MEET/image/libfabsock-preload.so" PYTHONPATH="$MEET/image" \
 		python3 -B "$MEET/image/end.py" "${@:4}"
-}
-
-server_listens() {
-	[[ $(on "$SERVER" ss -Htln 'sport = :7000') ]]
 }
 
 path_of() {
@@ -85,14 +72,14 @@ path_of() {
 }
 
 @test "ends with a key and different folders take the fabric" {
-	export PYTHONPATH=$PYTHONPATH:$SOURCE/tests/scenarios/conformance
+	export PYTHONPATH=$PYTHONPATH:$CONFORMANCE
 	with_key
 	# On a crowded machine the governor would soon send a lone ping-pong back.
 	export FABSOCK_TRANSPORT=shm,sockets
 	mkdir "$MEET/other"
-	start_preloaded server FABSOCK_MEET="$MEET/other" nsenter -n -t "$SERVER" python3 -B "$SOURCE/tests/system/containers/end.py" serve "$SERVER_IP" 7000
-	wait_until server_listens
-	start_preloaded client nsenter -n -t "$CLIENT" python3 -B "$SOURCE/tests/system/containers/end.py" talk "$SERVER_IP" 7000
+	within SERVER start_preloaded server FABSOCK_MEET="$MEET/other" python3 -B "$BATS_TEST_DIRNAME/end.py" serve "$SERVER_IP" 7000
+	within SERVER wait_for_port 7000
+	within CLIENT start_preloaded client python3 -B "$BATS_TEST_DIRNAME/end.py" talk "$SERVER_IP" 7000
 	wait_until grep -q 'off the kernel' "$BATS_TEST_TMPDIR/client.log"
 	assert_equal "$(path_of "$STARTED")" sockets
 }
@@ -105,13 +92,13 @@ path_of() {
 @test "containers with all their own namespaces meet, and status shows it" {
 	mkdir "$MEET/image"
 	cp "$PRELOAD_LIBRARY" "$MEET/image/libfabsock-preload.so"
-	cp "$SOURCE"/tests/system/containers/{end,scenes}.py "$SOURCE/tests/scenarios/conformance/harness.py" "$MEET/image"
+	cp "$BATS_TEST_DIRNAME"/{end,scenes}.py "$CONFORMANCE/harness.py" "$MEET/image"
 	touch "$MEET/image/pods.py"
 	chmod -R a+rX "$MEET/image"
-	container server "$SERVER" 61001 serve "$SERVER_IP" 7000
+	container server SERVER 61001 serve "$SERVER_IP" 7000
 	local first=$STARTED
-	wait_until server_listens
-	container client "$CLIENT" 61002 talk "$SERVICE_IP" 7000
+	within SERVER wait_for_port 7000
+	container client CLIENT 61002 talk "$SERVICE_IP" 7000
 	wait_until grep -q 'off the kernel' "$BATS_TEST_TMPDIR/client.log"
 	assert_equal "$(path_of "$(pgrep -P "$STARTED")")" shm
 	# The first process of a PID namespace ignores gentler signals.

@@ -5,6 +5,8 @@ import os
 import socket
 import struct
 
+import harness
+
 USERS = {"SERVER": 61001, "CLIENT": 61002, "HUB": 61003, "TWIN_SERVER": 61004, "TWIN_CLIENT": 61005}
 SERVICES = {"10.0.0.1": "10.9.9.9", "fd00::1": "fd09::9"}
 CLONE_NEWNET, CAP_KILL, CAP_SYS_ADMIN, CAPABILITY_VERSION = 0x40000000, 5, 21, 0x20080522
@@ -41,12 +43,6 @@ def enter(pod, as_user=True):
     _current = pod, as_user
 
 
-def reason(sock):
-    """The name of the reason that the library gives for the socket's path."""
-    return REASONS[sock.getsockopt(0xFAB5, 2)]
-
-
-with open(os.path.join(os.path.dirname(__file__), "../../../rstream/base/reason.h")) as header:
-    REASONS = [line.split('"')[1] for line in header if line.startswith("\tX(")]
-
-socket.getaddrinfo("10.0.0.1", 1)  # loads a codec, while the files can still be read
+# These read files, which the other users may be unable to.
+harness.reason_names()
+socket.getaddrinfo("10.0.0.1", 1)

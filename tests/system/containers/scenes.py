@@ -9,7 +9,7 @@ import threading
 import time
 
 import pods
-from harness import HEAT_SECONDS, _getsockopt, kernel_bytes, read_exactly, same, spawn
+from harness import HEAT_SECONDS, _getsockopt, kernel_bytes, read_exactly, reason_of, same, spawn
 
 SERVER, SERVICE = "10.0.0.1", "10.9.9.9"
 FOLDER = os.environ.get("FABSOCK_MEET")
@@ -31,7 +31,7 @@ def answer(sock, mark):
     with contextlib.suppress(AssertionError, OSError):
         while True:
             message = read_exactly(sock, 64)
-            sock.sendall(pods.reason(sock).encode().ljust(64) if message[:1] == b"?" else mark + message[1:])
+            sock.sendall(reason_of(sock).encode().ljust(64) if message[:1] == b"?" else mark + message[1:])
 
 
 def answer_all(listener, mark=b"S"):
@@ -82,7 +82,7 @@ def stays_slow(sock, ours, theirs=None, mark=b"S"):
 
     def explained():
         assert not chat(sock, mark), "it left the kernel"
-        return ours in (None, pods.reason(sock)) and (not theirs or servers_reason(sock) == theirs)
+        return ours in (None, reason_of(sock)) and (not theirs or servers_reason(sock) == theirs)
 
     until(explained, f"{ours} and {theirs}")
 

@@ -2,7 +2,7 @@
 # Streams between two network namespaces. The firewall's counters prove which path carried the bytes.
 
 load ../../lib/helpers
-load ../../lib/hosts
+load firewall
 
 MB=$((1 << 20))
 GB=$((1 << 30))
@@ -10,12 +10,10 @@ GB=$((1 << 30))
 RESET=(tcp flags '& rst == 0' reject with tcp reset)
 
 setup() {
-	local why
 	export DEADLINE=$((2 * DEADLINE))
-	need unshare nsenter ip nft
-	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
+	need_hosts
 	cd "$BATS_TEST_TMPDIR" || return
-	hosts_up
+	hosts_up -Ur
 	hosts_count
 	"$FABSOCK" keygen server.key
 	cp server.key client.key
@@ -28,7 +26,6 @@ setup() {
 teardown() {
 	stop_all
 	cat ./*.trace 2>/dev/null || true
-	hosts_down
 }
 
 both_set() {
@@ -39,7 +36,7 @@ both_set() {
 start_on() {
 	local settings
 	read -ra settings <<<"${SETTINGS[$1]:-}"
-	start "$1" nsenter --preserve-credentials -U -n -t "${HOSTS[$1]}" \
+	within "$1" start "$1" \
 		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" \
 		"${NAMED[@]}" "${settings[@]}" "${@:2}"
 	PROCESS[$1]=$STARTED
@@ -302,7 +299,7 @@ for serial in itertools.count(1):
 lengthen_path() {
 	[[ -w /dev/net/tun ]] || skip "no TUN device can be made"
 	ADDRESS=198.51.100.1
-	start wire nsenter --preserve-credentials -U -n -t "${HOSTS[server]}" "$BUILD/bench/wire" near far 500
+	within server start wire "$BUILD/bench/wire" near far 500
 	wait_until test -s wire.log
 	on server ip link set far netns "${HOSTS[client]}"
 	on server sh -c "ip address add $ADDRESS/24 dev near && ip link set near txqueuelen 9000 up"
@@ -462,11 +459,9 @@ close_firewalls() {
 
 # A second wire, which only table 9 uses.
 add_other_route() {
-	on server ip link add other type veth peer name other netns "${HOSTS[client]}"
-	on server sh -ec "ip address add 198.51.100.1/30 dev other; ip link set other up
-		ip route add $CLIENT_IP via 198.51.100.2 table 9"
-	on client sh -ec "ip address add 198.51.100.2/30 dev other; ip link set other up
-		ip route add $SERVER_IP via 198.51.100.1 table 9 src $CLIENT_IP"
+	join_hosts other server 198.51.100.1/30 client 198.51.100.2/30
+	on server ip route add "$CLIENT_IP" via 198.51.100.2 table 9
+	on client ip route add "$SERVER_IP" via 198.51.100.1 table 9 src "$CLIENT_IP"
 	on server sysctl -qw net.ipv4.conf.{all,wire,other}.rp_filter=0
 	on client sysctl -qw net.ipv4.conf.{all,wire,other}.rp_filter=0
 }
@@ -556,17 +551,17 @@ while True:
 # Puts a third host between the two. Its proxy takes the service's connection, and keeps its addresses and ports.
 insert_proxy() {
 	need python3
-	hold middle on server unshare -n
+	within server add_host middle
 	on server ip link set wire netns "${HOSTS[middle]}"
 	on server sh -ec "ip link add wire type veth peer name back netns ${HOSTS[middle]}
 		ip address add $SERVER_IP/24 dev wire; ip link set wire up"
-	on middle sh -ec "for link in lo wire back; do ip link set \$link up; done; ip address add 192.0.2.3/32 dev lo
+	on middle sh -ec "for link in wire back; do ip link set \$link up; done; ip address add 192.0.2.3/32 dev lo
 		ip route add $CLIENT_IP dev wire; ip route add $SERVER_IP dev back
 		ip rule add fwmark 1 table 9; ip route add local default dev lo table 9"
 	on middle sysctl -qw net.ipv4.ip_forward=1 net.ipv4.conf.all.proxy_arp=1 net.ipv4.neigh.{wire,back}.proxy_delay=0
 	on middle nft "add table ip p; add chain ip p c { type filter hook prerouting priority mangle; };
 		add rule ip p c th sport $PORT mark set 1; add rule ip p c th dport $PORT mark set 1"
-	start proxy nsenter --preserve-credentials -U -n -t "${HOSTS[middle]}" python3 -c '
+	within middle start proxy python3 -c '
 import sys
 from socket import *
 door, back = socket(), socket()

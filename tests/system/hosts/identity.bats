@@ -6,24 +6,16 @@ load ../../lib/helpers
 SCRIPT=$BATS_TEST_DIRNAME/identity.py
 
 setup() {
-	((EUID == 0)) || skip "it needs root"
 	[[ -z $SANITIZER_RUNTIME ]] || skip "a sanitizer's memory is too large to search"
-	need python3 ip unshare nsenter
-	unshare -n ip link add wire type veth 2>/dev/null || skip "namespaces with veth cannot be made here"
+	need python3
+	root_hosts_up
 	# Not under BATS_TEST_TMPDIR, which another user may not enter.
 	FOLDER=$(mktemp -d -p /tmp)
 	chmod 755 "$FOLDER"
 	KEY=$FOLDER/key
 	"$FABSOCK" keygen "$KEY"
-	make_host
-	SERVER=$STARTED
-	make_host
-	CLIENT=$STARTED
-	ip link add wire netns "$SERVER" type veth peer name wire netns "$CLIENT"
-	nsenter -n -t "$SERVER" sh -c 'ip address add 192.0.2.1/24 dev wire && ip link set wire up'
-	nsenter -n -t "$CLIENT" sh -c 'ip address add 192.0.2.2/24 dev wire && ip link set wire up'
-	start_on "$SERVER" server
-	wait_until nsenter -n -t "$SERVER" sh -c 'ss -Htln | grep -q :5000'
+	TRANSPORT=sockets,ofi:tcp start_on server
+	within server wait_for_port 5000
 }
 
 teardown() {
@@ -31,15 +23,9 @@ teardown() {
 	rm -rf "${FOLDER:-}"
 }
 
-make_host() {
-	start host unshare -n sleep 3600
-	wait_until grep -qx sleep "/proc/$STARTED/comm"
-}
-
-# start_on HOST server|client [CODE]
+# start_on server|client [CODE]
 start_on() {
-	start "$2" nsenter -n -t "$1" env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$KEY" FABSOCK_TRANSPORT=sockets \
-		python3 "$SCRIPT" "${@:2}"
+	within "$1" start_preloaded "$1" FABSOCK_KEY_FILE="$KEY" FABSOCK_TRANSPORT="${TRANSPORT:-sockets}" python3 "$SCRIPT" "$@"
 }
 
 # reaches MARK: waits for the client's mark(), and sets $PID to the process that made it.
@@ -49,7 +35,7 @@ reaches() {
 }
 
 status_has() {
-	nsenter -n -t "$CLIENT" "$FABSOCK" status --json "$PID" | grep -q "$1"
+	on client "$FABSOCK" status --json "$PID" | grep -q "$1"
 }
 
 says() {
@@ -62,7 +48,7 @@ copies_and_dumped() {
 
 # begin_fast CODE: the client has a stream on a link, and so the key, and then runs the code.
 begin_fast() {
-	start_on "$CLIENT" client "mark('first'); talk(); $1"
+	start_on client "mark('first'); talk(); $1"
 	reaches first
 	says path sockets
 	[[ $(copies_and_dumped) == [1-9]*" 0" ]]
@@ -102,9 +88,20 @@ become_nobody(); mark('third'); talk()"
 	says reason unreadable-key
 }
 
-@test "libfabric is not loaded into a small address space" {
-	start_on "$CLIENT" client 'import resource; resource.setrlimit(resource.RLIMIT_AS, (300 << 20,) * 2); mark("first"); talk()'
+SMALL='import resource; resource.setrlimit(resource.RLIMIT_AS, (300 << 20,) * 2); mark("first"); talk()'
+
+@test "a bundled provider is not opened in a small address space" {
+	start_on client "$SMALL"
+	reaches first
+	says reason memory
+}
+
+@test "libfabric is not loaded into a small address space, as it is into a large one" {
+	TRANSPORT=ofi:tcp start_on client "$SMALL"
 	reaches first
 	says reason memory
 	run -1 grep libfabric "/proc/$PID/maps"
+	TRANSPORT=ofi:tcp start_on client 'mark("second"); talk()'
+	reaches second
+	wait_until grep libfabric "/proc/$PID/maps"
 }

@@ -50,7 +50,6 @@ def overhear(client):
 
 
 def main(server_settings, client_settings, seconds):
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with start("serve", server_settings) as server:
         server.stdout.readline()
         with start("talk", client_settings) as client:

@@ -2,12 +2,10 @@
 # A host that is cut off, and a firewall that forgets. Each case runs on kernel TCP and on the transports side by side.
 
 load ../../lib/helpers
-load ../../lib/hosts
+load firewall
 
 setup() {
-	local why
-	need unshare nsenter ip nft
-	why=$(hosts_possible) || skip "namespaces with veth and nftables cannot be made here: ${why%%$'\n'*}"
+	need_hosts
 	cd "$BATS_TEST_TMPDIR" || return
 	"$FABSOCK" keygen key
 }
@@ -43,8 +41,8 @@ between_hosts() {
 	local command=(timeout -s KILL "$DEADLINE" env)
 	[[ $1 == kernel ]] || command+=(LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE=key FABSOCK_TRANSPORT="$1")
 	command+=("$BUILD/tests/system/hosts/partition")
-	hosts_up
-	start "$1" nsenter --preserve-credentials -U -n -t "${HOSTS[server]}" "${command[@]}" serve "$SERVER_IP" "$PORT"
+	hosts_up -Ur
+	within server start "$1" "${command[@]}" serve "$SERVER_IP" "$PORT"
 	wait_until server_listens
 	"${@:2}" "${command[@]}"
 }

@@ -5,14 +5,19 @@ load ../../lib/helpers
 
 setup() {
 	need unshare ip python3
-	unshare -Urn true || skip "namespaces cannot be made here"
+	add_host alone -Ur || skip "namespaces cannot be made here"
+	enter alone
+}
+
+teardown() {
+	stop_all
 }
 
 # shows readable|sealed|kernel TRANSPORT [SERVER'S SETTINGS] [CLIENT'S SETTINGS]
 shows() {
 	local common="LD_PRELOAD=$PRELOAD FABSOCK_TRANSPORT=$2 FABSOCK_UPGRADE_AFTER=2" seconds=$((DEADLINE / 2))
 	[[ $1 != kernel ]] || seconds=1
-	run -0 limited unshare -Urn python3 "$SOURCE/tests/system/hosts/overhear.py" "$common ${3:-}" "$common ${4:-}" $seconds
+	run -0 limited python3 "$SOURCE/tests/system/hosts/overhear.py" "$common ${3:-}" "$common ${4:-}" $seconds
 	assert_equal "$output" "$1"
 }
 

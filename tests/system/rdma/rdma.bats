@@ -2,6 +2,7 @@
 # Runs inside the guest: see `make check-rdma`. The tag `short` marks what CI runs, and `siw` what also runs on iWARP.
 
 load ../../lib/helpers
+load ../../lib/conformance
 
 ADDRESS=192.0.2.1
 DEVICE=/sys/class/infiniband/rdma0
@@ -36,13 +37,8 @@ device_has_sent() {
 # conformance [NAME...]
 conformance() {
 	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=20 \
-		"$SOURCE/tests/scenarios/conformance/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
+		"$CONFORMANCE/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
 	device_has_sent 100
-}
-
-# cases_in FILE...
-cases_in() {
-	(cd "$SOURCE/tests/scenarios/conformance/cases" && sed -n '/^@case/{n;s/^def \([a-z0-9_]*\).*/\1/p}' "$@")
 }
 
 # begin_transfer [WRAPPER...]: a stream that flows until finish_transfer.
@@ -108,7 +104,7 @@ has_said_or_ended() {
 # bats test_tags=siw
 @test "the transfer and closing cases pass" {
 	local names
-	mapfile -t names < <(cases_in 1_transfer.py 2_closing.py)
+	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{1_transfer,2_closing}.py)
 	conformance "${names[@]}"
 }
 
@@ -120,14 +116,14 @@ has_said_or_ended() {
 # bats test_tags=siw
 @test "the waiting and process cases pass" {
 	local names
-	mapfile -t names < <(cases_in 3_waiting.py 4_processes.py)
+	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{3_waiting,4_processes}.py)
 	conformance "${names[@]}"
 }
 
 # bats test_tags=siw
 @test "the transition and habit cases pass" {
 	local names
-	mapfile -t names < <(cases_in 5_transitions.py 6_habits.py)
+	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{5_transitions,6_habits}.py)
 	conformance "${names[@]}"
 }
 

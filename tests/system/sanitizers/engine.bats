@@ -4,7 +4,7 @@
 load ../../lib/runs
 
 @test "the C scenarios" {
-	on shm scenarios/scenarios
+	test_on shm scenarios/scenarios
 }
 
 @test "the conformance cases on shm" {
@@ -12,18 +12,18 @@ load ../../lib/runs
 }
 
 @test "random scripts" {
-	on shm random/differential/differential --count 300 --fast 10
+	test_on shm random/differential/differential --count 300 --fast 10
 }
 
 @test "threaded scripts on shm" {
-	on shm random/threaded/threaded --count 1000
+	test_on shm random/threaded/threaded --count 1000
 }
 
 @test "threaded scripts on a fabric" {
-	on sockets random/threaded/threaded --count 100 --mortal 0
-	on rxd random/threaded/threaded --count 20 --mortal 0 --streams 8
+	test_on sockets random/threaded/threaded --count 100 --mortal 0
+	test_on rxd random/threaded/threaded --count 20 --mortal 0 --streams 8
 }
 
 @test "faults" {
-	on shm random/faults/faults --count 30 --fast 30
+	test_on shm random/faults/faults --count 30 --fast 30
 }

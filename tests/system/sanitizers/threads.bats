@@ -10,7 +10,7 @@ TSAN_OPTIONS+=:suppressions=$SOURCE/tests/system/sanitizers/tsan.supp
 PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 
 @test "the threaded scenarios" {
-	on shm scenarios/scenarios threads.c another_thread parents_thread
+	test_on shm scenarios/scenarios threads.c another_thread parents_thread
 }
 
 # The runtime cannot follow a case that forks a new peer beside a running service thread, so none of those is here.
@@ -20,14 +20,14 @@ PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 }
 
 @test "random scripts beside the service thread" {
-	on shm random/differential/differential --count 300 --mortal 0 --fast 10
+	test_on shm random/differential/differential --count 300 --mortal 0 --fast 10
 }
 
 @test "threaded scripts" {
 	TSAN_OPTIONS+=:suppressions=$SOURCE/tests/random/threaded/tsan.supp
-	on shm random/threaded/threaded --count 500 --mortal 0
+	test_on shm random/threaded/threaded --count 500 --mortal 0
 }
 
 @test "faults" {
-	on shm random/faults/faults --count 50 --fast 30
+	test_on shm random/faults/faults --count 50 --fast 30
 }

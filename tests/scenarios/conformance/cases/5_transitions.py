@@ -13,6 +13,7 @@ from harness import (
     Cue,
     case,
     connected,
+    die,
     echo,
     interposed,
     pattern,
@@ -22,12 +23,8 @@ from harness import (
     reap,
     same,
     spawn,
+    stop,
 )
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    os.waitpid(pid, os.WUNTRACED)
 
 
 def failed_exec():
@@ -156,7 +153,7 @@ def epoll_heir_after_parent_closes_the_socket():
 def nested_epoll_sees_a_killed_peers_last_bytes():
     def peer(sock):
         sock.sendall(b"last")
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
     with connected(peer, status=-signal.SIGKILL) as sock:
         inner = select.epoll()

@@ -18,6 +18,7 @@ from harness import (
     connected,
     dial,
     echo,
+    echo_to_end,
     heat,
     interposed,
     listen,
@@ -38,11 +39,6 @@ def _compile(source, *flags):
         command = ["cc", "-O1", "-shared", "-fPIC", *flags, "-xc", "-", "-o", f"{folder}/out"]
         subprocess.run(command, input=source.encode(), env=plain, check=True)
         return f"/proc/self/fd/{os.open(f'{folder}/out', os.O_RDONLY)}"
-
-
-def _echo_to_end(sock):
-    while data := sock.recv(1 << 16):
-        sock.sendall(data)
 
 
 def _count(sock, request):
@@ -77,7 +73,7 @@ def _deep_plugin():
 def deepbind_plugin_reads_the_stream():
     """A plugin loaded with RTLD_DEEPBIND reads the reply on a stream that its host made busy."""
     plugin, reply = _deep_plugin(), ctypes.create_string_buffer(5)
-    with connected(_echo_to_end) as sock:
+    with connected(echo_to_end) as sock:
         _limit_reads(sock)
         sock.sendall(b"hello")
         same((plugin.get(sock.fileno(), reply, 5), reply.raw), (5, b"hello"))
@@ -101,7 +97,7 @@ def deepbind_plugin_closes_and_a_file_takes_the_number():
 @case
 def tcp_info_shows_a_busy_stream_as_active():
     """tcpi_last_data_recv stays small, and tcpi_bytes_received grows, while data keeps arriving."""
-    with connected(_echo_to_end) as sock:
+    with connected(echo_to_end) as sock:
         before, total, deadline = _info(sock, "Q", 128), 0, time.monotonic() + 1
         while time.monotonic() < deadline:
             sock.sendall(b"x")
@@ -170,7 +166,7 @@ def user_timeout_ends_a_stream_whose_peer_never_reads():
 
 
 def _busy_with(option):
-    with connected(_echo_to_end, while_cold=lambda sock: sock.setsockopt(*option)) as sock:
+    with connected(echo_to_end, while_cold=lambda sock: sock.setsockopt(*option)) as sock:
         sock.sendall(b"x")
         same(sock.recv(1), b"x")
 
@@ -184,7 +180,7 @@ def tcp_inq_stream_is_fast():
 def _ping_pong(prepare):
     """Both ends call prepare() while cold; the stream must then work, on whatever path."""
     with listen() as listener:
-        pid = spawn(lambda: (prepare(), _echo_to_end(dial(listener.getsockname()))))
+        pid = spawn(lambda: (prepare(), echo_to_end(dial(listener.getsockname()))))
         with accept(listener) as sock:
             prepare()
             deadline, i = time.monotonic() + 1.5, 0
@@ -219,7 +215,7 @@ def setenv_while_the_stream_becomes_busy():
         return sorted(entries[:count])
 
     with listen() as listener:
-        pid = spawn(lambda: _echo_to_end(dial(listener.getsockname())))
+        pid = spawn(lambda: echo_to_end(dial(listener.getsockname())))
         with accept(listener) as sock:
             wanted = variables()
             for i in range(400):

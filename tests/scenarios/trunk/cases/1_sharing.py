@@ -8,21 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from harness import (
-    Cue,
-    accept,
-    case,
-    dial,
-    echo,
-    heat,
-    kernel_bytes,
-    listen,
-    pattern,
-    read_exactly,
-    reap,
-    same,
-    spawn,
-)
+from harness import Cue, accept_fast, case, dial_fast, kernel_bytes, listen, pattern, read_exactly, reap, same, spawn
 
 # The kernel also pushes held frames, but after 200 ms, so it would not finish by any deadline.
 ROUNDS = 1000
@@ -34,17 +20,13 @@ def on_trunk(count, peer):
     done = Cue()
 
     def child(address):
-        socks = [dial(address) for _ in range(count)]
-        for sock in socks:
-            echo(sock)
+        socks = dial_fast(address, count)
         peer(socks)
         done.wait()
 
     with listen() as listener:
         pid = spawn(child, listener.getsockname())
-        socks = [accept(listener) for _ in range(count)]
-    for sock in socks:
-        heat(sock)
+        socks = accept_fast(listener, count)
     before = list(map(kernel_bytes, socks))
     yield socks
     same(list(map(kernel_bytes, socks)), before)

@@ -8,15 +8,12 @@ import signal
 import socket
 import struct
 import time
-from pathlib import Path
 
 from harness import (
     Cue,
-    accept,
+    accept_fast,
     case,
-    dial,
-    echo,
-    heat,
+    dial_fast,
     interposed,
     kernel_bytes,
     listen,
@@ -24,22 +21,14 @@ from harness import (
     read_exactly,
     read_to_end,
     reap,
+    reason_of,
     same,
     spawn,
+    stop,
 )
 
 SYS_PIDFD_GETFD, SO_ATTACH_FILTER = 438, 26
-SOL_FABSOCK, OPTION_REASON = 0xFAB5, 2
-REASONS = [
-    line.split('"')[1]
-    for line in (Path(__file__).parents[4] / "rstream/base/reason.h").read_text().splitlines()
-    if line.startswith("\tX(")
-]
 ON_TCP = os.environ.get("FABSOCK_TRANSPORT") == "sockets"
-
-
-def reason_of(sock):
-    return REASONS[sock.getsockopt(SOL_FABSOCK, OPTION_REASON)]
 
 
 def wait_until(condition):
@@ -74,20 +63,6 @@ def silence(sock):
 
 def reset(sock):
     same(interposed.connect(sock.fileno(), bytes(16), 16), 0)  # AF_UNSPEC
-
-
-def accept_fast(listener, count):
-    socks = [accept(listener) for _ in range(count)]
-    for sock in socks:
-        heat(sock)
-    return socks
-
-
-def dial_fast(address, count):
-    socks = [dial(address) for _ in range(count)]
-    for sock in socks:
-        echo(sock)
-    return socks
 
 
 def lose_nothing(harm):
@@ -205,8 +180,7 @@ def a_bad_frame_ends_its_trunk_and_no_other():
     poised.wait()
     sender = min(carriers_of(ends[1], address[1]), key=bytes_received)
     (receiver,) = [sock for sock in carriers_of(ends[0], address[1]) if sock.getpeername() == sender.getsockname()]
-    os.kill(ends[0], signal.SIGSTOP)
-    os.waitpid(ends[0], os.WUNTRACED)
+    stop(ends[0])
     stopped.give()
     damage(receiver, sender, message)
     os.kill(ends[0], signal.SIGCONT)

@@ -10,9 +10,12 @@ from pathlib import Path
 from harness import (
     Cue,
     accept,
+    accept_fast,
     case,
     connected,
     dial,
+    dial_fast,
+    die,
     echo,
     heat,
     interposed,
@@ -28,10 +31,6 @@ from harness import (
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 TRANSPORT = os.environ.get("FABSOCK_TRANSPORT", "")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def is_stopped(pid):
@@ -96,13 +95,6 @@ def killed_after_a_burst():
     outlive(10, 100)
 
 
-def accept_fast(listener, count):
-    socks = [accept(listener) for _ in range(count)]
-    for sock in socks:
-        heat(sock)
-    return socks
-
-
 def last_words(count, size, last_act, reader_stops):
     """Each stream gets one more write. All stay on the link, unless they are too much for the trunk."""
     written = Cue()
@@ -122,9 +114,7 @@ def last_words(count, size, last_act, reader_stops):
             same(read_to_end(sock), b"")
 
     def writer():
-        socks = [dial(listener.getsockname()) for _ in range(count)]
-        for sock in socks:
-            echo(sock)
+        socks = dial_fast(listener.getsockname(), count)
         while reader_stops and not is_stopped(survivor):
             time.sleep(0.005)
         time.sleep(0 if reader_stops else 0.1)

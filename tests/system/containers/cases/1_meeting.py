@@ -8,7 +8,20 @@ import threading
 import time
 
 import pods
-from harness import Cue, accept, case, interposed, kernel_bytes, pattern, raises, read_exactly, reap, same, spawn
+from harness import (
+    Cue,
+    accept,
+    case,
+    interposed,
+    kernel_bytes,
+    pattern,
+    raises,
+    read_exactly,
+    reap,
+    reason_of,
+    same,
+    spawn,
+)
 from scenes import (
     FOLDER,
     SERVER,
@@ -71,7 +84,7 @@ def only_a_stream_that_outlives_its_short_kin_meets():
         chat(sock)
     with dial(port) as sock:
         chat(sock)
-        same((pods.reason(sock), servers_reason(sock)), ("not-busy", "not-busy"))
+        same((reason_of(sock), servers_reason(sock)), ("not-busy", "not-busy"))
         becomes_fast(sock)
 
 
@@ -181,7 +194,7 @@ def halves_of_twins_never_meet():
             while not chat(sock, b"1"):
                 pass
             raise AssertionError("it left the kernel")
-        until(lambda: chat(sock, b"0") or pods.reason(sock) in ("not-met", "wrong-proof"), "a reason")
+        until(lambda: chat(sock, b"0") or reason_of(sock) in ("not-met", "wrong-proof"), "a reason")
         assert not chat(sock, b"0")
         done.give()
 

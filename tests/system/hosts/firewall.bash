@@ -1,49 +1,6 @@
-# Two hosts on one machine: network namespaces named server and client, joined by a veth pair. It needs no root, but
-# user namespaces. Each lasts as long as a process that waits for the shell which made it.
+# The firewalls of the two hosts from hosts_up: they count bytes, and make faults.
 
-# shellcheck disable=SC2034
-SERVER_IP=192.0.2.1 CLIENT_IP=192.0.2.2 PORT=5000
-declare -gA HOSTS
-
-# on HOST COMMAND...
-on() {
-	nsenter --preserve-credentials -U -n -t "${HOSTS[$1]}" "${@:2}"
-}
-
-# Prints why there can be no hosts here, and fails.
-hosts_possible() {
-	local rule='add table inet t; add chain inet t c { type filter hook input priority 0; };
-		add rule inet t c numgen random mod 2 0 meta l4proto tcp counter reject with tcp reset'
-	unshare -Urn ip link add wire type veth peer name other 2>&1 && unshare -Urn nft "$rule" 2>&1
-}
-
-# hold HOST COMMAND...: the command makes the namespaces, and runs its further arguments in them.
-hold() {
-	local ready parent=$BASHPID
-	read -r ready < <("${@:2}" sh -c "echo \$\$; exec tail --pid=$parent -f /dev/null >/dev/null" 3>&- 2>&1)
-	HOSTS[$1]=$ready
-}
-
-hosts_up() {
-	hold server unshare -Urn
-	hold client on server unshare -n
-	on server ip -batch - <<-END
-		link add wire type veth peer name wire netns ${HOSTS[client]}
-		address add $SERVER_IP/24 dev wire
-		link set lo up
-		link set wire up
-	END
-	on client ip -batch - <<-END
-		address add $CLIENT_IP/24 dev wire
-		link set lo up
-		link set wire up
-	END
-}
-
-hosts_down() {
-	((${#HOSTS[@]} == 0)) || kill "${HOSTS[@]}"
-	HOSTS=()
-}
+PORT=5000
 
 # Gives each host a chain named faults, and counts the bytes that get past it: the program's TCP, other TCP, and UDP.
 hosts_count() {
