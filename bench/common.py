@@ -42,7 +42,7 @@ def enter_own_network(*options: str) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("", 0)) as probe:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 

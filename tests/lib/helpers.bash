@@ -1,5 +1,5 @@
 # Shared by the bats suites.
-# A suite that calls `start` also calls `stop_all` from its teardown.
+# A suite with a teardown of its own calls `stop_all` from it.
 
 bats_require_minimum_version 1.5.0
 
@@ -127,6 +127,18 @@ stop_all() {
 	done < <(tac "$folder/started")
 	rm "$folder/started"
 	hosts_down
+}
+
+teardown() {
+	stop_all
+}
+
+# Prints the directives that keep nginx's temporary files in the current folder.
+nginx_paths() {
+	local kind
+	for kind in client_body proxy fastcgi uwsgi scgi; do
+		echo "${kind}_temp_path $PWD/$kind;"
+	done
 }
 
 # kernel_bytes PORT: what the kernel's open connections to or from PORT have received, both directions together.

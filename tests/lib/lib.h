@@ -57,6 +57,10 @@ static inline uint64_t random_below(uint64_t *state, uint64_t limit)
 /* From 1 to limit, with every order of magnitude as likely as another. */
 uint64_t random_size(uint64_t *state, uint64_t limit);
 
+/* An index into the table, by the entries' member `weight`. */
+#define RANDOM_WEIGHTED(state, table, count) random_weighted(state, &(table)->weight, sizeof *(table), count)
+unsigned random_weighted(uint64_t *state, const unsigned *weights, size_t stride, unsigned count);
+
 /* An endless stream in which any slip shows. PATTERN_SPAN bytes can be read at any offset. */
 enum { PATTERN_PERIOD = 300007, PATTERN_SPAN = PATTERN_PERIOD };
 const uint8_t *pattern_at(uint64_t offset);
@@ -95,6 +99,7 @@ pid_t fork_tied(void);
 int reap(pid_t child);
 /* Leaves the child to be reaped. False for 0. */
 bool has_exited(pid_t child);
+uint64_t inode_of(int fd);
 unsigned count_entries(const char *folder);
 
 enum family { FAMILY_IPV4, FAMILY_IPV6, FAMILY_MAPPED, FAMILY_COUNT };

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <linux/futex.h>
 #include <stdarg.h>
+#include <sys/stat.h>
 
 #include "tests/lib/lib.h"
 
@@ -33,6 +34,18 @@ uint64_t random_size(uint64_t *state, uint64_t limit)
 	uint64_t scale = UINT64_C(2) << random_below(state, 64 - __builtin_clzll(limit));
 
 	return 1 + random_below(state, least(scale, limit));
+}
+
+unsigned random_weighted(uint64_t *state, const unsigned *weights, size_t stride, unsigned count)
+{
+	size_t step = stride / sizeof(*weights);
+	unsigned total = 0, index = 0;
+
+	for (unsigned i = 0; i < count; i++)
+		total += weights[i * step];
+	for (unsigned left = random_below(state, most(total, 1)); left >= weights[index * step]; index++)
+		left -= weights[index * step];
+	return index;
 }
 
 static uint8_t pattern[PATTERN_PERIOD + PATTERN_SPAN];
@@ -193,6 +206,14 @@ bool has_exited(pid_t child)
 	siginfo_t info = { 0 };
 
 	return child && waitid(P_PID, child, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid;
+}
+
+uint64_t inode_of(int fd)
+{
+	struct stat status;
+
+	MUST(fstat(fd, &status));
+	return status.st_ino;
 }
 
 unsigned count_entries(const char *folder)

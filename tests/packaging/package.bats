@@ -20,10 +20,6 @@ setup() {
 	[[ ${DEBS:-} ]] || skip "building the packages needs a git checkout and debhelper"
 }
 
-teardown() {
-	stop_all
-}
-
 # From here on commands run with a network and processes of their own, and what they write under /etc, /usr, /var and
 # /run is lost with the test.
 copy_machine() {

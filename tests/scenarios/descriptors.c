@@ -60,11 +60,6 @@ static void replace_with_itself(int fd)
 	close(copy);
 }
 
-static void close_plainly(int fd)
-{
-	MUST(close(fd));
-}
-
 static void close_as_range(int fd)
 {
 	if (syscall(SYS_close_range, fd, fd, 0))

@@ -197,13 +197,10 @@ static void receive_and_carry_on(int channel)
 
 SCENARIO(stream_is_passed_to_a_running_process)
 {
-	int channel[2];
+	pid_t receiver;
+	int channel = start_receiver(receive_and_carry_on, &receiver), fd = open_loaded();
 
-	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
-	pid_t receiver = in_child(receive_and_carry_on, channel[0]);
-	int fd = open_loaded();
-
-	send_descriptor(channel[1], fd);
+	send_descriptor(channel, fd);
 	CHECK(reap(receiver) == 0);
 	round_trip(fd);
 	finish(fd);
@@ -216,14 +213,11 @@ static void receive_and_wait(int channel)
 
 SCENARIO(epoll_set_is_passed_to_a_running_process)
 {
-	int channel[2];
-
-	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
-	pid_t receiver = in_child(receive_and_wait, channel[0]);
-	int fd = open_loaded(), set = MUST(epoll_create1(0));
+	pid_t receiver;
+	int channel = start_receiver(receive_and_wait, &receiver), fd = open_loaded(), set = MUST(epoll_create1(0));
 
 	MUST(watch(set, EPOLL_CTL_ADD, fd, EPOLLIN));
-	send_descriptor(channel[1], set);
+	send_descriptor(channel, set);
 	CHECK(reap(receiver) == 0);
 	carry_on(fd);
 	finish(fd);

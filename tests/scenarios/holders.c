@@ -207,17 +207,6 @@ SCENARIO(lender_forks_while_its_child_keeps_the_stream)
 	CHECK(reap(user) == 0 && reap(keeper) == 0 && reap(peer) == 0);
 }
 
-/* The receiver starts first, so that it has the stream by SCM_RIGHTS alone. */
-static int start_receiver(stream_function *function, pid_t *receiver)
-{
-	int ends[2];
-
-	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
-	*receiver = in_child(function, ends[0]);
-	close(ends[0]);
-	return ends[1];
-}
-
 static void receive_and_go_fast(int channel)
 {
 	int fd = receive_descriptor(channel);

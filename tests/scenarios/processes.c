@@ -153,11 +153,6 @@ static void *keep_talking(void *fd)
 	return NULL;
 }
 
-static void close_it(int fd)
-{
-	MUST(close(fd));
-}
-
 SCENARIO(forks_while_another_thread_is_in_calls)
 {
 	int fd = open_stream(NULL);
@@ -165,7 +160,7 @@ SCENARIO(forks_while_another_thread_is_in_calls)
 
 	CHECK(pthread_create(&thread, NULL, keep_talking, &fd) == 0);
 	for (int i = 0; i < 30; i++)
-		CHECK(reap(in_child(close_it, fd)) == 0);
+		CHECK(reap(in_child(close_plainly, fd)) == 0);
 	enough = true;
 	join(thread);
 	expect_fast(fd);

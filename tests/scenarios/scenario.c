@@ -200,6 +200,21 @@ pid_t in_child(stream_function *function, int fd)
 	_exit(0);
 }
 
+void close_plainly(int fd)
+{
+	MUST(close(fd));
+}
+
+int start_receiver(stream_function *function, pid_t *receiver)
+{
+	int ends[2];
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+	*receiver = in_child(function, ends[0]);
+	close(ends[0]);
+	return ends[1];
+}
+
 void stop(pid_t child)
 {
 	int status;

@@ -70,6 +70,7 @@ void expect_pattern(int fd, size_t length);
 void send_range(int fd, uint64_t from, uint64_t to);
 void expect_range(int fd, uint64_t from, uint64_t to);
 void expect_load(int fd);
+void close_plainly(int fd);
 void read_a_byte(int fd);
 void expect_end(int fd);
 void await_queued(int fd, int length);
@@ -79,6 +80,9 @@ void carry_on(int fd);
 
 /* Runs the function in a child, which then calls _exit. */
 pid_t in_child(stream_function *function, int fd);
+/* The child gets one end of a socket pair, and the caller the other. Started first, it has a stream by SCM_RIGHTS
+ * alone. */
+int start_receiver(stream_function *function, pid_t *receiver);
 /* Runs the function in a thread, and returns once that thread sleeps. */
 pthread_t in_sleeping_thread(stream_function *function, int fd);
 /* Returns when the child has stopped. */

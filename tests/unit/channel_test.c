@@ -1,7 +1,5 @@
 /* A channel between hosts delivers each message once, however the bytes are cut and bunched. */
-#include <errno.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include "rstream/base/pool.h"
 #include "rstream/peer/channel.h"

@@ -1,6 +1,4 @@
 /* How long pieces are copied into a shared ring. */
-#include <string.h>
-
 #include "rstream/link/shm/copy_nontemporal.h"
 #include "tests/lib/unit.h"
 

@@ -1,6 +1,4 @@
 /* What lies beyond the model checker: a peer that lies, and the reasons that an epoch gives. */
-#include <errno.h>
-
 #include "rstream/protocol/epoch.h"
 #include "tests/lib/unit.h"
 

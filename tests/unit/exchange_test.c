@@ -1,7 +1,4 @@
 /* CPace against its published vectors, the exchange on top of it, and the reading of packets. */
-#include <stdio.h>
-#include <string.h>
-
 #include "rstream/peer/meet/exchange.h"
 #include "rstream/peer/meet/packet.h"
 #include "tests/lib/unit.h"

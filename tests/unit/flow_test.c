@@ -1,13 +1,6 @@
 /* rxd's reliability core, on a simulated network with a simulated clock. */
-#include <stddef.h>
-#include <stdint.h>
-
 #include "rxd/flow.h"
 #include "tests/lib/unit.h"
-
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { PACKET = 1000, BODY = PACKET - PACKET_HEADER_SIZE, CAPACITY = 200000, TIMES_KEPT = 64 };
 

@@ -1,6 +1,5 @@
 /* The handshake and the proof of a stream, without a network. */
 #include <arpa/inet.h>
-#include <string.h>
 
 #include "rstream/peer/remote/handshake.h"
 #include "rstream/peer/remote/vetting.h"

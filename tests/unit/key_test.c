@@ -1,11 +1,7 @@
 /* Reading key files. */
 #include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "rstream/peer/remote/key.h"
 #include "tests/lib/unit.h"

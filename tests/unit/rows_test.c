@@ -1,7 +1,4 @@
 /* The status table as it grows, read as `fabsock status` reads it. */
-#include <stddef.h>
-#include <unistd.h>
-
 #include "rstream/base/hidden.h"
 #include "rstream/stream/status_table.h"
 #include "tests/lib/unit.h"

@@ -1,5 +1,4 @@
 /* Records under libsodium's ciphers, and the keys that two ends derive for a trunk. */
-
 #include "rstream/base/settings.h"
 #include "rstream/link/ciphers.h"
 #include "rstream/link/trunk/keys.h"

@@ -1,11 +1,8 @@
 /* Both roles of the search on one loop, between two loopback addresses that only this process uses. */
 #include <fcntl.h>
 #include <netinet/tcp.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/settings.h"

@@ -1,10 +1,5 @@
 #include <arpa/inet.h>
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "rstream/base/log.h"
 #include "rstream/base/settings.h"

@@ -1,9 +1,5 @@
 /* The site finders, on code as compilers write it and on bytes that only look like it. */
-#include <stddef.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "preload/scan/sites.h"
 #include "preload/scan/x86.h"

@@ -1,7 +1,4 @@
 /* The service thread's timers, against a plain array. */
-#include <stddef.h>
-#include <stdlib.h>
-
 #include "rstream/base/clock.h"
 #include "rstream/base/loop.h"
 #include "tests/lib/unit.h"

@@ -1,8 +1,4 @@
 /* The credit window and the connection data, without a network. */
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "rstream/protocol/greeting.h"
 #include "rstream/protocol/window.h"
 #include "tests/lib/unit.h"

@@ -1,5 +1,4 @@
 /* The trunk's promises, in the model: first one by one, and then in random runs. LONG=1 makes many more of those. */
-
 #include "rstream/base/clock.h"
 #include "rstream/link/budget.h"
 #include "rstream/protocol/frame.h"

@@ -1,5 +1,4 @@
 /* Steps in which both ends act at once, and those that move a stream between paths. */
-
 #include "tests/random/differential/actor.h"
 
 static bool can_carry(const struct side *from, const struct side *to)

@@ -1,5 +1,4 @@
 /* The kinds of step, and random scripts of them. */
-
 #include "tests/random/differential/actor.h"
 
 #define LIST(ways) ways, ARRAY_LENGTH(ways)
@@ -56,27 +55,15 @@ static struct step random_step(uint64_t *state, unsigned kind, unsigned connecti
 }
 
 /* Each script leaves some kinds out and favours others, which reaches corners that an even mix does not. */
-static unsigned choose_weights(uint64_t *state, unsigned weights[], bool mortal)
+static void choose_weights(uint64_t *state, unsigned weights[], bool mortal)
 {
 	static const unsigned factors[] = { 0, 1, 1, 1, 1, 3 };
-	unsigned total = 0;
 
 	for (unsigned kind = 0; kind < ARRAY_LENGTH(kinds); kind++) {
 		unsigned factor = kind <= WRITE ? 1 : factors[random_below(state, ARRAY_LENGTH(factors))];
 
 		weights[kind] = kinds[kind].traits & MORTAL && !mortal ? 0 : kinds[kind].weight * factor;
-		total += weights[kind];
 	}
-	return total;
-}
-
-static unsigned random_kind(uint64_t *state, const unsigned weights[], unsigned total)
-{
-	unsigned kind = 0;
-
-	for (unsigned left = random_below(state, total); left >= weights[kind]; kind++)
-		left -= weights[kind];
-	return kind;
 }
 
 void script_generate(struct script *script, uint64_t seed, unsigned mortal_percent)
@@ -89,11 +76,11 @@ void script_generate(struct script *script, uint64_t seed, unsigned mortal_perce
 	script->family = random_below(&state, FAMILY_COUNT);
 	script->mortal = random_below(&state, 100) < mortal_percent;
 	script->count = 10 + random_below(&state, 60);
-	unsigned total = choose_weights(&state, weights, script->mortal);
-
+	choose_weights(&state, weights, script->mortal);
 	for (unsigned i = 0; i < script->count; i++) {
 		bool opening = i < script->connections && random_below(&state, 4);
-		unsigned kind = opening ? UPGRADE : random_kind(&state, weights, total);
+		unsigned kind =
+			opening ? UPGRADE : random_weighted(&state, weights, sizeof(*weights), ARRAY_LENGTH(kinds));
 
 		script->steps[i] = random_step(&state, kind, script->connections);
 		if (opening)

@@ -80,12 +80,9 @@ static void start_end(unsigned end, bool supervised)
 static struct round plan_round(uint64_t seed)
 {
 	struct round round = { .seed = seed, .dice = seed };
-	unsigned total = 0, directions = 1 + random_below(&round.dice, 3);
+	unsigned directions = 1 + random_below(&round.dice, 3);
 
-	for (unsigned fault = 0; fault < FAULTS; fault++)
-		total += faults[fault].weight;
-	for (unsigned left = random_below(&round.dice, total); left >= faults[round.fault].weight; round.fault++)
-		left -= faults[round.fault].weight;
+	round.fault = RANDOM_WEIGHTED(&round.dice, faults, FAULTS);
 	round.moment = random_below(&round.dice, MOMENTS);
 	round.victim = random_below(&round.dice, 2);
 	board->plan.dice = random_next(&round.dice);

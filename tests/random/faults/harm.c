@@ -3,7 +3,6 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <netinet/in.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include "tests/random/faults/faults.h"
@@ -143,13 +142,6 @@ static bool cut_socket(int fd, enum cut cut)
 		return connect(fd, &(struct sockaddr){ AF_UNSPEC, { 0 } }, sizeof(struct sockaddr)) == 0;
 	return setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &(struct sock_fprog){ 1, &drop },
 			  sizeof(struct sock_fprog)) == 0;
-}
-
-static ino_t inode_of(int fd)
-{
-	struct stat status;
-
-	return fstat(fd, &status) ? 0 : status.st_ino;
 }
 
 static bool is_anchor(int copy, const int *anchors, unsigned anchor_count)

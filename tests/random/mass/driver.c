@@ -68,25 +68,14 @@ static struct mass_plan *plan;
 static int board_fd;
 static pid_t ends[2];
 
-static enum trouble choose_trouble(uint64_t *dice)
-{
-	enum trouble trouble = NONE;
-	unsigned total = 0;
-
-	for (unsigned i = NONE; i < TROUBLES; i++)
-		total += troubles[i].weight;
-	for (unsigned left = random_below(dice, total); left >= troubles[trouble].weight; trouble++)
-		left -= troubles[trouble].weight;
-	return only_trouble ?: trouble;
-}
-
 static struct mass_round plan_round(uint64_t seed)
 {
 	struct mass_round round = { .seed = seed, .dice = seed };
 	uint64_t *dice = &round.dice;
 
 	memset(board, 0, sizeof(*board));
-	round.trouble = choose_trouble(dice);
+	round.trouble = RANDOM_WEIGHTED(dice, troubles, TROUBLES);
+	round.trouble = only_trouble ?: round.trouble;
 	plan->dice = random_next(dice);
 	plan->streams = random_size(dice, least(most_streams, 64));
 	if (random_below(dice, large) == 0 && round.trouble != TIMEOUTS)

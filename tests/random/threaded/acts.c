@@ -1,5 +1,4 @@
 /* What an end's main thread does to a stream while other threads use it. On TCP, none of it harms a byte. */
-
 #include "tests/random/threaded/end.h"
 
 enum { SIGNALS_IN_A_ROW = 3 };

@@ -33,21 +33,11 @@ static unsigned count_ways(unsigned kind)
 	return count;
 }
 
-static unsigned random_kind(uint64_t *dice, unsigned limit)
-{
-	unsigned total = 0, kind = 0;
-
-	for (unsigned i = 0; i < limit; i++)
-		total += act_kinds[i].weight;
-	for (unsigned left = random_below(dice, total); left >= act_kinds[kind].weight; kind++)
-		left -= act_kinds[kind].weight;
-	return kind;
-}
-
 /* A death in the middle of a replay resets the stream, so a script with a kill starts none. */
 static struct act random_act(uint64_t *dice, const struct plan *plan)
 {
-	struct act act = { .kind = random_kind(dice, plan->ending == END_KILL ? ACT_HAND_BACK : ACT_KINDS) };
+	struct act act = { .kind = RANDOM_WEIGHTED(dice, act_kinds,
+						   plan->ending == END_KILL ? ACT_HAND_BACK : ACT_KINDS) };
 
 	act.way = random_below(dice, count_ways(act.kind));
 	act.end = random_below(dice, 2);

@@ -3,18 +3,12 @@
 #include <fabsock/rsocket.h>
 #include <fcntl.h>
 #include <linux/tcp.h>
-#include <setjmp.h>
 #include <signal.h>
-#include <stdarg.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <time.h>
-#include <unistd.h>
-
-#include <cmocka.h>
 
 #include "rstream/base/sys.h"
+#include "tests/lib/unit.h"
 
 enum { SMALL_WINDOW = 1 << 15, DEADLINE_SECONDS = 120 };
 
@@ -127,7 +121,7 @@ static int close_pair(void **state)
 	return status;
 }
 
-static void every_transfer_call_uses_the_link(void **state)
+TEST(every_transfer_call_uses_the_link)
 {
 	int fd = ((struct pair *)*state)->fd;
 	uint64_t before = kernel_bytes(fd);
@@ -148,7 +142,7 @@ static void every_transfer_call_uses_the_link(void **state)
 	assert_int_equal(kernel_bytes(fd), before);
 }
 
-static void a_burst_passes_the_smallest_queues(void **state)
+TEST(a_burst_passes_the_smallest_queues)
 {
 	int fd = ((struct pair *)*state)->fd;
 	uint32_t words[1000];
@@ -161,7 +155,7 @@ static void a_burst_passes_the_smallest_queues(void **state)
 	assert_string_equal(text_option(fd, FABSOCK_SO_PATH), getenv("FABSOCK_TRANSPORT") ?: "shm");
 }
 
-static void every_waiting_call_sees_the_link(void **state)
+TEST(every_waiting_call_sees_the_link)
 {
 	int fd = ((struct pair *)*state)->fd, set = repoll_create(0);
 	struct epoll_event event = { .events = EPOLLIN, .data.u64 = 7 };
@@ -195,7 +189,7 @@ static void do_nothing(int number)
 	(void)number;
 }
 
-static void a_wait_ends_on_a_signal_or_without_blocking(void **state)
+TEST(a_wait_ends_on_a_signal_or_without_blocking)
 {
 	int fd = ((struct pair *)*state)->fd;
 	struct sigevent by_signal = { .sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1 };
@@ -214,7 +208,7 @@ static void a_wait_ends_on_a_signal_or_without_blocking(void **state)
 	assert_int_equal(rfcntl(fd, F_SETFL, 0), 0);
 }
 
-static void options_are_inherited_and_checked(void **state)
+TEST(options_are_inherited_and_checked)
 {
 	int fd = ((struct pair *)*state)->fd;
 	struct sockaddr_in peer;
@@ -246,12 +240,11 @@ static void libc_calls_share_the_engine(void **state)
 	assert_int_equal(kernel_bytes(fd), before);
 }
 
-static void datagrams_go_to_the_kernel(void **state)
+TEST(datagrams_go_to_the_kernel)
 {
 	struct sockaddr_in address;
 	int fd = bound(SOCK_DGRAM, &address);
 
-	(void)state;
 	assert_int_equal(rsendto(fd, "dgram", 5, 0, (struct sockaddr *)&address, sizeof(address)), 5);
 	expect(fd, "dgram");
 	assert_string_equal(text_option(fd, FABSOCK_SO_PATH), "kernel");
@@ -260,16 +253,8 @@ static void datagrams_go_to_the_kernel(void **state)
 
 int main(void)
 {
-	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(every_transfer_call_uses_the_link),
-		cmocka_unit_test(a_burst_passes_the_smallest_queues),
-		cmocka_unit_test(every_waiting_call_sees_the_link),
-		cmocka_unit_test(a_wait_ends_on_a_signal_or_without_blocking),
-		cmocka_unit_test(options_are_inherited_and_checked),
-		cmocka_unit_test(datagrams_go_to_the_kernel),
-	};
 	const struct CMUnitTest with_preload[] = { cmocka_unit_test(libc_calls_share_the_engine) };
-	int failures = cmocka_run_group_tests(tests, connect_pair, close_pair);
+	int failures = unit_run("rsocket", connect_pair, close_pair);
 
 	if (dlsym(RTLD_DEFAULT, "fabsock_engine_1"))
 		failures += cmocka_run_group_tests(with_preload, connect_pair, close_pair);

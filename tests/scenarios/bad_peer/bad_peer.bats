@@ -5,10 +5,6 @@ load ../../lib/helpers
 
 PEER=$BUILD/tests/scenarios/bad_peer/peer
 
-teardown() {
-	stop_all
-}
-
 # The server's descriptors, and its mappings of shared memory.
 holdings() {
 	find "/proc/$1/fd" -mindepth 1 ! -lname '*fabsock-status*' | wc -l

@@ -1,6 +1,5 @@
 /* Short connections and pools between two processes with default settings. Runs the scenario that it is given. */
 #include <netinet/in.h>
-#include <sys/stat.h>
 
 #include "rstream/peer/spares.h"
 #include "rstream/peer/wishes.h"
@@ -365,14 +364,6 @@ static void stranger_gets_no_answer(void)
 	CHECK(!trips(fd, 6));
 	word_set(&forgery->asked, 2);
 	CHECK(reap(stranger) == 0);
-}
-
-static uint64_t inode_of(int fd)
-{
-	struct stat status;
-
-	MUST(fstat(fd, &status));
-	return status.st_ino;
 }
 
 static struct spare_label *label_of(const struct mappings *links, unsigned index)

@@ -39,18 +39,15 @@ fetch() {
 @test "a binary upgrade of nginx, which clears the environment, keeps the ports of the default file" {
 	need nginx curl
 	need_isolation
-	local other=$((PORT + 1)) carried old kind paths=
+	local other=$((PORT + 1)) carried old
 	mkdir -p etc/fabsock
 	cp /etc/{passwd,group,ld.so.cache} etc
 	printf 'upgrade_wait = 2000\n[nginx]\nports = %s\n' "$PORT" >etc/fabsock/fabsock.conf
 	head -c 1M /dev/zero >file
-	for kind in client_body proxy fastcgi uwsgi scgi; do
-		paths+="${kind}_temp_path $PWD/$kind; "
-	done
 	cat >nginx.conf <<-END
 		user $(id -un) $(id -gn); pid $PWD/nginx.pid; error_log stderr notice; events {}
 		env LD_PRELOAD; env ASAN_OPTIONS;
-		http { access_log off; root $PWD; $paths server { listen 127.0.0.1:$PORT; listen 127.0.0.1:$other; } }
+		http { access_log off; root $PWD; $(nginx_paths) server { listen 127.0.0.1:$PORT; listen 127.0.0.1:$other; } }
 	END
 	limited unshare -m sh -c 'mount --bind etc /etc && exec "$@"' - \
 		env -u FABSOCK_CONFIG LD_PRELOAD="$PRELOAD" "$(command -v nginx)" -e stderr -c "$PWD/nginx.conf" >nginx.log 2>&1 3>&-

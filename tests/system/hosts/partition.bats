@@ -60,10 +60,6 @@ everywhere() {
 	return $status
 }
 
-teardown() {
-	stop_all
-}
-
 @test "no call waits for a host that is cut off, and the stream is whole when it is back" {
 	# Long enough for the server to give its trunk up.
 	OUTAGE=1 everywhere cut_off ways-out

@@ -9,10 +9,6 @@ setup() {
 	enter alone
 }
 
-teardown() {
-	stop_all
-}
-
 # shows readable|sealed|kernel TRANSPORT [SERVER'S SETTINGS] [CLIENT'S SETTINGS]
 shows() {
 	local common="LD_PRELOAD=$PRELOAD FABSOCK_TRANSPORT=$2 FABSOCK_UPGRADE_AFTER=2" seconds=$((DEADLINE / 2))

@@ -1,18 +1,10 @@
 /* Both ends of fabric links in one process. Usage: fabric_test [TRANSPORT [ADDRESS]] */
 #include <arpa/inet.h>
-#include <dirent.h>
-#include <poll.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "rstream/base/clock.h"
 #include "rstream/base/guard.h"
 #include "rstream/link/fabric/fabric.h"
+#include "tests/lib/lib.h"
 #include "tests/lib/unit.h"
 
 #define PATIENCE (60 * SECOND)
@@ -396,17 +388,6 @@ FABRIC_TEST(a_death_ends_a_durable_link_in_order_unless_that_was_revoked)
 			assert_int_equal(read_some(end.link, 0, SIZE_MAX), 1000);
 		close_ends(&end, 1);
 	}
-}
-
-static int count_entries(const char *path)
-{
-	DIR *folder = opendir(path);
-	int count = 0;
-
-	while (readdir(folder))
-		count++;
-	closedir(folder);
-	return count;
 }
 
 FABRIC_TEST(shutting_down_leaves_no_descriptor_or_thread)

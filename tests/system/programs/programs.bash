@@ -40,13 +40,9 @@ repeated() {
 
 # start_nginx SERVER-BLOCKS
 start_nginx() {
-	local kind paths=
-	for kind in client_body proxy fastcgi uwsgi scgi; do
-		paths+="${kind}_temp_path $WORK/$kind; "
-	done
 	cat >nginx.conf <<-END
 		daemon off; worker_processes 2; pid $WORK/nginx.pid; error_log stderr notice; events {}
-		http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000; root $WORK; $paths
+		http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000; root $WORK; $(nginx_paths)
 		$1 }
 	END
 	serve nginx nginx -e stderr -c "$WORK/nginx.conf"

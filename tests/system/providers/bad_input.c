@@ -4,9 +4,6 @@
 #include "rxd/packet.h"
 #include "util/wire/frame.h"
 
-#include <errno.h>
-#include <unistd.h>
-
 static int connect_to_b(int type)
 {
 	struct sockaddr_storage name = name_of(rig.type == FI_EP_MSG ? &b.listener->fid : &b.endpoint->fid);

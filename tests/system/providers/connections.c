@@ -7,7 +7,7 @@ static struct connection_event call(const void *data, size_t length)
 
 	open_node(&a);
 	open_node(&b);
-	listen_on(&b);
+	open_listener(&b);
 	name = name_of(&b.listener->fid);
 	OK(fi_connect(open_endpoint(&a, a.info), &name, data, length));
 	return next_event(&b, FI_CONNREQ);
@@ -125,7 +125,7 @@ SCENARIO(an_address_has_one_listener, BOTH | MSG)
 	struct fid_pep *second;
 
 	open_node(&a);
-	listen_on(&a);
+	open_listener(&a);
 	name = name_of(&a.listener->fid);
 	OK(fi_passive_ep(a.fabric, a.info, &second, NULL));
 	keep(&second->fid);

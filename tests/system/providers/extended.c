@@ -1,9 +1,6 @@
 /* What only fabsock_sockets has: contexts, shared address vectors, fences and triggers. */
 #include "tests/system/providers/rig.h"
 
-#include <stdio.h>
-#include <unistd.h>
-
 #define ANY FI_ADDR_UNSPEC
 #define REMOTE (FI_REMOTE_READ | FI_REMOTE_WRITE)
 

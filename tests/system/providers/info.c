@@ -1,12 +1,8 @@
 /* fi_getinfo, and the lifetime of objects. */
 #include "tests/system/providers/rig.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <rdma/providers/fi_prov.h>
-#include <stdio.h>
 
 static int ask(void)
 {
@@ -104,19 +100,6 @@ SCENARIO(objects_in_use_do_not_close, BOTH | RELIABLE | DGRAM)
 	assert_int_equal(fi_close(&a.domain->fid), -FI_EBUSY);
 	assert_int_equal(fi_close(&a.fabric->fid), -FI_EBUSY);
 	exchange(&a, &b);
-}
-
-static unsigned count_entries(const char *path)
-{
-	DIR *folder = opendir(path);
-	unsigned count = 0;
-
-	assert_non_null(folder);
-	while (folder && readdir(folder))
-		count++;
-	if (folder)
-		closedir(folder);
-	return count;
 }
 
 static unsigned count_inheritable(void)

@@ -1,7 +1,5 @@
 #include "tests/system/providers/rig.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <time.h>
 
 enum { KEPT_LIMIT = 4096, NODE_LIMIT = 8 };
@@ -198,7 +196,7 @@ fi_addr_t introduce(struct node *node, struct fid *other)
 	return address;
 }
 
-void listen_on(struct node *node)
+void open_listener(struct node *node)
 {
 	OK(fi_passive_ep(node->fabric, node->info, &node->listener, NULL));
 	keep(&node->listener->fid);
@@ -218,7 +216,7 @@ void join(struct node *caller, struct node *callee)
 		return;
 	}
 	if (!callee->listener)
-		listen_on(callee);
+		open_listener(callee);
 	name = name_of(&callee->listener->fid);
 	OK(fi_connect(caller->endpoint, &name, NULL, 0));
 	request = next_event(callee, FI_CONNREQ);

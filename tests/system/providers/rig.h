@@ -1,13 +1,10 @@
 /* What the provider suite's cases share: nodes on loopback, each with a fabric of its own, driven from one thread. */
 #pragma once
 
+#include "tests/lib/lib.h"
+
 #include <setjmp.h>
 #include <stdarg.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include <cmocka.h>
 #include <netinet/in.h>
@@ -131,7 +128,7 @@ struct fid_cntr *open_counter(struct node *node);
 struct fid_mr *open_region(struct node *node, void *memory, size_t size, uint64_t access, uint64_t key);
 struct sockaddr_storage name_of(struct fid *fid);
 fi_addr_t introduce(struct node *node, struct fid *other);
-void listen_on(struct node *node);
+void open_listener(struct node *node);
 /* Gives both nodes a new endpoint, connected or introduced to each other. */
 void join(struct node *caller, struct node *callee);
 void open_pair(void);

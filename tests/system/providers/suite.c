@@ -2,10 +2,7 @@
 #include "tests/system/providers/rig.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <rdma/providers/fi_prov.h>
-#include <stdio.h>
-#include <unistd.h>
 
 enum { RUN_LIMIT = 1024 };
 

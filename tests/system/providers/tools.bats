@@ -13,10 +13,6 @@ setup() {
 	fi
 }
 
-teardown() {
-	stop_all
-}
-
 # pingpong PROVIDER TYPE LAST_SIZE: checks the data at every size.
 pingpong() {
 	local port options=(-p "$1" -d lo -e "$2" -c -S all -I 2)

@@ -4,8 +4,6 @@
 /* The providers keep calls that libfabric 2 deprecates. */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
-#include <pthread.h>
-
 #define ANY FI_ADDR_UNSPEC
 #define REMOTE (FI_REMOTE_READ | FI_REMOTE_WRITE)
 

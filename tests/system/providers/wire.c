@@ -1,10 +1,7 @@
 /* Takes the place of libc's sendmmsg, through which fabsock_rxd sends, one packet in each part of a message. */
 #include "tests/system/providers/rig.h"
 
-#include <pthread.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 enum { RECORD_LIMIT = 256, LOSS = 5, DUPLICATION = 3, REORDERING = 5 }; /* the last three in percent */
 

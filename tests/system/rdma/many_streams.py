@@ -6,7 +6,6 @@ them busy until the file GATE exists, and fails if the kernel has carried a byte
 """
 
 import os
-import select
 import sys
 import time
 from pathlib import Path
@@ -17,20 +16,6 @@ import harness  # noqa: E402
 
 COUNT, GATE = int(sys.argv[1]), sys.argv[2]
 DATA = harness.pattern(1 << 20)
-
-
-def serve(listener):
-    socks = {sock.fileno(): sock for sock in (harness.accept(listener) for _ in range(COUNT))}
-    ready = select.epoll()
-    for fd in socks:
-        ready.register(fd, select.EPOLLIN)
-    while socks:
-        for fd, _ in ready.poll():
-            if data := socks[fd].recv(1 << 16):
-                socks[fd].sendall(data)
-            else:
-                ready.unregister(fd)
-                socks.pop(fd).close()
 
 
 class Stream:
@@ -69,7 +54,7 @@ def lengths_until_gate():
 
 def main():
     with harness.listen() as listener:
-        server = harness.spawn(serve, listener)
+        server = harness.spawn(harness.echo_on_epoll, listener, COUNT, 1 << 16)
         address = listener.getsockname()
     streams = [Stream(address, number) for number in range(COUNT)]
     deadline = time.monotonic() + harness.HEAT_SECONDS

@@ -41,6 +41,13 @@ conformance() {
 	device_has_sent 100
 }
 
+# conformance_of FILE...
+conformance_of() {
+	local names
+	mapfile -t names < <(cd "$CONFORMANCE/cases" && cases_in "$@")
+	conformance "${names[@]}"
+}
+
 # begin_transfer [WRAPPER...]: a stream that flows until finish_transfer.
 begin_transfer() {
 	local traffic=(env FABSOCK_LOG_FILE="$PWD/trace" LD_PRELOAD="$PRELOAD" "$BUILD/tests/system/hosts/traffic")
@@ -103,9 +110,7 @@ has_said_or_ended() {
 
 # bats test_tags=siw
 @test "the transfer and closing cases pass" {
-	local names
-	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{1_transfer,2_closing}.py)
-	conformance "${names[@]}"
+	conformance_of 1_transfer.py 2_closing.py
 }
 
 # bats test_tags=short
@@ -115,16 +120,12 @@ has_said_or_ended() {
 
 # bats test_tags=siw
 @test "the waiting and process cases pass" {
-	local names
-	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{3_waiting,4_processes}.py)
-	conformance "${names[@]}"
+	conformance_of 3_waiting.py 4_processes.py
 }
 
 # bats test_tags=siw
 @test "the transition and habit cases pass" {
-	local names
-	mapfile -t names < <(cases_in "$CONFORMANCE"/cases/{5_transitions,6_habits}.py)
-	conformance "${names[@]}"
+	conformance_of 5_transitions.py 6_habits.py
 }
 
 # bats test_tags=siw
@@ -162,13 +163,9 @@ has_said_or_ended() {
 
 @test "nginx sends a file to curl" {
 	need nginx curl
-	local kind paths=
-	for kind in client_body proxy fastcgi uwsgi scgi; do
-		paths+="${kind}_temp_path $PWD/$kind; "
-	done
 	head -c "$MB" /dev/urandom >file
 	echo "daemon off; user root; pid $PWD/pid; error_log stderr; events {}
-		http { access_log off; sendfile on; root $PWD; $paths server { listen $ADDRESS:$PORT; } }" >nginx.conf
+		http { access_log off; sendfile on; root $PWD; $(nginx_paths) server { listen $ADDRESS:$PORT; } }" >nginx.conf
 	start_preloaded nginx nginx -e stderr -c "$PWD/nginx.conf"
 	wait_for_port "$PORT"
 	assert_equal "$(preloaded curl -sSf "http://$ADDRESS:$PORT/file?[1-20]" | cksum)" \
