@@ -18,9 +18,11 @@ struct crowd_round {
 struct crowd {
 	_Atomic uint64_t sleeps_until; /* no thread may spin until then; or 0 */
 	/* Every wait loads the first, so it stays clear of the cache line that every yield writes. */
-	_Alignas(64) _Atomic unsigned turns;
-	_Atomic unsigned yielders, unfairness, doublings;
-	_Atomic uint64_t woke_at;
+	struct {
+		_Alignas(64) _Atomic unsigned turns;
+		_Atomic unsigned yielders, unfairness, doublings;
+		_Atomic uint64_t woke_at;
+	};
 };
 
 /* `cost` is the time that the yield took. False when something else than the crowd had the core. */
