@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <ucontext.h>
 
-#include "rstream/base/kept.h"
+#include "rstream/base/deferred_signals.h"
 #include "rstream/base/lock.h"
 #include "rstream/base/mask.h"
 #include "rstream/base/user_copy.h"

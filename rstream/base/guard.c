@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <ucontext.h>
 
-#include "rstream/base/kept.h"
+#include "rstream/base/deferred_signals.h"
 #include "rstream/base/mask.h"
 #include "rstream/base/sys.h"
 
@@ -48,13 +48,13 @@ static void queue_again(int number, siginfo_t *info)
 static bool keep(int number, const siginfo_t *info, uint64_t mask)
 {
 	const struct disposition *disposition = &dispositions[number];
-	struct kept_signal signal = { *info, disposition->handler, disposition->flags,
-				      (mask & ~(guard.barred | guard.held)) | disposition->mask };
-	struct kept_signals *kept = number < FIRST_QUEUED_SIGNAL ? NULL : kept_add(guard.kept, &signal);
+	struct deferred_signal signal = { *info, disposition->handler, disposition->flags,
+					  (mask & ~(guard.barred | guard.held)) | disposition->mask };
+	struct deferred_signals *deferred = number < FIRST_QUEUED_SIGNAL ? NULL : deferred_add(guard.deferred, &signal);
 
-	if (kept)
-		guard.kept = kept;
-	return kept;
+	if (deferred)
+		guard.deferred = deferred;
+	return deferred;
 }
 
 /* The kernel stacks the frames of signals that are pending together. Only the lowest has the program's mask. */
@@ -167,14 +167,14 @@ void guard_enter_uncancelled(void)
 static void deliver_signals(void)
 {
 	uint64_t mask = mask_exchange(UINT64_MAX) & ~guard.barred, masked = guard.masked;
-	struct kept_signals *kept = guard.kept;
+	struct deferred_signals *deferred = guard.deferred;
 
 	guard.held = guard.masked = guard.barred = 0;
-	guard.kept = NULL;
+	guard.deferred = NULL;
 	guard.interrupted = INTERRUPT_NONE;
-	if (kept) {
-		masked &= ~kept_numbers(kept);
-		mask = kept_deliver(kept, mask, run_handler);
+	if (deferred) {
+		masked &= ~deferred_numbers(deferred);
+		mask = deferred_deliver(deferred, mask, run_handler);
 	}
 	mask_exchange(mask);
 	if (masked) {

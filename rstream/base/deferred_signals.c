@@ -1,4 +1,4 @@
-#include "rstream/base/kept.h"
+#include "rstream/base/deferred_signals.h"
 
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -9,56 +9,56 @@
 
 enum { FIRST_SIZE = 4096 };
 
-struct kept_signals {
+struct deferred_signals {
 	size_t size, count;
 	long thread; /* a fork child inherits the list, but no signal */
-	struct kept_signal signals[];
+	struct deferred_signal signals[];
 };
 
 struct delivery {
-	struct kept_signal signal;
+	struct deferred_signal signal;
 	handler_runner *run;
 	ucontext_t context;
 };
 
 static THREAD_LOCAL struct delivery *starting;
 
-static struct kept_signals *enlarge(struct kept_signals *kept)
+static struct deferred_signals *enlarge(struct deferred_signals *deferred)
 {
-	size_t size = kept ? 2 * kept->size : FIRST_SIZE;
-	long address = kept ? sys(mremap, kept, kept->size, size, MREMAP_MAYMOVE)
-			    : sys(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	size_t size = deferred ? 2 * deferred->size : FIRST_SIZE;
+	long address = deferred ? sys(mremap, deferred, deferred->size, size, MREMAP_MAYMOVE)
+				: sys(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (address < 0)
 		return NULL;
-	kept = (struct kept_signals *)address;
-	kept->size = size;
-	kept->thread = sys(gettid);
-	return kept;
+	deferred = (struct deferred_signals *)address;
+	deferred->size = size;
+	deferred->thread = sys(gettid);
+	return deferred;
 }
 
-struct kept_signals *kept_add(struct kept_signals *kept, const struct kept_signal *signal)
+struct deferred_signals *deferred_add(struct deferred_signals *deferred, const struct deferred_signal *signal)
 {
-	if (!kept || sizeof *kept + (kept->count + 1) * sizeof *signal > kept->size)
-		kept = enlarge(kept);
-	if (kept)
-		kept->signals[kept->count++] = *signal;
-	return kept;
+	if (!deferred || sizeof *deferred + (deferred->count + 1) * sizeof *signal > deferred->size)
+		deferred = enlarge(deferred);
+	if (deferred)
+		deferred->signals[deferred->count++] = *signal;
+	return deferred;
 }
 
-uint64_t kept_numbers(const struct kept_signals *kept)
+uint64_t deferred_numbers(const struct deferred_signals *deferred)
 {
 	uint64_t numbers = 0;
 
-	for (size_t i = 0; i < kept->count; i++)
-		numbers |= mask_bit(kept->signals[i].info.si_signo);
+	for (size_t i = 0; i < deferred->count; i++)
+		numbers |= mask_bit(deferred->signals[i].info.si_signo);
 	return numbers;
 }
 
 static void call_handler(void)
 {
 	struct delivery *delivery = starting;
-	struct kept_signal *signal = &delivery->signal;
+	struct deferred_signal *signal = &delivery->signal;
 
 	if (delivery->context.uc_stack.ss_flags & STACK_AUTODISARM)
 		sys(sigaltstack, &(stack_t){ .ss_flags = SS_DISABLE }, NULL);
@@ -92,12 +92,12 @@ static __attribute__((noinline)) void call_on_stack(const stack_t *stack)
 	"stp x29, x30, [sp, -16]!\nmov x29, sp\nmov sp, x1\nblr x0\nmov sp, x29\nldp x29, x30, [sp], 16\nret\n"
 #endif
 
-void kept_call_below(void (*function)(void), uintptr_t top) __attribute__((visibility("hidden")));
-__asm__(".pushsection .text\n.balign 16\nkept_call_below:\n" SWITCH_STACK ".popsection");
+void deferred_call_below(void (*function)(void), uintptr_t top) __attribute__((visibility("hidden")));
+__asm__(".pushsection .text\n.balign 16\ndeferred_call_below:\n" SWITCH_STACK ".popsection");
 
 static void call_on_stack(const stack_t *stack)
 {
-	kept_call_below(call_handler, ((uintptr_t)stack->ss_sp + stack->ss_size) & -16);
+	deferred_call_below(call_handler, ((uintptr_t)stack->ss_sp + stack->ss_size) & -16);
 }
 
 #endif
@@ -125,17 +125,17 @@ static uint64_t deliver(struct delivery *delivery, uint64_t mask)
 	return mask_of(&context->uc_sigmask);
 }
 
-uint64_t kept_deliver(struct kept_signals *kept, uint64_t mask, handler_runner *run)
+uint64_t deferred_deliver(struct deferred_signals *deferred, uint64_t mask, handler_runner *run)
 {
-	size_t count = kept->count;
-	bool ours = kept->thread == sys(gettid);
+	size_t count = deferred->count;
+	bool ours = deferred->thread == sys(gettid);
 
 	for (size_t i = 0; i < count; i++) {
-		struct delivery delivery = { .signal = kept->signals[i], .run = run };
+		struct delivery delivery = { .signal = deferred->signals[i], .run = run };
 
 		/* Beforehand, as the handler may never return. */
 		if (i == count - 1)
-			sys(munmap, kept, kept->size);
+			sys(munmap, deferred, deferred->size);
 		if (ours)
 			mask = deliver(&delivery, mask);
 	}

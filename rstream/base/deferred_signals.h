@@ -12,18 +12,18 @@
 typedef void handler_function(int, siginfo_t *, void *);
 typedef void handler_runner(handler_function *, int, siginfo_t *, void *);
 
-struct kept_signal {
+struct deferred_signal {
 	siginfo_t info;
 	handler_function *handler;
 	int flags; /* SA_* */
 	uint64_t mask; /* for the handler */
 };
 
-struct kept_signals;
+struct deferred_signals;
 
 /* Appends to a list, or to NULL. Returns the list, which may have moved, or NULL if it is unchanged for lack of memory.
  */
-struct kept_signals *kept_add(struct kept_signals *kept, const struct kept_signal *signal);
-uint64_t kept_numbers(const struct kept_signals *kept);
+struct deferred_signals *deferred_add(struct deferred_signals *deferred, const struct deferred_signal *signal);
+uint64_t deferred_numbers(const struct deferred_signals *deferred);
 /* Runs the handlers in order, and frees the list. Takes and returns the program's mask, which a handler may change. */
-uint64_t kept_deliver(struct kept_signals *kept, uint64_t mask, handler_runner *run);
+uint64_t deferred_deliver(struct deferred_signals *deferred, uint64_t mask, handler_runner *run);
