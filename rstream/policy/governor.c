@@ -6,7 +6,7 @@ enum { FEWEST_CALLS = 64, MOST_WASTED = 2000 };
 /* Bytes a call, from which the copies cost more than the system calls saved. */
 enum { BULK_CALL = 4 << 10, SURE_BULK_CALL = 8 << 10, SURE_BULK = 1 << 20 };
 /* For a write. The kernel takes a send and a sleep, but a link that takes a send and a turn is already no faster. */
-enum { LOSING_TOLL = TOLL_SEND + TOLL_TURN - 1 };
+enum { LOSING_COST = COST_SEND + COST_TURN - 1 };
 enum { BYTES_IN_NANOSECOND = 4 };
 
 static const uint64_t PERIOD = 200 * MILLISECOND, SHORTEST_PERIOD = 2 * MILLISECOND, MEMORY = SECOND;
@@ -73,9 +73,9 @@ enum reason governor_review(const struct governor *governor, struct traffic traf
 
 static void settle(struct account *account, uint64_t now)
 {
-	struct effort period = account->period;
+	struct write_cost period = account->period;
 
-	if (period.toll < period.writes * LOSING_TOLL) {
+	if (period.total < period.writes * LOSING_COST) {
 		account->losing_writes = 0;
 	} else {
 		/* The period may have begun with a long silence. */
@@ -88,15 +88,15 @@ static void settle(struct account *account, uint64_t now)
 		account->losing_writes = 0;
 	}
 	account->since = now;
-	account->period = (struct effort){ 0 };
+	account->period = (struct write_cost){ 0 };
 }
 
-enum reason governor_charge(struct governor *governor, struct effort effort, uint64_t now)
+enum reason governor_charge(struct governor *governor, struct write_cost cost, uint64_t now)
 {
 	struct account *account = &governor->account;
 
-	account->period.writes += effort.writes;
-	account->period.toll += effort.toll;
+	account->period.writes += cost.writes;
+	account->period.total += cost.total;
 	if (now - account->since >= PERIOD && account->period.writes >= FEWEST_CALLS)
 		settle(account, now);
 	return now < account->leave_until ? REASON_UNBATCHED : REASON_NONE;

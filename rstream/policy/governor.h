@@ -8,7 +8,7 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
-#include "rstream/policy/toll.h"
+#include "rstream/policy/cost.h"
 
 /* One stream's traffic in both directions, over some time. */
 struct traffic {
@@ -17,7 +17,7 @@ struct traffic {
 
 /* Whether links to one peer cost more than the kernel would. Both ends keep one, as each sees only its own threads. */
 struct account {
-	struct effort period; /* that is being counted */
+	struct write_cost period; /* that is being counted */
 	uint64_t since;
 	uint64_t losing_since, losing_writes;
 	uint64_t leave_until, banned_until, ban_length;
@@ -43,8 +43,8 @@ enum reason governor_admit(const struct governor *governor, struct traffic traff
 			   uint64_t watched, uint64_t now);
 /* For a stream on a link: REASON_NONE, or why it goes back. It takes more to leave than to stay away, so none flaps. */
 enum reason governor_review(const struct governor *governor, struct traffic traffic);
-/* Adds a stream's effort since its last report. REASON_NONE, or why it goes back. */
-enum reason governor_charge(struct governor *governor, struct effort effort, uint64_t now);
+/* Adds a stream's cost since its last report. REASON_NONE, or why it goes back. */
+enum reason governor_charge(struct governor *governor, struct write_cost cost, uint64_t now);
 /* A stream has gone back for that reason, at either end's word. None is admitted for a time, which doubles. */
 void governor_ban(struct governor *governor, uint64_t now);
 /* The window that fills a path with this round trip, between the two bounds. All three are powers of two. */

@@ -25,7 +25,7 @@ void cork_push(struct stream *stream)
 		return;
 	if (link->doorbells_due)
 		stream_ring_peer(stream);
-	batch_after_publish(stream->session.link, &stream->metering.effort);
+	batch_after_publish(stream->session.link, &stream->metering.cost);
 }
 
 /* The timer runs on while the program keeps corking, so that its writes need not wake the service thread. */

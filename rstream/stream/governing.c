@@ -48,7 +48,7 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	}
 	metering->link_calls = stream->link_calls;
 	metering->link_bytes = 0;
-	metering->effort = (struct effort){ 0 };
+	metering->cost = (struct write_cost){ 0 };
 	return verdict;
 }
 
@@ -56,7 +56,7 @@ void governing_follow(struct stream *stream, const struct message *offer)
 {
 	stream->metering.governed = false;
 	stream->metering.charged = offer->flags & OFFER_GOVERNED && !stream_is_asked_for(stream);
-	stream->metering.effort = (struct effort){ 0 };
+	stream->metering.cost = (struct write_cost){ 0 };
 }
 
 static enum reason review_traffic(struct stream *stream, struct governor *governor, uint64_t now)
@@ -82,12 +82,12 @@ void governing_review(struct stream *stream)
 
 	lock(&peer->lock);
 
-	enum reason verdict = governor_charge(&peer->governor, stream->metering.effort, now);
+	enum reason verdict = governor_charge(&peer->governor, stream->metering.cost, now);
 
 	if (stream->metering.governed)
 		verdict = review_traffic(stream, &peer->governor, now) ?: verdict;
 	unlock(&peer->lock);
-	stream->metering.effort = (struct effort){ 0 };
+	stream->metering.cost = (struct write_cost){ 0 };
 	if (!verdict || stream->session.epoch.urgency)
 		return;
 	session_record_leave(&stream->session, verdict);

@@ -107,9 +107,9 @@ struct metering {
 	uint64_t watched_since, counted_heat; /* of the search */
 	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
 	uint64_t link_calls, link_bytes; /* at the last review */
-	struct effort effort; /* since then */
+	struct write_cost cost; /* since then */
 	bool governed; /* this end decides how long its epoch lasts */
-	bool charged; /* it may end the epoch for its own effort */
+	bool charged; /* it may end the epoch for its own cost */
 };
 
 /* Members that are named one by one, and reset together as one struct. */

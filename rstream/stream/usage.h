@@ -30,5 +30,5 @@ static inline void usage_note_piece(struct stream *stream, enum direction direct
 	if (unlikely(stream->used_at[direction] != load_relaxed(&recent_time)))
 		usage_note_use(stream, direction);
 	if (direction == TX)
-		batch_after_publish(stream->session.link, &stream->metering.effort);
+		batch_after_publish(stream->session.link, &stream->metering.cost);
 }

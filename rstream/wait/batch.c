@@ -29,7 +29,7 @@ static void on_backstop(struct source *unused, uint32_t events)
 
 static void send_all(void)
 {
-	toll_add(&spin_debt, TOLL_SEND);
+	cost_add(&spin_debt, COST_SEND);
 	transport_send_all();
 }
 
@@ -42,7 +42,7 @@ static bool may_hold(const struct link *link, unsigned frames, uint64_t now)
 	       !batching_is_due(frames, load_relaxed(&batches.backstop_at), now);
 }
 
-void batch_consider(const struct link *link, struct effort *effort)
+void batch_consider(const struct link *link, struct write_cost *cost)
 {
 	unsigned frames = transport_unsent();
 	uint64_t now = link->kernel_queues ? clock_now() : 0;
@@ -59,7 +59,7 @@ void batch_consider(const struct link *link, struct effort *effort)
 		sys(timerfd_settime, batches.timer_fd, TFD_TIMER_ABSTIME,
 		    &(struct itimerspec){ .it_value = clock_timespec(now + BATCH_BACKSTOP) }, NULL);
 	}
-	toll_charge_write(&spin_debt, effort);
+	cost_charge_write(&spin_debt, cost);
 }
 
 void batch_send_unless_followed(void)

@@ -9,12 +9,12 @@
 
 #include "rstream/link/transport.h"
 #include "rstream/policy/batching.h"
-#include "rstream/policy/toll.h"
+#include "rstream/policy/cost.h"
 
 extern THREAD_LOCAL struct batch batch;
 
 /* All inside the guard; a stream's lock may be held. */
-void batch_consider(const struct link *link, struct effort *effort);
+void batch_consider(const struct link *link, struct write_cost *cost);
 void batch_send_unless_followed(void);
 /* A thread that waited for bytes has been given some, and has run since. */
 void batch_thread_due(void);
@@ -29,10 +29,10 @@ void batch_close(void);
 void batch_forget(void);
 
 /* With the stream's lock. */
-static inline void batch_after_publish(const struct link *link, struct effort *effort)
+static inline void batch_after_publish(const struct link *link, struct write_cost *cost)
 {
 	if (unlikely(transport_unsent()))
-		batch_consider(link, effort);
+		batch_consider(link, cost);
 }
 
 static inline void batch_before_wait(void)

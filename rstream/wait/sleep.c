@@ -30,7 +30,7 @@ long sleep_on_duty(const long call[7], uint64_t deadline, enum progress_duty dut
 	volatile long result = -EINTR;
 	int type;
 
-	toll_add(&spin_debt, spin_record.crowded_until ? TOLL_CROWDED_SLEEP : TOLL_SLEEP);
+	cost_add(&spin_debt, spin_record.crowded_until ? COST_CROWDED_SLEEP : COST_SLEEP);
 	guard.timeout = clock_timespec(least(deadline == NEVER ? NEVER : clock_left(deadline), 1000000 * SECOND));
 	atomic_signal_fence(memory_order_seq_cst);
 	pthread_cleanup_push(on_cancel, &cancellation);

@@ -9,7 +9,7 @@
 enum { CALLS_TIMED = 8 };
 
 THREAD_LOCAL struct spin_record spin_record;
-THREAD_LOCAL struct toll_debt spin_debt;
+THREAD_LOCAL struct cost_debt spin_debt;
 struct crowd spin_crowd;
 
 static void end_turn(void)
@@ -74,9 +74,9 @@ static bool yield(struct spin *spin)
 
 	spin_record.sharing = after - spin->now >= shared_yield();
 	if (spin_record.sharing && round.turns)
-		toll_add(&spin_debt, TOLL_TURN);
+		cost_add(&spin_debt, COST_TURN);
 	else if (spin_record.sharing)
-		toll_add_absence(&spin_debt, after - spin->now);
+		cost_add_absence(&spin_debt, after - spin->now);
 
 	enum yield_verdict verdict = spinning_judge_yield(spin, &spin_record, &spin_crowd, round, after);
 

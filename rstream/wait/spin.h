@@ -3,11 +3,11 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/settings.h"
+#include "rstream/policy/cost.h"
 #include "rstream/policy/spinning.h"
-#include "rstream/policy/toll.h"
 
 extern THREAD_LOCAL struct spin_record spin_record;
-extern THREAD_LOCAL struct toll_debt spin_debt;
+extern THREAD_LOCAL struct cost_debt spin_debt;
 extern struct crowd spin_crowd;
 
 /* False when spinning has not paid lately. */
@@ -28,10 +28,10 @@ static inline void spin_won(void)
 	spin_record.losses -= spin_record.losses > 0;
 }
 
-/* Pauses. False when it is time to sleep. `effort` weighs a turn: 1 for a look at one word. */
-static inline bool spin_again(struct spin *spin, unsigned effort, uint64_t deadline)
+/* Pauses. False when it is time to sleep. `weight` is that of a turn: 1 for a look at one word. */
+static inline bool spin_again(struct spin *spin, unsigned weight, uint64_t deadline)
 {
 	cpu_relax();
-	spin->turns += effort;
+	spin->turns += weight;
 	return likely(spin->turns < SPIN_TURNS) || spin_check(spin, deadline);
 }

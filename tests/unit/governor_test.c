@@ -123,14 +123,14 @@ static void no_steady_rate_flaps(void **state)
 			fail_msg("%d moves at %d calls a second", moves_at(rate), (int)rate);
 }
 
-/* 50,000 writes a second at this toll each, reported every 10 ms. Returns the first verdict. */
-static enum reason charge(struct world *world, uint64_t toll, uint64_t time)
+/* 50,000 writes a second at this cost each, reported every 10 ms. Returns the first verdict. */
+static enum reason charge(struct world *world, uint64_t cost, uint64_t time)
 {
 	enum reason verdict = REASON_NONE;
 
 	for (uint64_t end = world->now + time; world->now < end && !verdict;) {
 		run(world, 100000, true, 10 * MILLISECOND);
-		verdict = governor_charge(&world->governor, (struct effort){ 500, 500 * toll }, world->now);
+		verdict = governor_charge(&world->governor, (struct write_cost){ 500, 500 * cost }, world->now);
 	}
 	return verdict;
 }
@@ -138,11 +138,11 @@ static enum reason charge(struct world *world, uint64_t toll, uint64_t time)
 static void a_link_must_save_the_sends_or_the_switches(void **state)
 {
 	(void)state;
-	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND, 60 * SECOND), REASON_NONE);
-	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 12 + TOLL_SLEEP, 60 * SECOND), REASON_NONE);
-	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 4 + 2 * TOLL_TURN, 60 * SECOND), REASON_NONE);
-	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND + TOLL_TURN, SECOND), REASON_UNBATCHED);
-	assert_int_equal(charge(&(struct world){ 0 }, TOLL_SEND / 2 + TOLL_SLEEP, SECOND), REASON_UNBATCHED);
+	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND / 12 + COST_SLEEP, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND / 4 + 2 * COST_TURN, 60 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND + COST_TURN, SECOND), REASON_UNBATCHED);
+	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND / 2 + COST_SLEEP, SECOND), REASON_UNBATCHED);
 }
 
 static void a_short_loss_is_no_reason_to_leave(void **state)
@@ -152,8 +152,8 @@ static void a_short_loss_is_no_reason_to_leave(void **state)
 
 	for (int round = 0; round < 20; round++) {
 		world.now += round * SECOND;
-		assert_int_equal(charge(&world, TOLL_SEND + TOLL_SLEEP, 200 * MILLISECOND), REASON_NONE);
-		assert_int_equal(charge(&world, TOLL_SEND, SECOND + round * 10 * MILLISECOND), REASON_NONE);
+		assert_int_equal(charge(&world, COST_SEND + COST_SLEEP, 200 * MILLISECOND), REASON_NONE);
+		assert_int_equal(charge(&world, COST_SEND, SECOND + round * 10 * MILLISECOND), REASON_NONE);
 	}
 }
 
@@ -177,10 +177,10 @@ static void a_link_that_lost_is_tried_ever_more_seldom(void **state)
 	struct world world = { 0 };
 
 	for (size_t i = 0; i < ARRAY_LENGTH(seconds); i++) {
-		assert_int_equal(charge(&world, TOLL_SEND + TOLL_SLEEP, SECOND), REASON_UNBATCHED);
+		assert_int_equal(charge(&world, COST_SEND + COST_SLEEP, SECOND), REASON_UNBATCHED);
 		assert_int_equal(ban(&world), seconds[i]);
 	}
-	assert_int_equal(charge(&world, TOLL_SEND, 600 * SECOND), REASON_NONE);
+	assert_int_equal(charge(&world, COST_SEND, 600 * SECOND), REASON_NONE);
 	assert_int_equal(ban(&world), 8);
 }
 

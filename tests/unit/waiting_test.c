@@ -1,7 +1,7 @@
 /* The rules for spinning and batching, in made-up time. */
 #include "rstream/policy/batching.h"
+#include "rstream/policy/cost.h"
 #include "rstream/policy/spinning.h"
-#include "rstream/policy/toll.h"
 #include "tests/lib/unit.h"
 
 #define USUAL (50 * MICROSECOND)
@@ -104,15 +104,15 @@ TEST_WITH(a_thread_that_lost_its_core_retreats_and_returns, reset, NULL)
 
 TEST(a_write_pays_once_for_the_waits_before_it)
 {
-	struct toll_debt debt = { 0 };
-	struct effort effort = { 0 };
+	struct cost_debt debt = { 0 };
+	struct write_cost cost = { 0 };
 
-	toll_add(&debt, TOLL_SLEEP);
-	toll_add_absence(&debt, 10 * MICROSECOND);
-	toll_charge_write(&debt, &effort);
-	toll_charge_write(&debt, &effort);
-	assert_int_equal(effort.writes, 2);
-	assert_int_equal(effort.toll, TOLL_SLEEP + TOLL_TURN);
+	cost_add(&debt, COST_SLEEP);
+	cost_add_absence(&debt, 10 * MICROSECOND);
+	cost_charge_write(&debt, &cost);
+	cost_charge_write(&debt, &cost);
+	assert_int_equal(cost.writes, 2);
+	assert_int_equal(cost.total, COST_SLEEP + COST_TURN);
 }
 
 /* Writes a microsecond apart, with so many bytes read after each. Returns how many were expected to be followed. */

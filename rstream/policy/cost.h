@@ -4,21 +4,21 @@
 #include "rstream/base/common.h"
 
 /* Writes on a link, and what their threads paid for them and for the waits between. */
-struct effort {
-	uint64_t writes, toll;
+struct write_cost {
+	uint64_t writes, total;
 };
 
-/* Tolls, in proportion to their measured times. A send includes its receipt; a turn is a yield to another thread. */
-enum { TOLL_SEND = 12, TOLL_SLEEP = 12, TOLL_TURN = 4 };
+/* Costs, in proportion to their measured times. A send includes its receipt; a turn is a yield to another thread. */
+enum { COST_SEND = 12, COST_SLEEP = 12, COST_TURN = 4 };
 /* A sleep gives the core to a process that keeps it. On the kernel the two ends overlap, and would seldom sleep. */
-enum { TOLL_CROWDED_SLEEP = 6 * TOLL_SLEEP };
+enum { COST_CROWDED_SLEEP = 6 * COST_SLEEP };
 
 /* One thread's, since its last write. */
-struct toll_debt {
+struct cost_debt {
 	unsigned owed, turns_missed;
 };
 
-void toll_add(struct toll_debt *debt, unsigned toll);
+void cost_add(struct cost_debt *debt, unsigned cost);
 /* Another process had the core for this long. Spinning is as dear as a turn while that one waits for it again. */
-void toll_add_absence(struct toll_debt *debt, uint64_t time);
-void toll_charge_write(struct toll_debt *debt, struct effort *effort);
+void cost_add_absence(struct cost_debt *debt, uint64_t time);
+void cost_charge_write(struct cost_debt *debt, struct write_cost *cost);
