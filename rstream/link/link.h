@@ -36,7 +36,7 @@ struct link_owner {
 	struct link *on_trunk; /* the trunk's, under that lock */
 };
 
-struct link_request {
+struct link_spec {
 	const struct transport *transport;
 	const struct tuple *anchor; /* the link uses its local address, and reaches only its peer's */
 	uint32_t window;

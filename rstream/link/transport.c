@@ -65,7 +65,7 @@ static struct link *map_shm(int fd, uint32_t window, int side, enum reason *why)
 	return &shm->link;
 }
 
-static bool has_memory_for(const struct link_request *request, enum reason *why)
+static bool has_memory_for(const struct link_spec *request, enum reason *why)
 {
 	*why = REASON_MEMORY;
 	return budget_used + shm_size(request->window) <= settings.memory;
@@ -86,7 +86,7 @@ static struct link *count(struct link *link)
 	return link;
 }
 
-struct link *transport_offer(const struct link_request *request, struct message *offer, int *fd, enum reason *why)
+struct link *transport_offer(const struct link_spec *request, struct message *offer, int *fd, enum reason *why)
 {
 	*fd = -1;
 	offer->number = request->window;
@@ -100,7 +100,7 @@ struct link *transport_offer(const struct link_request *request, struct message 
 	return count(trunk_offer(request, offer, why));
 }
 
-struct link *transport_accept(const struct link_request *request, const struct message *offer, int fd, enum reason *why)
+struct link *transport_accept(const struct link_spec *request, const struct message *offer, int fd, enum reason *why)
 {
 	if (!has_memory_for(request, why))
 		return NULL;

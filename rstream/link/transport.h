@@ -21,9 +21,8 @@ bool transport_is_driven(const struct transport *transport);
  * The end that connected makes a link and fills in its part of the offer. *fd is then a hidden descriptor that must go
  * with the offer, or negative. The other end takes the offer. Both return NULL and why when they fail.
  */
-struct link *transport_offer(const struct link_request *request, struct message *offer, int *fd, enum reason *why);
-struct link *transport_accept(const struct link_request *request, const struct message *offer, int fd,
-			      enum reason *why);
+struct link *transport_offer(const struct link_spec *request, struct message *offer, int *fd, enum reason *why);
+struct link *transport_accept(const struct link_spec *request, const struct message *offer, int fd, enum reason *why);
 /* Any thread. */
 void transport_close(struct link *link);
 /* In a fork child. */

@@ -145,7 +145,7 @@ static void end(struct peer *peer)
 
 	peer->channel.fd = -1;
 	proof_close(peer);
-	wishes_close(peer);
+	requests_close(peer);
 	unlock(&peer->lock);
 	loop_unwatch(fd);
 	loop_silence(&peer->source);
@@ -406,6 +406,6 @@ void peer_keep_all(void)
 void peer_forget_all(void)
 {
 	peers = (struct peers){ .pool = POOL_OF(struct peer) };
-	wish_peers = 0;
+	request_peers = 0;
 	spares_forget();
 }

@@ -12,11 +12,11 @@
 #include "rstream/base/loop.h"
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/peer/channel.h"
+#include "rstream/peer/link_requests.h"
 #include "rstream/peer/meet/cpace.h"
 #include "rstream/peer/proof.h"
 #include "rstream/peer/remote/route.h"
 #include "rstream/peer/spares.h"
-#include "rstream/peer/wishes.h"
 #include "rstream/policy/governor.h"
 
 struct slot {
@@ -83,8 +83,8 @@ struct peer {
 	struct mailbox *mailbox;
 	struct doorbell doorbells[PEER_DOORBELLS];
 
-	struct wish_table *wishes;
-	unsigned wish_index;
+	struct request_table *requests;
+	unsigned request_index;
 	struct spares spares;
 };
 

@@ -101,7 +101,7 @@ static void give_back(struct shm_link *shm, void *memory)
 
 	if (kept) {
 		spare->in_use = false;
-		if (spare->borrowed || !spare->ports || wishes_revoke(peer, spare->ports, spare->number))
+		if (spare->borrowed || !spare->ports || requests_revoke(peer, spare->ports, spare->number))
 			spare->label->is_free = true;
 		if (!spare->borrowed)
 			shelve(peer, spare);
@@ -170,7 +170,7 @@ static struct spare_link *take_idle(struct peer *peer, bool *may_add)
 		*at = spare->next_idle;
 		spare->in_use = true;
 	}
-	*may_add = awaited < MOST_AWAITED && peer->wishes && !peer->wishes->lists[!peer->side].is_full;
+	*may_add = awaited < MOST_AWAITED && peer->requests && !peer->requests->lists[!peer->side].is_full;
 	unlock(&peer->lock);
 	return spare;
 }
@@ -202,7 +202,7 @@ struct spare_link *spares_lend(struct peer *peer, uint32_t window)
 bool spares_answer(struct spare_link *spare, uint32_t ports)
 {
 	lock(&spare->peer->lock);
-	if (wishes_answer(spare->peer, ports, spare->number))
+	if (requests_answer(spare->peer, ports, spare->number))
 		spare->ports = ports;
 	unlock(&spare->peer->lock);
 	return spare->ports;
@@ -231,7 +231,7 @@ static bool take_new(struct peer *peer, const struct message *message, int fd)
 	if (!link_is_window(message->from))
 		return false;
 
-	struct spare_link *spare = peer->wishes ? map(peer, fd, message->from, true) : NULL;
+	struct spare_link *spare = peer->requests ? map(peer, fd, message->from, true) : NULL;
 
 	lock(&peer->lock);
 	bool is_new = !find(&peer->spares.borrowed, message->number);
@@ -239,8 +239,8 @@ static bool take_new(struct peer *peer, const struct message *message, int fd)
 
 	if (entered)
 		spare->label->is_free = true;
-	else if (peer->wishes)
-		peer->wishes->lists[peer->side].is_full = true;
+	else if (peer->requests)
+		peer->requests->lists[peer->side].is_full = true;
 	unlock(&peer->lock);
 	if (spare && !entered)
 		unmap(spare);
@@ -255,8 +255,8 @@ static bool drop_borrowed(struct peer *peer, uint32_t number)
 
 	if (is_idle)
 		strike(&peer->spares.borrowed, number);
-	if (is_idle && peer->wishes)
-		peer->wishes->lists[peer->side].is_full = false;
+	if (is_idle && peer->requests)
+		peer->requests->lists[peer->side].is_full = false;
 	unlock(&peer->lock);
 	if (is_idle)
 		unmap(spare);

@@ -26,7 +26,7 @@ struct spare_link {
 	struct peer *peer;
 	uint32_t generation; /* the peer's */
 	uint32_t number, window;
-	uint32_t ports; /* of the wish that it is the answer to, or 0 */
+	uint32_t ports; /* of the request that it is the answer to, or 0 */
 	bool borrowed, in_use;
 	uint64_t idle_since;
 	struct spare_link *next_idle;
@@ -51,7 +51,7 @@ struct spares {
 struct spare_link *spares_lend(struct peer *peer, uint32_t window);
 /* NULL if there is none of that number to be had, or no memory; then *lender is the handle to decline, or 0. */
 struct spare_link *spares_borrow(struct peer *peer, uint32_t number, uint64_t *lender);
-/* Makes it the answer to a wish. False when that has gone. */
+/* Makes it the answer to a link request. False when that has gone. */
 bool spares_answer(struct spare_link *spare, uint32_t ports);
 
 /* Service thread only. False when the message makes no sense. */

@@ -6,8 +6,8 @@ uint32_t pooled_ports(const struct stream *stream)
 {
 	const struct tuple *tuple = &stream->anchor.tuple;
 
-	return stream->anchor.connector ? wish_ports(tuple->local_port, tuple->peer_port)
-					: wish_ports(tuple->peer_port, tuple->local_port);
+	return stream->anchor.connector ? request_ports(tuple->local_port, tuple->peer_port)
+					: request_ports(tuple->peer_port, tuple->local_port);
 }
 
 static void decline(struct peer *peer, uint64_t lender, enum reason reason)
@@ -20,10 +20,10 @@ static void decline(struct peer *peer, uint64_t lender, enum reason reason)
 struct spare_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender)
 {
 	uint32_t number;
-	struct peer *peer = wishes_clear(index, pooled_ports(stream), &number);
+	struct peer *peer = requests_clear(index, pooled_ports(stream), &number);
 	struct spare_link *spare = peer ? spares_borrow(peer, number, lender) : NULL;
 
-	stream->pooled.wished &= ~(UINT64_C(1) << index);
+	stream->pooled.requested &= ~(UINT64_C(1) << index);
 	if (peer && !spare) {
 		decline(peer, *lender, REASON_MEMORY);
 		peer_release(peer);
@@ -44,15 +44,16 @@ void pooled_withdraw_proof(struct stream *stream)
 {
 	bool has_answered = stream_is_engaged(stream) && stream->attachment.label && !stream->attachment.peer_handle;
 
-	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->pooled.wished && !has_answered))
+	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->pooled.requested && !has_answered))
 		proof_withdraw(&stream->search.discovery.shown, stream->anchor.fd);
 }
 
 void pooled_withdraw(struct stream *stream, enum reason reason)
 {
-	while (stream->pooled.wished) {
+	while (stream->pooled.requested) {
 		uint64_t lender;
-		struct spare_link *spare = pooled_take_answer(stream, __builtin_ctzll(stream->pooled.wished), &lender);
+		struct spare_link *spare =
+			pooled_take_answer(stream, __builtin_ctzll(stream->pooled.requested), &lender);
 
 		if (spare)
 			pooled_refuse(spare, lender, reason);

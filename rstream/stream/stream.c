@@ -25,7 +25,7 @@ static void begin_in_process(struct stream *stream)
 {
 	stream->own = (struct stream_own){ .row = &status_table_nowhere,
 					   .used_at = { 1, 1 },
-					   .pooled = { wishes_are_allowed() ? 1 : NEVER, LOOKING_CALLS } };
+					   .pooled = { requests_are_allowed() ? 1 : NEVER, LOOKING_CALLS } };
 	stream->engagement = (struct stream_engagement){ 0 };
 	store_relaxed(&stream->heat, 0);
 	store_relaxed(&stream->busy_at, stream->options.eager ? 0 : settings.upgrade_after);

@@ -67,7 +67,7 @@ static uint64_t watch_answer(struct stream *stream, uint64_t now)
 	pooled_find_handle(stream);
 	if (!stream->attachment.label || stream->attachment.peer_handle)
 		return NEVER;
-	/* Whoever has ended the connection knew nothing of the wish, and the end must not wait for it. */
+	/* Whoever has ended the connection knew nothing of the request, and the end must not wait for it. */
 	if (now < deadline && !stream->timers.suspect_since)
 		return deadline;
 	return leave(stream, REASON_PEER_LEFT);

@@ -26,7 +26,7 @@ enum { LOOKING_CALLS = 256 };
 struct pooled_upgrade {
 	_Atomic uint64_t look_at; /* the heat at which a look for a pooled link is due */
 	_Atomic uint64_t last_look;
-	uint64_t wished; /* with which peers, as bits */
+	uint64_t requested; /* with which peers, as bits */
 	uint64_t counted; /* the heat that its service's history has */
 	uint32_t ended_before; /* how many of its service's streams, when it was young */
 	struct thresholds when;

@@ -89,7 +89,7 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_MAILBOX:
 		if (!mailbox_take(peer, *fd))
 			return false;
-		wishes_create(peer);
+		requests_create(peer);
 		return true;
 	case MESSAGE_DOORBELL:
 		if (!peer->mailbox || !mailbox_take_doorbell(peer, message->number, fd))
@@ -100,8 +100,8 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_TRUNK:
 		trunk_hear(&peer->trunks, message);
 		return true;
-	case MESSAGE_WISHES:
-		wishes_take(peer, *fd);
+	case MESSAGE_LINK_REQUESTS:
+		requests_take(peer, *fd);
 		return true;
 	case MESSAGE_SPARE:
 	case MESSAGE_SPARE_GONE:

@@ -221,10 +221,10 @@ static void give_up(struct stream *stream, enum reason why)
 }
 
 /* Fills in the request for a link, once its transport is ready. */
-static enum reason prepare(struct stream *stream, unsigned index, uint32_t window, struct link_request *request)
+static enum reason prepare(struct stream *stream, unsigned index, uint32_t window, struct link_spec *request)
 {
-	*request = (struct link_request){ &settings.transports[index], &stream->search.discovery.tuple, window,
-					  &stream->link_owner,	       &stream->options.limits,		NULL };
+	*request = (struct link_spec){ &settings.transports[index], &stream->search.discovery.tuple, window,
+				       &stream->link_owner,	    &stream->options.limits,	     NULL };
 	if (!transport_is_driven(request->transport))
 		return REASON_NONE;
 	unlock(&stream->lock);
@@ -251,11 +251,11 @@ static enum reason engage(struct stream *stream, struct peer *peer, struct link 
 
 static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, const struct message *seek)
 {
-	uint32_t wish = seek->number;
+	uint32_t wanted = seek->number;
 	struct message offer = message_about(stream, peer, MESSAGE_OFFER);
-	struct link_request request;
-	enum reason why = prepare(stream, index,
-				  least(largest_window(stream), link_is_window(wish) ? wish : LINK_WINDOW), &request);
+	struct link_spec request;
+	enum reason why = prepare(
+		stream, index, least(largest_window(stream), link_is_window(wanted) ? wanted : LINK_WINDOW), &request);
 	int fd = -1;
 
 	offer.flags |= stream->metering.governed ? OFFER_GOVERNED : 0;
@@ -336,7 +336,7 @@ void offer_decline(struct peer *peer, const struct message *message, enum reason
 static enum reason accept_link(struct stream *stream, struct peer *peer, const struct message *offer, int fd,
 			       unsigned index)
 {
-	struct link_request request;
+	struct link_spec request;
 
 	if (!(link_is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from ||
 	    lacks_mailbox(peer))

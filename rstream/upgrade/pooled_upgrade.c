@@ -18,7 +18,7 @@ enum { MOST_FORCED_LOOKS = 16 };
 
 /* Some service of this process is busy, so a new stream may have something to do at once. */
 static _Atomic bool any_eager;
-/* The place of the peer that last answered a wish, which is shown the next socket without having to ask. */
+/* The place of the peer that last answered a link request, which is shown the next socket without having to ask. */
 static _Atomic unsigned last_answerer;
 
 enum next_step { STEP_NONE, STEP_SEARCH, STEP_ENGAGE };
@@ -130,11 +130,11 @@ static bool answer(struct stream *stream, struct peer *peer)
 
 	if (!inode)
 		return false;
-	if (wishes_challenge(peer, pooled_ports(stream), WISH_UNPROVEN))
+	if (requests_challenge(peer, pooled_ports(stream), REQUEST_UNPROVEN))
 		return true;
 	/* The peer may have shown its socket to another since. */
 	if (!proof_check(peer, inode)) {
-		wishes_challenge(peer, pooled_ports(stream), WISH_OPEN);
+		requests_challenge(peer, pooled_ports(stream), REQUEST_OPEN);
 		return true;
 	}
 
@@ -156,27 +156,27 @@ static bool answer(struct stream *stream, struct peer *peer)
 	return true;
 }
 
-static void prove_wish(struct stream *stream, unsigned index)
+static void prove_request(struct stream *stream, unsigned index)
 {
-	wishes_prove(index, pooled_ports(stream), &stream->search.discovery.shown, stream->anchor.fd);
+	requests_prove(index, pooled_ports(stream), &stream->search.discovery.shown, stream->anchor.fd);
 }
 
 static void engage_with_peer(struct stream *stream)
 {
 	if (stream->anchor.connector) {
-		uint64_t settled = wishes_settled(stream->pooled.wished, pooled_ports(stream));
+		uint64_t settled = requests_settled(stream->pooled.requested, pooled_ports(stream));
 
-		for (; settled && stream->pooled.wished; settled &= settled - 1) {
-			if (wishes_is_challenged(__builtin_ctzll(settled), pooled_ports(stream)))
-				prove_wish(stream, __builtin_ctzll(settled));
+		for (; settled && stream->pooled.requested; settled &= settled - 1) {
+			if (requests_is_challenged(__builtin_ctzll(settled), pooled_ports(stream)))
+				prove_request(stream, __builtin_ctzll(settled));
 			else
 				take_answer(stream, __builtin_ctzll(settled));
 		}
 		return;
 	}
 
-	int index = wishes_find(pooled_ports(stream));
-	struct peer *peer = index < 0 ? NULL : wishes_hold_peer(index);
+	int index = requests_find(pooled_ports(stream));
+	struct peer *peer = index < 0 ? NULL : requests_hold_peer(index);
 
 	if (!peer)
 		return;
@@ -222,14 +222,14 @@ static bool is_backing_off(const struct stream *stream)
 }
 
 /* A proof costs system calls, so only the likeliest peer gets one unasked. */
-static void wish(struct stream *stream)
+static void request_link(struct stream *stream)
 {
-	uint64_t posted = wishes_post(wish_peers & ~stream->pooled.wished, pooled_ports(stream));
+	uint64_t posted = requests_post(request_peers & ~stream->pooled.requested, pooled_ports(stream));
 	unsigned likeliest = load_relaxed(&last_answerer);
 
-	stream->pooled.wished |= posted;
+	stream->pooled.requested |= posted;
 	if (posted)
-		prove_wish(stream, posted >> likeliest & 1 ? likeliest : (unsigned)__builtin_ctzll(posted));
+		prove_request(stream, posted >> likeliest & 1 ? likeliest : (unsigned)__builtin_ctzll(posted));
 }
 
 static bool has_partner(struct stream *stream, uint64_t heat)
@@ -237,10 +237,11 @@ static bool has_partner(struct stream *stream, uint64_t heat)
 	struct pooled_upgrade *pooled = &stream->pooled;
 
 	if (!stream->anchor.connector)
-		return (heat >= pooled->when.answer || pooled->forced_looks) && wishes_find(pooled_ports(stream)) >= 0;
+		return (heat >= pooled->when.answer || pooled->forced_looks) &&
+		       requests_find(pooled_ports(stream)) >= 0;
 	if (heat >= pooled->when.ask || pooled->taken || pooled->forced_looks)
-		wish(stream);
-	return wishes_settled(pooled->wished, pooled_ports(stream));
+		request_link(stream);
+	return requests_settled(pooled->requested, pooled_ports(stream));
 }
 
 static enum next_step decide(struct stream *stream)
@@ -295,11 +296,11 @@ static void acquire_and_engage(struct stream *stream, uint64_t kernel_calls)
 		service_release();
 }
 
-/* With no lock. A stream of few calls costs nothing while no service is busy and no peer wishes. */
+/* With no lock. A stream of few calls costs nothing while no service is busy and no peer asks. */
 static bool has_nothing_to_do(const struct stream *stream)
 {
 	return load_relaxed(&stream->heat) < FIRST_COUNT && !load_relaxed(&any_eager) &&
-	       (stream->anchor.connector || !wishes_are_waiting());
+	       (stream->anchor.connector || !requests_are_waiting());
 }
 
 bool pooled_upgrade_look(struct stream *stream, uint64_t kernel_calls)
@@ -325,7 +326,7 @@ bool pooled_upgrade_force(struct stream *stream, uint64_t kernel_calls)
 
 	guard_enter();
 	lock(&stream->lock);
-	bool forced = stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && wish_peers &&
+	bool forced = stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && request_peers &&
 		      !stream->policy.pin && identify(stream) && pooled->forced_looks < MOST_FORCED_LOOKS;
 
 	pooled->forced_looks = forced ? pooled->forced_looks + 1 : 0;

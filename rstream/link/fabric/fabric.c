@@ -278,7 +278,7 @@ static union address peer_address(struct domain *domain, const struct tuple *anc
 	return on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
 }
 
-static struct fabric_link *create_link(const struct link_request *request, enum reason *why)
+static struct fabric_link *create_link(const struct link_spec *request, enum reason *why)
 {
 	struct domain *domain = fabric.halted ? NULL : find_domain(request->transport, request->anchor);
 	struct fabric_link *self = domain ? domain->library.calloc(1, sizeof *self) : NULL;
@@ -308,7 +308,7 @@ static struct fabric_link *create_link(const struct link_request *request, enum 
 	return self;
 }
 
-struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why)
+struct link *fabric_open(const struct link_spec *request, const struct link_proofs *proofs, enum reason *why)
 {
 	enter_fabric();
 	struct fabric_link *self = create_link(request, why);

@@ -19,7 +19,7 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
  * Service thread only, after fabric_prepare. Returns a link that is LINK_CONNECTING, or NULL and why. If it is
  * `durable`, publish gives its bytes to the kernel, where they wait for fabric_push. Otherwise it sends them.
  */
-struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why);
+struct link *fabric_open(const struct link_spec *request, const struct link_proofs *proofs, enum reason *why);
 /* Service thread only. One end calls each, once. Only the anchor's peer is let in, or connected to. */
 enum reason fabric_listen(struct link *link, uint16_t *port);
 enum reason fabric_connect(struct link *link, uint16_t port);

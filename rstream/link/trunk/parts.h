@@ -172,7 +172,7 @@ void trunk_fail(struct trunk *trunk, enum reason why);
 void trunk_tell_streams(struct trunk *trunk);
 
 /* stream_link.c. */
-struct link *stream_link_open(struct trunk *trunk, const struct link_request *request);
+struct link *stream_link_open(struct trunk *trunk, const struct link_spec *request);
 /* With the owner's lock. */
 bool stream_link_make_room(struct stream_link *self, size_t length);
 /* With the owner's lock: gives back the buffers and the credit of one that has rested since the last sweep. */

@@ -257,7 +257,7 @@ static const struct link_ops operations = {
 	.freeze_tx = freeze_tx,
 };
 
-struct link *stream_link_open(struct trunk *trunk, const struct link_request *request)
+struct link *stream_link_open(struct trunk *trunk, const struct link_spec *request)
 {
 	struct stream_link *self = pool_get(&all_trunks.link_pool);
 

@@ -243,7 +243,7 @@ static struct link_proofs derive_proofs(const struct trunk_keying *keying, const
 }
 
 /* Takes over the keys. */
-static struct trunk *open_trunk(const struct link_request *stream, unsigned shift,
+static struct trunk *open_trunk(const struct link_spec *stream, unsigned shift,
 				const struct fabric_invitation *invitation, struct trunk_keys *keys, enum reason *why)
 {
 	struct trunk_streams *streams = pages_get(sizeof *streams);
@@ -252,8 +252,8 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 
 	*why = REASON_MEMORY;
 	if (trunk && take_memory(1U << shift)) {
-		struct link_request request = { stream->transport, stream->anchor, 1U << shift,
-						&trunk->owner,	   stream->limits, NULL };
+		struct link_spec request = { stream->transport, stream->anchor, 1U << shift,
+					     &trunk->owner,	stream->limits, NULL };
 		struct link_proofs proofs = derive_proofs(&stream->trunks->keying, invitation->token, keys);
 
 		carrier = fabric_open(&request, &proofs, why);
@@ -276,7 +276,7 @@ static struct trunk *open_trunk(const struct link_request *stream, unsigned shif
 	return trunk;
 }
 
-static struct trunk *propose(const struct link_request *stream, unsigned shift, enum reason *why)
+static struct trunk *propose(const struct link_spec *stream, unsigned shift, enum reason *why)
 {
 	struct fabric_invitation invitation = { 0 };
 	struct trunk_keys *keys;
@@ -293,7 +293,7 @@ static struct trunk *propose(const struct link_request *stream, unsigned shift, 
 }
 
 /* The end that is offered a trunk has accepted the anchor, so it listens, and says where. */
-static struct trunk *follow(const struct link_request *stream, const struct message *offer, enum reason *why)
+static struct trunk *follow(const struct link_spec *stream, const struct message *offer, enum reason *why)
 {
 	struct fabric_invitation invitation = offer->invitation;
 	struct trunk_keys *keys;
@@ -331,7 +331,7 @@ static bool serves(const struct trunk *trunk, const struct transport *transport)
 	return !trunk->failure && !trunk->retired && !memcmp(&trunk->transport, transport, sizeof *transport);
 }
 
-static struct link *join(struct trunk *trunk, const struct link_request *request, enum reason *why)
+static struct link *join(struct trunk *trunk, const struct link_spec *request, enum reason *why)
 {
 	struct link *link = trunk ? stream_link_open(trunk, request) : NULL;
 
@@ -340,7 +340,7 @@ static struct link *join(struct trunk *trunk, const struct link_request *request
 	return link;
 }
 
-struct link *trunk_offer(const struct link_request *request, struct message *offer, enum reason *why)
+struct link *trunk_offer(const struct link_spec *request, struct message *offer, enum reason *why)
 {
 	unsigned shift = transport_is_bundled(request->transport)
 				 ? most(BUNDLED_SHIFT, __builtin_ctz(request->window) + 1)
@@ -360,7 +360,7 @@ struct link *trunk_offer(const struct link_request *request, struct message *off
 	return join(trunk, request, why);
 }
 
-struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why)
+struct link *trunk_accept(const struct link_spec *request, const struct message *offer, enum reason *why)
 {
 	struct trunk *trunk = find(request->trunks, offer->invitation.token);
 

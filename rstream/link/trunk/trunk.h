@@ -28,8 +28,8 @@ extern struct trunks {
 } all_trunks;
 
 /* These make a stream's link, on a trunk that exists or else on a new one. Both return NULL and why when they fail. */
-struct link *trunk_offer(const struct link_request *request, struct message *offer, enum reason *why);
-struct link *trunk_accept(const struct link_request *request, const struct message *offer, enum reason *why);
+struct link *trunk_offer(const struct link_spec *request, struct message *offer, enum reason *why);
+struct link *trunk_accept(const struct link_spec *request, const struct message *offer, enum reason *why);
 /* Takes a MESSAGE_TRUNK. */
 void trunk_hear(struct trunk_set *set, const struct message *message);
 /* The peer has gone. With no lock held: gives the streams what has come from it. A durable trunk goes on

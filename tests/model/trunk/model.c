@@ -74,10 +74,10 @@ void model_begin(unsigned kind)
 	}
 }
 
-static struct link_request request_of(struct end *end, uint32_t window)
+static struct link_spec request_of(struct end *end, uint32_t window)
 {
-	return (struct link_request){ &transport,  &end->party->anchor, window,
-				      &end->owner, end->limits,		&end->party->trunks };
+	return (struct link_spec){ &transport,	&end->party->anchor, window,
+				   &end->owner, end->limits,	     &end->party->trunks };
 }
 
 /* The two ends have different slots, and each epoch has bytes of its own. */
@@ -95,7 +95,7 @@ static void begin_epoch(struct end *end)
 
 void model_offer(struct end *end, uint32_t window)
 {
-	struct link_request request = request_of(end, window);
+	struct link_spec request = request_of(end, window);
 	struct message offer = { .type = MESSAGE_OFFER, .number = window, .bytes = { 0 } };
 	enum reason why;
 
@@ -117,7 +117,7 @@ static void address(struct end *end, uint64_t peer_handle)
 
 static void hear_of_stream(struct end *end, const struct message *message)
 {
-	struct link_request request = request_of(end, message->number);
+	struct link_spec request = request_of(end, message->number);
 	enum reason why;
 
 	end->awaited = false;

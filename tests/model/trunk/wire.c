@@ -136,7 +136,7 @@ static void close_carrier(struct link *link)
 	free(self);
 }
 
-struct link *fabric_open(const struct link_request *request, const struct link_proofs *proofs, enum reason *why)
+struct link *fabric_open(const struct link_spec *request, const struct link_proofs *proofs, enum reason *why)
 {
 	static const struct link_ops operations = { .publish = publish,
 						    .release = release,

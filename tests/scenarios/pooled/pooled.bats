@@ -23,14 +23,14 @@ tester() {
 @test "a client may leave a stream to its child before the answer" { scenario client-heirs; }
 @test "a server may die at any point of a shortcut" { scenario death; }
 
-@test "a peer of another user can neither wish nor answer for a connection that is not its own" {
+@test "a peer of another user can neither ask nor answer for a connection that is not its own" {
 	setpriv --reuid 12345 true || skip "it needs a second user"
-	run -0 preloaded "$BUILD/tests/scenarios/pooled/pooled" forged-wish as-another-user
+	run -0 preloaded "$BUILD/tests/scenarios/pooled/pooled" forged-request as-another-user
 	run -0 preloaded "$BUILD/tests/scenarios/pooled/pooled" forged-answer as-another-user
 }
 
 @test "nor can a peer of the same user" {
-	scenario forged-wish
+	scenario forged-request
 	scenario forged-answer
 }
 

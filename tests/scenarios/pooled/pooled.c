@@ -1,8 +1,8 @@
 /* Short connections and pools between two processes with default settings. Runs the scenario that it is given. */
 #include <netinet/in.h>
 
+#include "rstream/peer/link_requests.h"
 #include "rstream/peer/spares.h"
-#include "rstream/peer/wishes.h"
 #include "tests/lib/namespaces.h"
 
 enum { MESSAGE = 64, LIFE = 20, IN_A_ROW = 20, POOL = 100, NOBODY = 12345 };
@@ -237,7 +237,7 @@ static void server_hands_streams_on(void)
 	}
 }
 
-/* The wish is the parent's, which never looks at the answer. */
+/* The request is the parent's, which never looks at the answer. */
 static void client_hands_streams_on(void)
 {
 	for (int i = 0; i < 8; i++) {
@@ -277,7 +277,7 @@ static void server_dies(void)
 	}
 }
 
-/* A wish is shown to the peer that answered last, so here the right one has to ask each time. */
+/* A link request is shown to the peer that answered last, so here the right one has to ask each time. */
 static void servers_take_turns(void)
 {
 	uint16_t ports[2] = { port };
@@ -294,7 +294,7 @@ static void servers_take_turns(void)
 	}
 }
 
-/* A peer forges a wish for a connection that is not its own. */
+/* A peer forges a link request for a connection that is not its own. */
 struct forgery {
 	_Atomic uint32_t asked, done, ports;
 };
@@ -308,24 +308,24 @@ static uint16_t local_port_of(int fd)
 }
 
 /* Both lists and every entry, so that it needs to know neither its side nor the hash. */
-static void fill_table(struct wish_table *table, uint64_t entry)
+static void fill_table(struct request_table *table, uint64_t entry)
 {
 	for (int side = 0; side < 2; side++) {
 		table->lists[side].count = entry != 0;
-		for (int i = 0; i < WISH_ENTRIES; i++)
+		for (int i = 0; i < REQUEST_ENTRIES; i++)
 			table->lists[side].entries[i] = entry;
 	}
 }
 
-static bool has_answer(const struct wish_table *table)
+static bool has_answer(const struct request_table *table)
 {
-	for (int i = 0; i < 2 * WISH_ENTRIES; i++)
-		if (table->lists[i % 2].entries[i / 2] >> 32 >= WISH_REVOKED)
+	for (int i = 0; i < 2 * REQUEST_ENTRIES; i++)
+		if (table->lists[i % 2].entries[i / 2] >> 32 >= REQUEST_REVOKED)
 			return true;
 	return false;
 }
 
-static _Noreturn void forge_wish(struct forgery *forgery)
+static _Noreturn void forge_request(struct forgery *forgery)
 {
 	if (forger)
 		become(forger);
@@ -338,10 +338,10 @@ static _Noreturn void forge_wish(struct forgery *forgery)
 	word_set(&forgery->done, 1);
 	CHECK(word_await(&forgery->asked, 1, clock_now() + PATIENCE));
 
-	struct wish_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
+	struct request_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
 
 	CHECK(table);
-	fill_table(table, (uint64_t)WISH_OPEN << 32 | forgery->ports);
+	fill_table(table, (uint64_t)REQUEST_OPEN << 32 | forgery->ports);
 	word_set(&forgery->done, 2);
 	CHECK(word_await(&forgery->asked, 2, clock_now() + PATIENCE));
 	_exit(has_answer(table));
@@ -353,12 +353,12 @@ static void stranger_gets_no_answer(void)
 	pid_t stranger = fork_tied();
 
 	if (!stranger)
-		forge_wish(forgery);
+		forge_request(forgery);
 	CHECK(word_await(&forgery->done, 1, clock_now() + PATIENCE));
 
 	int fd = dial(FAMILY_IPV4, port);
 
-	forgery->ports = wish_ports(local_port_of(fd), port);
+	forgery->ports = request_ports(local_port_of(fd), port);
 	word_set(&forgery->asked, 1);
 	CHECK(word_await(&forgery->done, 2, clock_now() + PATIENCE));
 	CHECK(!trips(fd, 6));
@@ -371,17 +371,17 @@ static struct spare_label *label_of(const struct mappings *links, unsigned index
 	return (void *)(links->starts[index] + SPARE_LABEL_AT);
 }
 
-/* Answers this connection's wish with the first spare link, as a peer would. Each spare gets the right label. */
+/* Answers this connection's request with the first spare link, as a peer would. Each spare gets the right label. */
 static void forge_answer(const struct mappings *links, int near, int far, uint16_t far_port)
 {
 	struct spare_label label = { .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
-	struct wish_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
+	struct request_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
 
 	CHECK(table);
 	for (unsigned i = 0; i < links->count; i++)
 		if (label_of(links, i)->is_free)
 			*label_of(links, i) = label;
-	fill_table(table, (uint64_t)WISH_ANSWERED << 32 | wish_ports(local_port_of(near), far_port));
+	fill_table(table, (uint64_t)REQUEST_ANSWERED << 32 | request_ports(local_port_of(near), far_port));
 }
 
 /* Our one peer is the forger. The words are written here, in the memory that it could write them to. */
@@ -406,7 +406,8 @@ static void answer_of_stranger_is_refused(void)
 
 	CHECK(links.count <= ARRAY_LENGTH(links.starts));
 
-	/* Nothing reads the other ends, so they stay cold. These make the service busy, and the last has a wish. */
+	/* Nothing reads the other ends, so they stay cold. These make the service busy, and the last has a link
+	 * request. */
 	int near = -1, far = -1;
 
 	for (int i = 0; i < POOL; i++) {
@@ -439,7 +440,7 @@ int main(int count, char **arguments)
 		{ "turns", servers_take_turns },
 		{ "death", server_dies },
 		{ "forged-answer", answer_of_stranger_is_refused },
-		{ "forged-wish", stranger_gets_no_answer },
+		{ "forged-request", stranger_gets_no_answer },
 	};
 
 	isolate_network();

@@ -64,8 +64,8 @@ static void open_end(struct end *end, uint32_t window, const struct link_proofs 
 
 	assert_string_equal(reason_name(fabric_prepare(transport, &anchor)), "none");
 	*end = (struct end){ .owner.changed = note_change };
-	end->link = fabric_open(&(struct link_request){ transport, &anchor, window, &end->owner, NULL, NULL }, proofs,
-				&why);
+	end->link =
+		fabric_open(&(struct link_spec){ transport, &anchor, window, &end->owner, NULL, NULL }, proofs, &why);
 	assert_string_equal(reason_name(why), "none");
 }
 
