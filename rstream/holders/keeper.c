@@ -96,7 +96,7 @@ static uint32_t notice_of(struct kept_anchor *anchor)
 	return notice.flags;
 }
 
-/* A spare link is used again only when its writer has done with it. */
+/* A pooled link is used again only when its writer has done with it. */
 static bool has_replayed(struct kept_anchor *anchor)
 {
 	return notice_of(anchor) & NOTICE_REPLAYING || anchor->shm.rx->head != anchor->sealed_head;

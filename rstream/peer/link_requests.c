@@ -157,7 +157,7 @@ void requests_prove(unsigned index, uint32_t ports, struct proof_entry *shown, i
 	unlock(&peer->lock);
 }
 
-struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *spare)
+struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *pooled)
 {
 	struct peer *peer = lock_place(index);
 
@@ -171,7 +171,7 @@ struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *spare)
 
 	list->count -= state != 0;
 	unlock(&peer->lock);
-	*spare = state - REQUEST_ANSWERED;
+	*pooled = state - REQUEST_ANSWERED;
 	return answered ? peer : NULL;
 }
 
@@ -224,16 +224,16 @@ bool requests_challenge(struct peer *peer, uint32_t ports, uint32_t state)
 	return challenged;
 }
 
-bool requests_answer(struct peer *peer, uint32_t ports, uint32_t spare)
+bool requests_answer(struct peer *peer, uint32_t ports, uint32_t pooled)
 {
 	check_held(&peer->lock);
 	return peer->requests && replace(&peer->requests->lists[!peer->side], ports, entry_of(ports, REQUEST_OPEN),
-					 entry_of(ports, REQUEST_ANSWERED + spare));
+					 entry_of(ports, REQUEST_ANSWERED + pooled));
 }
 
-bool requests_revoke(struct peer *peer, uint32_t ports, uint32_t spare)
+bool requests_revoke(struct peer *peer, uint32_t ports, uint32_t pooled)
 {
 	check_held(&peer->lock);
 	return peer->requests && replace(&peer->requests->lists[!peer->side], ports,
-					 entry_of(ports, REQUEST_ANSWERED + spare), entry_of(ports, REQUEST_REVOKED));
+					 entry_of(ports, REQUEST_ANSWERED + pooled), entry_of(ports, REQUEST_REVOKED));
 }

@@ -1,7 +1,7 @@
 /*
  * A table that two processes on one host share, in which the end that connected asks for a link and the end that
- * accepted answers with a spare one (spares.h). No message is sent, and no thread woken. docs/formats/shm.md has the
- * layout. An entry proves nothing: each end checks that the other holds the socket (proof.h).
+ * accepted answers with a pooled one (pooled_links.h). No message is sent, and no thread woken. docs/formats/shm.md has
+ * the layout. An entry proves nothing: each end checks that the other holds the socket (proof.h).
  */
 #pragma once
 
@@ -14,14 +14,14 @@ enum { REQUEST_ENTRIES = 2048, REQUEST_PEERS = 64 };
 
 /*
  * The top half of an entry, above the ports. A link request is posted as UNPROVEN, may be CHALLENGED by the peer, and
- * is OPEN once its socket is shown. From REQUEST_ANSWERED on it counts the number of a spare.
+ * is OPEN once its socket is shown. From REQUEST_ANSWERED on it counts the number of a pooled link.
  */
 enum { REQUEST_OPEN = 1, REQUEST_UNPROVEN, REQUEST_CHALLENGED, REQUEST_REVOKED, REQUEST_ANSWERED };
 
 /* The requests of one side. Only that side fills or clears an entry. */
 struct request_list {
 	_Alignas(128) _Atomic uint32_t count;
-	_Atomic uint32_t is_full; /* that side can map no more spares */
+	_Atomic uint32_t is_full; /* that side can map no more pooled links */
 	_Alignas(128) _Atomic uint64_t entries[REQUEST_ENTRIES];
 };
 
@@ -54,9 +54,10 @@ uint64_t requests_settled(uint64_t peers, uint32_t ports);
 bool requests_is_challenged(unsigned index, uint32_t ports);
 /* Shows the socket to that peer, and opens the request. */
 void requests_prove(unsigned index, uint32_t ports, struct proof_entry *shown, int socket);
-/* Clears the request at one peer. If it had an answer, returns the peer with a hold; the spare is then ours to return.
+/* Clears the request at one peer. If it had an answer, returns the peer with a hold; the pooled link is then ours to
+ * return.
  */
-struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *spare);
+struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *pooled);
 
 /* The end that accepted. No lock: whether any peer asks for anything, and one that asks for this, or -1. */
 bool requests_are_waiting(void);
@@ -66,5 +67,5 @@ struct peer *requests_hold_peer(unsigned index);
 /* Asks for the proof of a link request. False unless that is in this state. */
 bool requests_challenge(struct peer *peer, uint32_t ports, uint32_t state);
 /* These two with the peer's lock. They are false when the peer was first to clear the entry. */
-bool requests_answer(struct peer *peer, uint32_t ports, uint32_t spare);
-bool requests_revoke(struct peer *peer, uint32_t ports, uint32_t spare);
+bool requests_answer(struct peer *peer, uint32_t ports, uint32_t pooled);
+bool requests_revoke(struct peer *peer, uint32_t ports, uint32_t pooled);

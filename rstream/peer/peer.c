@@ -178,7 +178,7 @@ static void destroy(struct peer *peer)
 	lock(&peer->lock);
 	peer->generation++;
 	mailbox_close(peer);
-	spares_close(peer);
+	pooled_links_close(peer);
 	pages_put(peer->slots, peer->slots_size);
 	peer->slots_used = 0;
 	unlock(&peer->lock);
@@ -222,7 +222,7 @@ static void on_timer(struct timer *timer)
 	struct peer *peer = container_of(timer, struct peer, timer);
 	uint64_t now = clock_now(), due = NEVER;
 
-	spares_trim(peer, now - UNUSED_LIFE);
+	pooled_links_trim(peer, now - UNUSED_LIFE);
 
 	bool awaited = now < peer->kept_until && is_worth_keeping(peer);
 
@@ -232,7 +232,7 @@ static void on_timer(struct timer *timer)
 	/* A stopped peer still needs what is queued, unless this process has to be rid of its thread. */
 	else if (!peer->streams && !awaited && (!peer->writing || peers.retiring))
 		peer_break(peer);
-	else if ((!peer->streams && awaited) || (peer->spares.idle && peer->channel.fd >= 0))
+	else if ((!peer->streams && awaited) || (peer->pooled_links.idle && peer->channel.fd >= 0))
 		due = now + UNUSED_LIFE;
 	peer->keeps_time = due != NEVER;
 	unlock(&peer->lock);
@@ -407,5 +407,5 @@ void peer_forget_all(void)
 {
 	peers = (struct peers){ .pool = POOL_OF(struct peer) };
 	request_peers = 0;
-	spares_forget();
+	pooled_links_forget();
 }

@@ -14,9 +14,9 @@
 #include "rstream/peer/channel.h"
 #include "rstream/peer/link_requests.h"
 #include "rstream/peer/meet/cpace.h"
+#include "rstream/peer/pooled_links.h"
 #include "rstream/peer/proof.h"
 #include "rstream/peer/remote/route.h"
-#include "rstream/peer/spares.h"
 #include "rstream/policy/governor.h"
 
 struct slot {
@@ -85,7 +85,7 @@ struct peer {
 
 	struct request_table *requests;
 	unsigned request_index;
-	struct spares spares;
+	struct pooled_links pooled_links;
 };
 
 /* What the layer above does for a peer. Called on the service thread, with no lock held. */

@@ -43,8 +43,8 @@ enum message_type {
 	MESSAGE_UNPROVEN, /* same host: the last word to one that has knocked, and is not admitted */
 	MESSAGE_KNOCK, /* same host: the first seek, which carries the set of proofs; `to` is its token */
 	MESSAGE_LINK_REQUESTS, /* same host: carries the table of link requests */
-	MESSAGE_SPARE, /* same host: carries the memory of spare link `number`, whose window is `from` */
-	MESSAGE_SPARE_GONE, /* spare link `number` will not be lent again */
+	MESSAGE_POOLED, /* same host: carries the memory of pooled link `number`, whose window is `from` */
+	MESSAGE_POOLED_GONE, /* pooled link `number` will not be lent again */
 	MESSAGE_TYPES,
 };
 

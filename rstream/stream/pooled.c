@@ -17,32 +17,32 @@ static void decline(struct peer *peer, uint64_t lender, enum reason reason)
 			  &(struct message){ .type = MESSAGE_DECLINE, .reason = reason, .to = lender, .bytes = { 0 } });
 }
 
-struct spare_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender)
+struct pooled_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender)
 {
 	uint32_t number;
 	struct peer *peer = requests_clear(index, pooled_ports(stream), &number);
-	struct spare_link *spare = peer ? spares_borrow(peer, number, lender) : NULL;
+	struct pooled_link *pooled = peer ? pooled_links_borrow(peer, number, lender) : NULL;
 
 	stream->pooled.requested &= ~(UINT64_C(1) << index);
-	if (peer && !spare) {
+	if (peer && !pooled) {
 		decline(peer, *lender, REASON_MEMORY);
 		peer_release(peer);
 	}
-	return spare;
+	return pooled;
 }
 
-void pooled_refuse(struct spare_link *spare, uint64_t lender, enum reason reason)
+void pooled_refuse(struct pooled_link *pooled, uint64_t lender, enum reason reason)
 {
-	struct peer *peer = spare->peer;
+	struct peer *peer = pooled->peer;
 
-	transport_close(&spare->shm.link);
+	transport_close(&pooled->shm.link);
 	decline(peer, lender, reason);
 	peer_release(peer);
 }
 
 void pooled_withdraw_proof(struct stream *stream)
 {
-	bool has_answered = stream_is_engaged(stream) && stream->attachment.label && !stream->attachment.peer_handle;
+	bool has_answered = stream_is_engaged(stream) && stream->attachment.header && !stream->attachment.peer_handle;
 
 	if (stream->closed || (stream->phase != PHASE_SEEKING && !stream->pooled.requested && !has_answered))
 		proof_withdraw(&stream->search.discovery.shown, stream->anchor.fd);
@@ -52,11 +52,11 @@ void pooled_withdraw(struct stream *stream, enum reason reason)
 {
 	while (stream->pooled.requested) {
 		uint64_t lender;
-		struct spare_link *spare =
+		struct pooled_link *pooled =
 			pooled_take_answer(stream, __builtin_ctzll(stream->pooled.requested), &lender);
 
-		if (spare)
-			pooled_refuse(spare, lender, reason);
+		if (pooled)
+			pooled_refuse(pooled, lender, reason);
 	}
 	pooled_withdraw_proof(stream);
 }
@@ -72,9 +72,9 @@ void pooled_renew(struct stream *stream)
 void pooled_leave_link(struct stream *stream)
 {
 	/* No message is of use any more. */
-	if (stream->attachment.label)
-		stream->attachment.label->deferred[stream->anchor.connector] = true;
-	stream->attachment.label = NULL;
+	if (stream->attachment.header)
+		stream->attachment.header->deferred[stream->anchor.connector] = true;
+	stream->attachment.header = NULL;
 	pooled_withdraw_proof(stream);
 }
 
@@ -82,9 +82,9 @@ void pooled_find_handle(struct stream *stream)
 {
 	struct attachment *attachment = &stream->attachment;
 
-	if (!attachment->label || attachment->peer_handle)
+	if (!attachment->header || attachment->peer_handle)
 		return;
-	attachment->peer_handle = attachment->label->handles[1];
+	attachment->peer_handle = attachment->header->handles[1];
 	pooled_withdraw_proof(stream);
 }
 
@@ -106,8 +106,8 @@ bool pooled_tell(struct stream *stream)
 	struct attachment *attachment = &stream->attachment;
 
 	pooled_find_handle(stream);
-	if (!attachment->label || !attachment->peer_handle || !is_routine(&stream->session.epoch) ||
-	    !attachment->label->deferred[!stream->anchor.connector])
+	if (!attachment->header || !attachment->peer_handle || !is_routine(&stream->session.epoch) ||
+	    !attachment->header->deferred[!stream->anchor.connector])
 		return false;
 	shm_call_readers(stream->session.link);
 	stream_ring_peer(stream);
@@ -116,6 +116,6 @@ bool pooled_tell(struct stream *stream)
 
 void pooled_note_watched(struct stream *stream)
 {
-	if (stream->attachment.label)
-		stream->attachment.label->deferred[stream->anchor.connector] = false;
+	if (stream->attachment.header)
+		stream->attachment.header->deferred[stream->anchor.connector] = false;
 }

@@ -7,8 +7,8 @@
 /* The connection's two ports, as both ends name it in a request. */
 uint32_t pooled_ports(const struct stream *stream);
 /* Ends its request to one peer. Returns the link that it was answered with, and a hold on its peer; or NULL. */
-struct spare_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender);
-void pooled_refuse(struct spare_link *spare, uint64_t lender, enum reason reason);
+struct pooled_link *pooled_take_answer(struct stream *stream, unsigned index, uint64_t *lender);
+void pooled_refuse(struct pooled_link *pooled, uint64_t lender, enum reason reason);
 /* Takes back all its requests, and declines any answer. */
 void pooled_withdraw(struct stream *stream, enum reason reason);
 /* Takes its socket out of the set of proofs, unless a search, a request or an answer still needs it there. */

@@ -40,7 +40,7 @@ enum { BYTES_AS_ONE_CALL = 16 << 10 };
 struct attachment {
 	struct peer *peer; /* NULL once nothing more is needed from the peer */
 	uint64_t handle, peer_handle;
-	struct spare_label *label; /* these two only on a spare link */
+	struct pooled_header *header; /* these two only on a pooled link */
 	const _Atomic uint64_t *their_flags;
 	unsigned transport; /* in the settings */
 	uint64_t fingerprint; /* of the state that waiters were last told about */

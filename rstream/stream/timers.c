@@ -65,7 +65,7 @@ static uint64_t watch_answer(struct stream *stream, uint64_t now)
 	uint64_t deadline = stream->timers.began + ANSWER_PATIENCE;
 
 	pooled_find_handle(stream);
-	if (!stream->attachment.label || stream->attachment.peer_handle)
+	if (!stream->attachment.header || stream->attachment.peer_handle)
 		return NEVER;
 	/* Whoever has ended the connection knew nothing of the request, and the end must not wait for it. */
 	if (now < deadline && !stream->timers.suspect_since)

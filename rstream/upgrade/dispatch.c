@@ -103,9 +103,9 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_LINK_REQUESTS:
 		requests_take(peer, *fd);
 		return true;
-	case MESSAGE_SPARE:
-	case MESSAGE_SPARE_GONE:
-		return peer->mailbox && spares_hear(peer, message, *fd);
+	case MESSAGE_POOLED:
+	case MESSAGE_POOLED_GONE:
+		return peer->mailbox && pooled_links_hear(peer, message, *fd);
 	case MESSAGE_SEEK:
 	case MESSAGE_REFUSE:
 	case MESSAGE_OFFER:

@@ -84,7 +84,7 @@ void stream_accepted(struct stream *stream, uint64_t peer_handle)
 void stream_declined(struct stream *stream, unsigned reason)
 {
 	pooled_find_handle(stream);
-	if (stream->attachment.label && !stream->attachment.peer_handle)
+	if (stream->attachment.header && !stream->attachment.peer_handle)
 		stream_hand_back(stream, epoch_peers_reason(reason), URGENCY_GENTLE);
 	if (!stream_is_engaged(stream) || stream->session.epoch.contact != CONTACT_OFFERED)
 		return;

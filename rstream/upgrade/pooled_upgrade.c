@@ -45,14 +45,14 @@ static bool fits(const struct stream *stream, uint32_t window)
 	       window <= anchor_fitting_window(stream->anchor.fd);
 }
 
-static enum reason engage(struct stream *stream, struct spare_link *spare)
+static enum reason engage(struct stream *stream, struct pooled_link *pooled)
 {
 	struct attachment *attachment = &stream->attachment;
 	bool is_new = !stream->serviced;
 
 	stream->deferred = is_new;
 
-	enum reason why = stream_engage(stream, spare->peer, &spare->shm.link, 0);
+	enum reason why = stream_engage(stream, pooled->peer, &pooled->shm.link, 0);
 
 	if (why) {
 		stream->deferred = false;
@@ -62,15 +62,15 @@ static enum reason engage(struct stream *stream, struct spare_link *spare)
 		service_list_add_deferred(stream);
 	if (!stream->search.discovery.listed)
 		stream->search.discovery.local = true;
-	attachment->label = spare->label;
-	attachment->their_flags = &spare->shm.rx->notice[SHM_NOTICE_FLAGS];
-	spare->label->deferred[stream->anchor.connector] = is_new;
-	spare->label->handles[stream->anchor.connector] = attachment->handle;
+	attachment->header = pooled->header;
+	attachment->their_flags = &pooled->shm.rx->notice[SHM_NOTICE_FLAGS];
+	pooled->header->deferred[stream->anchor.connector] = is_new;
+	pooled->header->handles[stream->anchor.connector] = attachment->handle;
 	stream->pooled.taken = true;
 	stream->pooled.forced_looks = 0;
 	store_relaxed(&stream->busy_at, NEVER);
 	stream_explain(stream, REASON_UPGRADING);
-	log_trace(&stream->anchor.tuple, "takes spare link %u", spare->number);
+	log_trace(&stream->anchor.tuple, "takes spare link %u", pooled->number);
 	stop_looking(stream);
 	history_add_pooled_link(services_lock(stream));
 	services_unlock();
@@ -82,32 +82,32 @@ static void greet(struct stream *stream)
 	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
 }
 
-static enum reason obstacle_to_answer(struct stream *stream, const struct spare_link *spare)
+static enum reason obstacle_to_answer(struct stream *stream, const struct pooled_link *pooled)
 {
 	if (!stream_may_upgrade(stream))
 		return REASON_PEER_LEFT;
 
-	uint64_t inode = find_other_end(stream, spare->peer);
+	uint64_t inode = find_other_end(stream, pooled->peer);
 
-	if (!inode || spare->label->inodes[0] != inode || spare->label->inodes[1] != stream->anchor.inode ||
-	    !proof_check(spare->peer, inode))
+	if (!inode || pooled->header->inodes[0] != inode || pooled->header->inodes[1] != stream->anchor.inode ||
+	    !proof_check(pooled->peer, inode))
 		return REASON_STRANGER;
-	return peer_is_clear(spare->peer) && fits(stream, spare->window) ? REASON_NONE : REASON_PEER_LEFT;
+	return peer_is_clear(pooled->peer) && fits(stream, pooled->window) ? REASON_NONE : REASON_PEER_LEFT;
 }
 
 static void take_answer(struct stream *stream, unsigned index)
 {
 	uint64_t lender;
-	struct spare_link *spare = pooled_take_answer(stream, index, &lender);
+	struct pooled_link *pooled = pooled_take_answer(stream, index, &lender);
 
-	if (!spare)
+	if (!pooled)
 		return;
 
-	struct peer *peer = spare->peer;
-	enum reason why = obstacle_to_answer(stream, spare) ?: engage(stream, spare);
+	struct peer *peer = pooled->peer;
+	enum reason why = obstacle_to_answer(stream, pooled) ?: engage(stream, pooled);
 
 	if (why) {
-		pooled_refuse(spare, lender, why);
+		pooled_refuse(pooled, lender, why);
 		stop_looking(stream);
 		return;
 	}
@@ -138,20 +138,20 @@ static bool answer(struct stream *stream, struct peer *peer)
 		return true;
 	}
 
-	struct spare_link *spare = spares_lend(peer, local_window());
+	struct pooled_link *pooled = pooled_links_lend(peer, local_window());
 
-	if (!spare)
+	if (!pooled)
 		return true;
-	spare->label->inodes[0] = stream->anchor.inode;
-	spare->label->inodes[1] = inode;
-	if (engage(stream, spare)) {
-		transport_close(&spare->shm.link);
+	pooled->header->inodes[0] = stream->anchor.inode;
+	pooled->header->inodes[1] = inode;
+	if (engage(stream, pooled)) {
+		transport_close(&pooled->shm.link);
 		return false;
 	}
 	/* Our notice is there first, so the peer can start as it engages. */
 	greet(stream);
 	if (stream_is_engaged(stream) && !(proof_show(&stream->search.discovery.shown, peer, stream->anchor.fd, true) &&
-					   spares_answer(spare, pooled_ports(stream))))
+					   pooled_links_answer(pooled, pooled_ports(stream))))
 		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
 	return true;
 }

@@ -2,8 +2,8 @@
  * The upgrade toward a known peer on this host, made by the program's own threads between two of their calls.
  *
  * The end that connected posts a link request (peer/link_requests.h) and goes on in the kernel. The end that accepted
- * finds it after a call of its own, engages on a spare link (peer/spares.h), and answers. The first end finds the
- * answer after its next call, and engages too. Until then it is, to the epoch, an end that is slow to say anything.
+ * finds it after a call of its own, engages on a pooled link (peer/pooled_links.h), and answers. The first end finds
+ * the answer after its next call, and engages too. Until then it is, to the epoch, an end that is slow to say anything.
  *
  * With the stream's lock, except where a comment says otherwise.
  */

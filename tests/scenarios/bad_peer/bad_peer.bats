@@ -76,7 +76,7 @@ commit() {
 	commit no_hold_up epoll
 }
 
-@test "a process gets few channels, and all of them together no more spare links than one" {
+@test "a process gets few channels, and all of them together no more pooled links than one" {
 	SETTING=FABSOCK_MEMORY=2M commit limits epoll
 }
 

@@ -460,7 +460,7 @@ static void expect_hang_up(void (*commit)(void))
 	puppet_echo_on_anchor(&good);
 }
 
-static int spare_memory(void)
+static int pooled_memory(void)
 {
 	int fd = shared_create("spare", shm_size(PUPPET_WINDOW)), copy = dup(fd);
 
@@ -468,7 +468,7 @@ static int spare_memory(void)
 	return copy;
 }
 
-static unsigned count_spares(void)
+static unsigned count_pooled_links(void)
 {
 	char path[32], line[512];
 	unsigned count = 0;
@@ -484,8 +484,8 @@ static unsigned count_spares(void)
 	return count;
 }
 
-/* Each channel has a stream, so that it lasts, and brings as many spare links as FABSOCK_MEMORY has room for. */
-static void many_channels_with_many_spares(void)
+/* Each channel has a stream, so that it lasts, and brings as many pooled links as FABSOCK_MEMORY has room for. */
+static void many_channels_with_many_pooled_links(void)
 {
 	static struct puppet others[CHANNELS];
 	unsigned admitted = 0, room = SERVERS_MEMORY / shm_size(PUPPET_WINDOW);
@@ -498,12 +498,12 @@ static void many_channels_with_many_spares(void)
 		admitted++;
 		for (unsigned i = 0; i < room; i++)
 			send_away(channel.fd,
-				  (struct message){ .type = MESSAGE_SPARE, .number = i, .from = PUPPET_WINDOW },
-				  spare_memory());
+				  (struct message){ .type = MESSAGE_POOLED, .number = i, .from = PUPPET_WINDOW },
+				  pooled_memory());
 		puppet_upgrade(other);
 	}
 	expect(admitted > 1 && admitted <= 8);
-	expect(count_spares() == room);
+	expect(count_pooled_links() == room);
 }
 
 static void expect_nothing_more(void (*commit)(void))
@@ -610,7 +610,7 @@ static const struct fault {
 	FAULT(no_hold_up, lingering_socket_behind_the_last_word),
 	FAULT(no_hold_up, lingering_socket_as_a_second_descriptor),
 	{ "no_hold_up", "more_lingering_sockets_than_threads", expect_hang_up, more_lingering_sockets_than_threads },
-	{ "limits", "many_channels_with_many_spares", expect_nothing_more, many_channels_with_many_spares },
+	{ "limits", "many_channels_with_many_pooled_links", expect_nothing_more, many_channels_with_many_pooled_links },
 	{ "stopped", "offer_to_a_stopped_server", expect_nothing_more, offer_to_a_stopped_server },
 	{ "bystanders", "bystander_knocking", expect_upgrade, bystander_knocking },
 	{ "bystanders", "bystander_listening", expect_upgrade, bystander_listening },

@@ -34,14 +34,14 @@ tester() {
 	scenario forged-answer
 }
 
-@test "threaded scripts on spare links" {
+@test "threaded scripts on pooled links" {
 	tester random/threaded/threaded --seed 7000000 --count "$(amount 1000 50000)" --jobs 4
 }
 
-@test "paired scripts on spare links" {
+@test "paired scripts on pooled links" {
 	tester random/differential/differential --seed 7000000 --count "$(amount 300 10000)" --fast 5
 }
 
-@test "faults on spare links" {
+@test "faults on pooled links" {
 	tester random/faults/faults --seed 70000 --count "$(amount 60 1000)" --fast 20
 }

@@ -2,7 +2,7 @@
 #include <netinet/in.h>
 
 #include "rstream/peer/link_requests.h"
-#include "rstream/peer/spares.h"
+#include "rstream/peer/pooled_links.h"
 #include "tests/lib/namespaces.h"
 
 enum { MESSAGE = 64, LIFE = 20, IN_A_ROW = 20, POOL = 100, NOBODY = 12345 };
@@ -366,21 +366,22 @@ static void stranger_gets_no_answer(void)
 	CHECK(reap(stranger) == 0);
 }
 
-static struct spare_label *label_of(const struct mappings *links, unsigned index)
+static struct pooled_header *header_of(const struct mappings *links, unsigned index)
 {
-	return (void *)(links->starts[index] + SPARE_LABEL_AT);
+	return (void *)(links->starts[index] + POOLED_HEADER_AT);
 }
 
-/* Answers this connection's request with the first spare link, as a peer would. Each spare gets the right label. */
+/* Answers this connection's request with the first pooled link, as a peer would. Each pooled link gets the right
+ * header. */
 static void forge_answer(const struct mappings *links, int near, int far, uint16_t far_port)
 {
-	struct spare_label label = { .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
+	struct pooled_header header = { .handles = { UINT32_MAX }, .inodes = { inode_of(far), inode_of(near) } };
 	struct request_table *table = (void *)mappings_of("fabsock-wishes").starts[0];
 
 	CHECK(table);
 	for (unsigned i = 0; i < links->count; i++)
-		if (label_of(links, i)->is_free)
-			*label_of(links, i) = label;
+		if (header_of(links, i)->is_free)
+			*header_of(links, i) = header;
 	fill_table(table, (uint64_t)REQUEST_ANSWERED << 32 | request_ports(local_port_of(near), far_port));
 }
 
@@ -419,8 +420,8 @@ static void answer_of_stranger_is_refused(void)
 	forge_answer(&links, near, far, own_port);
 	CHECK(write(near, pattern_at(0), MESSAGE) == MESSAGE);
 	for (unsigned i = 0; i < links.count; i++) {
-		CHECK(!label_of(&links, i)->handles[1]);
-		given_back += label_of(&links, i)->is_free;
+		CHECK(!header_of(&links, i)->handles[1]);
+		given_back += header_of(&links, i)->is_free;
 	}
 	CHECK(given_back == 1 && read_message(far, bytes));
 }

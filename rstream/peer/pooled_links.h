@@ -9,19 +9,19 @@
 
 struct peer;
 
-enum { SPARE_LABEL_AT = 1152, SPARE_FIRST_RING_AT = 1280 };
+enum { POOLED_HEADER_AT = 1152, POOLED_FIRST_RING_AT = 1280 };
 
-/* In the link's header page: the stream that it is lent for. Each pair has the lender's word first. */
-struct spare_label {
+/* In the link's first page: the stream that it is lent for. Each pair has the lender's word first. */
+struct pooled_header {
 	_Atomic uint32_t is_free; /* the borrower has it mapped, and does not use it */
 	/* That end's service thread will look at the stream within milliseconds, with or without a message. */
 	_Atomic uint32_t deferred[2];
 	_Atomic uint64_t handles[2], inodes[2];
 };
 
-struct spare_link {
+struct pooled_link {
 	struct shm_link shm;
-	struct spare_label *label;
+	struct pooled_header *header;
 	void *memory;
 	struct peer *peer;
 	uint32_t generation; /* the peer's */
@@ -29,35 +29,35 @@ struct spare_link {
 	uint32_t ports; /* of the request that it is the answer to, or 0 */
 	bool borrowed, in_use;
 	uint64_t idle_since;
-	struct spare_link *next_idle;
+	struct pooled_link *next_idle;
 };
 
-struct spare_table {
-	struct spare_link **by_number;
+struct pooled_table {
+	struct pooled_link **by_number;
 	size_t size;
 	uint32_t end, lowest_free;
 };
 
 /* Under the peer's lock. */
-struct spares {
-	struct spare_table own, borrowed;
-	struct spare_link *idle; /* of our own, the last used first */
+struct pooled_links {
+	struct pooled_table own, borrowed;
+	struct pooled_link *idle; /* of our own, the last used first */
 };
 
 /*
- * These need a hold on the peer. A spare that they return counts as a link, and transport_close gives it back.
+ * These need a hold on the peer. A pooled link that they return counts as a link, and transport_close gives it back.
  * The first returns NULL when none is ready, and then sends the peer a new one for a later call.
  */
-struct spare_link *spares_lend(struct peer *peer, uint32_t window);
+struct pooled_link *pooled_links_lend(struct peer *peer, uint32_t window);
 /* NULL if there is none of that number to be had, or no memory; then *lender is the handle to decline, or 0. */
-struct spare_link *spares_borrow(struct peer *peer, uint32_t number, uint64_t *lender);
+struct pooled_link *pooled_links_borrow(struct peer *peer, uint32_t number, uint64_t *lender);
 /* Makes it the answer to a link request. False when that has gone. */
-bool spares_answer(struct spare_link *spare, uint32_t ports);
+bool pooled_links_answer(struct pooled_link *pooled, uint32_t ports);
 
 /* Service thread only. False when the message makes no sense. */
-bool spares_hear(struct peer *peer, const struct message *message, int fd);
+bool pooled_links_hear(struct peer *peer, const struct message *message, int fd);
 /* Unmaps those that have been idle since before that time, at both ends. */
-void spares_trim(struct peer *peer, uint64_t before);
+void pooled_links_trim(struct peer *peer, uint64_t before);
 /* With the peer's lock, after its generation has moved on. */
-void spares_close(struct peer *peer);
-void spares_forget(void);
+void pooled_links_close(struct peer *peer);
+void pooled_links_forget(void);
