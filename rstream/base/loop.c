@@ -11,7 +11,7 @@
 
 enum { BATCH = 64 };
 
-static struct loop {
+static struct service_loop {
 	int epoll_fd, doorbell;
 	struct job *_Atomic jobs;
 	struct timer *earliest; /* the root of a pairing heap, which needs no memory but the timers */
@@ -224,5 +224,5 @@ void loop_close(void)
 
 void loop_forget(void)
 {
-	loop = (struct loop){ .epoll_fd = -1, .doorbell = -1 };
+	loop = (struct service_loop){ .epoll_fd = -1, .doorbell = -1 };
 }

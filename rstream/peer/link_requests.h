@@ -54,9 +54,7 @@ uint64_t requests_settled(uint64_t peers, uint32_t ports);
 bool requests_is_challenged(unsigned index, uint32_t ports);
 /* Shows the socket to that peer, and opens the request. */
 void requests_prove(unsigned index, uint32_t ports, struct proof_entry *shown, int socket);
-/* Clears the request at one peer. If it had an answer, returns the peer with a hold; the pooled link is then ours to
- * return.
- */
+/* Clears the request at one peer. If it had an answer, returns the peer with a hold; we must then return the link. */
 struct peer *requests_clear(unsigned index, uint32_t ports, uint32_t *pooled);
 
 /* The end that accepted. No lock: whether any peer asks for anything, and one that asks for this, or -1. */
