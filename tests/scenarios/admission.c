@@ -8,7 +8,7 @@ static int bound_socket(uint16_t port, struct sockaddr_in *address)
 	int fd = MUST(socket(AF_INET, SOCK_STREAM, 0));
 
 	*address = (struct sockaddr_in){ AF_INET, htons(port), { htonl(INADDR_LOOPBACK) }, { 0 } };
-	MUST(bind(fd, address, sizeof *address));
+	MUST(bind(fd, (struct sockaddr *)address, sizeof *address));
 	return fd;
 }
 
@@ -24,7 +24,7 @@ static void connect_twin(int *client, int *server)
 	int listener = bound_socket(SERVER_PORT, &address);
 
 	MUST(listen(listener, 1));
-	MUST(connect(*client, &address, sizeof address));
+	MUST(connect(*client, (struct sockaddr *)&address, sizeof address));
 	*server = answer(listener);
 	close(listener);
 }
