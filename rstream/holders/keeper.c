@@ -1,7 +1,6 @@
 #include "rstream/holders/keeper.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -10,7 +9,6 @@
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/mask.h"
-#include "rstream/base/newer_linux.h"
 #include "rstream/base/pool.h"
 #include "rstream/link/shm/shm.h"
 #include "rstream/peer/peer.h"

@@ -189,11 +189,28 @@ static enum reason shortage(void)
 	return space_has_room(MAILBOX_LARGEST) ? REASON_DESCRIPTORS : REASON_MEMORY;
 }
 
+static struct peer *known_peer(const struct ucred *who)
+{
+	for (struct peer *peer = peer_first(); peer && who->pid; peer = peer->next)
+		if (discovery_takes_proof(peer) && (peer->admitted || peer->knocked) && peer->who.pid == who->pid &&
+		    peer->who.uid == who->uid && !peer->deaf)
+			return peer;
+	return NULL;
+}
+
+/* Two processes may knock at each other at once. The knock of the one with the lower id stands. */
+static bool has_crossed_our_knock(const struct peer *peer)
+{
+	const struct peer *known = peer->side == 1 ? known_peer(&peer->who) : NULL;
+
+	return known && known->side == 0 && sys(getpid) < peer->who.pid;
+}
+
 bool discovery_admit(struct discovery *search, struct peer *peer, const struct message *seek, int *fd)
 {
 	if (peer->side == 1)
 		proof_take(peer, fd, seek->to);
-	if (!discovery_believes(search, peer, seek))
+	if (has_crossed_our_knock(peer) || !discovery_believes(search, peer, seek))
 		return false;
 	if (peer_admit(peer))
 		return true;
@@ -247,15 +264,6 @@ static void on_knock(struct source *source, uint32_t events)
 		else
 			peer_open_local(fd, &who, 1);
 	}
-}
-
-static struct peer *known_peer(const struct ucred *who)
-{
-	for (struct peer *peer = peer_first(); peer && who->pid; peer = peer->next)
-		if (discovery_takes_proof(peer) && (peer->admitted || peer->knocked) && peer->who.pid == who->pid &&
-		    peer->who.uid == who->uid && !peer->deaf)
-			return peer;
-	return NULL;
 }
 
 /* False when nobody listens. *found stays NULL if the channel cannot be had. */

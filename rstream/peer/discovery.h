@@ -47,7 +47,7 @@ struct discovery {
 	struct meeting meeting;
 	struct vetting vetting;
 	struct acquaintance acquaintance;
-	struct proof_entry shown; /* for the shortcut too, so any thread may use it with the stream's lock */
+	struct proof_entry shown; /* for a pooled link too, so any thread may use it with the stream's lock */
 };
 
 void discovery_begin(struct discovery *search, const struct tuple *tuple, bool connector,

@@ -10,7 +10,6 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/pool.h"
-#include "rstream/base/sys.h"
 #include "rstream/peer/foreign.h"
 #include "rstream/peer/local.h"
 #include "rstream/peer/mailbox.h"

@@ -1,4 +1,4 @@
-/* getsockname and getpeername, which go on giving the connection's own names after a refill (stream/refill.h). */
+/* getsockname and getpeername, which go on giving the connection's own names after a refill (anchor_refill). */
 #include <errno.h>
 #include <string.h>
 

@@ -19,13 +19,9 @@ static _Atomic bool exit_hooked;
 
 static void load_transports(void)
 {
-	bool needs_sodium = settings.meet[0];
-
-	for (unsigned i = 0; i < settings.transport_count; i++) {
+	for (unsigned i = 0; i < settings.transport_count; i++)
 		opener_load_ahead(&settings.transports[i]);
-		needs_sodium |= transport_can_leave_host(&settings.transports[i]);
-	}
-	if (needs_sodium)
+	if (settings.meet[0] || transport_any_can_leave_host())
 		crypto_load();
 }
 

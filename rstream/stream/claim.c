@@ -4,7 +4,6 @@
 #include <linux/futex.h>
 
 #include "rstream/base/guard.h"
-#include "rstream/base/sys.h"
 #include "rstream/wait/sleep.h"
 
 enum { SHUTS_READING = SHUT_RD + 1, SHUTS_WRITING = SHUT_WR + 1 };

@@ -1,9 +1,7 @@
 #include "rstream/stream/governing.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/step.h"
 
 void governing_watch(struct stream *stream, uint64_t now)
 {

@@ -6,7 +6,6 @@
 #include "rstream/base/anchor.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/random.h"
-#include "rstream/base/sys.h"
 #include "rstream/stream/step.h"
 #include "rstream/stream/timers.h"
 #include "rstream/wait/batch.h"

@@ -1,7 +1,6 @@
 /* What a stream does for its session. */
 #include "rstream/base/log.h"
 #include "rstream/holders/keeper.h"
-#include "rstream/link/transport.h"
 #include "rstream/stream/pooled.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/stream/timers.h"

@@ -1,6 +1,5 @@
 #include "rstream/stream/unread.h"
 
-#include "rstream/base/clock.h"
 #include "rstream/stream/step.h"
 
 static const uint64_t PATIENCE = 450 * MILLISECOND;

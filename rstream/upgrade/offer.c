@@ -1,7 +1,5 @@
 #include "rstream/upgrade/offer.h"
 
-#include <string.h>
-
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
@@ -10,7 +8,6 @@
 #include "rstream/peer/local.h"
 #include "rstream/stream/governing.h"
 #include "rstream/stream/pooled.h"
-#include "rstream/stream/step.h"
 #include "rstream/upgrade/engage.h"
 #include "rstream/upgrade/syn_capture.h"
 #include "rstream/wait/progress.h"
@@ -26,14 +23,6 @@ static bool is_usable(const struct stream *stream, const struct peer *peer, unsi
 		return false;
 	return !(stream->retry.failed_transports >> index & 1) &&
 	       (!peer_is_remote(peer) || transport_can_leave_host(&settings.transports[index]));
-}
-
-static bool may_leave_host(void)
-{
-	for (unsigned i = 0; i < settings.transport_count; i++)
-		if (transport_can_leave_host(&settings.transports[i]))
-			return true;
-	return false;
 }
 
 static uint32_t largest_window(const struct stream *stream)
@@ -160,7 +149,7 @@ static enum reason search_once(struct stream *stream, uint64_t now)
 	end = discovery_attempt(
 		&search->discovery,
 		&(struct local_socket){ stream->anchor.fd, stream->anchor.inode, &stream->anchor.tuple },
-		may_leave_host(), now, peers);
+		transport_any_can_leave_host(), now, peers);
 	for (struct peer **peer = peers; *peer; peer++)
 		ask(stream, *peer, false);
 	if (now - search->began >= UNANSWERED_AFTER)

@@ -21,10 +21,7 @@ _Atomic bool syn_capture_was_sent;
 
 bool syn_capture_is_wanted(void)
 {
-	for (unsigned i = 0; settings.key_file[0] && i < settings.transport_count; i++)
-		if (transport_can_leave_host(&settings.transports[i]))
-			return true;
-	return meeting_is_wanted();
+	return (settings.key_file[0] && transport_any_can_leave_host()) || meeting_is_wanted();
 }
 
 static bool has_key_file(void)

@@ -29,7 +29,8 @@ figure() {
 
 @test "5,000 busy streams take few descriptors, and little memory once idle" {
 	ulimit -n 8192 || skip "RLIMIT_NOFILE is too low"
-	DEADLINE=300 run -0 preloaded FABSOCK_TRANSPORT=sockets FABSOCK_UPGRADE_AFTER=0 \
+	# On a slow machine a round takes so long that streams would count as idle, and be searching when we count.
+	DEADLINE=300 run -0 preloaded FABSOCK_TRANSPORT=sockets FABSOCK_UPGRADE_AFTER=0 FABSOCK_IDLE=600 \
 		"$BUILD/bench/streams" many --count 5000 --seconds 120 --exchanges 1 --idle 2
 	echo "$output"
 	assert_equal "$(figure fast)" 5000
