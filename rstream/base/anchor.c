@@ -416,18 +416,6 @@ void anchor_probe(int fd, const struct keepalive *own, bool again)
 	set_timer(fd, true, 1, LONGEST_INTERVAL);
 }
 
-bool anchor_tells_unread(int fd)
-{
-	return anchor_option(fd, IPPROTO_TCP, TCP_INQ, 0);
-}
-
-struct anchor_measures anchor_measure(int fd)
-{
-	struct kernel_tcp_info now = anchor_info(fd);
-
-	return (struct anchor_measures){ now.acked + now.received, now.shortest_round_trip * MICROSECOND };
-}
-
 uint64_t anchor_user_timeout(int fd)
 {
 	return (uint32_t)anchor_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 0) * MILLISECOND;
@@ -463,11 +451,6 @@ bool anchor_has_timed_out(int fd)
 
 	return now.state == TCP_CLOSE &&
 	       (now.retransmits || now.probes || now.backoff || has_outwaited_window(fd, &now));
-}
-
-bool anchor_is_retransmitting(int fd)
-{
-	return anchor_info(fd).retransmits;
 }
 
 uint64_t anchor_unsent(int fd)

@@ -38,11 +38,6 @@ struct anchor_contact {
 	bool is_sending; /* so the kernel sends no such probe */
 };
 
-struct anchor_measures {
-	uint64_t bytes; /* both ways */
-	uint64_t round_trip; /* the shortest, in nanoseconds */
-};
-
 bool anchor_is_tcp(int fd);
 /* 0 when it is not a socket. */
 uint64_t anchor_inode(int fd);
@@ -58,15 +53,11 @@ bool anchor_lacks_counters(int fd);
 bool anchor_has_rare_option(int fd);
 /* In nanoseconds; 0 for none. */
 uint64_t anchor_timeout(int fd, int option);
-bool anchor_tells_unread(int fd);
-struct anchor_measures anchor_measure(int fd);
 uint64_t anchor_user_timeout(int fd);
 /* The window that keeps the bytes in flight near a send buffer that the program has made small. */
 uint32_t anchor_fitting_window(int fd);
 /* Whether the kernel has given the connection up for want of an answer. */
 bool anchor_has_timed_out(int fd);
-/* Whether something that it sent has gone unanswered for longer than a round trip can be. */
-bool anchor_is_retransmitting(int fd);
 /* Bytes that the peer's kernel has yet to acknowledge. */
 uint64_t anchor_unsent(int fd);
 struct linger anchor_linger(int fd);

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <signal.h>
 #include <time.h>
 
@@ -57,6 +58,16 @@ static inline void guard_leave(void)
 	if (--guard.depth == 0 && unlikely(guard.interrupted | guard.cancel_put_off))
 		guard_deliver();
 }
+
+/* Evaluates it inside the guard, and keeps errno. */
+#define PROCESS_GUARDED(action)                                                                                        \
+	do {                                                                                                           \
+		int guarded_errno = errno;                                                                             \
+		guard_enter();                                                                                         \
+		action;                                                                                                \
+		errno = guarded_errno;                                                                                 \
+		guard_leave();                                                                                         \
+	} while (0)
 
 typedef int sigaction_function(int, const struct sigaction *, struct sigaction *);
 

@@ -143,7 +143,7 @@ bool peer_has_hung_up(struct peer *peer)
 
 bool peer_is_unreachable(const struct peer *peer)
 {
-	return peer_is_remote(peer) && anchor_is_retransmitting(peer->channel.fd);
+	return peer_is_remote(peer) && anchor_info(peer->channel.fd).retransmits;
 }
 
 bool peer_hold(struct peer *peer)

@@ -15,7 +15,7 @@
 #include "rstream/base/common.h"
 #include "rstream/base/reason.h"
 #include "rstream/protocol/link_view.h"
-#include "rstream/protocol/prefix.h"
+#include "rstream/protocol/notice.h"
 
 enum direction { RX, TX };
 
@@ -156,6 +156,8 @@ struct epoch_event {
 	bool in_call; /* a thread is in the kernel on the anchor, which stays open until that call returns */
 	bool delivered; /* the peer's kernel has all our notices, and the peer reads those before it replays */
 };
+
+#define EVENT(name, ...) ((struct epoch_event){ .kind = EVENT_##name, __VA_ARGS__ })
 
 enum epoch_action {
 	ACTION_PUBLISH_OWNERSHIP, /* publish epoch_ownership: OWNERSHIP_PUBLISHED */

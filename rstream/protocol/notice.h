@@ -13,7 +13,7 @@ enum {
 	NOTICE_REPLAYING = 1 << 5, /* writer: I write no more to the link, and replay [from, to) */
 	NOTICE_REPLAYED = 1 << 6, /* writer: the replay is in the anchor */
 	NOTICE_GONE = 1 << 7, /* writer: my anchor takes no replay */
-	NOTICE_PREFIXED = 1 << 8, /* writer: a prefix (prefix.h) comes ahead of the replay */
+	NOTICE_PREFIXED = 1 << 8, /* writer: a prefix comes ahead of the replay */
 	NOTICE_BARE = 1 << 9, /* reader: send no prefix; I may not be here to take it out */
 	NOTICE_ALL = (1 << 10) - 1,
 };
@@ -23,4 +23,11 @@ struct notice {
 	uint32_t reason; /* why this end began to hand back */
 	uint64_t start, consumed, from, to;
 	uint64_t tag; /* random, for the prefix */
+};
+
+/* What a writer on a fabric puts into the anchor ahead of its replay, so that a hand-back needs no side connection. */
+struct prefix {
+	uint64_t tag; /* of the writer's notices; no bytes of a program's begin with it */
+	uint32_t flags, reason;
+	uint64_t consumed, from, to;
 };

@@ -27,15 +27,14 @@ void session_record(struct session *session, struct epoch_event event)
 
 void session_record_leave(struct session *session, enum reason reason)
 {
-	session_record(session,
-		       (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = URGENCY_GENTLE });
+	session_record(session, EVENT(LEAVE, .reason = reason, .urgency = URGENCY_GENTLE));
 }
 
 void session_save_error(struct session *session, long result)
 {
 	/* The kernel repeats EPIPE by itself. */
 	if (result < 0 && result != -EAGAIN && result != -EPIPE && result != -ENOTCONN)
-		session_record(session, (struct epoch_event){ .kind = EVENT_ANCHOR_ERROR, .count = -result });
+		session_record(session, EVENT(ANCHOR_ERROR, .count = -result));
 }
 
 void session_tell(struct session *session)
@@ -49,18 +48,18 @@ void session_tell_all(struct session *session)
 	if (session->epoch.done.consumed == session->epoch.mine.consumed)
 		return;
 	session_tell(session);
-	session_record(session, (struct epoch_event){ .kind = EVENT_TOLD });
+	session_record(session, EVENT(TOLD));
 }
 
 /* The peer is out of reach, so there is no notice to wait for. */
 void session_time_out(struct session *session)
 {
 	if (!anchor_unread(session->anchor->fd) || session_route(session, RX) == ROUTE_KERNEL) {
-		session_record(session, (struct epoch_event){ .kind = EVENT_ANCHOR_TIMED_OUT });
+		session_record(session, EVENT(ANCHOR_TIMED_OUT));
 		return;
 	}
 	session_save_error(session, -ETIMEDOUT);
-	session_record(session, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
+	session_record(session, EVENT(PEER_GONE, .reason = REASON_CLOSED));
 }
 
 static void fetch_notice(struct session *session)
@@ -68,19 +67,17 @@ static void fetch_notice(struct session *session)
 	struct notice notice;
 
 	if (session->link->state == LINK_UP && link_fetch_notice(session->link, session->epoch.theirs.flags, &notice))
-		session_record(session, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice });
+		session_record(session, EVENT(NOTICE, .notice = &notice));
 }
 
-/* False when the kernel's counters are of no use just now. */
-static bool count_read(struct session *session, uint64_t *count)
+bool session_count(struct session *session, enum direction direction, uint64_t *count, uint64_t *queued)
 {
-	return !session_owner->is_in_kernel(session, RX) && anchor_count_read(session->anchor->fd, count);
-}
+	const struct anchor *anchor = session->anchor;
 
-static bool count_written(struct session *session, uint64_t *count, uint64_t *queued)
-{
-	return !session_owner->is_in_kernel(session, TX) &&
-	       anchor_count_written(session->anchor->fd, session->anchor->connector, count, queued);
+	if (session_owner->is_in_kernel(session, direction))
+		return false;
+	return direction == RX ? anchor_count_read(anchor->fd, count)
+			       : anchor_count_written(anchor->fd, anchor->connector, count, queued ?: &(uint64_t){ 0 });
 }
 
 static bool publish_ownership(struct session *session, struct epoch_event *result)
@@ -103,29 +100,29 @@ static bool seal_rx(struct session *session, struct epoch_event *result)
 
 static bool freeze_rx(struct session *session, struct epoch_event *result)
 {
-	*result =
-		(struct epoch_event){ .kind = EVENT_RX_FROZEN, .count = session->link->ops->freeze_rx(session->link) };
+	*result = EVENT(RX_FROZEN, .count = session->link->ops->freeze_rx(session->link));
 	fetch_notice(session);
 	return true;
 }
 
 static bool claim_salvage(struct session *session, struct epoch_event *result)
 {
-	*result = (struct epoch_event){ .kind = EVENT_SALVAGE_CLAIMED, .flag = link_claim(session->link, RX) };
+	*result = EVENT(SALVAGE_CLAIMED, .flag = link_claim(session->link, RX));
 	return true;
 }
 
 static bool start_reading(struct session *session, struct epoch_event *result)
 {
 	result->kind = EVENT_READ_COUNTED;
-	return count_read(session, &result->count) && session_owner->may_start(session, RX, result->count, false);
+	return session_count(session, RX, &result->count, NULL) &&
+	       session_owner->may_start(session, RX, result->count, false);
 }
 
 static bool start_writing(struct session *session, struct epoch_event *result)
 {
 	uint64_t queued;
 
-	if (!count_written(session, &result->count, &queued))
+	if (!session_count(session, TX, &result->count, &queued))
 		return false;
 	result->kind = EVENT_WRITTEN_COUNTED;
 	result->flag = queued > MOST_QUEUED_AT_START;
@@ -176,7 +173,7 @@ static bool find_replay(struct session *session, struct epoch_event *result)
 		struct notice notice = { prefix.flags, prefix.reason, .consumed = prefix.consumed, .from = prefix.from,
 					 .to = prefix.to };
 
-		session_record(session, (struct epoch_event){ .kind = EVENT_PREFIX_FOUND, .notice = &notice });
+		session_record(session, EVENT(PREFIX_FOUND, .notice = &notice));
 		return true;
 	}
 	/* A prefix that is cut short can be followed only by a reset. */
@@ -208,8 +205,8 @@ static bool freeze_tx(struct session *session, struct epoch_event *result)
 static bool has_unseen_write(struct session *session)
 {
 	uint64_t count;
-	bool found = session->link->written && count_written(session, &count, &(uint64_t){ 0 }) &&
-		     count > session->epoch.mine.start;
+	bool found =
+		session->link->written && session_count(session, TX, &count, NULL) && count > session->epoch.mine.start;
 
 	session->saw_unseen_call |= found;
 	return found;
@@ -223,7 +220,7 @@ static bool claim_replay(struct session *session, struct epoch_event *result)
 	else if (has_unseen_write(session))
 		result->kind = EVENT_WRITTEN_UNSEEN;
 	else
-		*result = (struct epoch_event){ .kind = EVENT_REPLAY_CLAIMED, .flag = link_claim(session->link, TX) };
+		*result = EVENT(REPLAY_CLAIMED, .flag = link_claim(session->link, TX));
 	return true;
 }
 
@@ -264,7 +261,7 @@ static bool discard(struct session *session, struct epoch_event *result)
 	session_save_error(session, taken);
 	session_owner->anchor_carried(session, RX, taken > 0 ? taken : 0, false);
 	/* An anchor that has ended repeats nothing more. */
-	*result = (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken > 0 ? (uint64_t)taken : overlap };
+	*result = EVENT(ANCHOR_READ, .count = taken > 0 ? (uint64_t)taken : overlap);
 	return taken != -EAGAIN;
 }
 
@@ -291,7 +288,7 @@ static bool fence(struct session *session, struct epoch_event *result)
 	const struct epoch *epoch = &session->epoch;
 	uint64_t received;
 
-	*result = (struct epoch_event){ .kind = EVENT_FENCED, .flag = true };
+	*result = EVENT(FENCED, .flag = true);
 	if (!epoch_wants_fence(epoch)) {
 		anchor_unfence(session->anchor->fd, session->minimum_hops);
 		return true;
@@ -306,7 +303,7 @@ static bool fence(struct session *session, struct epoch_event *result)
 
 static bool keep(struct session *session, struct epoch_event *result)
 {
-	*result = (struct epoch_event){ .kind = EVENT_KEPT, .flag = session_owner->keep(session) };
+	*result = EVENT(KEPT, .flag = session_owner->keep(session));
 	return true;
 }
 
@@ -417,12 +414,12 @@ static void look_for_unseen_reads(struct session *session)
 	/* After an escape the epoch expects other readers. */
 	if (epoch->rx == RX_ON_ANCHOR || epoch->rx >= RX_SALVAGING || epoch->escape || epoch_is_broken(epoch) ||
 	    !link_unread(session->link) || (!epoch->urgency && epoch->rx != RX_BOUNDED && !session->link->rx_sealed) ||
-	    !count_read(session, &count) || count <= epoch->anchor_read)
+	    !session_count(session, RX, &count, NULL) || count <= epoch->anchor_read)
 		return;
 	/* FIONREAD stops at an urgent byte. */
 	if (anchor_poll(session->anchor->fd) & POLLPRI)
 		return;
-	session_record(session, (struct epoch_event){ .kind = EVENT_READ_UNSEEN, .count = count - epoch->anchor_read });
+	session_record(session, EVENT(READ_UNSEEN, .count = count - epoch->anchor_read));
 	session_record_leave(session, REASON_INLINE);
 	session->saw_unseen_call = true;
 }
@@ -431,7 +428,7 @@ struct session_step session_begin_step(struct session *session)
 {
 	session_look(session);
 	look_for_unseen_reads(session);
-	return (struct session_step){ .due = apply(session, &(struct epoch_event){ .kind = EVENT_LOOK }) };
+	return (struct session_step){ .due = apply(session, &EVENT(LOOK)) };
 }
 
 enum epoch_action session_act(struct session *session, struct session_step *step)
@@ -446,7 +443,7 @@ enum epoch_action session_act(struct session *session, struct session_step *step
 		bool done = actions[action](session, &result);
 
 		/* An owner that refuses a start may have recorded a hand-back. */
-		step->due = apply(session, done ? &result : &(struct epoch_event){ .kind = EVENT_LOOK });
+		step->due = apply(session, done ? &result : &EVENT(LOOK));
 		if (done)
 			return action;
 		step->passed_over |= 1U << action;

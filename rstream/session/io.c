@@ -93,7 +93,8 @@ static bool commit_piece(struct session *session, const struct transfer *rest, s
 
 static int leave_link(struct session *session, enum reason why)
 {
-	session_record_leave(session, why);
+	session->link->ops->refresh_tx(session->link);
+	session_record_leave(session, session->link->failure ?: why);
 	return TRANSFER_AGAIN;
 }
 
@@ -118,10 +119,8 @@ static int send_pieces(struct session *session, struct transfer *transfer)
 		if (unlikely(!link_holds(link, length)) && !link->ops->grow(link, length))
 			return leave_link(session, REASON_MEMORY);
 		length = link_reserve(link, length);
-		if (unlikely(!length)) {
-			link->ops->refresh_tx(link);
-			return link->congested ? -EAGAIN : leave_link(session, link->failure ?: REASON_SLOW_READER);
-		}
+		if (unlikely(!length))
+			return link->congested ? -EAGAIN : leave_link(session, REASON_SLOW_READER);
 
 		long moved = exchange(session, link->written, &next, length);
 
@@ -133,8 +132,7 @@ static int send_pieces(struct session *session, struct transfer *transfer)
 			/* What came from a pipe cannot be put back. */
 			if (transfer->move)
 				*transfer = next;
-			session_record(session, (struct epoch_event){ .kind = EVENT_UNPUBLISHED,
-								      .count = transfer->move ? moved : 0 });
+			session_record(session, EVENT(UNPUBLISHED, .count = transfer->move ? moved : 0));
 			return TRANSFER_AGAIN;
 		}
 		*transfer = next;
@@ -223,7 +221,7 @@ static long take_from_anchor(struct session *session, struct transfer *transfer,
 		return taken;
 	transfer_advance(transfer, taken);
 	if (!(transfer->flags & MSG_PEEK)) {
-		session_record(session, (struct epoch_event){ .kind = EVENT_ANCHOR_READ, .count = taken });
+		session_record(session, EVENT(ANCHOR_READ, .count = taken));
 		session_owner->anchor_carried(session, RX, taken, true);
 	}
 	return taken;
@@ -235,7 +233,7 @@ static int take_error(struct session *session, struct transfer *transfer)
 
 	if (session->epoch.fate == FATE_RESET)
 		anchor_take_error(session->anchor->fd);
-	session_record(session, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
+	session_record(session, EVENT(ERROR_TAKEN));
 	transfer->must_step = true;
 	return -error;
 }
@@ -249,7 +247,7 @@ static int explain_nothing(struct session *session, struct transfer *transfer, b
 	if (transfer->done)
 		return over ? TRANSFER_FINISHED : -EAGAIN;
 	if (epoch_is_broken(epoch) && epoch->fate != FATE_RESET) {
-		session_record(session, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
+		session_record(session, EVENT(RAN_INTO_BREAK));
 		return TRANSFER_AGAIN;
 	}
 	if (over && epoch->error)
@@ -350,7 +348,7 @@ static int send_carefully(struct session *session, struct transfer *transfer)
 		/* An error that we have taken off the anchor is due to the first write too. It stays for the reader. */
 		int error = session->epoch.fate == FATE_RESET ? 0 : session->epoch.error;
 
-		session_record(session, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
+		session_record(session, EVENT(RAN_INTO_BREAK));
 		transfer->must_step = true;
 		if (transfer->done)
 			return TRANSFER_FINISHED;

@@ -58,6 +58,8 @@ void session_record_leave(struct session *session, enum reason reason);
 void session_save_error(struct session *session, long result);
 /* Records that a keep-alive or TCP_USER_TIMEOUT has fired. */
 void session_time_out(struct session *session);
+/* The anchor's bytes so far, by the kernel's counters. False when those are of no use now. `queued` may be NULL. */
+bool session_count(struct session *session, enum direction direction, uint64_t *count, uint64_t *queued);
 /* Takes in what the link shows. */
 void session_look(struct session *session);
 /* Before the wait for the peer ends: tells it of every byte that the program has had. */

@@ -13,7 +13,7 @@
 #include "rstream/socket/syn_capture_filter.h"
 #include "rstream/stream/borrowed.h"
 #include "rstream/stream/claim.h"
-#include "rstream/stream/tcp_info.h"
+#include "rstream/stream/usage.h"
 #include "rstream/wait/batch.h"
 #include "rstream/wait/progress.h"
 

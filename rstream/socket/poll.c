@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
-#include <string.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/base/mask.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
@@ -161,11 +161,7 @@ void poll_forget(void)
 
 bool poll_is_interrupted(const sigset_t *mask)
 {
-	uint64_t blocked = 0;
-
-	if (mask)
-		memcpy(&blocked, mask, sizeof blocked);
-	return (guard.held | guard.masked) & ~blocked;
+	return (guard.held | guard.masked) & ~(mask ? mask_of(mask) : 0);
 }
 
 long poll_error_of_sleep(long result, const sigset_t *mask)

@@ -1,22 +1,11 @@
 /* What happens to the streams when something happens to the whole process. Called outside the guard; errno is kept. */
 #pragma once
 
-#include <errno.h>
-
 #include "rstream/socket/files.h"
 #include "rstream/socket/fork.h"
 #include "rstream/socket/lending.h"
 
-#define PROCESS_GUARDED(action)                                                                                        \
-	do {                                                                                                           \
-		int guarded_errno = errno;                                                                             \
-		guard_enter();                                                                                         \
-		action;                                                                                                \
-		errno = guarded_errno;                                                                                 \
-		guard_leave();                                                                                         \
-	} while (0)
-
-/* The same with the lock of the descriptor's stream, if it has one. */
+/* PROCESS_GUARDED with the lock of the descriptor's stream, if it has one. */
 #define GUARDED_STREAM(name, fd, action) PROCESS_GUARDED(with_locked_stream(name, fd) { action; })
 
 /* Evaluates it inside the guard, unless the library is inactive, or its memory is a vfork parent's. */

@@ -45,120 +45,51 @@ int rsocket(int domain, int type, int protocol)
 	return fd;
 }
 
-int rbind(int socket, const struct sockaddr *address, socklen_t length)
-{
-	return bind(socket, address, length);
-}
+#define FORWARD(type, name, parameters, call)                                                                          \
+	type name parameters                                                                                           \
+	{                                                                                                              \
+		return call;                                                                                           \
+	}
 
-int rlisten(int socket, int backlog)
-{
-	return listen(socket, backlog);
-}
-
-int raccept(int socket, struct sockaddr *address, socklen_t *length)
-{
-	return engine()->accept4(socket, address, length, -1);
-}
-
-int rconnect(int socket, const struct sockaddr *address, socklen_t length)
-{
-	return engine()->connect(socket, address, length);
-}
-
-int rshutdown(int socket, int how)
-{
-	return engine()->shutdown(socket, how);
-}
-
-int rclose(int socket)
-{
-	return engine()->close(socket);
-}
-
-ssize_t rrecv(int socket, void *buffer, size_t size, int flags)
-{
-	return engine()->recv(socket, buffer, size, flags);
-}
-
-ssize_t rrecvfrom(int socket, void *buffer, size_t size, int flags, struct sockaddr *address, socklen_t *length)
-{
-	return engine()->recvfrom(socket, buffer, size, flags, address, length);
-}
-
-ssize_t rrecvmsg(int socket, struct msghdr *message, int flags)
-{
-	return engine()->recvmsg(socket, message, flags);
-}
-
-ssize_t rread(int socket, void *buffer, size_t size)
-{
-	return engine()->read(socket, buffer, size);
-}
-
-ssize_t rreadv(int socket, const struct iovec *vector, int count)
-{
-	return engine()->readv(socket, vector, count);
-}
-
-ssize_t rsend(int socket, const void *buffer, size_t size, int flags)
-{
-	return engine()->send(socket, buffer, size, flags);
-}
-
-ssize_t rsendto(int socket, const void *buffer, size_t size, int flags, const struct sockaddr *address,
-		socklen_t length)
-{
-	return engine()->sendto(socket, buffer, size, flags, address, length);
-}
-
-ssize_t rsendmsg(int socket, const struct msghdr *message, int flags)
-{
-	return engine()->sendmsg(socket, message, flags);
-}
-
-ssize_t rwrite(int socket, const void *buffer, size_t size)
-{
-	return engine()->write(socket, buffer, size);
-}
-
-ssize_t rwritev(int socket, const struct iovec *vector, int count)
-{
-	return engine()->writev(socket, vector, count);
-}
-
-int rpoll(struct pollfd *fds, nfds_t count, int timeout)
-{
-	return engine()->poll(fds, count, timeout);
-}
-
-int rselect(int count, fd_set *readable, fd_set *writable, fd_set *exceptional, struct timeval *timeout)
-{
-	return engine()->select(count, readable, writable, exceptional, timeout);
-}
+FORWARD(int, rbind, (int socket, const struct sockaddr *address, socklen_t length), bind(socket, address, length))
+FORWARD(int, rlisten, (int socket, int backlog), listen(socket, backlog))
+FORWARD(int, raccept, (int socket, struct sockaddr *address, socklen_t *length),
+	engine()->accept4(socket, address, length, -1))
+FORWARD(int, rconnect, (int socket, const struct sockaddr *address, socklen_t length),
+	engine()->connect(socket, address, length))
+FORWARD(int, rshutdown, (int socket, int how), engine()->shutdown(socket, how))
+FORWARD(int, rclose, (int socket), engine()->close(socket))
+FORWARD(ssize_t, rrecv, (int socket, void *buffer, size_t size, int flags), engine()->recv(socket, buffer, size, flags))
+FORWARD(ssize_t, rrecvfrom,
+	(int socket, void *buffer, size_t size, int flags, struct sockaddr *address, socklen_t *length),
+	engine()->recvfrom(socket, buffer, size, flags, address, length))
+FORWARD(ssize_t, rrecvmsg, (int socket, struct msghdr *message, int flags), engine()->recvmsg(socket, message, flags))
+FORWARD(ssize_t, rread, (int socket, void *buffer, size_t size), engine()->read(socket, buffer, size))
+FORWARD(ssize_t, rreadv, (int socket, const struct iovec *vector, int count), engine()->readv(socket, vector, count))
+FORWARD(ssize_t, rsend, (int socket, const void *buffer, size_t size, int flags),
+	engine()->send(socket, buffer, size, flags))
+FORWARD(ssize_t, rsendto,
+	(int socket, const void *buffer, size_t size, int flags, const struct sockaddr *address, socklen_t length),
+	engine()->sendto(socket, buffer, size, flags, address, length))
+FORWARD(ssize_t, rsendmsg, (int socket, const struct msghdr *message, int flags),
+	engine()->sendmsg(socket, message, flags))
+FORWARD(ssize_t, rwrite, (int socket, const void *buffer, size_t size), engine()->write(socket, buffer, size))
+FORWARD(ssize_t, rwritev, (int socket, const struct iovec *vector, int count), engine()->writev(socket, vector, count))
+FORWARD(int, rpoll, (struct pollfd * fds, nfds_t count, int timeout), engine()->poll(fds, count, timeout))
+FORWARD(int, rselect, (int count, fd_set *readable, fd_set *writable, fd_set *exceptional, struct timeval *timeout),
+	engine()->select(count, readable, writable, exceptional, timeout))
+FORWARD(int, repoll_ctl, (int set, int operation, int fd, struct epoll_event *event),
+	engine()->epoll_ctl(set, operation, fd, event))
+FORWARD(int, repoll_wait, (int set, struct epoll_event *events, int capacity, int timeout),
+	engine()->epoll_pwait(set, events, capacity, timeout, NULL))
+FORWARD(int, rgetpeername, (int socket, struct sockaddr *address, socklen_t *length),
+	getpeername(socket, address, length))
+FORWARD(int, rgetsockname, (int socket, struct sockaddr *address, socklen_t *length),
+	getsockname(socket, address, length))
 
 int repoll_create(int size)
 {
 	return size >= 0 ? engine()->epoll_create1(0) : libc_result(-EINVAL);
-}
-
-int repoll_ctl(int set, int operation, int fd, struct epoll_event *event)
-{
-	return engine()->epoll_ctl(set, operation, fd, event);
-}
-
-int repoll_wait(int set, struct epoll_event *events, int capacity, int timeout)
-{
-	return engine()->epoll_pwait(set, events, capacity, timeout, NULL);
-}
-
-int rgetpeername(int socket, struct sockaddr *address, socklen_t *length)
-{
-	return getpeername(socket, address, length);
-}
-
-int rgetsockname(int socket, struct sockaddr *address, socklen_t *length)
-{
-	return getsockname(socket, address, length);
 }
 
 /* For each option at SOL_RDMA: the engine's, and its value on a socket that is the kernel's alone. */

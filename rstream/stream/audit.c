@@ -1,7 +1,6 @@
 #include "rstream/stream/audit.h"
 
 #include <errno.h>
-#include <netinet/tcp.h>
 
 #include "rstream/base/hidden.h"
 #include "rstream/base/sys.h"
@@ -38,30 +37,14 @@ enum reason audit_kernel(struct stream *stream)
 	return why;
 }
 
-static bool count_in_kernel(const struct stream *stream, enum direction direction, uint64_t *count)
-{
-	const struct anchor *anchor = &stream->anchor;
-
-	if (CALLS_IN_KERNEL(stream->kernel_calls, direction))
-		return false;
-	return direction == RX ? anchor_count_read(anchor->fd, count)
-			       : anchor_count_written(anchor->fd, anchor->connector, count, &(uint64_t){ 0 });
-}
-
 /* Other holders only ever add to the kernel's count. */
 static void adopt_kernels_count(struct stream *stream, enum direction direction)
 {
 	uint64_t seen = stream->audit.seen[direction], count;
 
-	if (count_in_kernel(stream, direction, &count) && count > seen &&
+	if (session_count(&stream->session, direction, &count, NULL) && count > seen &&
 	    !CALLS_IN_KERNEL(stream->kernel_calls, direction))
 		atomic_compare_exchange_strong(&stream->audit.seen[direction], &seen, count);
-}
-
-static void leave_for_good(struct stream *stream, enum reason reason)
-{
-	stream->policy.pin = stream->policy.pin ?: reason;
-	session_record_leave(&stream->session, reason);
 }
 
 bool audit_start(struct stream *stream, enum direction direction, uint64_t offset)
@@ -71,7 +54,8 @@ bool audit_start(struct stream *stream, enum direction direction, uint64_t offse
 	if (likely(!unseen))
 		return true;
 	if (unseen < 0 || !(stream->audit.had_other_holders || stream->share.cell)) {
-		leave_for_good(stream, unseen < 0 ? REASON_COUNTERS : REASON_INLINE);
+		stream->policy.pin = stream->policy.pin ?: unseen < 0 ? REASON_COUNTERS : REASON_INLINE;
+		session_record_leave(&stream->session, stream->policy.pin);
 		return false;
 	}
 	/* The next upgrade shows whether the two counts keep together from here on. */

@@ -29,20 +29,21 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	if (!metering->governed)
 		return REASON_NONE;
 
-	struct anchor_measures measures = anchor_measure(stream->anchor.fd);
-	uint64_t now = clock_now(), heat = stream->heat;
+	struct kernel_tcp_info info = anchor_info(stream->anchor.fd);
+	uint64_t now = clock_now(), heat = stream->heat, bytes = info.acked + info.received;
 
 	lock(&peer->lock);
 	governor_count(&peer->governor, heat - metering->counted_heat, false, now);
 
-	enum reason verdict = governor_admit(&peer->governor, kernel_traffic(stream, measures.bytes),
-					     measures.round_trip, now - metering->watched_since, now);
+	enum reason verdict =
+		governor_admit(&peer->governor, kernel_traffic(stream, bytes), info.shortest_round_trip * MICROSECOND,
+			       now - metering->watched_since, now);
 
 	unlock(&peer->lock);
 	metering->counted_heat = heat;
 	if (verdict != REASON_UPGRADING) {
 		metering->judged_heat = heat;
-		metering->judged_bytes = measures.bytes;
+		metering->judged_bytes = bytes;
 	}
 	metering->link_calls = stream->link_calls;
 	metering->link_bytes = 0;
@@ -114,7 +115,7 @@ uint32_t governing_window(const struct stream *stream, uint32_t usual, const str
 {
 	uint64_t theirs = UINT64_C(1) << least(seek->trunk_shift, 32);
 
-	return governor_window(anchor_measure(stream->anchor.fd).round_trip, usual,
+	return governor_window(anchor_info(stream->anchor.fd).shortest_round_trip * MICROSECOND, usual,
 			       least(governing_largest_window(stream, usual), theirs));
 }
 

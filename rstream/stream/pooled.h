@@ -1,4 +1,4 @@
-/* What differs for a stream that has asked for a pooled link, or is on one (upgrade/pooled_upgrade.h). With its lock.
+/* What differs for a stream that has asked for a pooled link, or is on one (upgrade/pooled_upgrade.c). With its lock.
  */
 #pragma once
 

@@ -143,15 +143,18 @@ static void stop_blocking(struct stream *stream)
 	note_running(stream);
 }
 
-static void stop_sleeping(void *pointer)
+static void cancel_sleep(struct stream *stream, unsigned *count)
 {
-	struct stream *stream = pointer;
-
 	lock(&stream->lock);
-	stream->waiting.sleepers--;
+	--*count;
 	stop_blocking(stream);
 	stream_let_go(stream);
 	stream_unlock(stream);
+}
+
+static void stop_sleeping(void *stream)
+{
+	cancel_sleep(stream, &((struct stream *)stream)->waiting.sleepers);
 }
 
 /* Never the value that a vanished mapping, or another one in its place, would show. */
@@ -164,15 +167,9 @@ static uint32_t new_ticket(void)
 	return (last += 2) | 1;
 }
 
-static void stop_watching(void *pointer)
+static void stop_watching(void *stream)
 {
-	struct stream *stream = pointer;
-
-	lock(&stream->lock);
-	stream->waiting.watchers--;
-	stop_blocking(stream);
-	stream_let_go(stream);
-	stream_unlock(stream);
+	cancel_sleep(stream, &((struct stream *)stream)->waiting.watchers);
 }
 
 /* Sleeps as the fabric's watcher, if this thread may be that. False when it has to sleep on the futex. */

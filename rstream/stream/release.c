@@ -42,8 +42,7 @@ bool stream_await_release(struct stream *stream, uint64_t deadline)
 		if (!clock_left(deadline) && !forced)
 			return false;
 		if (!clock_left(deadline))
-			stream_stop_waiting(stream,
-					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+			stream_stop_waiting(stream, EVENT(ABANDON, .reason = REASON_CLOSED));
 		/* The service thread does this too, unless it has let the stream go. */
 		else if (!guard.vforked)
 			timers_overdue(stream, clock_now());
@@ -116,7 +115,7 @@ int stream_shutdown(struct stream *stream, int how)
 	unsigned directions = (how != SHUT_WR ? 1 << RX : 0) | (how != SHUT_RD ? 1 << TX : 0);
 
 	stream->policy.pin = stream->policy.pin ?: REASON_CLOSED;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = directions });
+	stream_step_with(stream, EVENT(SHUTDOWN, .count = directions));
 	stream_notify(stream);
 	if (how != SHUT_RD)
 		await_last_freeze(stream);
@@ -176,11 +175,9 @@ static void close_epoch(struct stream *stream)
 	cork_push(stream);
 	let_reader_finish(stream);
 	stream->timers.forced_since = clock_now();
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_CLOSE,
-						       .heirs = heirs,
-						       .in_call = stream->waiting.closed_in_call ||
-								  anchor_unread(stream->anchor.fd),
-						       .flag = !heirs && asks_for_reset(stream) });
+	stream_step_with(stream, EVENT(CLOSE, .heirs = heirs,
+				       .in_call = stream->waiting.closed_in_call || anchor_unread(stream->anchor.fd),
+				       .flag = !heirs && asks_for_reset(stream)));
 	await_last_freeze(stream);
 }
 
@@ -204,7 +201,7 @@ static void await_own_part(struct stream *stream, uint64_t deadline)
 static void leave_at_once(struct stream *stream)
 {
 	await_own_part(stream, clock_now() + CLOSE_PATIENCE);
-	stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+	stream_stop_waiting(stream, EVENT(ABANDON, .reason = REASON_CLOSED));
 }
 
 static void finish_closing(struct stream *stream)
@@ -293,8 +290,7 @@ static bool must_leave_anchor_exact(struct stream *stream)
 void stream_exit(struct stream *stream)
 {
 	if (stream_is_engaged(stream))
-		stream_stop_waiting(
-			stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = must_leave_anchor_exact(stream) });
+		stream_stop_waiting(stream, EVENT(EXIT, .heirs = must_leave_anchor_exact(stream)));
 }
 
 void stream_exec_failed(struct stream *stream)
@@ -305,5 +301,5 @@ void stream_exec_failed(struct stream *stream)
 		return;
 	stream_claim(stream);
 	stream->timers.forced_since = 0;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = only_for_exec });
+	stream_step_with(stream, EVENT(EXEC_FAILED, .flag = only_for_exec));
 }

@@ -99,8 +99,7 @@ static void stop_stream(struct stream *stream)
 	lease_drop(stream);
 	stream_hand_back(stream, service_stop_reason(), URGENCY_QUIET);
 	if (service_is_abandoning() && needs_service(stream))
-		stream_stop_waiting(stream,
-				    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = service_stop_reason() });
+		stream_stop_waiting(stream, EVENT(ABANDON, .reason = service_stop_reason()));
 }
 
 /* An operator's call has it looked at at once. The look by the clock is for a call that cannot reach us. */
@@ -355,7 +354,7 @@ static void settle_closed(struct job *job)
 	for (struct stream *stream = list.first; stream; stream = stream->next) {
 		lock(&stream->lock);
 		if (stream->closed && stream_is_engaged(stream))
-			stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_EXIT, .heirs = true });
+			stream_stop_waiting(stream, EVENT(EXIT, .heirs = true));
 		unlock(&stream->lock);
 	}
 	list.settled = true;

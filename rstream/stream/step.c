@@ -1,7 +1,5 @@
 #include "rstream/stream/step.h"
 
-#include <errno.h>
-
 #include "rstream/base/guard.h"
 #include "rstream/holders/keeper.h"
 #include "rstream/link/transport.h"
@@ -152,7 +150,7 @@ void stream_hand_back(struct stream *stream, enum reason reason, enum urgency ur
 		return;
 	if (urgency == URGENCY_FORCED && !stream->timers.forced_since)
 		stream->timers.forced_since = clock_now();
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = urgency });
+	stream_step_with(stream, EVENT(LEAVE, .reason = reason, .urgency = urgency));
 }
 
 void stream_peer_died(struct stream *stream)
@@ -161,7 +159,7 @@ void stream_peer_died(struct stream *stream)
 		stream->session.link->ops->take_staged(stream->session.link);
 	/* Its last notice may say that it left in good order. */
 	stream_step(stream);
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_PEER_DIED });
+	stream_step_with(stream, EVENT(PEER_GONE, .reason = REASON_PEER_DIED));
 	if (stream_is_engaged(stream))
 		stream_leave_peer(stream);
 }
@@ -202,14 +200,22 @@ void stream_check_route(struct stream *stream)
 int stream_take_error(struct stream *stream)
 {
 	stream_step(stream);
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_RAN_INTO_BREAK });
+	stream_step_with(stream, EVENT(RAN_INTO_BREAK));
 
 	int error = stream->session.epoch.error;
 
 	if (!stream_is_engaged(stream) || !error || epoch_is_broken(&stream->session.epoch))
 		return 0;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_ERROR_TAKEN });
+	stream_step_with(stream, EVENT(ERROR_TAKEN));
 	return error;
+}
+
+static void step_if_same(struct stream *stream, uint64_t kernel_calls)
+{
+	lock(&stream->lock);
+	if (stream_is_same_socket(stream, kernel_calls))
+		stream_step(stream);
+	stream_unlock(stream);
 }
 
 void stream_leave_kernel(struct stream *stream, enum direction direction, uint64_t ticket, long bytes)
@@ -224,17 +230,8 @@ void stream_leave_kernel(struct stream *stream, enum direction direction, uint64
 	while (!atomic_compare_exchange_weak(&stream->kernel_calls, &kernel_calls,
 					     kernel_calls - CALLS_ONE(direction)));
 
-	if (unlikely(kernel_calls & CALLS_ENGAGED) && CALLS_IN_KERNEL(kernel_calls, direction) == 1) {
-		int saved = errno;
-
-		guard_enter();
-		lock(&stream->lock);
-		if (stream_is_same_socket(stream, kernel_calls))
-			stream_step(stream);
-		stream_unlock(stream);
-		guard_leave();
-		errno = saved;
-	}
+	if (unlikely(kernel_calls & CALLS_ENGAGED) && CALLS_IN_KERNEL(kernel_calls, direction) == 1)
+		PROCESS_GUARDED(step_if_same(stream, kernel_calls));
 	if (bytes > 0 && stream_warm(stream, bytes))
 		stream_upgrader.warmed(stream, kernel_calls);
 }

@@ -256,7 +256,7 @@ void stream_read_options(struct stream *stream)
 	stream->anchor.nonblocking = sys(fcntl, stream->anchor.fd, F_GETFL) & O_NONBLOCK;
 	stream->anchor.timeout[RX] = anchor_timeout(stream->anchor.fd, SO_RCVTIMEO);
 	stream->anchor.timeout[TX] = anchor_timeout(stream->anchor.fd, SO_SNDTIMEO);
-	stream->anchor.tells_unread = anchor_tells_unread(stream->anchor.fd);
+	stream->anchor.tells_unread = anchor_option(stream->anchor.fd, IPPROTO_TCP, TCP_INQ, 0);
 	stream->anchor.user_timeout = anchor_user_timeout(stream->anchor.fd);
 }
 

@@ -1,5 +1,4 @@
-#include "rstream/stream/tcp_info.h"
-
+/* What the kernel's counters would say if it carried the link's bytes too. */
 #include <string.h>
 
 #include "rstream/base/clock.h"

@@ -146,9 +146,7 @@ static uint64_t watch_idleness(struct stream *stream, uint64_t now)
 		timers->active_at = now;
 	}
 	if (limit && now >= timers->active_at + limit)
-		session_record(
-			&stream->session,
-			(struct epoch_event){ .kind = EVENT_LEAVE, .reason = REASON_IDLE, .urgency = URGENCY_QUIET });
+		session_record(&stream->session, EVENT(LEAVE, .reason = REASON_IDLE, .urgency = URGENCY_QUIET));
 	return limit && !stream->session.epoch.urgency ? timers->active_at + limit : NEVER;
 }
 
@@ -172,8 +170,7 @@ static uint64_t watch_anchor(struct stream *stream, uint64_t now)
 		return since + SUSPECT_PATIENCE;
 	if (epoch->urgency && (epoch->incoming.bare || anchor_state(stream->anchor.fd) == TCP_CLOSE) &&
 	    now > since + (epoch->shared_offsets ? 0 : NOTICE_PATIENCE))
-		session_record(&stream->session,
-			       (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = REASON_CLOSED });
+		session_record(&stream->session, EVENT(PEER_GONE, .reason = REASON_CLOSED));
 	else
 		leave(stream, anchor_poll(stream->anchor.fd) & POLLRDHUP ? REASON_CLOSED : REASON_PEER_LEFT);
 	return now + SUSPECT_PATIENCE;
@@ -218,7 +215,7 @@ uint64_t timers_overdue(struct stream *stream, uint64_t now)
 	}
 	if (peer)
 		peer->silent = true;
-	stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_OVERDUE });
+	stream_stop_waiting(stream, EVENT(OVERDUE));
 	return now + SUSPECT_PATIENCE;
 }
 
@@ -232,7 +229,7 @@ static uint64_t watch_silence(struct stream *stream, uint64_t now)
 		return NEVER;
 	if (epoch->escape == ESCAPE_FENCED && peer && !epoch_is_broken(epoch)) {
 		if (peer_will_hear(peer))
-			stream_stop_waiting(stream, (struct epoch_event){ .kind = EVENT_OVERDUE });
+			stream_stop_waiting(stream, EVENT(OVERDUE));
 		return now + LOOK_FOR_DELIVERY;
 	}
 	if (epoch->mine.flags & NOTICE_BARE)
@@ -240,7 +237,7 @@ static uint64_t watch_silence(struct stream *stream, uint64_t now)
 	stream->timers.quiet_since = stream->timers.quiet_since ?: now;
 	if (now < stream->timers.quiet_since + OVERDUE_AFTER / 2)
 		return stream->timers.quiet_since + OVERDUE_AFTER / 2;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_IMPATIENT });
+	stream_step_with(stream, EVENT(IMPATIENT));
 	return NEVER;
 }
 
@@ -256,8 +253,7 @@ static uint64_t watch_leaving(struct stream *stream, uint64_t now)
 	    !stream->session.epoch.done.fence) {
 		due = stream->timers.forced_since + LINGER;
 		if (now >= due)
-			stream_stop_waiting(stream,
-					    (struct epoch_event){ .kind = EVENT_ABANDON, .reason = REASON_CLOSED });
+			stream_stop_waiting(stream, EVENT(ABANDON, .reason = REASON_CLOSED));
 	}
 	return stream->session.replay_refused ? now + REPLAY_RETRY : due;
 }

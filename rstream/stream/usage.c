@@ -27,15 +27,14 @@ static void start_ticking(struct job *unused)
 	loop_schedule(&ticker.timer, clock_now() + RECENT);
 }
 
-static void tick(struct timer *unused)
+static void tick(struct timer *timer)
 {
-	(void)unused;
 	if (!atomic_exchange(&ticker.used, false)) {
 		recent_time = 0;
 		return;
 	}
 	recent_time = even_now();
-	start_ticking(NULL);
+	loop_schedule(timer, recent_time + RECENT);
 }
 
 void usage_note_unread(struct stream *stream)

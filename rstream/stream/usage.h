@@ -11,6 +11,10 @@ extern _Atomic uint64_t recent_time;
 void usage_note_use(struct stream *stream, enum direction direction);
 /* It has written to shared memory, or a fabric has brought it bytes; see unread.h. */
 void usage_note_unread(struct stream *stream);
+/* tcp_info.c. What the link adds to SIOCOUTQ. */
+uint64_t tcp_info_queued(struct stream *stream);
+/* Corrects the kernel's answer to TCP_INFO. */
+void tcp_info_add_link(struct stream *stream, void *info, size_t length);
 /* When the service thread's loop has closed, or in a fork child. */
 void usage_forget(void);
 

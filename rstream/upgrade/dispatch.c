@@ -1,11 +1,8 @@
-#include "rstream/upgrade/dispatch.h"
-
+/* Takes each of a peer's messages to the stream that it concerns, and locks that. Service thread only. */
 #include "rstream/peer/discovery.h"
 #include "rstream/peer/mailbox.h"
 #include "rstream/stream/status_table.h"
-#include "rstream/stream/step.h"
-#include "rstream/upgrade/engage.h"
-#include "rstream/upgrade/offer.h"
+#include "rstream/upgrade/parts.h"
 
 /* Returns the stream locked. */
 static struct stream *lock_addressee(struct peer *peer, uint64_t handle, bool any_generation)

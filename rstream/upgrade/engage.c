@@ -1,11 +1,11 @@
-#include "rstream/upgrade/engage.h"
-
+/*
+ * Begins an epoch with a peer and a link, and turns what that peer then says into events. With the stream's lock. The
+ * stream may be cold after any of these.
+ */
 #include "rstream/base/clock.h"
 #include "rstream/base/random.h"
 #include "rstream/peer/peer.h"
-#include "rstream/stream/pooled.h"
-#include "rstream/stream/step.h"
-#include "rstream/upgrade/syn_capture.h"
+#include "rstream/upgrade/parts.h"
 
 static enum reason obstacle_in_anchor(const struct stream *stream)
 {
@@ -25,7 +25,7 @@ enum reason stream_engage(struct stream *stream, struct peer *peer, struct link 
 	if (!syn_capture_settle(stream))
 		return REASON_UPGRADING;
 
-	struct session session = session_new(&stream->anchor, link, random_number());
+	struct session session = session_new(&stream->anchor, link, link_needs_progress(link) ? random_number() : 0);
 
 	if (!share_set_ownership(&stream->share, session.epoch.done.ownership, peer->who.pid))
 		return REASON_SHARED;
@@ -74,7 +74,7 @@ void stream_accepted(struct stream *stream, uint64_t peer_handle)
 
 	uint32_t told = stream->session.epoch.done.flags;
 
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
+	stream_step_with(stream, EVENT(GREETED));
 	/* The peer promises nothing until it knows that we could answer. */
 	if (stream_is_engaged(stream) && stream->session.epoch.done.flags == told)
 		session_tell(&stream->session);
@@ -89,7 +89,7 @@ void stream_declined(struct stream *stream, unsigned reason)
 	if (!stream_is_engaged(stream) || stream->session.epoch.contact != CONTACT_OFFERED)
 		return;
 	stream->attachment.peer_handle = 0;
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = reason });
+	stream_step_with(stream, EVENT(DECLINED, .reason = reason));
 }
 
 void stream_hear(struct stream *stream, const struct notice *notice)
@@ -102,11 +102,11 @@ void stream_hear(struct stream *stream, const struct notice *notice)
 	if (stream->session.epoch.contact == CONTACT_OFFERED)
 		stream->timers.active_at = clock_now();
 	address_link(stream);
-	session_record(&stream->session, (struct epoch_event){ .kind = EVENT_GREETED });
+	session_record(&stream->session, EVENT(GREETED));
 	if (stream->session.link->ops->fetch_notice) {
 		stream_step(stream);
 		return;
 	}
 	stream_post(stream);
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = notice });
+	stream_step_with(stream, EVENT(NOTICE, .notice = notice));
 }

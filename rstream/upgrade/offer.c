@@ -1,5 +1,4 @@
-#include "rstream/upgrade/offer.h"
-
+/* From a busy stream to its link: the search, and the agreement on a transport. Service thread only. */
 #include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
@@ -7,9 +6,7 @@
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/governing.h"
-#include "rstream/stream/pooled.h"
-#include "rstream/upgrade/engage.h"
-#include "rstream/upgrade/syn_capture.h"
+#include "rstream/upgrade/parts.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };
@@ -288,11 +285,6 @@ static void refuse(struct stream *stream, struct peer *peer, enum reason why)
 	peer_send(peer, &refusal);
 }
 
-static enum reason check_route(const struct stream *stream, struct peer *peer)
-{
-	return discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd);
-}
-
 static void make_offer(struct stream *stream, struct peer *peer, const struct message *seek)
 {
 	enum reason why = REASON_NO_TRANSPORT;
@@ -306,7 +298,8 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 		if (why == REASON_UPGRADING)
 			return;
 		if (!why)
-			why = check_route(stream, peer) ?: offer_transport(stream, peer, i, seek);
+			why = discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd)
+				      ?: offer_transport(stream, peer, i, seek);
 		if (epoch_blames_transport(why)) {
 			rule_out(stream, i, why);
 			why = REASON_NO_TRANSPORT;
@@ -338,7 +331,8 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 	if (index == settings.transport_count || !is_usable(stream, peer, index))
 		return REASON_NO_TRANSPORT;
 
-	enum reason why = check_route(stream, peer) ?: prepare(stream, index, offer->number, &request);
+	enum reason why = discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd)
+				  ?: prepare(stream, index, offer->number, &request);
 
 	request.trunks = &peer->trunks;
 	governing_follow(stream, offer);

@@ -1,17 +1,16 @@
-#include "rstream/upgrade/pooled_upgrade.h"
-
-#include <errno.h>
-
+/*
+ * The upgrade toward a known peer on this host, made by the program's own threads between two of their calls.
+ *
+ * The end that connected posts a link request (peer/link_requests.h) and goes on in the kernel. The end that accepted
+ * finds it after a call of its own, engages on a pooled link (peer/pooled_links.h), and answers. The first end finds
+ * the answer after its next call, and engages too. Until then it is, to the epoch, an end that is slow to say anything.
+ */
 #include "rstream/base/clock.h"
-#include "rstream/base/guard.h"
 #include "rstream/base/log.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
-#include "rstream/stream/pooled.h"
 #include "rstream/stream/service_list.h"
-#include "rstream/stream/step.h"
-#include "rstream/upgrade/engage.h"
-#include "rstream/upgrade/services.h"
+#include "rstream/upgrade/parts.h"
 #include "rstream/wait/service.h"
 
 enum { MOST_FORCED_LOOKS = 16 };
@@ -77,11 +76,6 @@ static enum reason engage(struct stream *stream, struct pooled_link *pooled)
 	return REASON_NONE;
 }
 
-static void greet(struct stream *stream)
-{
-	stream_step_with(stream, (struct epoch_event){ .kind = EVENT_GREETED });
-}
-
 static enum reason obstacle_to_answer(struct stream *stream, const struct pooled_link *pooled)
 {
 	if (!stream_may_upgrade(stream))
@@ -114,7 +108,7 @@ static void take_answer(struct stream *stream, unsigned index)
 	stream->attachment.peer_handle = lender;
 	pooled_withdraw_proof(stream);
 	store_relaxed(&last_answerer, index);
-	greet(stream);
+	stream_step_with(stream, EVENT(GREETED));
 	peer_release(peer);
 }
 
@@ -149,7 +143,7 @@ static bool answer(struct stream *stream, struct peer *peer)
 		return false;
 	}
 	/* Our notice is there first, so the peer can start as it engages. */
-	greet(stream);
+	stream_step_with(stream, EVENT(GREETED));
 	if (stream_is_engaged(stream) && !(proof_show(&stream->search.discovery.shown, peer, stream->anchor.fd, true) &&
 					   pooled_links_answer(pooled, pooled_ports(stream))))
 		stream_hand_back(stream, REASON_PEER_LEFT, URGENCY_GENTLE);
@@ -185,18 +179,13 @@ static void engage_with_peer(struct stream *stream)
 	peer_release(peer);
 }
 
-static uint64_t next_count(const struct pooled_upgrade *pooled)
-{
-	return most(2 * pooled->counted, FIRST_COUNT);
-}
-
 static void consult_history(struct stream *stream, uint64_t heat)
 {
 	struct pooled_upgrade *pooled = &stream->pooled;
 	uint64_t now = clock_now();
 	struct history *history = services_lock(stream);
 
-	if (heat >= next_count(pooled)) {
+	if (heat >= most(2 * pooled->counted, FIRST_COUNT)) {
 		history_add_calls(history, heat - pooled->counted, now);
 		pooled->counted = heat;
 	}
@@ -271,15 +260,6 @@ static enum next_step decide(struct stream *stream)
 	return STEP_SEARCH;
 }
 
-static enum next_step lock_and_decide(struct stream *stream, uint64_t kernel_calls)
-{
-	lock(&stream->lock);
-	enum next_step step = stream_is_same_socket(stream, kernel_calls) ? decide(stream) : STEP_NONE;
-
-	unlock(&stream->lock);
-	return step;
-}
-
 static void acquire_and_engage(struct stream *stream, uint64_t kernel_calls)
 {
 	bool acquired = !service_acquire();
@@ -307,16 +287,12 @@ bool pooled_upgrade_look(struct stream *stream, uint64_t kernel_calls)
 {
 	if (has_nothing_to_do(stream))
 		return false;
+	lock(&stream->lock);
+	enum next_step step = stream_is_same_socket(stream, kernel_calls) ? decide(stream) : STEP_NONE;
 
-	int saved = errno;
-
-	guard_enter();
-	enum next_step step = lock_and_decide(stream, kernel_calls);
-
+	unlock(&stream->lock);
 	if (step == STEP_ENGAGE)
 		acquire_and_engage(stream, kernel_calls);
-	guard_leave();
-	errno = saved;
 	return step == STEP_SEARCH && !stream->pooled.forced_looks;
 }
 
@@ -324,7 +300,6 @@ bool pooled_upgrade_force(struct stream *stream, uint64_t kernel_calls)
 {
 	struct pooled_upgrade *pooled = &stream->pooled;
 
-	guard_enter();
 	lock(&stream->lock);
 	bool forced = stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && request_peers &&
 		      !stream->policy.pin && identify(stream) && pooled->forced_looks < MOST_FORCED_LOOKS;
@@ -337,7 +312,6 @@ bool pooled_upgrade_force(struct stream *stream, uint64_t kernel_calls)
 		stream_explain(stream, REASON_UPGRADING);
 	}
 	unlock(&stream->lock);
-	guard_leave();
 	if (forced)
 		pooled_upgrade_look(stream, kernel_calls);
 	return forced;

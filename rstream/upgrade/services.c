@@ -1,4 +1,5 @@
-#include "rstream/upgrade/services.h"
+/* This process's table of services (policy/lifetimes.h), as its streams see it. With the stream's lock. */
+#include "rstream/upgrade/parts.h"
 
 static struct {
 	struct lock lock;

@@ -1,13 +1,8 @@
 #include "rstream/upgrade/upgrade.h"
 
-#include <errno.h>
-
 #include "rstream/base/guard.h"
 #include "rstream/stream/service_list.h"
-#include "rstream/upgrade/dispatch.h"
-#include "rstream/upgrade/offer.h"
-#include "rstream/upgrade/pooled_upgrade.h"
-#include "rstream/upgrade/services.h"
+#include "rstream/upgrade/parts.h"
 #include "rstream/wait/service.h"
 
 static bool may_seek(struct stream *stream)
@@ -44,40 +39,42 @@ static void begin_search(struct stream *stream)
 	service_list_add(stream);
 }
 
-void upgrade_begin(struct stream *stream, uint64_t kernel_calls)
+static void seek_if_allowed(struct stream *stream, uint64_t kernel_calls)
 {
-	int saved = errno;
-
 	if (CHECKED_BUILD && settings.test_shortcut && pooled_upgrade_force(stream, kernel_calls))
 		return;
-	guard_enter();
 	lock(&stream->lock);
 	bool wanted = stream_is_same_socket(stream, kernel_calls) && may_seek(stream);
 
 	unlock(&stream->lock);
-	if (wanted) {
-		enum reason obstacle = service_acquire();
+	if (!wanted)
+		return;
 
-		lock(&stream->lock);
-		if (stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
-			if (obstacle)
-				stream_rest(stream, obstacle);
-			else
-				begin_search(stream);
-		}
-		unlock(&stream->lock);
-		if (!obstacle)
-			service_release();
+	enum reason obstacle = service_acquire();
+
+	lock(&stream->lock);
+	if (stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
+		if (obstacle)
+			stream_rest(stream, obstacle);
+		else
+			begin_search(stream);
 	}
-	guard_leave();
-	errno = saved;
+	unlock(&stream->lock);
+	if (!obstacle)
+		service_release();
+}
+
+void upgrade_begin(struct stream *stream, uint64_t kernel_calls)
+{
+	PROCESS_GUARDED(seek_if_allowed(stream, kernel_calls));
 }
 
 static void on_warmed(struct stream *stream, uint64_t kernel_calls)
 {
-	bool searches = load_relaxed(&stream->heat) >= load_relaxed(&stream->pooled.look_at) &&
-			pooled_upgrade_look(stream, kernel_calls);
+	bool searches = false;
 
+	if (load_relaxed(&stream->heat) >= load_relaxed(&stream->pooled.look_at))
+		PROCESS_GUARDED(searches = pooled_upgrade_look(stream, kernel_calls));
 	if (searches || load_relaxed(&stream->heat) >= load_relaxed(&stream->busy_at))
 		upgrade_begin(stream, kernel_calls);
 }

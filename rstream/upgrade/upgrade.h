@@ -1,6 +1,6 @@
 /*
  * Takes busy streams from the kernel to a link. There are two ways up: the service threads search for each other and
- * one makes an offer (offer.h), or the program's own threads take a pooled link (pooled_upgrade.h). The stream calls on
+ * one makes an offer (offer.c), or the program's own threads take a pooled link (pooled_upgrade.c). The stream calls on
  * both through its stream_upgrader.
  */
 #pragma once

@@ -6,7 +6,7 @@
 #include <arpa/inet.h>
 #include <cmocka.h>
 
-#include "rstream/upgrade/services.h"
+#include "rstream/upgrade/parts.h"
 
 enum { UPGRADE_AFTER = 128, SHORT_LIFE = 150, LONG_LIFE = 100000 };
 

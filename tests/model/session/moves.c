@@ -22,20 +22,19 @@ static bool step_with(struct end *end, struct epoch_event event)
 
 static bool hand_back(struct end *end, enum reason reason, enum urgency urgency)
 {
-	return step_with(end, (struct epoch_event){ .kind = EVENT_LEAVE, .reason = reason, .urgency = urgency });
+	return step_with(end, EVENT(LEAVE, .reason = reason, .urgency = urgency));
 }
 
 /* The service thread. */
 
 static bool look(struct end *end)
 {
-	return step_with(end, (struct epoch_event){ .kind = EVENT_LOOK });
+	return step_with(end, EVENT(LOOK));
 }
 
 static bool greet(struct end *end)
 {
-	return end->session.epoch.contact == CONTACT_OFFERED &&
-	       step_with(end, (struct epoch_event){ .kind = EVENT_GREETED });
+	return end->session.epoch.contact == CONTACT_OFFERED && step_with(end, EVENT(GREETED));
 }
 
 static bool hear(struct end *end)
@@ -46,12 +45,12 @@ static bool hear(struct end *end)
 
 	struct notice notice = carrier_next_notice(end);
 
-	return step_with(end, (struct epoch_event){ .kind = EVENT_NOTICE, .notice = &notice });
+	return step_with(end, EVENT(NOTICE, .notice = &notice));
 }
 
 static bool lose_contact(struct end *end, enum reason reason)
 {
-	return step_with(end, (struct epoch_event){ .kind = EVENT_PEER_GONE, .reason = reason });
+	return step_with(end, EVENT(PEER_GONE, .reason = reason));
 }
 
 static bool see_channel_end(struct end *end)
@@ -108,8 +107,7 @@ static bool suspect_peer(struct end *end)
 static bool grow_impatient(struct end *end)
 {
 	return !on_shm() && end->session.epoch.urgency >= URGENCY_QUIET &&
-	       !(end->session.epoch.mine.flags & NOTICE_BARE) &&
-	       step_with(end, (struct epoch_event){ .kind = EVENT_IMPATIENT });
+	       !(end->session.epoch.mine.flags & NOTICE_BARE) && step_with(end, EVENT(IMPATIENT));
 }
 
 static bool can_promise_delivery(const struct end *end)
@@ -150,7 +148,7 @@ static bool is_forced(const struct end *end)
 static bool become_overdue(struct end *end, bool delivered)
 {
 	return is_forced(end) && !end->session.epoch.escape && !end->session.epoch.patience &&
-	       stop_waiting(end, (struct epoch_event){ .kind = EVENT_OVERDUE, .delivered = delivered });
+	       stop_waiting(end, EVENT(OVERDUE, .delivered = delivered));
 }
 
 static bool overdue(struct end *end)
@@ -238,7 +236,7 @@ static bool shut_down(struct end *end, enum direction direction)
 		return false;
 	end->shut[direction] = true;
 	if (end->engaged && !end->closed)
-		process_step_with(end, (struct epoch_event){ .kind = EVENT_SHUTDOWN, .count = 1 << direction });
+		process_step_with(end, EVENT(SHUTDOWN, .count = 1 << direction));
 	else
 		anchor_shut_down((int)number_of(end), direction == TX ? SHUT_WR : SHUT_RD);
 	return true;
@@ -268,7 +266,7 @@ static bool close_socket(struct end *end, bool relative, bool linger)
 	end->socket.resets_on_close |= linger;
 	if (linger)
 		justify_reset(end);
-	return step_with(end, (struct epoch_event){ .kind = EVENT_CLOSE, .heirs = relative, .flag = linger });
+	return step_with(end, EVENT(CLOSE, .heirs = relative, .flag = linger));
 }
 
 static bool close_plainly(struct end *end)
@@ -380,7 +378,7 @@ static bool fail_exec(struct end *end)
 
 	end->program = PROGRAM_RUNNING;
 	end->execs = false;
-	return step_with(end, (struct epoch_event){ .kind = EVENT_EXEC_FAILED, .flag = only_for_exec });
+	return step_with(end, EVENT(EXEC_FAILED, .flag = only_for_exec));
 }
 
 /* The peer mends a stream on shared memory, unless a residue is frozen: its replay may be cut short, or lie unread. */
@@ -542,7 +540,7 @@ static bool be_declined(struct end *end)
 		return false;
 	process_let_go(peer);
 	peer->ownership = OWNERSHIP_NONE;
-	return step_with(end, (struct epoch_event){ .kind = EVENT_DECLINED, .reason = REASON_NO_PROVIDER });
+	return step_with(end, EVENT(DECLINED, .reason = REASON_NO_PROVIDER));
 }
 
 static void upgrade(void)
