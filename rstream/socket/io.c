@@ -50,6 +50,9 @@ static long serve_locked(struct stream *stream, struct transfer *transfer)
 	if (error)
 		return error;
 	transfer->watched = sock_of(stream)->watches;
+	/* Such a write connects, or else fails. */
+	if (transfer->direction == TX && (transfer->flags & ~SEND_FLAGS) == MSG_FASTOPEN && !stream_is_engaged(stream))
+		return TRANSFER_BY_KERNEL;
 	if (is_rare(transfer))
 		stream_pin(stream, REASON_FEATURE);
 	else if (transfer->unchecked)

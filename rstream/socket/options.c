@@ -157,6 +157,12 @@ static bool is_harmless_socket_option(int name)
 	case SO_MARK:
 	case SO_BINDTODEVICE:
 	case SO_BUSY_POLL:
+	case SO_PREFER_BUSY_POLL:
+	case SO_BUSY_POLL_BUDGET:
+	case SO_RESERVE_MEM:
+	case SO_TXREHASH:
+	case SO_NO_CHECK:
+	case SO_DETACH_REUSEPORT_BPF:
 	case SO_ZEROCOPY: /* it only permits a flag, which hands back */
 	case SO_INCOMING_CPU:
 	case SO_ATTACH_REUSEPORT_CBPF:
@@ -184,7 +190,11 @@ static bool is_harmless_tcp_option(int name)
 	case TCP_CONGESTION:
 	case TCP_THIN_LINEAR_TIMEOUTS:
 	case TCP_USER_TIMEOUT:
+	case TCP_THIN_DUPACK:
 	case TCP_FASTOPEN:
+	case TCP_FASTOPEN_CONNECT:
+	case TCP_FASTOPEN_KEY:
+	case TCP_FASTOPEN_NO_COOKIE:
 	case TCP_NOTSENT_LOWAT:
 	case TCP_SAVE_SYN:
 	case TCP_INQ:
