@@ -111,13 +111,43 @@ void guard_call_handler(handler_function *handler, int number, siginfo_t *info, 
 	guard.faults = faults;
 }
 
+/* Whether the signal came at a system call, and at none that an allocator makes. */
+static bool is_outside_allocator(const ucontext_t *context)
+{
+#if defined(__x86_64__)
+	enum { LOWEST_ADDRESS = 1 << 22, SYSCALL_SIZE = 2 };
+	const greg_t *registers = context->uc_mcontext.gregs;
+	/* The instruction leaves its own end in rcx, and the call's number is lost unless it will be restarted. */
+	greg_t to_end = registers[REG_RCX] - registers[REG_RIP], number = registers[REG_RAX];
+
+	/* An allocator's calls take or give an address, and are never interrupted. */
+	if (!to_end)
+		return number == -EINTR || (number >= 0 && (uint64_t)(number | registers[REG_RDI]) < LOWEST_ADDRESS);
+	if (to_end != SYSCALL_SIZE)
+		return false;
+#else
+	enum { SVC = (int)0xd4000001, SMALLEST_PAGE = 4096 };
+	const int *next = (const int *)context->uc_mcontext.pc;
+	long number = context->uc_mcontext.regs[8];
+
+	if (!((uintptr_t)next % SMALLEST_PAGE) || (next[-1] != SVC && next[0] != SVC))
+		return false;
+#endif
+	return number != SYS_brk && number != SYS_mmap && number != SYS_munmap && number != SYS_mremap &&
+	       number != SYS_mprotect && number != SYS_madvise;
+}
+
 static void run_handler(handler_function *handler, int number, siginfo_t *info, void *context)
 {
 	const char *outer = guard.handler_frame;
+	enum handler_origin origin = guard.handler_origin;
 
+	if (!guard_in_handler() || origin == ORIGIN_OUTSIDE_ALLOCATOR)
+		guard.handler_origin = is_outside_allocator(context) ? ORIGIN_OUTSIDE_ALLOCATOR : ORIGIN_ANY_CODE;
 	guard.handler_frame = __builtin_frame_address(0);
 	guard_call_handler(handler, number, info, context);
 	guard.handler_frame = outer;
+	guard.handler_origin = origin;
 }
 
 /* abort ends the process as soon as the handler returns. */
@@ -251,4 +281,12 @@ bool guard_in_handler(void)
 	if ((uintptr_t)guard.handler_frame - (uintptr_t)__builtin_frame_address(0) > LARGEST_HANDLER_STACK)
 		guard.handler_frame = NULL;
 	return guard.handler_frame;
+}
+
+void guard_after_fork(void)
+{
+	if (guard.handler_origin == ORIGIN_OUTSIDE_ALLOCATOR)
+		guard.handler_frame = NULL;
+	else
+		guard.handler_origin = ORIGIN_ANY_CODE_OF_PARENT;
 }

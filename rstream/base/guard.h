@@ -14,6 +14,13 @@
 /* What the handlers that were put off mean for a call that waits. */
 enum interruption { INTERRUPT_NONE, INTERRUPT_RESTART, INTERRUPT_FAIL };
 
+/* What the running handlers have interrupted. */
+enum handler_origin {
+	ORIGIN_ANY_CODE,
+	ORIGIN_OUTSIDE_ALLOCATOR,
+	ORIGIN_ANY_CODE_OF_PARENT, /* this process was forked in the handler, and may never leave it */
+};
+
 /* A thread's mask, as far as SIGSEGV and SIGBUS go; see fault.h. */
 struct fault_mask {
 	volatile bool caught; /* a fault in user_copy would reach our handler */
@@ -34,6 +41,7 @@ struct guard {
 	struct deferred_signals *volatile deferred; /* the real-time ones among `held` and `masked` */
 	struct timespec timeout; /* of the coming sleep; a signal zeroes it, so none is slept through */
 	const char *handler_frame;
+	enum handler_origin handler_origin;
 	struct fault_mask faults;
 };
 
@@ -79,6 +87,8 @@ bool guard_has_handlers(void);
 /* Set by the preload, through which every handler is installed. */
 extern bool guard_sees_handlers;
 bool guard_in_handler(void);
+/* In a fork child. One that was forked in a handler counts as outside it, if its heap is known to be whole. */
+void guard_after_fork(void);
 
 /* Set by the preload at the first pthread_cancel. Until then no call needs to look for one. */
 extern _Atomic bool guard_cancellation_used;

@@ -215,6 +215,7 @@ void process_after_fork_in_child(void)
 	finish_fork();
 	fork_lock = (struct lock)LOCK_OF(RANK_FORK);
 	table_adopt_process();
+	guard_after_fork();
 	hidden_drop_all();
 	upgrade_forget();
 	share_note_birth();

@@ -52,6 +52,8 @@ static void seek_if_allowed(struct stream *stream, uint64_t kernel_calls)
 
 	enum reason obstacle = service_acquire();
 
+	if (obstacle == REASON_UPGRADING && guard.handler_origin == ORIGIN_ANY_CODE_OF_PARENT)
+		obstacle = REASON_NO_THREAD;
 	lock(&stream->lock);
 	if (stream_is_same_socket(stream, kernel_calls) && stream->phase == PHASE_COLD && !stream->policy.pin) {
 		if (obstacle)
