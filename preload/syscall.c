@@ -6,6 +6,7 @@
 #include <linux/sched.h>
 #include <stdarg.h>
 
+#include "preload/uring.h"
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/fdinfo.h"
@@ -202,7 +203,12 @@ static long process(long number, const long a[6])
 		/* libuv only batches its epoll_ctl calls that way, and does without. */
 		if (dlsym(RTLD_DEFAULT, "uv_version"))
 			return libc_result(-ENOSYS);
-		process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD);
+		return libc_result(uring_setup(a[0], a[1]));
+	case SYS_io_uring_enter:
+		uring_before_enter(a[0], a[1], a[3]);
+		return NOT_OURS;
+	case SYS_io_uring_register:
+		uring_before_register(a[1], P(a[2]), a[3]);
 		return NOT_OURS;
 	default:
 		return NOT_OURS;

@@ -67,16 +67,3 @@ HOOK(int, lio_listio, int mode, struct aiocb *const requests[], int count, struc
 	return NEXT(lio_listio)(mode, requests, count, event);
 }
 ALIAS(lio_listio64, lio_listio);
-
-/* liburing makes its system calls inline. A library that was loaded privately is not among the next. */
-#define LIBRARY_HOOK(name, library, before)                                                                            \
-	HOOK(int, name, long a, long b, long c, long d, long e)                                                        \
-	{                                                                                                              \
-		before;                                                                                                \
-		return ((typeof(hook_##name) *)libc_resolve_in(library, #name))(a, b, c, d, e);                        \
-	}
-
-LIBRARY_HOOK(io_uring_queue_init, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
-LIBRARY_HOOK(io_uring_queue_init_params, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
-LIBRARY_HOOK(io_uring_queue_init_mem, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))
-LIBRARY_HOOK(io_uring_setup, "liburing.so.2", process_hand_back(REASON_ASYNC_IO, STREAMS_FOR_GOOD))

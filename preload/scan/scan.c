@@ -17,7 +17,7 @@ static const char *const TRUSTED[] = {
 	"linux-vdso.so", "libasan.so",	 "libhwasan.so", "liblsan.so",
 	"libtsan.so",	 "libubsan.so",	 "libclang_rt.", NULL,
 };
-/* These have hooks of their own (escapes.c), which a program reaches if it was linked with them. */
+/* These have hooks of their own (uring.c), which a program reaches if it was linked with them. */
 static const char *const HOOKED[] = { "liburing.so", NULL };
 
 /* A point in the history of the list of objects. */

@@ -34,7 +34,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(EXEC, "exec", "it was inherited through exec, and another program may hold it")                              \
 	X(PASSED, "passed", "it was passed by SCM_RIGHTS, and another process may hold it")                            \
 	X(STDIO, "stdio", "it is used through stdio, or as descriptor 0, 1 or 2")                                      \
-	X(ASYNC_IO, "async-io", "the process uses AIO or io_uring")                                                    \
+	X(ASYNC_IO, "async-io", "the process uses AIO or io_uring for sockets")                                        \
 	X(EPOLL, "epoll", "it is in an epoll set that is nested, shared or inherited")                                 \
 	X(FEATURE, "feature", "it uses a socket feature that only the kernel has")                                     \
 	X(CLOSED, "closed", "one end has shut it down or closed it")                                                   \

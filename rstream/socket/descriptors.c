@@ -33,8 +33,12 @@ static bool is_tcp_listener(int fd)
 	return protocol == PROTOCOL_TCP;
 }
 
+void (*_Atomic descriptors_closing)(unsigned first, unsigned last);
+
 void descriptors_forget(unsigned first, unsigned last)
 {
+	if (unlikely(load_relaxed(&descriptors_closing)) && table_is_active())
+		PROCESS_GUARDED(descriptors_closing(first, last));
 	for (unsigned fd = first; fd <= last && fd < REMEMBERED; fd++)
 		if (load_relaxed(&protocols[fd]))
 			store_relaxed(&protocols[fd], PROTOCOL_UNKNOWN);

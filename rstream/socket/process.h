@@ -59,5 +59,7 @@ void process_forget_threads(void);
 
 /* These numbers are closing, so what is known of their protocol is stale. */
 void descriptors_forget(unsigned first, unsigned last);
+/* Set by the preload, if it must hear of that too. */
+extern void (*_Atomic descriptors_closing)(unsigned first, unsigned last);
 /* dup with a command of -1, or fcntl's two. */
 int descriptors_copy(int fd, int command, int lowest);
