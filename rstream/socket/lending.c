@@ -12,6 +12,8 @@
 
 #include "rstream/base/sys.h"
 #include "rstream/holders/ledger.h"
+#include "rstream/socket/epoll/loan.h"
+#include "rstream/socket/epoll/set.h"
 #include "rstream/socket/process.h"
 #include "rstream/wait/service.h"
 
@@ -106,6 +108,16 @@ static bool lend(struct stream *stream, struct borrower *borrower, enum starter 
 	return true;
 }
 
+static void lend_set(int fd, struct borrower *borrower, enum starter starter)
+{
+	struct set *set = borrower->in_place && name_borrower(borrower, starter) ? set_hold(fd) : NULL;
+
+	if (!set || !loan_begin(set, fd, borrower->key))
+		files_pin(fd, REASON_EXEC);
+	if (set)
+		set_release(set);
+}
+
 static bool is_inheritable(int fd)
 {
 	return sys(fcntl, fd, F_GETFD) == 0;
@@ -121,7 +133,7 @@ static void lend_inheritable(struct borrower *borrower, enum starter starter)
 		struct sock *sock = table_lock_sock(fd);
 
 		if (!sock) {
-			files_pin(fd, REASON_EXEC);
+			lend_set(fd, borrower, starter);
 			continue;
 		}
 		if (!lend(&sock->stream, borrower, starter))
@@ -174,12 +186,31 @@ void lending_cancel(struct borrower *borrower)
 		PROCESS_GUARDED(ledger_withdraw(borrower->key));
 }
 
+static char *const *first_environment;
+
+static uint64_t key_after_exec(void)
+{
+	return key_of((const char *)getauxval(AT_EXECFN) ?: "", first_environment, STARTER_SELF, sys(getpid));
+}
+
+static void adopt_set(int fd)
+{
+	files_add_set(fd);
+
+	struct set *set = as_set(table_peek(fd));
+
+	if (set)
+		set->exposed = set->inherited = set->unwaited = true;
+}
+
 /* Nobody lends a socket that stdio may use, so the ledger need not wait for those. */
 static bool adopt(int fd)
 {
 	static int last_fd;
 	static uint64_t last_inode;
 
+	if (fd > STDERR_FILENO && loan_has_come(fd, key_after_exec))
+		adopt_set(fd);
 	if (!anchor_is_tcp(fd) || anchor_state(fd) == TCP_LISTEN || table_peek(fd))
 		return true;
 
@@ -263,10 +294,11 @@ static void adopt_inherited(char *const *environment)
 {
 	const char *path = (const char *)getauxval(AT_EXECFN);
 
+	first_environment = environment;
 	if (!adopt_all() || !files_borrowed || !path)
 		return;
 
-	uint64_t after_exec = key_of(path, environment, STARTER_SELF, sys(getpid));
+	uint64_t after_exec = key_after_exec();
 	uint64_t after_spawn = key_of(path, environment, STARTER_PARENT, sys(getppid));
 
 	table_for_each(fd, file)

@@ -30,6 +30,7 @@ struct place {
 	uint64_t ticket;
 	struct snapshot snapshot;
 	struct poller poller;
+	struct nest_visit visit; /* of an epoll set */
 };
 
 struct spare {
@@ -46,8 +47,9 @@ struct round {
 	struct poll_request *request;
 	struct place *places;
 	struct pollfd *kernel; /* the entries with engaged streams blanked out, then the waiter's descriptors */
-	size_t placed, engaged, unclaimed, others, doorbell_room;
+	size_t placed, engaged, unclaimed, sets, others, doorbell_room;
 	struct spare *spare;
+	bool has_doorbell_set; /* an epoll set among the entries has held our descriptors during this call */
 	bool too_long; /* with our descriptors the array is past RLIMIT_NOFILE */
 };
 
@@ -195,7 +197,7 @@ static void place_slowly(struct place *place, struct pollfd *entry)
 /* Sorts the entries into ours and the kernel's, and answers ours. */
 static void take_places(struct round *round)
 {
-	round->placed = round->engaged = round->unclaimed = round->others = 0;
+	round->placed = round->engaged = round->unclaimed = round->sets = round->others = 0;
 	for (nfds_t i = 0; i < round->request->count; i++, round->placed++) {
 		struct pollfd *entry = &round->request->entries[i];
 		struct place *place = &round->places[i];
@@ -204,8 +206,7 @@ static void take_places(struct round *round)
 		place->sock = as_sock(file);
 		place->engaged = place->counted = place->unclaimed = false;
 		place->poller.waiter = NULL;
-		if (as_set(file) && !as_set(file)->exposed)
-			set_expose(entry->fd);
+		place->visit = unlikely(as_set(file)) ? nest_enter(entry->fd) : (struct nest_visit){ 0 };
 		if (place->sock && entry->events & READABLE)
 			place->counted = stream_enter_kernel(&place->sock->stream, RX, false, &place->ticket);
 		if (place->sock && !place->counted &&
@@ -215,6 +216,7 @@ static void take_places(struct round *round)
 			(struct pollfd){ place->engaged || place->unclaimed ? -1 : entry->fd, entry->events, 0 };
 		round->engaged += place->engaged;
 		round->unclaimed += place->unclaimed;
+		round->sets += place->visit.set != NULL;
 		round->others += round->kernel[i].fd >= 0;
 	}
 }
@@ -241,6 +243,7 @@ static void leave_places(void *pointer)
 	for (nfds_t i = 0; i < round->placed; i++) {
 		struct place *place = &round->places[i];
 
+		nest_leave(place->visit);
 		if (place->engaged)
 			leave_place(place);
 		else if (place->counted)
@@ -251,6 +254,21 @@ static void leave_places(void *pointer)
 	round->spare = NULL;
 }
 
+/* Whether the kernel's word about the entries must be checked. */
+static bool has_doorbell_set(struct round *round)
+{
+	for (nfds_t i = 0; round->sets && i < round->placed; i++)
+		round->has_doorbell_set |= round->places[i].visit.set && round->places[i].visit.set->waiter.fd >= 0;
+	return round->has_doorbell_set;
+}
+
+static short events_of_set(struct nest_visit visit, const struct pollfd *entry)
+{
+	if (visit.ready)
+		return entry->events & READABLE;
+	return entry->revents & READABLE && !nest_confirm(entry->fd) ? 0 : entry->revents;
+}
+
 static long count_ready(const struct round *round)
 {
 	const struct poll_request *request = round->request;
@@ -259,6 +277,8 @@ static long count_ready(const struct round *round)
 	for (nfds_t i = 0; i < request->count; i++) {
 		struct pollfd *entry = &request->entries[i];
 
+		if (unlikely(round->places[i].visit.set))
+			round->kernel[i].revents = events_of_set(round->places[i].visit, &round->kernel[i]);
 		if (!round->places[i].engaged)
 			entry->revents = round->kernel[i].revents;
 		if (request->selecting && !(entry->events & POLLIN))
@@ -489,7 +509,7 @@ long poll_run(struct poll_request *request)
 			pthread_testcancel();
 		guard_enter();
 		take_places(&round);
-		if (round.engaged || round.unclaimed) {
+		if (round.engaged || round.unclaimed || has_doorbell_set(&round)) {
 			batch_before_wait();
 			result = unlikely(round.unclaimed) ? serve_for_a_while(&round, &spun) : serve(&round, &spun);
 			batch_after_wait(result);
@@ -498,6 +518,8 @@ long poll_run(struct poll_request *request)
 			guard_leave();
 			result = request->in_kernel(request);
 			guard_enter();
+			if (result > 0 && has_doorbell_set(&round))
+				result = -EAGAIN;
 		}
 		if (unlikely(load_relaxed(&syn_capture_was_sent)) && result > 0 &&
 		    (request->served || !request->selecting))

@@ -4,6 +4,7 @@
 
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/socket/epoll/loan.h"
 #include "rstream/stream/claim.h"
 
 static struct pool sets = POOL_OF(struct set);
@@ -138,10 +139,11 @@ void set_begin_order(struct set *set, int fd)
 	begin_order(set, fd);
 }
 
-bool set_is_private(const struct set *set)
+bool set_is_private(struct set *set)
 {
 	const struct share_cell *cell = set->share.cell;
 
+	loan_review(set);
 	return !set->exposed && (!cell || (!share_is_contested(&set->share) && cell->version == set->version));
 }
 
@@ -151,9 +153,16 @@ void set_expose(int fd)
 
 	if (!set)
 		return;
-	share_pin(&set->share, REASON_EPOLL);
+	if (set->share.cell)
+		set->share.cell->pin = REASON_EPOLL; /* also in place of a loan */
 	if (!atomic_exchange(&set->exposed, true) || set->detached)
 		set_hand_back_members(set);
+	for (unsigned place = 0; place < NEST_MOST_INNER; place++) {
+		struct set *inner = as_set(table_peek(set_inner_at(set, place)));
+
+		if (inner && !inner->exposed)
+			set_expose(set->nest.inner[place] - 1);
+	}
 	/* Our descriptors would make the set look ready, and show their tag to a stranger. */
 	lock(&set->harvest);
 	if (!set->detached)
@@ -198,8 +207,11 @@ void set_remove(int fd)
 
 	if (!set)
 		return;
-	/* A thread that waits on a closed set goes on waiting in the kernel, which must then have every member. */
-	if (set->sleepers && set->detached)
+	/*
+	 * A thread that waits on a closed set goes on waiting in the kernel, which must then have every member.
+	 * So does an outer set, for as long as any descriptor is open.
+	 */
+	if ((set->sleepers && set->detached) || (set->nest.outer && set->file.descriptors > 1))
 		set_expose(fd);
 	if (is_left_to_relatives(set)) {
 		set->exposed = true;
@@ -217,6 +229,7 @@ void set_remove(int fd)
 	unlock(&table_lock);
 	unlock(&set->descriptor_lock);
 	if (last) {
+		loan_repay(set, fd);
 		set->closed = true;
 		free_dead_watches(set);
 		lock(&set->harvest);

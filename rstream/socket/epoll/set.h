@@ -9,6 +9,7 @@
 
 #include <sys/epoll.h>
 
+#include "rstream/socket/epoll/nest.h"
 #include "rstream/socket/epoll/order.h"
 #include "rstream/socket/table.h"
 #include "rstream/stream/ready.h"
@@ -58,6 +59,7 @@ struct set {
 	_Atomic bool unwaited; /* inherited, and not waited on here yet */
 	bool made_elsewhere; /* by the process that this one was forked from */
 	struct fork_share share;
+	struct nest nest;
 	_Atomic uint32_t version;
 	struct watch *_Atomic incoming;
 	struct watch_list hot, queue;
@@ -105,6 +107,15 @@ static inline struct set *as_set(struct file *file)
 	return file && file->kind == KIND_SET ? container_of(file, struct set, file) : NULL;
 }
 
+/* The descriptor of the inner set in this place, or -1. */
+static inline int set_inner_at(const struct set *outer, unsigned place)
+{
+	int fd = outer->nest.inner[place] - 1;
+	struct set *inner = as_set(table_peek(fd));
+
+	return inner && inner->nest.outer == outer ? fd : -1;
+}
+
 static inline struct fork_share *share_of(struct file *file)
 {
 	return as_sock(file) ? &as_sock(file)->stream.share : &container_of(file, struct set, file)->share;
@@ -122,8 +133,10 @@ void set_prepare_first_wait(int fd);
 void set_begin_order(struct set *set, int fd);
 void set_release(struct set *set);
 /* Whether no other process waits on it or has changed it. */
-bool set_is_private(const struct set *set);
+bool set_is_private(struct set *set);
 void set_hand_back_members(struct set *set);
+/* With the harvest's lock: queues the watches that are ready, and arms the others. False if a sleep could miss one. */
+bool set_arm(struct set *set);
 /* In a fork child. */
 void set_forget(struct set *set);
 void set_forget_pool(void);

@@ -56,6 +56,8 @@ int engine_epoll_ctl(int fd, int operation, int target, struct epoll_event *even
 		stream_unlock(&sock->stream);
 		if (!ordered && unlikely(load_relaxed(&set->members) > 1))
 			set_begin_order(set, target);
+	} else if (as_set(file) && fd != target) {
+		nest_control(fd, operation, target, event);
 	} else if (operation == EPOLL_CTL_ADD && fd != target) {
 		files_pin(target, REASON_EPOLL);
 	}
@@ -440,13 +442,18 @@ static long doze(struct wait *wait)
 	return poll_error_of_sleep(found, wait->mask);
 }
 
+bool set_arm(struct set *set)
+{
+	struct wait nothing = { .set = set };
+
+	watch_list_clear(&nothing.reported);
+	return prepare_to_sleep(&nothing);
+}
+
 /* Threads that sleep on this set must not depend on this one coming back. */
 static void leave_to_sleepers(struct wait *wait)
 {
-	struct wait nothing = { .set = wait->set };
-
-	watch_list_clear(&nothing.reported);
-	if (!prepare_to_sleep(&nothing))
+	if (!set_arm(wait->set))
 		waiter_ring(&wait->set->waiter);
 }
 
@@ -642,7 +649,16 @@ static int wait_for_events(struct wait *wait, bool precise)
 			return call_kernel(wait, wait->deadline == NEVER ? NEVER : clock_left(wait->deadline), precise);
 		if (unlikely(set->inherited || set->unwaited))
 			PROCESS_GUARDED(set_prepare_first_wait(wait->fd));
+
+		struct nest_visit visits[NEST_MOST_INNER];
+		bool is_outer = load_relaxed(&set->nest.count);
+
+		if (unlikely(is_outer))
+			PROCESS_GUARDED(nest_before_wait(set, visits));
 		result = load_relaxed(&set->detached) ? wait_with_streams(wait) : wait_in_kernel(wait, set, precise);
+		if (unlikely(load_relaxed(&set->nest.count)))
+			PROCESS_GUARDED(result = nest_after_wait(set, is_outer ? visits : NULL, wait->events, result));
+		wait->count = 0;
 		if (unlikely(load_relaxed(&syn_capture_was_sent)) && result > 0)
 			result = syn_filter_epoll(wait->fd, wait->events, result);
 	} while (result == -EAGAIN);

@@ -1,9 +1,12 @@
 /* A socket's registrations in epoll sets, and their moves between the kernel and us. */
 #include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "rstream/base/anchor.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
+#include "rstream/peer/fdinfo.h"
 #include "rstream/socket/epoll/set.h"
 #include "rstream/socket/libc.h"
 #include "rstream/stream/claim.h"
@@ -181,6 +184,42 @@ static int control_in_kernel(struct sock *sock, struct set *set, int operation, 
 	return 0;
 }
 
+/* A line is "tfd: 5 events: 40000019 data: ... ino:INODE". A shot clears the events, which always include EPOLLERR. */
+static void note_shot(void *pointer, char *text)
+{
+	struct watch *watch = pointer;
+
+	for (char *at = text; (at = strstr(at, "tfd:"));) {
+		long fd = strtol(at + strlen("tfd:"), &at, 10);
+		const char *events = strstr(at, "events:"), *inode = strstr(at, " ino:");
+
+		if (fd == watch->fd && events && inode &&
+		    strtoull(inode + strlen(" ino:"), NULL, 16) == watch->sock->stream.anchor.inode)
+			watch->spent = !(strtoul(events + strlen("events:"), NULL, 16) & EPOLLERR);
+	}
+}
+
+/* A socket that has moved on to another set may never be armed in the first again, so the kernel is asked. */
+static bool detach_spent_shots(struct sock *sock)
+{
+	bool any = false;
+
+	for (struct watch *watch = sock->watches; watch && sock->watches->next; watch = watch->next) {
+		if (!is_ours(watch) || watch->detached || watch->spent || !(watch->event.events & EPOLLONESHOT))
+			continue;
+		lock(&watch->set->descriptor_lock);
+		fdinfo_read(watch->set->fd, note_shot, watch);
+		fdinfo_drop(watch->set->fd);
+		unlock(&watch->set->descriptor_lock);
+		if (watch->spent) {
+			leave_kernel(watch);
+			set_detached(watch, true);
+		}
+		any |= watch->spent;
+	}
+	return any;
+}
+
 static int control_detached(struct sock *sock, struct set *set, int operation, int fd, const struct epoll_event *event)
 {
 	struct watch **at = find(sock, set, fd), *watch = *at;
@@ -204,7 +243,7 @@ static int control_detached(struct sock *sock, struct set *set, int operation, i
 		set_detached(watch, true);
 		refresh(watch);
 	}
-	if (in_kernel)
+	if (in_kernel || (operation == EPOLL_CTL_ADD && detach_spent_shots(sock)))
 		stream_step(&sock->stream);
 	return 0;
 }
@@ -305,6 +344,7 @@ enum reason watches_engage(struct stream *stream)
 	for (struct watch *watch = sock->watches; watch; watch = watch->next)
 		if (is_ours(watch) && !(watch->event.events & EPOLLONESHOT))
 			detach(watch);
+	detach_spent_shots(sock);
 	return REASON_NONE;
 }
 

@@ -70,7 +70,7 @@ def start_aio(sock):
 def nest_epoll(sock):
     kept.extend([inner := select.epoll(), outer := select.epoll()])
     inner.register(sock, select.EPOLLIN)
-    outer.register(inner, select.EPOLLIN)
+    outer.register(inner, select.EPOLLIN | select.EPOLLET)
 
 
 def fill(sock):
