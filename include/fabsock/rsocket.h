@@ -56,7 +56,7 @@ ssize_t rwritev(int socket, const struct iovec *vector, int count);
 
 int rpoll(struct pollfd *fds, nfds_t count, int timeout);
 int rselect(int count, fd_set *readable, fd_set *writable, fd_set *exceptional, struct timeval *timeout);
-int repoll_create(int size);
+int repoll_create(int flags);
 int repoll_ctl(int set, int operation, int fd, struct epoll_event *event);
 int repoll_wait(int set, struct epoll_event *events, int capacity, int timeout);
 
@@ -66,7 +66,7 @@ int rsetsockopt(int socket, int level, int name, const void *value, socklen_t le
 int rgetsockopt(int socket, int level, int name, void *value, socklen_t *length);
 int rfcntl(int socket, int command, ...);
 
-/* Direct placement is not offered: these return -1 with EOPNOTSUPP. */
+/* Writes into the peer's memory. Both ends set RDMA_IOMAPSIZE before they connect. */
 off_t riomap(int socket, void *buffer, size_t size, int protection, int flags, off_t offset);
 int riounmap(int socket, void *buffer, size_t size);
 size_t riowrite(int socket, const void *buffer, size_t size, off_t offset, int flags);

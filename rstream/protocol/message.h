@@ -3,6 +3,7 @@
 
 #include "rstream/base/limits.h"
 #include "rstream/base/settings.h"
+#include "rstream/protocol/iomap.h"
 #include "rstream/protocol/notice.h"
 #include "rstream/protocol/seal.h"
 
@@ -45,6 +46,7 @@ enum message_type {
 	MESSAGE_LINK_REQUESTS, /* same host: carries the table of link requests */
 	MESSAGE_POOLED, /* same host: carries the memory of pooled link `number`, whose window is `from` */
 	MESSAGE_POOLED_GONE, /* pooled link `number` will not be lent again */
+	MESSAGE_INVITATION, /* to the lanes of riowrite; only for a socket that has RDMA_IOMAPSIZE */
 	MESSAGE_TYPES,
 };
 
@@ -72,6 +74,7 @@ struct message {
 			uint32_t flags;
 		};
 		struct notice notice;
+		struct iomap_invitation iomap;
 		uint8_t token[FABRIC_TOKEN_SIZE];
 		uint8_t bytes[MESSAGE_SIZE - 24];
 	};

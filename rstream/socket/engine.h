@@ -17,6 +17,8 @@ enum {
 	FABSOCK_OPTION_SENDS, /* get and set: these three are the queue_limits, inherited like FABSOCK_OPTION_UPGRADE */
 	FABSOCK_OPTION_RECEIVES,
 	FABSOCK_OPTION_INLINE,
+	FABSOCK_OPTION_SIDE_PORT, /* get: one of FABSOCK_SIDE_PORTS, at random */
+	FABSOCK_OPTION_INVITATION, /* no int, but a struct iomap_invitation. Set: send it; get: the peer's */
 };
 
 int engine_socket(int domain, int type, int protocol);

@@ -43,6 +43,7 @@ struct sock *files_add_socket(int fd, bool connector)
 	lock(&sock->stream.lock);
 	sock->watches = NULL;
 	sock->pollers = NULL;
+	sock->invitation.port = 0;
 	stream_init(&sock->stream, fd, connector);
 	if (stdio_fds_include(fd))
 		stream_pin_new(&sock->stream, REASON_STDIO);

@@ -6,8 +6,10 @@
 
 #include "rstream/base/anchor.h"
 #include "rstream/base/hidden.h"
+#include "rstream/base/random.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/invitation.h"
 #include "rstream/socket/io.h"
 #include "rstream/socket/process.h"
 #include "rstream/socket/syn_capture_filter.h"
@@ -239,6 +241,9 @@ static int get_own(struct stream *stream, int name)
 		return name == FABSOCK_OPTION_SENDS ? stream->options.limits.sends : stream->options.limits.receives;
 	if (name == FABSOCK_OPTION_INLINE)
 		return stream->options.limits.inline_size;
+	if (name == FABSOCK_OPTION_SIDE_PORT)
+		return settings.side_port_first +
+		       random_number() % (settings.side_port_last - settings.side_port_first + 1);
 	return name == FABSOCK_OPTION_REASON ? (int)stream_reason(stream) : -1;
 }
 
@@ -387,6 +392,8 @@ int engine_setsockopt(int fd, int level, int name, const void *value, socklen_t 
 {
 	if (!as_sock(table_find(fd)))
 		return REAL(setsockopt)(fd, level, name, value, length);
+	if (level == SOL_FABSOCK && name == FABSOCK_OPTION_INVITATION)
+		return libc_result(invitation_send(fd, value, length));
 	if (level == SOL_FABSOCK) {
 		int number = 0;
 
@@ -416,6 +423,8 @@ int engine_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 
 	if (sock && level == IPPROTO_TCP && (name == TCP_SAVE_SYN || name == TCP_SAVED_SYN) && syn_capture_is_wanted())
 		return syn_filter_get_option(fd, name, value, length);
+	if (sock && level == SOL_FABSOCK && name == FABSOCK_OPTION_INVITATION)
+		return libc_result(invitation_get(fd, value, length));
 	/* A test that waits for an upgrade makes no other call. */
 	if (CHECKED_BUILD && sock && level == SOL_FABSOCK && sock->stream.pooled.forced_looks)
 		upgrade_begin(&sock->stream, sock->stream.kernel_calls);

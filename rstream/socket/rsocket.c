@@ -10,6 +10,7 @@
 #include "rstream/base/reason.h"
 #include "rstream/link/link.h"
 #include "rstream/socket/engine.h"
+#include "rstream/socket/iomap/iomap.h"
 
 static const struct engine *_Atomic chosen;
 
@@ -53,12 +54,6 @@ int rsocket(int domain, int type, int protocol)
 
 FORWARD(int, rbind, (int socket, const struct sockaddr *address, socklen_t length), bind(socket, address, length))
 FORWARD(int, rlisten, (int socket, int backlog), listen(socket, backlog))
-FORWARD(int, raccept, (int socket, struct sockaddr *address, socklen_t *length),
-	engine()->accept4(socket, address, length, -1))
-FORWARD(int, rconnect, (int socket, const struct sockaddr *address, socklen_t length),
-	engine()->connect(socket, address, length))
-FORWARD(int, rshutdown, (int socket, int how), engine()->shutdown(socket, how))
-FORWARD(int, rclose, (int socket), engine()->close(socket))
 FORWARD(ssize_t, rrecv, (int socket, void *buffer, size_t size, int flags), engine()->recv(socket, buffer, size, flags))
 FORWARD(ssize_t, rrecvfrom,
 	(int socket, void *buffer, size_t size, int flags, struct sockaddr *address, socklen_t *length),
@@ -87,9 +82,43 @@ FORWARD(int, rgetpeername, (int socket, struct sockaddr *address, socklen_t *len
 FORWARD(int, rgetsockname, (int socket, struct sockaddr *address, socklen_t *length),
 	getsockname(socket, address, length))
 
-int repoll_create(int size)
+int raccept(int socket, struct sockaddr *address, socklen_t *length)
 {
-	return size >= 0 ? engine()->epoll_create1(0) : libc_result(-EINVAL);
+	int fd = engine()->accept4(socket, address, length, -1);
+
+	if (fd >= 0)
+		iomap_accepted(socket, fd);
+	return fd;
+}
+
+int rconnect(int socket, const struct sockaddr *address, socklen_t length)
+{
+	int result = engine()->connect(socket, address, length);
+
+	if (!result || errno == EINPROGRESS || errno == EINTR)
+		iomap_connecting(socket);
+	return result;
+}
+
+int rshutdown(int socket, int how)
+{
+	int result = engine()->shutdown(socket, how);
+
+	if (!result && how != SHUT_RD)
+		iomap_shut(socket);
+	return result;
+}
+
+int rclose(int socket)
+{
+	iomap_close(socket);
+	return engine()->close(socket);
+}
+
+/* Older programs pass a size, so the other bits mean nothing. */
+int repoll_create(int flags)
+{
+	return flags >= 0 ? engine()->epoll_create1(flags & EPOLL_CLOEXEC) : libc_result(-EINVAL);
 }
 
 /* For each option at SOL_RDMA: the engine's, and its value on a socket that is the kernel's alone. */
@@ -100,6 +129,7 @@ static const struct option {
 	{ RDMA_SQSIZE, FABSOCK_OPTION_SENDS, LINK_SENDS, NULL },
 	{ RDMA_RQSIZE, FABSOCK_OPTION_RECEIVES, LINK_RECEIVES, NULL },
 	{ RDMA_INLINE, FABSOCK_OPTION_INLINE, 0, NULL },
+	{ RDMA_IOMAPSIZE, 0, 0, NULL },
 	{ FABSOCK_SO_WINDOW, FABSOCK_OPTION_WINDOW, LINK_WINDOW, NULL },
 	{ FABSOCK_SO_PATH, FABSOCK_OPTION_PATH, PATH_KERNEL, path_name },
 	{ FABSOCK_SO_REASON, FABSOCK_OPTION_REASON, REASON_FEATURE, reason_name },
@@ -113,7 +143,7 @@ static const struct option *find_option(int socket, int name)
 	for (const struct option *option = options; option < options + ARRAY_LENGTH(options); option++)
 		if (option->name == name)
 			return option;
-	errno = name == RDMA_IOMAPSIZE || name == RDMA_ROUTE ? EOPNOTSUPP : ENOPROTOOPT;
+	errno = name == RDMA_ROUTE ? EOPNOTSUPP : ENOPROTOOPT;
 	return NULL;
 }
 
@@ -132,8 +162,10 @@ int rsetsockopt(int socket, int level, int name, const void *value, socklen_t le
 	if (!value || length < sizeof(number))
 		return libc_result(-EINVAL);
 	memcpy(&number, value, sizeof(number));
-	if (number < (name == RDMA_INLINE ? 0 : 1))
+	if (number < (name == RDMA_INLINE || name == RDMA_IOMAPSIZE ? 0 : 1))
 		return libc_result(-EINVAL);
+	if (name == RDMA_IOMAPSIZE)
+		return libc_result(iomap_set_limit(engine(), socket, number));
 	engine()->setsockopt(socket, SOL_FABSOCK, option->engine_name, &number, sizeof(number));
 	errno = saved;
 	return 0;
@@ -149,7 +181,10 @@ int rgetsockopt(int socket, int level, int name, void *value, socklen_t *length)
 
 	if (!option)
 		return -1;
-	if (engine()->getsockopt(socket, SOL_FABSOCK, option->engine_name, &number, &(socklen_t){ sizeof(number) }))
+	if (name == RDMA_IOMAPSIZE)
+		number = iomap_limit(socket);
+	else if (engine()->getsockopt(socket, SOL_FABSOCK, option->engine_name, &number,
+				      &(socklen_t){ sizeof(number) }))
 		number = option->otherwise;
 	errno = saved;
 
@@ -176,18 +211,18 @@ int rfcntl(int socket, int command, ...)
 
 off_t riomap(int socket, void *buffer, size_t size, int protection, int flags, off_t offset)
 {
-	(void)protection, (void)flags, (void)offset;
-	return riounmap(socket, buffer, size);
+	off_t result = iomap_map(engine(), socket, buffer, size, protection, offset);
+
+	(void)flags;
+	return result < 0 ? libc_result(result) : result;
 }
 
 int riounmap(int socket, void *buffer, size_t size)
 {
-	(void)socket, (void)buffer, (void)size;
-	return libc_result(-EOPNOTSUPP);
+	return libc_result(iomap_unmap(socket, buffer, size));
 }
 
 size_t riowrite(int socket, const void *buffer, size_t size, off_t offset, int flags)
 {
-	(void)offset, (void)flags;
-	return riounmap(socket, (void *)buffer, size);
+	return libc_result(iomap_write(socket, buffer, size, offset, flags));
 }

@@ -7,6 +7,7 @@
 #include "rstream/link/fabric/opener.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
+#include "rstream/socket/invitation.h"
 #include "rstream/socket/poll.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/service_list.h"
@@ -45,6 +46,7 @@ static const struct stream_owner owner = {
 	.is_contested = watches_are_contested,
 	.disengage = watches_disengage,
 	.notify = watches_notify,
+	.invited = invitation_hear,
 	.free = files_free_socket,
 	.service_wanted = on_service_wanted,
 	.service_ended = poll_close_spares,

@@ -20,6 +20,7 @@ struct sock {
 	struct watch *watches;
 	struct poller *pollers;
 	struct stream stream;
+	struct iomap_invitation invitation; /* the peer's last; under the stream's lock */
 };
 
 /* It grows under table_lock, ahead of table_end. Outgrown copies stay mapped for the readers that are in them. */

@@ -11,6 +11,7 @@
 #include "rstream/base/status.h"
 #include "rstream/holders/share.h"
 #include "rstream/policy/governor.h"
+#include "rstream/protocol/iomap.h"
 #include "rstream/session/io.h"
 #include "rstream/stream/audit.h"
 #include "rstream/stream/cork.h"
@@ -199,6 +200,7 @@ struct stream_owner {
 	bool (*is_contested)(struct stream *stream); /* somebody waits for it past our sight */
 	void (*disengage)(struct stream *stream);
 	void (*notify)(struct stream *stream);
+	void (*invited)(struct stream *stream, const struct iomap_invitation *invitation);
 	/* With no lock. */
 	void (*free)(struct stream *stream);
 	void (*service_wanted)(void);

@@ -60,6 +60,8 @@ static void to_epoch(struct peer *peer, const struct message *message)
 	}
 	if (message->type == MESSAGE_NOTICE)
 		stream_hear(stream, &message->notice);
+	else if (message->type == MESSAGE_INVITATION)
+		stream_owner.invited(stream, &message->iomap);
 	else if (message->type == MESSAGE_ACCEPT)
 		stream_accepted(stream, message->from);
 	else
@@ -111,6 +113,7 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 	case MESSAGE_ACCEPT:
 	case MESSAGE_DECLINE:
 	case MESSAGE_NOTICE:
+	case MESSAGE_INVITATION:
 		to_epoch(peer, message);
 		return true;
 	default:

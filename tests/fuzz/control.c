@@ -64,10 +64,20 @@ static void ignore(void)
 {
 }
 
-static const struct stream_owner owner = {
-	owner_engage, owner_waits_on_anchor, owner_waits_on_anchor, ignore_stream, ignore_stream, owner_free, ignore,
-	ignore
-};
+static void ignore_invitation(struct stream *invited, const struct iomap_invitation *invitation)
+{
+	(void)invited, (void)invitation;
+}
+
+static const struct stream_owner owner = { owner_engage,
+					   owner_waits_on_anchor,
+					   owner_waits_on_anchor,
+					   ignore_stream,
+					   ignore_stream,
+					   ignore_invitation,
+					   owner_free,
+					   ignore,
+					   ignore };
 
 static void keep_awake(struct job *job)
 {

@@ -224,10 +224,25 @@ TEST(options_are_inherited_and_checked)
 	assert_fails(set_option(fd, 999, 1), ENOPROTOOPT);
 	assert_fails(set_option(-1, RDMA_SQSIZE, 8), EBADF);
 	assert_fails(rgetsockopt(fd, SOL_RDMA, FABSOCK_SO_PATH, &peer, &(socklen_t){ 2 }), EINVAL);
-	assert_fails(set_option(fd, RDMA_IOMAPSIZE, 1), EOPNOTSUPP);
+	assert_fails(set_option(fd, RDMA_ROUTE, 1), EOPNOTSUPP);
+	assert_int_equal(option(fd, RDMA_IOMAPSIZE), 0);
+	assert_fails(set_option(fd, RDMA_IOMAPSIZE, 1), EISCONN);
 	assert_fails(riomap(fd, &peer, 1, PROT_WRITE, 0, -1), EOPNOTSUPP);
-	assert_fails(riounmap(fd, &peer, 1), EOPNOTSUPP);
+	assert_fails(riounmap(fd, &peer, 1), EINVAL);
 	assert_fails(riowrite(fd, &peer, 1, 0, 0), EOPNOTSUPP);
+}
+
+TEST(repoll_create_takes_flags_or_a_size)
+{
+	const int arguments[] = { 0, 1, 1024, O_NONBLOCK, O_CLOEXEC, O_CLOEXEC | O_NONBLOCK };
+
+	for (size_t i = 0; i < sizeof(arguments) / sizeof(*arguments); i++) {
+		int set = repoll_create(arguments[i]);
+
+		assert_int_equal(rfcntl(set, F_GETFD), arguments[i] & O_CLOEXEC ? FD_CLOEXEC : 0);
+		assert_int_equal(rclose(set), 0);
+	}
+	assert_fails(repoll_create(-1), EINVAL);
 }
 
 static void libc_calls_share_the_engine(void **state)
