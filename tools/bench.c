@@ -19,12 +19,12 @@
 #include "rstream/base/parse.h"
 #include "rstream/base/settings.h"
 #include "tools/command.h"
-#include "tools/measure.h"
+#include "tools/summary.h"
 
 #define DEFAULT_PORT "7478"
-#define GREETING "fabsock-bench-1 "
+#define GREETING "fabsock-bench-2 "
 
-enum { LONGEST_SECONDS = 60, PATIENCE_SECONDS = 30, WORKER_SECONDS = 3 * LONGEST_SECONDS + 2 * PATIENCE_SECONDS };
+enum { LONGEST_SECONDS = 60, PATIENCE_SECONDS = 30, WORKER_SECONDS = 4 * LONGEST_SECONDS + 2 * PATIENCE_SECONDS };
 enum { REQUEST_SIZE = 64, ACCEPTED = 'y', REFUSED = 'n' };
 
 static const char usage[] = "Usage: fabsock bench [OPTION...]                     both ends on this host\n"
@@ -32,7 +32,8 @@ static const char usage[] = "Usage: fabsock bench [OPTION...]                   
 			    "       fabsock bench [OPTION...] HOST                measure to a listening host\n"
 			    "\n"
 			    "Measures kernel TCP and each usable transport: the round trip of 64 bytes, the\n"
-			    "rate of 64-byte writes, and the throughput of 128 KiB writes.\n"
+			    "rate of 64-byte writes, the throughput of 128 KiB writes, and requests on 32\n"
+			    "streams. It ends with a table that compares them, with their CPU time.\n"
 			    "\n"
 			    "  -t, --transport LIST  what to measure or to offer (default FABSOCK_TRANSPORT)\n"
 			    "  -s, --seconds TIME    time for each figure, from 0.01 to 60 (default 1)\n"
@@ -152,7 +153,7 @@ static int work(const struct plan *plan)
 		return EXIT_FAILURE;
 	alarm(WORKER_SECONDS);
 	if (plan->listen) {
-		measure_serve(without_delay(fd));
+		measure_serve(without_delay(fd), given);
 		return EXIT_SUCCESS;
 	}
 	struct measurement result = measure(without_delay(fd), plan->duration, settings.transport_count, show_progress);
@@ -201,7 +202,8 @@ __attribute__((noreturn)) static void serve(struct plan plan, int listener)
 	}
 }
 
-static bool ask_for(const struct plan *plan, const char *transport)
+/* Also tells this end's address, if `local` is not NULL. */
+static bool ask_for(const struct plan *plan, const char *transport, struct sockaddr_storage *local)
 {
 	char request[REQUEST_SIZE] = "", answer = 0;
 	int fd = open_socket(plan->host, plan->port, false);
@@ -209,6 +211,8 @@ static bool ask_for(const struct plan *plan, const char *transport)
 	if (fd < 0)
 		fail(EXIT_FAILURE, "cannot reach %s port %s: %s; run \"fabsock bench --listen\" there", plan->host,
 		     plan->port, strerror(errno));
+	if (local)
+		getsockname(fd, (struct sockaddr *)local, &(socklen_t){ sizeof(*local) });
 	set_patience(fd);
 	snprintf(request, sizeof(request), GREETING "%s", transport);
 	send(fd, request, sizeof(request), MSG_NOSIGNAL);
@@ -237,48 +241,55 @@ static struct measurement run_worker(const struct plan *plan, const char *transp
 	return result;
 }
 
-/* Prints one row, and returns false if the measurement broke off. */
-static bool compare(const struct plan *plan, const char *transport, struct measurement *kernel)
+/* Measures and prints one row, and returns false if the measurement broke off. */
+static bool compare(const struct plan *plan, struct summary_row *row, const struct measurement *kernel)
 {
-	if (!ask_for(plan, transport)) {
-		printf("%-10s not offered: add it to --transport at the listener\n", transport);
+	const struct measurement *result = &row->result;
+
+	row->offered = ask_for(plan, row->path, NULL);
+	if (!row->offered) {
+		printf("%-10s not offered: add it to --transport at the listener\n", row->path);
 		return true;
 	}
-	struct measurement result = run_worker(plan, transport);
-	bool is_kernel = strcmp(transport, "kernel") == 0;
+	row->result = run_worker(plan, row->path);
+	bool comparable = result != kernel && result->complete;
 
-	printf("%-10s", transport);
-	if (!result.complete)
+	printf("%-10s", row->path);
+	if (!result->complete)
 		printf(" failed: the connection broke");
-	else if (result.bytes > 0)
-		printf(" %9.2f %9.2f %9.2f %12.0f %9.0f", result.median, result.p99, result.p999, result.messages,
-		       result.bytes / 1e6);
-	if (is_kernel)
-		*kernel = result;
-	else if (result.complete && !result.fast)
-		printf(result.bytes > 0 ? "  partly on kernel TCP: %s" : " not usable: %s",
-		       reason_words(result.reason));
-	else if (result.complete && kernel->complete)
-		printf("  %5.1fx %5.1fx %5.1fx", kernel->median / result.median, result.messages / kernel->messages,
-		       result.bytes / kernel->bytes);
+	else if (result->megabytes > 0)
+		printf(" %9.2f %9.2f %9.2f %12.0f %9.0f", result->median, result->p99, result->p999, result->messages,
+		       result->megabytes);
+	if (comparable && !result->fast)
+		printf(result->megabytes > 0 ? "  partly on kernel TCP: %s" : " not usable: %s",
+		       reason_words(result->reason));
+	else if (comparable && kernel->complete)
+		printf("  %5.1fx %5.1fx %5.1fx", kernel->median / result->median, result->messages / kernel->messages,
+		       result->megabytes / kernel->megabytes);
 	putchar('\n');
-	return result.complete;
+	return result->complete;
 }
 
 static int compare_all(const struct plan *plan)
 {
-	struct measurement kernel = { 0 };
+	struct summary_row rows[1 + MAX_TRANSPORTS] = { { .path = "kernel" } };
+	struct sockaddr_storage local = { 0 };
 	char name[TRANSPORT_NAME_SIZE];
 
 	/* Fails, before the heading is out, if nobody listens. */
-	ask_for(plan, "");
+	ask_for(plan, "", &local);
 	printf("%-10s %29s %12s %9s  %s\n", "", "round trip, microseconds", "64-byte", "bulk", "gain over the kernel");
 	printf("%-10s %9s %9s %9s %12s %9s  %6s %6s %6s\n", "path", "p50", "p99", "p99.9", "messages/s", "MB/s", "p50",
 	       "rate", "bulk");
-	bool complete = compare(plan, "kernel", &kernel);
+	bool complete = compare(plan, rows, &rows->result);
 
-	for (unsigned index = 0; index < settings.transport_count; index++)
-		complete &= compare(plan, transport_name(&settings.transports[index], name), &kernel);
+	for (unsigned index = 0; index < settings.transport_count; index++) {
+		struct summary_row *row = &rows[1 + index];
+
+		snprintf(row->path, sizeof(row->path), "%s", transport_name(&settings.transports[index], name));
+		complete &= compare(plan, row, &rows->result);
+	}
+	summary_print(rows, 1 + settings.transport_count, &local);
 	return !complete;
 }
 

@@ -140,6 +140,11 @@ has_figures() {
 	has_figures sockets
 	assert_contains "$output" "ofi:nothing not usable: libfabric has no such provider"
 	assert_contains "$output" "measuring shm"
+	assert_contains "$output" "Device: lo, MTU"
+	grep -E '^\| kernel +(\| +[0-9.]+ ){5}\|$' <<<"$output"
+	grep -E '^\| ofi:nothing \| +no-provider \|' <<<"$output"
+	# Under load, bytes may lie unread for so long that they go to the kernel, and the row must then say so.
+	grep -E '^\| shm +((\| +[0-9.]+ \([0-9.]+x\) ){5}\|$|\| +partly on kernel )' <<<"$output"
 }
 
 @test "bench measures to a listener, which outlasts a stray client" {
@@ -151,5 +156,6 @@ has_figures() {
 	run -0 fabsock bench --seconds 0.05 --port "$PORT" --transport rxd,shm 127.0.0.1
 	has_figures shm
 	assert_contains "$output" "rxd        not offered"
+	grep -E '^\| rxd +\| +not offered \|' <<<"$output"
 	run -2 fabsock bench --seconds soon
 }
