@@ -198,20 +198,31 @@ static struct peer *known_peer(const struct ucred *who)
 	return NULL;
 }
 
-/* Two processes may knock at each other at once. The knock of the one with the lower id stands. */
-static bool has_crossed_our_knock(const struct peer *peer)
+/* Two processes may knock at each other at once. Returns our knock that is yet to be answered, if there is one. */
+static struct peer *crossed_knock(const struct peer *peer)
 {
-	const struct peer *known = peer->side == 1 ? known_peer(&peer->who) : NULL;
+	struct peer *known = peer->side == 1 ? known_peer(&peer->who) : NULL;
 
-	return known && known->side == 0 && sys(getpid) < peer->who.pid;
+	return known && !known->admitted && peer->who.pid != sys(getpid) ? known : NULL;
 }
 
 bool discovery_admit(struct discovery *search, struct peer *peer, const struct message *seek, int *fd)
 {
 	if (peer->side == 1)
 		proof_take(peer, fd, seek->to);
-	if (has_crossed_our_knock(peer) || !discovery_believes(search, peer, seek))
+	if (!discovery_believes(search, peer, seek))
 		return false;
+
+	struct peer *ours = crossed_knock(peer);
+
+	/* The knock of the process with the lower id stands. */
+	if (ours && sys(getpid) < peer->who.pid)
+		return false;
+	if (ours) {
+		lock(&ours->lock);
+		peer_break(ours);
+		unlock(&ours->lock);
+	}
 	if (peer_admit(peer))
 		return true;
 	search->blame = shortage();
