@@ -290,7 +290,7 @@ static struct peer *open_peer(int fd, struct remote_session *session, struct cha
 	peer->timer.fire = on_timer;
 	peer->source.ready = on_ready;
 	for (unsigned i = 0; i < PEER_DOORBELLS; i++)
-		peer->doorbells[i] = (struct doorbell){ -1, -1, -1, false };
+		peer->doorbells[i] = (struct doorbell){ .fd = -1, .unsent = -1, .peer_fd = -1 };
 	unlock(&peer->lock);
 	peer->next = peers.first;
 	peers.first = peer;

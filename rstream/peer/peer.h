@@ -28,6 +28,7 @@ struct doorbell {
 	int fd; /* ours, to hear it ring */
 	int unsent; /* the other end, until the channel has taken it */
 	int peer_fd; /* to ring the peer's doorbell of this number */
+	uint8_t rings, capacity; /* the most that its socket may hold now, and what it is sure to take */
 	bool taken;
 };
 

@@ -374,10 +374,10 @@ static long sleep_for_change(struct round *round)
 	long error = sleep_in_poll(round->kernel, request->count + count, request->mask, request->deadline,
 				   leave_places, round);
 
-	waiter->asleep = false;
+	waiter_wake_up(waiter);
 	for (size_t i = 0; !error && i < count; i++)
 		if (doorbells[i].revents)
-			waiter_drain(waiter, doorbells[i].fd);
+			waiter_drain(waiter, doorbells[i].fd, doorbells[i].revents & POLLHUP);
 	progress_run();
 	round->too_long = error == -EINVAL;
 	return poll_error_of_sleep(round->too_long ? 0 : error, request->mask);

@@ -2,10 +2,16 @@
 
 #include <sys/eventfd.h>
 
+#include "rstream/base/anchor.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/pool.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/foreign.h"
+
+/* The kernel charges a socket's buffer less than this for one byte. */
+enum { RING_COST = 4096, MOST_RINGS = 48 };
+/* With more peers than this, telling each that we are awake would cost more than their needless rings. */
+enum { FEW_PEERS = 16 };
 
 static struct waiters {
 	struct lock lock;
@@ -93,6 +99,8 @@ static bool make_doorbell(struct peer *peer, struct doorbell *doorbell)
 		return false;
 	}
 	foreign_refuse_descriptors(doorbell->fd);
+	doorbell->rings = 1;
+	doorbell->capacity = least(anchor_option(doorbell->unsent, SOL_SOCKET, SO_SNDBUF, 0) / RING_COST, MOST_RINGS);
 	peer_flush(peer);
 	return true;
 }
@@ -209,6 +217,29 @@ void waiter_collect(struct waiter *waiter, void (*rung)(void *owner, void *conte
 		prune(waiter);
 }
 
+/* With the peer's lock. One ring may still be on its way. */
+static void empty_doorbell(struct peer *peer, struct doorbell *doorbell, bool hung_up)
+{
+	char bytes[256];
+
+	doorbell->rings = 1;
+	if (hung_up || sys(read, doorbell->fd, bytes, sizeof bytes) == 0)
+		peer_break(peer);
+}
+
+void waiter_wake_up(struct waiter *waiter)
+{
+	waiter->asleep = false;
+	for (size_t i = 0; waiter->count <= FEW_PEERS && i < waiter->count; i++) {
+		const struct subscription *subscription = &waiter->subscriptions[i];
+
+		if (subscription->entry->asleep && lock_subscription(subscription)) {
+			subscription->entry->asleep = 0;
+			unlock(&subscription->peer->lock);
+		}
+	}
+}
+
 bool waiter_doze(struct waiter *waiter)
 {
 	prune(waiter);
@@ -217,6 +248,11 @@ bool waiter_doze(struct waiter *waiter)
 		const struct subscription *subscription = &waiter->subscriptions[i];
 
 		if (!subscription->entry->asleep && lock_subscription(subscription)) {
+			struct doorbell *doorbell = &subscription->peer->doorbells[subscription->doorbell];
+
+			if (doorbell->rings >= doorbell->capacity)
+				empty_doorbell(subscription->peer, doorbell, false);
+			doorbell->rings++;
 			subscription->entry->asleep = 1;
 			unlock(&subscription->peer->lock);
 		}
@@ -243,22 +279,20 @@ size_t waiter_descriptors(const struct waiter *waiter, struct pollfd *entries)
 	return count;
 }
 
-void waiter_drain(struct waiter *waiter, int fd)
+void waiter_drain(struct waiter *waiter, int fd, bool hung_up)
 {
-	char bytes[256];
-
 	lock(&waiter->lock);
 	if (fd == waiter->fd)
-		sys(read, fd, bytes, sizeof(uint64_t));
+		sys(read, fd, &(uint64_t){ 0 }, sizeof(uint64_t));
 	unlock(&waiter->lock);
 	for (size_t i = 0; i < waiter->count; i++) {
 		const struct subscription *subscription = &waiter->subscriptions[i];
 
 		if (!lock_subscription(subscription))
 			continue;
-		if (fd == subscription->peer->doorbells[subscription->doorbell].fd &&
-		    sys(read, fd, bytes, sizeof bytes) == 0)
-			peer_break(subscription->peer);
+		if (fd == subscription->peer->doorbells[subscription->doorbell].fd)
+			empty_doorbell(subscription->peer, &subscription->peer->doorbells[subscription->doorbell],
+				       hung_up);
 		unlock(&subscription->peer->lock);
 	}
 }

@@ -36,10 +36,12 @@ bool waiter_has_mail(const struct waiter *waiter);
 void waiter_collect(struct waiter *waiter, void (*rung)(void *owner, void *context), void *context);
 /* Announces a sleep. False when there is mail already. */
 bool waiter_doze(struct waiter *waiter);
+/* After the last sleeper has woken: spares the peers their rings. */
+void waiter_wake_up(struct waiter *waiter);
 /* Fills in, for ppoll, at most 1 + count descriptors. */
 size_t waiter_descriptors(const struct waiter *waiter, struct pollfd *entries);
-/* Empties the doorbell with this socket, or the eventfd. */
-void waiter_drain(struct waiter *waiter, int fd);
+/* Empties the doorbell with this socket, or the eventfd. With edge triggers that is due only at a hang-up. */
+void waiter_drain(struct waiter *waiter, int fd, bool hung_up);
 /* Gives back doorbells until it has no more than this. */
 void waiter_trim(struct waiter *waiter, size_t count);
 void waiter_close(struct waiter *waiter);

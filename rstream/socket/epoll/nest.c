@@ -31,7 +31,7 @@ static bool silence(struct waiter *waiter)
 
 	for (size_t i = 0; any && i < count; i++)
 		if (entries[i].revents)
-			waiter_drain(waiter, entries[i].fd);
+			waiter_drain(waiter, entries[i].fd, entries[i].revents & POLLHUP);
 	if (entries != near)
 		pages_put(entries, size);
 	/* The doorbell of a peer that has gone stays readable. */

@@ -30,6 +30,7 @@ struct wait {
 	uint64_t deadline;
 	const sigset_t *mask;
 	unsigned hot_seen;
+	bool owes_look; /* at the kernel's events, unless a sleep brings them */
 	bool restless; /* a watch that could not be armed is ready */
 	struct watch_list reported; /* kept from the hot ones until the end, so that none is reported twice */
 	struct kernel_events kernel;
@@ -254,8 +255,8 @@ static int drop_own_events(struct set *set, struct epoll_event *events, int coun
 	for (int i = 0; i < count; i++)
 		if (!is_ours(&events[i]))
 			events[kept++] = events[i];
-		else if (set)
-			waiter_drain(&set->waiter, events[i].data.u64 & ~SET_TAG_MASK);
+		else if (set && events[i].events != EPOLLIN)
+			waiter_drain(&set->waiter, events[i].data.u64 & ~SET_TAG_MASK, true);
 	return kept;
 }
 
@@ -291,6 +292,7 @@ static long look_at_kernel(struct wait *wait, uint64_t now)
 	unsigned moves = set->moves;
 	long found;
 
+	wait->owes_look = false;
 	if (wait->kernel.count)
 		return 0;
 	if (has_kernel_sockets(set))
@@ -435,8 +437,9 @@ static long doze(struct wait *wait)
 
 	lock(&set->harvest);
 	if (--set->sleepers == 0)
-		set->waiter.asleep = false;
+		waiter_wake_up(&set->waiter);
 	take_from_kernel(wait, found, true);
+	wait->owes_look = false;
 	set->looked_at = wait->count ? 0 : clock_now();
 	progress_run();
 	return poll_error_of_sleep(found, wait->mask);
@@ -469,6 +472,8 @@ static long spin_for_events(struct wait *wait)
 
 	if (!spin_begin(&spin))
 		return 0;
+	if (wait->owes_look)
+		error = look_and_scan(wait, clock_now());
 	while (!wait->count && !error &&
 	       spin_again(&spin, 1 + wait->hot_seen + (transport_driven_links ? 8 : 0), wait->deadline)) {
 		progress_run();
@@ -479,6 +484,15 @@ static long spin_for_events(struct wait *wait)
 	if (wait->count)
 		spin_won();
 	return error;
+}
+
+static long settle_look(struct wait *wait, uint64_t now)
+{
+	if (wait->count < wait->capacity)
+		return look_and_scan(wait, now);
+	wait->owes_look = false;
+	wait->set->kernel_first = true;
+	return 0;
 }
 
 /* Everything that is ready now. If the array fills, the kernel has its turn once the queue is served. */
@@ -501,11 +515,9 @@ static long collect(struct wait *wait)
 		if (!wait->count)
 			scan(wait, false);
 	}
-	if (due && wait->count == wait->capacity)
-		set->kernel_first = true;
-	else if (due)
-		error = look_and_scan(wait, now);
-	return error;
+	wait->owes_look = due;
+	return due && (wait->count || !wait->deadline || load_relaxed(&set->overlapping)) ? settle_look(wait, now)
+											  : error;
 }
 
 /* A watch that moved during the call may have been reported from both places. */
@@ -552,6 +564,8 @@ static long harvest(struct wait *wait)
 		error = doze(wait);
 		scan(wait, false);
 	}
+	if (wait->owes_look && !error)
+		error = settle_look(wait, clock_now());
 	watch_list_join(&set->hot, &wait->reported);
 	if (wait->kernel.count)
 		order_merge(wait->events, wait->count, &wait->kernel);
