@@ -202,7 +202,8 @@ long nest_after_wait(struct set *outer, const struct nest_visit *visits, struct 
 			continue;
 		while (at < count && (events[at].data.u64 != inner->nest.data || events[at].events & ~READABLE))
 			at++;
-		if (at >= count || nest_confirm(fd))
+		/* If the set is not ready at all, the event is that of another member with the same data. */
+		if (at >= count || !is_readable(&(struct pollfd){ fd, POLLIN, 0 }, 1) || nest_confirm(fd))
 			continue;
 		memmove(&events[at], &events[at + 1], (count - at - 1) * sizeof *events);
 		count = count - 1 ?: -EAGAIN;
