@@ -26,6 +26,7 @@
 #include "tools/command.h"
 #include "tools/doctor.h"
 #include "tools/doctor_meet.h"
+#include "tools/doctor_nic.h"
 #include "tools/process.h"
 #include "tools/tcp_table.h"
 #include "tools/text.h"
@@ -48,6 +49,7 @@ struct patient {
 	struct tuple anchor; /* to HOST, or else from and to an address of this host */
 	bool remote; /* HOST is not this host */
 	bool has_devices;
+	const struct nic_kind *nic; /* if a device has no connections */
 	enum reason here, away; /* what rules out every transport on this host, and to others */
 };
 
@@ -163,18 +165,33 @@ static void check_device(const char *port)
 		mend("sudo ip link set DEVICE up (see rdma link); InfiniBand also needs a subnet manager");
 }
 
-static bool check_devices(void)
+static void check_nic(const struct nic_kind *nic)
+{
+	const char *file = doctor_closed_file(nic);
+
+	say(NOTE, nic->name, "libfabric's %s provider drives it; fabsock has never run on one", nic->provider);
+	printf("%22sneed: %s\n", "", nic->network);
+	if (!file)
+		return;
+	say(PROBLEM, nic->name, "cannot open %s", file);
+	mend("load the driver, and give this user or container the device");
+}
+
+static bool check_devices(const struct nic_kind *nic)
 {
 	glob_t ports;
 
+	if (nic)
+		check_nic(nic);
 	if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports)) {
-		say(NOTE, "RDMA", "no device; only the hardware transport needs one");
-		return false;
+		if (!nic)
+			say(NOTE, "RDMA", "no device; only the hardware transport needs one");
+		return nic;
 	}
 	for (size_t index = 0; index < ports.gl_pathc; index++)
 		check_device(ports.gl_pathv[index]);
 	globfree(&ports);
-	if (access("/dev/infiniband/rdma_cm", R_OK | W_OK)) {
+	if (!nic && access("/dev/infiniband/rdma_cm", R_OK | W_OK)) {
 		say(PROBLEM, "RDMA", "cannot open /dev/infiniband/rdma_cm: %s", strerror(errno));
 		mend("sudo apt-get install rdma-core && sudo modprobe rdma_ucm");
 	}
@@ -354,16 +371,27 @@ static enum reason prepare_anywhere(const struct transport *transport, enum reas
 	return reason;
 }
 
-static void mend_transport(const struct transport *transport, enum reason reason)
+static bool wants_nic(const struct transport *transport, const struct nic_kind *nic)
 {
-	if (reason == REASON_NO_LIBFABRIC)
+	return nic && (transport->path == PATH_HARDWARE || !strcmp(transport->provider, nic->provider));
+}
+
+static void mend_transport(const struct patient *patient, const struct transport *transport, enum reason reason)
+{
+	const struct nic_kind *nic = patient->nic;
+
+	if (wants_nic(transport, nic) && (reason == REASON_NO_LIBFABRIC || reason == REASON_NO_PROVIDER))
+		mend("install %s, and name its folder in LD_LIBRARY_PATH; this must then list a device: "
+		     "fi_info -p %s -t FI_EP_RDM",
+		     nic->libfabric, nic->provider);
+	else if (reason == REASON_NO_LIBFABRIC)
 		mend("sudo apt-get install libfabric1");
 	else if (reason == REASON_DESCRIPTORS)
 		mend("ulimit -n %d", USUAL_DESCRIPTORS);
 	else if (transport->path == PATH_HARDWARE)
 		mend("sudo apt-get install ibverbs-providers, and use the RDMA interface's address (see rdma link)");
 	else if (transport->path == PATH_OFI)
-		mend("choose a provider from: fi_info -t FI_EP_MSG");
+		mend("choose a provider from: fi_info -t FI_EP_MSG; fi_info -t FI_EP_RDM");
 	else
 		mend("make && sudo make install");
 }
@@ -387,7 +415,7 @@ static bool check_transport(const struct patient *patient, const struct transpor
 		say(NOTE, name, "needs an RDMA device");
 	} else {
 		say(PROBLEM, name, "%s", reason_words(reason));
-		mend_transport(transport, reason);
+		mend_transport(patient, transport, reason);
 	}
 	return !reason;
 }
@@ -479,7 +507,8 @@ int doctor_main(int argc, char **argv)
 	if (problems)
 		return EXIT_FAILURE;
 	patient.here = check_kernel();
-	patient.has_devices = check_devices();
+	patient.nic = doctor_find_nic();
+	patient.has_devices = check_devices(patient.nic);
 	check_limits(&patient);
 	if (settings.meet[0])
 		check_meet();

@@ -3,6 +3,7 @@
 
 #include "rstream/base/limits.h"
 #include "rstream/base/settings.h"
+#include "rstream/protocol/card.h"
 #include "rstream/protocol/iomap.h"
 #include "rstream/protocol/notice.h"
 #include "rstream/protocol/seal.h"
@@ -39,8 +40,8 @@ enum message_type {
 	MESSAGE_ACCEPT,
 	MESSAGE_DECLINE, /* to an offer or an accept: the link was never used */
 	MESSAGE_NOTICE,
-	MESSAGE_TRUNK, /* the trunk with this token listens at port `number`, has `from` bytes under way or delivered,
-			  or has ended for `reason` */
+	MESSAGE_TRUNK, /* the trunk with this token listens at port `number` or has this `card`, has `from` bytes under
+			  way or delivered, or has ended for `reason` */
 	MESSAGE_UNPROVEN, /* same host: the last word to one that has knocked, and is not admitted */
 	MESSAGE_KNOCK, /* same host: the first seek, which carries the set of proofs; `to` is its token */
 	MESSAGE_LINK_REQUESTS, /* same host: carries the table of link requests */
@@ -75,7 +76,10 @@ struct message {
 		};
 		struct notice notice;
 		struct iomap_invitation iomap;
-		uint8_t token[FABRIC_TOKEN_SIZE];
+		struct {
+			uint8_t token[FABRIC_TOKEN_SIZE];
+			struct card card;
+		};
 		uint8_t bytes[MESSAGE_SIZE - 24];
 	};
 };

@@ -1,4 +1,4 @@
-/* IPv4 and IPv6 socket addresses, the only kind that a link's provider may use. */
+/* IPv4 and IPv6 socket addresses. */
 #pragma once
 
 #include <netinet/in.h>

@@ -48,10 +48,15 @@ static bool owns(const struct fi_info *info, const union address *local)
 	return address_parse(&source, info->src_addr, info->src_addrlen) && address_same_host(&source, local);
 }
 
-static struct fi_info *choose_at(const struct library *library, const char *provider, bool hardware,
-				 const union address *local)
+static bool is_usable_hardware(const struct fi_info *info)
 {
-	struct fi_info *hints = choice_hints(library, provider), *offers = NULL, *chosen = NULL;
+	return choice_is_usable(info) && !is_software(info->fabric_attr->prov_name);
+}
+
+struct fi_info *choice_at(const struct library *library, struct fi_info *hints, const union address *local,
+			  bool (*fits)(const struct fi_info *info))
+{
+	struct fi_info *offers = NULL, *chosen = NULL;
 
 	if (!hints)
 		return NULL;
@@ -59,8 +64,7 @@ static struct fi_info *choose_at(const struct library *library, const char *prov
 	if (library_store_address(library, local, &hints->src_addr, &hints->src_addrlen) &&
 	    !library->getinfo(LIBRARY_API_VERSION, NULL, NULL, 0, hints, &offers)) {
 		for (const struct fi_info *offer = offers; offer && !chosen; offer = offer->next)
-			if (choice_is_usable(offer) && owns(offer, local) &&
-			    !(hardware && is_software(offer->fabric_attr->prov_name)))
+			if (fits(offer) && owns(offer, local))
 				chosen = library->dupinfo(offer);
 		library->freeinfo(offers);
 	}
@@ -69,6 +73,13 @@ static struct fi_info *choose_at(const struct library *library, const char *prov
 	if (chosen)
 		chosen->fabric_attr->api_version = LIBRARY_API_VERSION;
 	return chosen;
+}
+
+static struct fi_info *choose_at(const struct library *library, const char *provider, bool hardware,
+				 const union address *local)
+{
+	return choice_at(library, choice_hints(library, provider), local,
+			 hardware ? is_usable_hardware : choice_is_usable);
 }
 
 static bool take_routable(union address *address, const struct sockaddr *from)

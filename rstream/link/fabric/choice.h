@@ -8,6 +8,10 @@
 struct fi_info *choice_hints(const struct library *library, const char *provider);
 /* Whether a link fits the limits of what fi_getinfo returned for those hints. */
 bool choice_is_usable(const struct fi_info *info);
+/* The first offer that fits and owns the address, which the caller frees, or NULL. Frees the hints, which may be NULL.
+ */
+struct fi_info *choice_at(const struct library *library, struct fi_info *hints, const union address *local,
+			  bool (*fits)(const struct fi_info *info));
 /*
  * The best match, which the caller frees, or NULL. With `hardware`, providers over kernel sockets do not count. Without
  * `local`, any address will do that is not a loopback or link-local one.

@@ -32,15 +32,19 @@ static void unwatch(struct domain *domain, int *fd)
 static int add_queue(struct domain *domain)
 {
 	struct fi_cq_attr attributes = {
-		.size = (size_t)QUEUE_ENDPOINTS * (domain->receives + domain->sends),
+		.size = (size_t)(domain->connectionless ? 2 : QUEUE_ENDPOINTS) * (domain->receives + domain->sends),
 		.format = FI_CQ_FORMAT_DATA,
-		.wait_obj = domain->wait ? FI_WAIT_SET : FI_WAIT_FD,
+		.wait_obj = domain->polled ? FI_WAIT_NONE
+			    : domain->wait ? FI_WAIT_SET
+					   : FI_WAIT_FD,
 		.wait_set = domain->wait,
 	};
 	struct queue *queue = domain->library.calloc(1, sizeof *queue);
 	int error = queue ? fi_cq_open(domain->fid, &attributes, &queue->cq, NULL) : -ENOBUFS;
 
-	if (!error && (error = watch(domain, &queue->cq->fid, &queue->fd)))
+	if (!error && domain->polled)
+		queue->fd = -1;
+	else if (!error && (error = watch(domain, &queue->cq->fid, &queue->fd)))
 		fi_close(&queue->cq->fid);
 	if (error) {
 		domain->library.free(queue);
@@ -54,7 +58,7 @@ static int add_queue(struct domain *domain)
 /* A NIC's queue fails when it overflows. One in software grows, and each further one would cost a system call. */
 int domain_find_queue(struct domain *domain, struct queue **queue)
 {
-	for (*queue = domain->queues; *queue; *queue = (*queue)->next)
+	for (*queue = domain->queues; *queue && !domain->connectionless; *queue = (*queue)->next)
 		if (!domain->pins_memory || (*queue)->users < QUEUE_ENDPOINTS)
 			return 0;
 
@@ -64,8 +68,23 @@ int domain_find_queue(struct domain *domain, struct queue **queue)
 	return error;
 }
 
+void domain_drop_queue(struct domain *domain, struct queue *queue)
+{
+	struct queue **place = &domain->queues;
+
+	while (*place != queue)
+		place = &(*place)->next;
+	*place = queue->next;
+	unwatch(domain, &queue->fd);
+	fi_close(&queue->cq->fid);
+	domain->library.free(queue);
+}
+
 static void read_limits(struct domain *domain, const struct fi_info *info)
 {
+	domain->connectionless = info->ep_attr->type == FI_EP_RDM;
+	/* EFA has no wait object, and another's may need a thread of the provider. Only ofi_rxm's is known to work. */
+	domain->polled = domain->connectionless && info->ep_attr->protocol != FI_PROTO_RXM;
 	domain->receives = least(LINK_RECEIVES, info->rx_attr->size);
 	domain->sends = least(LINK_SENDS, info->tx_attr->size);
 	domain->pins_memory = info->domain_attr->mr_mode & FI_MR_ALLOCATED;
@@ -88,20 +107,24 @@ static int open_objects(struct domain *domain)
 	struct fi_eq_attr attributes = { .wait_obj = FI_WAIT_FD };
 	struct fid_fabric *fabric;
 	struct fid_domain *fid;
-	struct fid_eq *eq;
+	struct fid_eq *eq = NULL;
 	int error;
 
 	if ((error = domain->library.fabric(domain->info->fabric_attr, &fabric, NULL)))
 		return error;
 	domain->fabric = fabric;
 	share_wait(domain, &attributes);
-	if ((error = fi_eq_open(fabric, &attributes, &eq, NULL)))
+	if (!domain->connectionless && (error = fi_eq_open(fabric, &attributes, &eq, NULL)))
 		return error;
 	domain->eq = eq;
 	if ((error = fi_domain(fabric, domain->info, &fid, NULL)))
 		return error;
 	domain->fid = fid;
-	domain->pool = (struct rings_pool){ .domain = fid, .attributes = domain->info->domain_attr };
+	domain->pool = (struct rings_pool){ .domain = fid,
+					    .attributes = domain->info->domain_attr,
+					    .unregistered = domain->connectionless };
+	if (domain->connectionless)
+		return 0;
 	if ((error = watch(domain, &eq->fid, &domain->eq_fd)))
 		return error;
 	return add_queue(domain);
@@ -113,7 +136,8 @@ int domain_open(struct domain *domain, const struct library *library, struct fi_
 	TAILQ_INIT(&domain->endpoints);
 	TAILQ_INIT(&domain->changed);
 	TAILQ_INIT(&domain->refused);
-	address_parse(&domain->local, info->src_addr, info->src_addrlen);
+	if (info->ep_attr->type != FI_EP_RDM || library_has_ip(info))
+		address_parse(&domain->local, info->src_addr, info->src_addrlen);
 	read_limits(domain, info);
 
 	int error = open_objects(domain);
@@ -137,10 +161,8 @@ void domain_close(struct domain *domain)
 	if (domain->passive)
 		fi_close(&domain->passive->fid);
 	rings_drop_spares(&domain->pool);
-	for (struct queue *queue; (queue = domain->queues); domain->library.free(queue)) {
-		domain->queues = queue->next;
-		fi_close(&queue->cq->fid);
-	}
+	while (domain->queues)
+		domain_drop_queue(domain, domain->queues);
 	if (domain->fid)
 		fi_close(&domain->fid->fid);
 	if (domain->eq)
@@ -219,7 +241,7 @@ bool domain_next_event(struct domain *domain, struct domain_event *event)
 	const struct fi_eq_cm_entry *entry = (const void *)buffer;
 	uint32_t kind;
 
-	if (domain->broken)
+	if (domain->broken || !domain->eq)
 		return false;
 
 	ssize_t length = fi_eq_read(domain->eq, &kind, buffer, sizeof buffer, 0);
@@ -248,10 +270,10 @@ static bool is_quiet(struct domain *domain, struct fid *queue)
 
 bool domain_may_sleep(struct domain *domain)
 {
-	if (domain->broken)
+	if (domain->broken || domain->polled)
 		return true;
 	for (struct queue *queue = domain->queues; queue; queue = queue->next)
 		if (!is_quiet(domain, &queue->cq->fid))
 			return false;
-	return is_quiet(domain, &domain->eq->fid);
+	return !domain->eq || is_quiet(domain, &domain->eq->fid);
 }

@@ -16,6 +16,7 @@ struct queue {
 	struct fid_cq *cq;
 	int fd;
 	unsigned users;
+	struct endpoint *sole; /* its one user, if the domain is connectionless */
 };
 
 TAILQ_HEAD(endpoint_list, endpoint);
@@ -34,6 +35,10 @@ struct domain {
 	int wait_set, eq_fd;
 
 	uint32_t receives, sends; /* the depths of each endpoint's queues */
+	uint64_t last_key;
+	bool connectionless; /* FI_EP_RDM: it has no event queue and no passive endpoint */
+	bool polled; /* its queues have no descriptor */
+	bool was_busy; /* since whoever polls it last looked */
 	bool pins_memory;
 	bool writes_use_receives; /* FI_RX_CQ_DATA */
 	bool trailing_send; /* CQ data is missing, or cannot say which endpoint it came to */
@@ -68,6 +73,7 @@ void domain_break(struct domain *domain);
 int domain_listen(struct domain *domain, uint16_t first_port, uint16_t last_port);
 /* A completion queue with room for one more endpoint, which the caller counts in `users`. */
 int domain_find_queue(struct domain *domain, struct queue **queue);
+void domain_drop_queue(struct domain *domain, struct queue *queue);
 bool domain_next_event(struct domain *domain, struct domain_event *event);
-/* Whether the wait set will tell of the next completion or event. */
+/* Whether the wait set will tell of the next completion or event. A polled domain leaves that to a timer. */
 bool domain_may_sleep(struct domain *domain);

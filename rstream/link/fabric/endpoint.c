@@ -42,14 +42,14 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 	memset(endpoint, 0, sizeof *endpoint);
 	if (!window_size_is_valid(window))
 		return -EINVAL;
-	if ((error = choose_tag(domain, &own->tag)) || (error = domain_find_queue(domain, &endpoint->queue)) ||
+	if ((error = choose_tag(domain, &own->tag)) ||
+	    (!domain->connectionless && (error = domain_find_queue(domain, &endpoint->queue))) ||
 	    (error = rings_get(&domain->pool, &domain->library, window, &endpoint->rings)))
 		return error;
 	/* A stock provider without a NIC would copy inline bytes to the heap, where a core dump finds them. */
 	if (!domain->library.bundled && !domain->pins_memory)
 		limits.inline_size = 0;
 	endpoint->domain = domain;
-	endpoint->queue->users++;
 	endpoint->limits =
 		(struct queue_limits){ least(limits.sends, domain->sends), least(limits.receives, domain->receives),
 				       least(limits.inline_size, domain->info->tx_attr->inject_size) };
@@ -57,8 +57,11 @@ int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t win
 	own->trailing_send = domain->trailing_send;
 	own->receives = endpoint->limits.receives;
 	own->window = window;
-	own->ring_address = rings_remote_address(&domain->pool, endpoint->rings);
-	own->ring_key = fi_mr_key(endpoint->rings->remote);
+	if (!domain->connectionless) {
+		endpoint->queue->users++;
+		own->ring_address = rings_remote_address(&domain->pool, endpoint->rings);
+		own->ring_key = fi_mr_key(endpoint->rings->remote);
+	}
 	domain->by_tag[own->tag & (domain->tag_slots - 1)] = endpoint;
 	domain->endpoint_count++;
 	TAILQ_INSERT_TAIL(&domain->endpoints, endpoint, in_domain);
@@ -69,8 +72,9 @@ void endpoint_serve_trunk(struct endpoint *endpoint)
 {
 	const struct domain *domain = endpoint->domain;
 
-	endpoint->window.free_writes = endpoint->own.free_writes =
-		!domain->pins_memory && !domain->writes_use_receives && !domain->trailing_send;
+	endpoint->window.free_writes = endpoint->own.free_writes = !domain->connectionless && !domain->pins_memory &&
+								   !domain->writes_use_receives &&
+								   !domain->trailing_send;
 	endpoint->own.one_way = domain->library.bundled && domain->info->ep_attr->protocol == PROTOCOL_SOCKETS;
 	if (endpoint->own.one_way)
 		fi_control(&domain->fid->fid, CONTROL_PACE_ONLY_FAR, NULL);
@@ -191,6 +195,66 @@ int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const st
 	return error;
 }
 
+/* A queue is for one attempt, because ofi_rxm's goes on calling an endpoint that has been closed. */
+static int take_name_at(struct endpoint *endpoint, uint16_t port)
+{
+	const uint8_t *request = endpoint->proofs.requests[0], *answer = endpoint->proofs.answer;
+	struct queue *queue;
+	int error = domain_find_queue(endpoint->domain, &queue);
+
+	if (error)
+		return error;
+
+	struct rdm_terms terms = {
+		.cq = queue->cq,
+		.sends = endpoint->limits.sends,
+		.receives = endpoint->limits.receives,
+		.port = port,
+		.own_proof = endpoint->accepted ? answer : request,
+		.peer_proof = endpoint->accepted ? request : answer,
+	};
+
+	if ((error = rdm_open(&endpoint->rdm, endpoint->domain, &terms))) {
+		domain_drop_queue(endpoint->domain, queue);
+		return error;
+	}
+	endpoint->queue = queue;
+	queue->sole = endpoint;
+	return 0;
+}
+
+/* Each trunk takes a port and each attempt is dear, so they begin at a random one. */
+int endpoint_take_name(struct endpoint *endpoint, uint16_t first_port, uint16_t last_port)
+{
+	uint32_t count = last_port - first_port + 1;
+	int error = -FI_EADDRINUSE;
+
+	for (uint32_t i = 0; i < count && error == -FI_EADDRINUSE; i++)
+		error = take_name_at(endpoint, first_port + (endpoint->own.tag % count + i) % count);
+	return error;
+}
+
+/* An empty word goes each way, so that no stream moves to a fabric that does not reach its peer. */
+int endpoint_meet_card(struct endpoint *endpoint, const struct card *card, const union address *host)
+{
+	int error;
+
+	if (card->version != CARD_VERSION)
+		return -EPROTONOSUPPORT;
+	if (card->window_bits != __builtin_ctz(endpoint->own.window) || card->receives < WINDOW_FEWEST_RECEIVES ||
+	    card->receives > WINDOW_MOST_RECEIVES)
+		return -EPROTO;
+	if ((!endpoint->rdm && (error = endpoint_take_name(endpoint, 0, 0))) ||
+	    (error = rdm_meet(endpoint->rdm, card, host)))
+		return error;
+	window_open(&endpoint->window, card->receives);
+	endpoint->window.must_listen = endpoint->accepted;
+	endpoint->window.must_speak = true;
+	transfer_take_messages(endpoint);
+	transfer_flush(endpoint);
+	return 0;
+}
+
 static void finish_connecting(struct endpoint *endpoint, const struct domain_event *event)
 {
 	struct greeting peer;
@@ -262,7 +326,12 @@ void endpoint_close(struct endpoint *endpoint)
 	if (endpoint->in || endpoint->out)
 		transfer_drain(domain, endpoint->queue);
 	rings_put(&domain->pool, endpoint->rings);
-	endpoint->queue->users--;
+	if (endpoint->rdm) {
+		rdm_close(endpoint->rdm);
+		domain_drop_queue(domain, endpoint->queue);
+	} else if (endpoint->queue) {
+		endpoint->queue->users--;
+	}
 	domain->by_tag[endpoint->own.tag & (domain->tag_slots - 1)] = NULL;
 	domain->endpoint_count--;
 	TAILQ_REMOVE(&domain->endpoints, endpoint, in_domain);

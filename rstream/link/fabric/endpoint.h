@@ -1,10 +1,11 @@
 /*
- * One end of the rstream protocol on an FI_EP_MSG endpoint. endpoint.c makes and ends connections; endpoint_io.c moves
- * the data, and neither allocates nor frees.
+ * One end of the rstream protocol on an FI_EP_MSG endpoint, or in the messages of rdm.h. endpoint.c makes and ends
+ * connections; endpoint_io.c moves the data, and neither allocates nor frees.
  */
 #pragma once
 
 #include "rstream/link/fabric/domain.h"
+#include "rstream/link/fabric/rdm.h"
 #include "rstream/link/link.h"
 #include "rstream/protocol/greeting.h"
 #include "rstream/protocol/window.h"
@@ -23,6 +24,7 @@ struct endpoint {
 	 * bytes drops its send queue, so nothing may come back on a connection that is to outlive its process.
 	 */
 	struct fid_ep *in, *out;
+	struct rdm *rdm; /* in their place, on a connectionless domain; NULL, like `queue`, until it has a name */
 	unsigned connections; /* that are up */
 	struct link_proofs proofs;
 	struct rings *rings;
@@ -60,6 +62,9 @@ int endpoint_connect(struct endpoint *endpoint, const union address *peer);
 bool endpoint_awaits(const struct endpoint *endpoint, const struct greeting *peer);
 /* Accepts the request, or else rejects it and fails the endpoint. */
 int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const struct greeting *peer);
+/* On a connectionless domain, the accepting end takes a name first. Each end then meets the other's card, once. */
+int endpoint_take_name(struct endpoint *endpoint, uint16_t first_port, uint16_t last_port);
+int endpoint_meet_card(struct endpoint *endpoint, const struct card *card, const union address *host);
 /* Applies any event but DOMAIN_REQUEST to the endpoint that it names. */
 void endpoint_dispatch(struct domain *domain, const struct domain_event *event);
 void endpoint_close(struct endpoint *endpoint);
@@ -74,6 +79,8 @@ bool transfer_progress(struct domain *domain);
 /* Empties a completion queue, so that nothing in it is older than this call. */
 void transfer_drain(struct domain *domain, struct queue *queue);
 int transfer_post_receives(struct endpoint *endpoint);
+/* On a connectionless domain: takes the messages whose turn has come. The first brings the link up. */
+void transfer_take_messages(struct endpoint *endpoint);
 /* Moves to a later state, and puts the endpoint on the domain's `changed` list. -EPROTO means LINK_CORRUPT. */
 void transfer_start(struct endpoint *endpoint);
 void transfer_stop(struct endpoint *endpoint, int error);

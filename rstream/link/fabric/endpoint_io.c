@@ -1,6 +1,7 @@
 #include <endian.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <stdlib.h>
 
 #include "rstream/link/fabric/endpoint.h"
 
@@ -111,12 +112,32 @@ static int post_write(struct endpoint *endpoint, const struct window_message *ne
 	return error;
 }
 
+/* A word's lowest bits are its length. */
+static int post_message(struct endpoint *endpoint, struct window_message *next)
+{
+	uint32_t excess = next->length - least(next->length, rdm_longest(endpoint->rdm));
+
+	next->length -= excess;
+	next->word -= excess;
+	return rdm_send(endpoint->rdm,
+			&(struct rdm_message){ next->word, endpoint->rings->tx + next->position, next->length });
+}
+
+static int post_next(struct endpoint *endpoint, struct window_message *next)
+{
+	if (endpoint->rdm)
+		return post_message(endpoint, next);
+	return next->length ? post_write(endpoint, next) : post_word(endpoint, next->word);
+}
+
 static int post_all(struct endpoint *endpoint)
 {
 	struct window *window = &endpoint->window;
 	struct window_message next;
 	int error;
 
+	if (endpoint->rdm && (error = rdm_post_receives(endpoint->rdm)))
+		return error;
 	for (;;) {
 		if (endpoint->trailer && (error = post_word(endpoint, endpoint->trailer)))
 			return error;
@@ -124,21 +145,42 @@ static int post_all(struct endpoint *endpoint)
 		window->consumed = load_acquire(&endpoint->consumed);
 		if (!window_next(window, &next))
 			return 0;
-		if ((error = next.length ? post_write(endpoint, &next) : post_word(endpoint, next.word)))
+		if ((error = post_next(endpoint, &next)))
 			return error;
 		window_commit(window, &next);
 		store_release(&endpoint->credited, window->credited);
 	}
 }
 
+static size_t reap(struct domain *domain, struct queue *queue, bool answer);
+
+/* A polled provider may hold a send, or refuse it, until its queue is read, and this process may be stopped next. */
+static int post_and_poll(struct endpoint *endpoint)
+{
+	enum { MOST_ROUNDS = 4 };
+
+	for (int round = 0; round < MOST_ROUNDS; round++) {
+		bool has_bytes = endpoint->window.sent != endpoint->window.written;
+		int error = post_all(endpoint);
+
+		if (error ? error != -FI_EAGAIN : !has_bytes)
+			return error;
+		if (!reap(endpoint->domain, endpoint->queue, false) && !error)
+			return 0;
+		if (has_ended(endpoint))
+			return 0;
+	}
+	return -FI_EAGAIN;
+}
+
 void transfer_flush(struct endpoint *endpoint)
 {
-	if (load_relaxed(&endpoint->state) != LINK_UP)
+	if (endpoint->rdm ? has_ended(endpoint) : load_relaxed(&endpoint->state) != LINK_UP)
 		return;
 
-	int error = endpoint->cannot_send ? 0 : post_all(endpoint);
+	int error = endpoint->cannot_send ? 0 : endpoint->domain->polled ? post_and_poll(endpoint) : post_all(endpoint);
 
-	set_refused(endpoint, error == -FI_EAGAIN || endpoint->wants_room);
+	set_refused(endpoint, (error == -FI_EAGAIN || endpoint->wants_room) && !has_ended(endpoint));
 	if (error == -FI_ENOTCONN && endpoint->own.one_way) {
 		endpoint->cannot_send = true;
 	} else if (error && error != -FI_EAGAIN) {
@@ -155,7 +197,9 @@ bool transfer_measure_room(struct endpoint *endpoint, struct kernel_room *room)
 		return false;
 	if (endpoint->own.one_way && !endpoint->cannot_send)
 		endpoint->cannot_send = fi_control(&endpoint->out->fid, CONTROL_ROOM, room);
-	if (!window_is_clear(&endpoint->window) || endpoint->trailer)
+	/* Messages are few and small, so bytes may wait for one. Else a burst of writes would get EAGAIN far too early.
+	 */
+	if (!endpoint->rdm && (!window_is_clear(&endpoint->window) || endpoint->trailer))
 		room->free = 0;
 	return !endpoint->cannot_send;
 }
@@ -191,13 +235,11 @@ int transfer_post_receives(struct endpoint *endpoint)
 	return error;
 }
 
-static void take_word(struct endpoint *endpoint, uint32_t word)
+static void show_window(struct endpoint *endpoint)
 {
-	struct window *window = &endpoint->window;
+	const struct window *window = &endpoint->window;
 
-	if (!window_accept(window, word)) {
-		transfer_stop(endpoint, -EPROTO);
-	} else if (window->peer_has_left) {
+	if (window->peer_has_left) {
 		transfer_stop(endpoint, -FI_ESHUTDOWN);
 	} else if (window->acked != load_relaxed(&endpoint->acked) ||
 		   window->received != load_relaxed(&endpoint->received)) {
@@ -205,6 +247,46 @@ static void take_word(struct endpoint *endpoint, uint32_t word)
 		store_release(&endpoint->received, window->received);
 		mark_changed(endpoint);
 	}
+}
+
+static void take_word(struct endpoint *endpoint, uint32_t word)
+{
+	if (window_accept(&endpoint->window, word))
+		show_window(endpoint);
+	else
+		transfer_stop(endpoint, -EPROTO);
+}
+
+void transfer_take_messages(struct endpoint *endpoint)
+{
+	struct window *window = &endpoint->window;
+	struct rdm_message message;
+
+	while (!has_ended(endpoint) && rdm_take(endpoint->rdm, &message)) {
+		uint64_t offset = window->received;
+
+		if (!window_accept(window, message.word) || window->received - offset != message.length) {
+			transfer_stop(endpoint, -EPROTO);
+			return;
+		}
+		memcpy(endpoint->rings->rx + (offset & (window->size - 1)), message.bytes, message.length);
+		if (load_relaxed(&endpoint->state) == LINK_CONNECTING) {
+			store_release(&endpoint->state, LINK_UP);
+			mark_changed(endpoint);
+		}
+		show_window(endpoint);
+	}
+}
+
+static struct endpoint *take_sole(struct endpoint *endpoint, void *context, size_t length, int error)
+{
+	if (has_ended(endpoint))
+		return NULL;
+	endpoint->domain->was_busy = true;
+	if ((error = rdm_complete(endpoint->rdm, context, length, error)))
+		transfer_stop(endpoint, error);
+	transfer_take_messages(endpoint);
+	return endpoint;
 }
 
 static struct endpoint *take_receive(const struct fi_cq_data_entry *entry)
@@ -250,12 +332,16 @@ static struct endpoint *take_completion(struct domain *domain, const struct fi_c
 	return entry->op_context && (has_data || entry->flags & FI_RECV) ? take_receive(entry) : NULL;
 }
 
-/* Only receives have a context. A send that fails ends the connection, and the receives or an event then say so. */
+/* On a connection only receives have a context. A send that fails ends it, and the receives or an event say so. */
 static void take_error(struct queue *queue)
 {
 	struct fi_cq_err_entry entry = { 0 };
 
-	if (fi_cq_readerr(queue->cq, &entry, 0) <= 0 || !entry.op_context || entry.flags & (FI_SEND | FI_WRITE))
+	if (fi_cq_readerr(queue->cq, &entry, 0) <= 0)
+		return;
+	if (queue->sole && take_sole(queue->sole, entry.op_context, 0, abs(entry.err) ?: FI_EIO))
+		set_refused(queue->sole, !has_ended(queue->sole));
+	if (queue->sole || !entry.op_context || entry.flags & (FI_SEND | FI_WRITE))
 		return;
 
 	struct endpoint *endpoint = ((struct receive *)entry.op_context)->endpoint;
@@ -279,7 +365,8 @@ static size_t reap(struct domain *domain, struct queue *queue, bool answer)
 	if (count < 0 && count != -FI_EAGAIN && count != -FI_EINTR)
 		domain_break(domain);
 	for (ssize_t i = 0; i < count; i++)
-		touched[i] = take_completion(domain, &entries[i]);
+		touched[i] = queue->sole ? take_sole(queue->sole, entries[i].op_context, entries[i].len, 0)
+					 : take_completion(domain, &entries[i]);
 	for (ssize_t i = 0; i < count; i++) {
 		if (touched[i] && answer)
 			transfer_flush(touched[i]);

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 
+#include "rstream/base/clock.h"
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
@@ -13,6 +14,8 @@
 #include "rstream/link/fabric/opener.h"
 
 enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
+
+static const uint64_t SHORTEST_POLL = 50 * MICROSECOND, LONGEST_POLL = 4 * MILLISECOND;
 
 _Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting carries a proof");
 
@@ -31,6 +34,7 @@ struct port {
 	struct port *next;
 	struct transport transport;
 	union address local;
+	uint64_t last_busy; /* if its domain is polled */
 };
 
 /* Only the service thread changes the list of ports, so it alone may read it without the lock. */
@@ -347,20 +351,27 @@ static bool admits_host(void *context, const struct sockaddr *peer)
 	return endpoint;
 }
 
+static int start_listening(struct endpoint *endpoint)
+{
+	if (endpoint->domain->connectionless)
+		return endpoint_take_name(endpoint, settings.side_port_first, settings.side_port_last);
+	return domain_listen(endpoint->domain, settings.side_port_first, settings.side_port_last);
+}
+
 enum reason fabric_listen(struct link *link, uint16_t *port)
 {
 	struct fabric_link *self = fabric_link_of(link);
 	struct domain *domain = self->endpoint.domain;
 
 	enter_fabric();
-	int error =
-		fabric.halted ? -ECANCELED : domain_listen(domain, settings.side_port_first, settings.side_port_last);
+	self->listens = self->endpoint.accepted = true;
+
+	int error = fabric.halted ? -ECANCELED : start_listening(&self->endpoint);
 
 	if (!error && domain->library.bundled)
 		error = fi_control(&domain->passive->fid, CONTROL_FILTER_HOSTS,
 				   &(struct host_filter){ admits_host, domain });
-	self->listens = self->endpoint.accepted = true;
-	*port = address_port(&domain->local);
+	*port = domain->connectionless ? 0 : address_port(&domain->local);
 	leave_fabric();
 	return explain(self, error);
 }
@@ -369,11 +380,38 @@ enum reason fabric_connect(struct link *link, uint16_t port)
 {
 	struct fabric_link *self = fabric_link_of(link);
 
+	if (self->endpoint.domain->connectionless)
+		return explain(self, -ENETUNREACH);
 	enter_fabric();
 	address_set_port(&self->peer, port);
 
 	int error = fabric.halted ? -ECANCELED : endpoint_connect(&self->endpoint, &self->peer);
 
+	leave_fabric();
+	return explain(self, error);
+}
+
+void fabric_write_card(struct link *link, struct card *card)
+{
+	const struct rdm *rdm = fabric_link_of(link)->endpoint.rdm;
+
+	if (!rdm)
+		return;
+	rdm_write_card(rdm, card);
+	card->window_bits = __builtin_ctz(link->window);
+}
+
+enum reason fabric_meet(struct link *link, const struct card *card)
+{
+	struct fabric_link *self = fabric_link_of(link);
+
+	if (!self->endpoint.domain->connectionless)
+		return explain(self, -ENETUNREACH);
+	enter_fabric();
+
+	int error = fabric.halted ? -ECANCELED : endpoint_meet_card(&self->endpoint, card, &self->peer);
+
+	call_service();
 	leave_fabric();
 	return explain(self, error);
 }
@@ -499,7 +537,7 @@ void fabric_drain(struct link *link)
 	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
 
 	enter_fabric();
-	if (!fabric.halted) {
+	if (!fabric.halted && endpoint->queue) {
 		transfer_drain(endpoint->domain, endpoint->queue);
 		call_service();
 	}
@@ -511,18 +549,36 @@ int fabric_wait_fd(void)
 	return fabric.wait_set;
 }
 
+/* Polling delays a message by an eighth of the silence before it, within limits. */
+static uint64_t longest_sleep(struct port *port)
+{
+	struct domain *domain = &port->domain;
+
+	if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
+		return 0;
+
+	uint64_t longest = TAILQ_EMPTY(&domain->refused) ? NEVER : MILLISECOND;
+
+	if (!domain->polled || !domain->endpoint_count)
+		return longest;
+
+	uint64_t now = clock_now();
+
+	if (domain->was_busy)
+		port->last_busy = now;
+	domain->was_busy = false;
+	return least(least(longest, LONGEST_POLL), most((now - port->last_busy) / 8, SHORTEST_POLL));
+}
+
 uint64_t fabric_may_sleep(void)
 {
 	uint64_t longest = NEVER;
 
 	enter_fabric();
 	for (struct port *port = fabric.ports; port && longest && !fabric.halted; port = port->next) {
-		struct domain *domain = &port->domain;
+		uint64_t own = longest_sleep(port);
 
-		if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
-			longest = 0;
-		else if (!TAILQ_EMPTY(&domain->refused))
-			longest = MILLISECOND;
+		longest = least(longest, own);
 	}
 	leave_fabric();
 	return longest;

@@ -1,11 +1,12 @@
 /*
- * The carriers of trunks: links over libfabric FI_EP_MSG endpoints. One lock inside guards all of libfabric; it is
- * taken after a stream's. Every caller is inside the guard (rstream/base/guard.h).
+ * The carriers of trunks: links over libfabric FI_EP_MSG or FI_EP_RDM endpoints. One lock inside guards all of
+ * libfabric; it is taken after a stream's. Every caller is inside the guard (rstream/base/guard.h).
  */
 #pragma once
 
 #include "rstream/base/settings.h"
 #include "rstream/link/link.h"
+#include "rstream/protocol/card.h"
 #include "rstream/protocol/greeting.h"
 #include "util/provider_controls.h"
 
@@ -23,6 +24,12 @@ struct link *fabric_open(const struct link_spec *request, const struct link_proo
 /* Service thread only. One end calls each, once. Only the anchor's peer is let in, or connected to. */
 enum reason fabric_listen(struct link *link, uint16_t *port);
 enum reason fabric_connect(struct link *link, uint16_t port);
+/*
+ * Service thread only. A fabric without connections listens at port 0, and has a card; on others it is left alone. In
+ * place of fabric_connect, the other end meets that card, and then has one for the listener to meet. Each meets once.
+ */
+void fabric_write_card(struct link *link, struct card *card);
+enum reason fabric_meet(struct link *link, const struct card *card);
 
 /* These four are for any thread, one at a time. */
 void fabric_push(struct link *link);

@@ -19,5 +19,11 @@ struct library {
 	bool bundled; /* `getinfo` and `fabric` are those of one of our own providers */
 };
 
+static inline bool library_has_ip(const struct fi_info *info)
+{
+	return info->addr_format == FI_SOCKADDR || info->addr_format == FI_SOCKADDR_IN ||
+	       info->addr_format == FI_SOCKADDR_IN6;
+}
+
 /* Replaces an address of an fi_info with a copy of this one. False without memory. */
 bool library_store_address(const struct library *library, const union address *address, void **field, size_t *length);

@@ -13,6 +13,7 @@
 #include "rstream/base/space.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/choice.h"
+#include "rstream/link/fabric/choice_rdm.h"
 #include "rstream/link/fabric/loader.h"
 #include "rstream/link/fabric/trial.h"
 
@@ -73,11 +74,10 @@ static void wait_at_exit(void)
 	unlock(&opening_lock);
 }
 
-/* Most machines have no RDMA device, and they are spared the loading of libfabric. */
-static bool has_rdma_device(void)
+static bool has_entries(const char *path)
 {
 	_Alignas(struct dirent64) char entries[512];
-	int folder = HIDDEN(sys(openat, AT_FDCWD, "/sys/class/infiniband", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+	int folder = HIDDEN(sys(openat, AT_FDCWD, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 	long length = folder < 0 ? 0 : sys(getdents64, folder, entries, sizeof entries);
 
 	hidden_close(&folder);
@@ -85,6 +85,12 @@ static bool has_rdma_device(void)
 		if (entries[at + offsetof(struct dirent64, d_name)] != '.')
 			return true;
 	return false;
+}
+
+/* Most machines have no RDMA device, and they are spared the loading of libfabric. Slingshot's have their own class. */
+static bool has_rdma_device(void)
+{
+	return has_entries("/sys/class/infiniband") || has_entries("/sys/class/cxi");
 }
 
 static enum path bundled_path(const struct transport *transport)
@@ -96,7 +102,16 @@ static enum path bundled_path(const struct transport *transport)
 	return PATH_KERNEL;
 }
 
-static enum reason open_domain(const struct opening *order, const struct library *library)
+static bool has_connections_elsewhere(const struct library *library)
+{
+	struct fi_info *info = choice_make(library, NULL, true, NULL);
+
+	if (info)
+		library->freeinfo(info);
+	return info;
+}
+
+static struct fi_info *choose(const struct opening *order, const struct library *library)
 {
 	char name[PROVIDER_NAME_SIZE + 1] = "";
 	bool hardware = order->transport->path == PATH_HARDWARE;
@@ -106,6 +121,16 @@ static enum reason open_domain(const struct opening *order, const struct library
 	/* No NIC owns a loopback address, but then both ends are here, and both take the first NIC's. */
 	struct fi_info *info = choice_make(library, library->bundled || hardware ? NULL : name, hardware,
 					   hardware && address_is_loopback(order->local) ? NULL : order->local);
+
+	/* A NIC with connections serves only its own addresses, even if psm3 could drive it for any. */
+	if (info || library->bundled || (hardware && has_connections_elsewhere(library)))
+		return info;
+	return choice_make_rdm(library, hardware ? NULL : name, order->local);
+}
+
+static enum reason open_domain(const struct opening *order, const struct library *library)
+{
+	struct fi_info *info = choose(order, library);
 
 	if (!info)
 		return REASON_NO_PROVIDER;
@@ -146,7 +171,7 @@ static enum reason load_and_open(const struct opening *order)
 	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE)
 		devices = !has_rdma_device() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
 	if (devices == DEVICES_STUCK &&
-	    (transport->path == PATH_HARDWARE || !strncmp(transport->provider, "verbs", PROVIDER_NAME_SIZE)))
+	    (transport->path == PATH_HARDWARE || !strncmp(transport->provider, "verbs", strlen("verbs"))))
 		return REASON_NO_PROVIDER;
 
 	enum reason why = bundled_path(transport) ? loader_open_layered_rxd(&library) : loader_open_stock(&library);

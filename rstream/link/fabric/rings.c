@@ -51,7 +51,7 @@ static int create(struct rings_pool *pool, const struct library *library, uint32
 	rings->tx = rings->rx + window;
 	rings->sent_words = (uint32_t *)(rings->tx + window);
 	rings->received_words = rings->sent_words + RINGS_WORDS;
-	if (pool->attributes->mr_mode & FI_MR_LOCAL) {
+	if (!pool->unregistered && pool->attributes->mr_mode & FI_MR_LOCAL) {
 		struct fid_mr *region;
 		int error =
 			register_region(pool, rings->tx, window + WORDS_SIZE, FI_SEND | FI_RECV | FI_WRITE, &region);
@@ -87,7 +87,8 @@ static int try_get(struct rings_pool *pool, const struct library *library, uint3
 
 	if (error)
 		return error;
-	error = register_region(pool, rings->rx, window, FI_REMOTE_WRITE, &rings->remote);
+	if (!pool->unregistered)
+		error = register_region(pool, rings->rx, window, FI_REMOTE_WRITE, &rings->remote);
 	if (error)
 		destroy(rings);
 	else
@@ -107,7 +108,8 @@ int rings_get(struct rings_pool *pool, const struct library *library, uint32_t w
 
 void rings_put(struct rings_pool *pool, struct rings *rings)
 {
-	fi_close(&rings->remote->fid);
+	if (!pool->unregistered)
+		fi_close(&rings->remote->fid);
 	if (pool->spare_count == MOST_SPARES) {
 		destroy(rings);
 		return;

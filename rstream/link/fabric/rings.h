@@ -24,6 +24,7 @@ struct rings_pool {
 	const struct fi_domain_attr *attributes;
 	struct rings *spare;
 	unsigned spare_count;
+	bool unregistered; /* the provider sees only copies of the bytes */
 };
 
 /* Returns 0, -ENOBUFS without memory, or what the registration returned. */

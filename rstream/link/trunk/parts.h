@@ -96,7 +96,7 @@ struct trunk {
 	struct transport transport;
 	struct fabric_invitation invitation; /* its token names the trunk */
 	bool ours; /* we have offered it, and connect once the peer listens */
-	bool has_port, failure_told, retirement_told;
+	bool has_address, failure_told, retirement_told;
 	struct timer timer;
 	uint64_t began;
 	struct trunk_watch watch;

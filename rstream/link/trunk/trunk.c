@@ -67,9 +67,23 @@ static void tell_of(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE
 	set->tell(set, &message);
 }
 
-static void tell_of_end(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE])
+/* Of all the reasons for an end, only this one means the same to the peer. */
+static enum reason shared_reason(enum reason why)
 {
-	tell_of(set, token, (struct message){ .reason = REASON_LINK_FAILED, .bytes = { 0 } });
+	return why == REASON_VERSION ? why : REASON_LINK_FAILED;
+}
+
+static void tell_of_end(struct trunk_set *set, const uint8_t token[FABRIC_TOKEN_SIZE], enum reason why)
+{
+	tell_of(set, token, (struct message){ .reason = shared_reason(why), .bytes = { 0 } });
+}
+
+static void tell_address(struct trunk *trunk, uint16_t port)
+{
+	struct message message = { .number = port, .bytes = { 0 } };
+
+	fabric_write_card(trunk->carrier, &message.card);
+	tell_of(trunk->set, trunk->invitation.token, message);
 }
 
 /* Each end says over the control channel how far it has come, and checks that the carrier keeps up with the other. */
@@ -152,7 +166,7 @@ static bool settle(struct trunk *trunk)
 
 	if ((trunk->failure || !lives) && trunk->set && !trunk->failure_told && !trunk->ended_in_order) {
 		trunk->failure_told = true;
-		tell_of_end(trunk->set, trunk->invitation.token);
+		tell_of_end(trunk->set, trunk->invitation.token, trunk->failure);
 	}
 	if (!lives)
 		destroy(trunk);
@@ -305,7 +319,7 @@ static struct trunk *follow(const struct link_spec *stream, const struct message
 	struct trunk *trunk = *why ? NULL : open_trunk(stream, offer->trunk_shift, &invitation, keys, why);
 
 	if (trunk && !(*why = fabric_listen(trunk->carrier, &port))) {
-		tell_of(trunk->set, invitation.token, (struct message){ .number = port, .bytes = { 0 } });
+		tell_address(trunk, port);
 		return trunk;
 	}
 	/* Its job destroys it, with no stream's lock held. */
@@ -313,7 +327,7 @@ static struct trunk *follow(const struct link_spec *stream, const struct message
 		trunk_fail(trunk, *why);
 	/* Once the peer has heard that this trunk has ended, it can offer another. */
 	if (*why == REASON_UPGRADING)
-		tell_of_end(stream->trunks, invitation.token);
+		tell_of_end(stream->trunks, invitation.token, *why);
 	return NULL;
 }
 
@@ -377,14 +391,28 @@ struct link *trunk_accept(const struct link_spec *request, const struct message 
 
 static void connect_to(struct trunk *trunk, uint32_t port)
 {
-	if (!trunk->ours || trunk->has_port || trunk->failure)
+	if (!trunk->ours || trunk->has_address || trunk->failure)
 		return;
-	trunk->has_port = true;
+	trunk->has_address = true;
 
 	enum reason why = port > UINT16_MAX ? REASON_PEER_BROKEN : fabric_connect(trunk->carrier, port);
 
 	if (why)
 		trunk_fail(trunk, why);
+}
+
+static void meet(struct trunk *trunk, const struct card *card)
+{
+	if (trunk->has_address || trunk->failure)
+		return;
+	trunk->has_address = true;
+
+	enum reason why = fabric_meet(trunk->carrier, card);
+
+	if (why)
+		trunk_fail(trunk, why);
+	else if (trunk->ours)
+		tell_address(trunk, 0);
 }
 
 void trunk_hear(struct trunk_set *set, const struct message *message)
@@ -395,10 +423,12 @@ void trunk_hear(struct trunk_set *set, const struct message *message)
 		return;
 	if (message->number)
 		connect_to(trunk, message->number);
+	else if (message->card.version)
+		meet(trunk, &message->card);
 	trunk->watch.promised = message->from;
 	if (message->reason) {
 		trunk->failure_told = true;
-		trunk_fail(trunk, REASON_LINK_FAILED);
+		trunk_fail(trunk, shared_reason(message->reason));
 	}
 	trunk->awake = true;
 	loop_post(&trunk->job);

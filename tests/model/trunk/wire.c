@@ -172,6 +172,17 @@ enum reason fabric_listen(struct link *link, uint16_t *port)
 	return REASON_NONE;
 }
 
+void fabric_write_card(struct link *link, struct card *card)
+{
+	(void)link, (void)card;
+}
+
+enum reason fabric_meet(struct link *link, const struct card *card)
+{
+	(void)link, (void)card;
+	return REASON_LINK_FAILED;
+}
+
 enum reason fabric_connect(struct link *link, uint16_t port)
 {
 	fuzz_check(port && !carrier_of(link)->listens && !carrier_of(link)->follows);
