@@ -154,7 +154,7 @@ static void idle_services_do_not_push_out_a_busy_one(void **state)
 
 	(void)state;
 	live(services_find(&services, &tuple, true), 10, 40, 0);
-	for (uint16_t port = 1000; port < 1000 + 2 * MOST_SERVICES; port++)
+	for (unsigned port = 1000; port < 1000 + 2 * MOST_SERVICES; port++)
 		assert_int_equal(services_find(&services, &(struct tuple){ .peer_port = port }, true)->lives, 0);
 	assert_int_equal(when(services_find(&services, &tuple, true)).ask, 1);
 }

@@ -134,7 +134,7 @@ void process_engage(struct end *end)
 
 bool process_keep(struct end *end)
 {
-	struct notice notice;
+	struct notice notice = { 0 };
 
 	if (!end->keeping)
 		return false;
