@@ -234,7 +234,11 @@ void waiter_wake_up(struct waiter *waiter)
 		const struct subscription *subscription = &waiter->subscriptions[i];
 
 		if (subscription->entry->asleep && lock_subscription(subscription)) {
-			subscription->entry->asleep = 0;
+			struct doorbell *doorbell = &subscription->peer->doorbells[subscription->doorbell];
+
+			/* The ring that was counted for this sleep will not come. */
+			if (atomic_exchange(&subscription->entry->asleep, 0) && doorbell->rings > 1)
+				doorbell->rings--;
 			unlock(&subscription->peer->lock);
 		}
 	}
