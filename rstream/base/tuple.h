@@ -16,6 +16,12 @@ static inline struct in6_addr tuple_map(in_addr_t ipv4)
 	return (struct in6_addr){ .s6_addr32 = { 0, 0, htonl(0xffff), ipv4 } };
 }
 
+static inline bool tuple_equals(const struct tuple *one, const struct tuple *other)
+{
+	return one->local_port == other->local_port && one->peer_port == other->peer_port &&
+	       IN6_ARE_ADDR_EQUAL(&one->local, &other->local) && IN6_ARE_ADDR_EQUAL(&one->peer, &other->peer);
+}
+
 static inline bool tuple_is_loopback(const struct tuple *tuple)
 {
 	const struct in6_addr *peer = &tuple->peer;

@@ -10,6 +10,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/peer/fdinfo.h"
 #include "rstream/peer/foreign.h"
+#include "rstream/peer/redirection.h"
 
 /* A listener in this namespace costs a descriptor, so few searches have one at a time. */
 enum { BUCKETS = 4096, MOST_RENDEZVOUS = 16, ACCEPT_BATCH = 64 };
@@ -57,18 +58,45 @@ static bool is_about(const struct message *message, const struct tuple *tuple)
 static void locate_peer(struct discovery *search)
 {
 	if (!search->peer_inode)
-		search->local = local_find_peer(&search->tuple, search->began, &search->peer_uid, &search->peer_inode);
+		search->local =
+			local_find_peer(&search->sent_as, search->began, &search->peer_uid, &search->peer_inode);
 	if (!search->local)
 		search->peer_inode = 0;
+}
+
+/* Looks for the peer's socket under the addresses that NAT gives our packets. False while those are awaited. */
+static bool follow_redirection(struct discovery *search, const struct local_socket *ours)
+{
+	if (!search->captured->peer_port) {
+		if (!redirection_is_likely(ours, search->connector, search->began))
+			return true;
+		search->capture_write(search);
+		return false;
+	}
+	if (tuple_equals(search->captured, &search->tuple))
+		return true;
+	search->sent_as = *search->captured;
+	locate_peer(search);
+	if (!search->local)
+		search->sent_as = search->tuple;
+	else if (search->blame == REASON_NAT)
+		search->blame = REASON_NO_PEER;
+	return true;
+}
+
+/* The two ends meet under the name that the connector has for the connection. */
+static const struct tuple *rendezvous_tuple(const struct discovery *search)
+{
+	return search->connector ? &search->tuple : &search->sent_as;
 }
 
 void discovery_describe(const struct discovery *search, const struct peer *peer, uint64_t inode,
 			struct message *message)
 {
-	memcpy(message->local, &search->tuple.local, sizeof message->local);
-	memcpy(message->peer, &search->tuple.peer, sizeof message->peer);
-	message->local_port = search->tuple.local_port;
-	message->peer_port = search->tuple.peer_port;
+	memcpy(message->local, &search->sent_as.local, sizeof message->local);
+	memcpy(message->peer, &search->sent_as.peer, sizeof message->peer);
+	message->local_port = search->sent_as.local_port;
+	message->peer_port = search->sent_as.peer_port;
 	if (peer->kind == PEER_MET)
 		message->inode = search->meeting.token;
 	else if (search->local)
@@ -281,7 +309,7 @@ static void on_knock(struct source *source, uint32_t events)
 static bool knock(struct discovery *search, struct peer **found)
 {
 	struct ucred who;
-	int fd = local_knock(&search->tuple, search->connector, &who);
+	int fd = local_knock(rendezvous_tuple(search), search->connector, &who);
 
 	if (fd == -EMFILE)
 		search->blame = REASON_DESCRIPTORS;
@@ -327,7 +355,7 @@ static void open_listener(struct discovery *search, uint64_t now)
 {
 	if (searches.rendezvous_count >= MOST_RENDEZVOUS)
 		return;
-	search->listener = local_listen(&search->tuple, search->connector);
+	search->listener = local_listen(rendezvous_tuple(search), search->connector);
 	if (search->listener >= 0 && loop_watch(search->listener, EPOLLIN, &search->source))
 		hidden_close(&search->listener);
 	search->opened_at = now;
@@ -455,6 +483,10 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 		return obstacle == REASON_UPGRADING ? REASON_NONE : obstacle;
 	search->at_home = true;
 	locate_peer(search);
+	if (!search->local && !meeting_is_wanted() && !follow_redirection(search, ours)) {
+		search->blame = REASON_NAT;
+		return REASON_NONE;
+	}
 	if ((search->local || meeting_is_wanted()) && foreign_is_overwhelmed())
 		return REASON_DESCRIPTORS;
 	if (search->local && !search->peer_inode)
@@ -515,6 +547,7 @@ void discovery_begin(struct discovery *search, const struct tuple *tuple, bool c
 		     void (*found)(struct discovery *, struct peer *))
 {
 	*search = (struct discovery){ .tuple = *tuple,
+				      .sent_as = *tuple,
 				      .connector = connector,
 				      .found = found,
 				      .meeting = search->meeting,

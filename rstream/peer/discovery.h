@@ -24,10 +24,14 @@ struct discovery {
 	void (*found)(struct discovery *search, struct peer *peer);
 	/* Called in an attempt that needs them: the marks of the connection's SYN, or NULL. Set after the beginning. */
 	const struct syn_marks *(*marks)(struct discovery *search);
+	/* Likewise: asks for a write to be read back. Its addresses then appear in `captured`, whose ports were 0. */
+	void (*capture_write)(struct discovery *search);
+	const struct tuple *captured;
 
 	bool listed; /* between begin and end */
 	bool at_home; /* our socket is known to be in this network namespace */
 	bool local; /* the peer's socket is too */
+	struct tuple sent_as; /* what the peer's socket sees: `tuple`, unless the connection is redirected to it */
 	uint32_t peer_uid;
 	uint64_t peer_inode;
 	struct peer *holder; /* has proved that it holds that socket */
@@ -60,6 +64,11 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 			      uint64_t now, struct peer *peers[DISCOVERY_ASKS + 1]);
 /* Lets go of everything that the search holds, if it has begun. */
 void discovery_end(struct discovery *search);
+
+static inline bool discovery_is_redirected(const struct discovery *search)
+{
+	return !tuple_equals(&search->sent_as, &search->tuple);
+}
 
 /* Whether this peer needs a proof, and gives one, for each connection. */
 static inline bool discovery_takes_proof(const struct peer *peer)

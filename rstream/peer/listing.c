@@ -74,16 +74,10 @@ void listing_read(struct listing *listing, int fd)
 	listing->rested_at = now + REST_FACTOR * (now - listing->read_at);
 }
 
-static bool is_same(const struct tuple *one, const struct tuple *other)
-{
-	return one->local_port == other->local_port && one->peer_port == other->peer_port &&
-	       IN6_ARE_ADDR_EQUAL(&one->local, &other->local) && IN6_ARE_ADDR_EQUAL(&one->peer, &other->peer);
-}
-
 const struct listed_socket *listing_find(const struct listing *listing, const struct tuple *tuple)
 {
 	for (size_t i = 0; i < listing->count; i++)
-		if (is_same(&listing->sockets[i].tuple, tuple))
+		if (tuple_equals(&listing->sockets[i].tuple, tuple))
 			return &listing->sockets[i];
 	return NULL;
 }

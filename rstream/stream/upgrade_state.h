@@ -17,6 +17,7 @@ struct syn_capture {
 	bool certain; /* no other segment left during the capture; else a failed proof leads to another */
 	uint8_t saver; /* enum syn_saver */
 	struct syn_marks marks;
+	struct tuple sent_as; /* the connection's name after this host's NAT; its ports are 0 until that is known */
 	uint64_t unsettled; /* the offset after a captured write that may not have been acknowledged, or 0 */
 };
 

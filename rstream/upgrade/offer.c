@@ -16,7 +16,8 @@ static const uint64_t QUIET_AFTER = 2 * SECOND, REQUIRED_WITHIN = 3 * SECOND;
 
 static bool is_usable(const struct stream *stream, const struct peer *peer, unsigned index)
 {
-	if (peer->kind == PEER_MET && settings.transports[index].path != PATH_SHM)
+	if ((peer->kind == PEER_MET || discovery_is_redirected(&stream->search.discovery)) &&
+	    settings.transports[index].path != PATH_SHM)
 		return false;
 	return !(stream->retry.failed_transports >> index & 1) &&
 	       (!peer_is_remote(peer) || transport_can_leave_host(&settings.transports[index]));
@@ -88,6 +89,11 @@ static const struct syn_marks *marks_of(struct discovery *search)
 	return syn_capture_marks(stream_of(search));
 }
 
+static void capture_write(struct discovery *search)
+{
+	syn_capture_request(stream_of(search));
+}
+
 /* A client learns its SYN from a write. A server saves it only if it has a key by then, as we may not have had either.
  */
 static bool peer_can_know_syn(const struct stream *stream)
@@ -108,6 +114,8 @@ static enum reason begin_search(struct stream *stream, uint64_t now)
 		return stream->policy.pin;
 	discovery_begin(&stream->search.discovery, &stream->anchor.tuple, stream->anchor.connector, on_found);
 	stream->search.discovery.marks = marks_of;
+	stream->search.discovery.capture_write = capture_write;
+	stream->search.discovery.captured = &stream->capture.sent_as;
 	stream->search.discovery.peer_can_know_syn =
 		!tuple_is_loopback(&stream->anchor.tuple) && peer_can_know_syn(stream);
 	stream->search.began = stream->search.active_at = now;

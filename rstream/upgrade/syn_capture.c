@@ -131,18 +131,20 @@ static void read_back(struct stream *stream, const struct kernel_tcp_info *befor
 	struct packet_place place = { before->acked - 1, before->segments_out, sent };
 	uint8_t packet[PACKET_HEADERS_SIZE];
 	long length = anchor_receive(stream->anchor.fd, packet, sizeof packet, MSG_ERRQUEUE);
+	bool is_news = !capture->sent_as.peer_port;
 
 	stream_drain_errors(stream);
 	capture->unsettled = before->acked + sent;
-	if (length <= 0 || !packet_read_write(packet, length, &place, &capture->marks))
+	if (length <= 0 || !packet_read_tuple(packet, length, sent, &capture->sent_as))
 		return;
+	if (stream->anchor.connector && packet_read_write(packet, length, &place, &capture->marks)) {
+		uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
 
-	uint32_t segments = (sent + before->segment_size - 1) / before->segment_size;
-
-	capture->known = true;
-	capture->certain = anchor_info(stream->anchor.fd).segments_out == before->segments_out + segments;
+		is_news = capture->known = true;
+		capture->certain = anchor_info(stream->anchor.fd).segments_out == before->segments_out + segments;
+	}
 	capture->tries = 0;
-	if (stream->phase == PHASE_SEEKING) {
+	if (stream->phase == PHASE_SEEKING && is_news) {
 		stream->search.due = 0;
 		stream_post(stream);
 	}
@@ -215,6 +217,17 @@ const struct syn_marks *syn_capture_marks(struct stream *stream)
 	else if (!capture->known)
 		take_syn(stream);
 	return capture->known ? &capture->marks : NULL;
+}
+
+void syn_capture_request(struct stream *stream)
+{
+	struct syn_capture *capture = &stream->capture;
+
+	/* A stream that may upgrade has not used its error queue. But another holder would see our packet there. */
+	if (share_is_contested(&stream->share) || (!capture->owns_errors && anchor_poll(stream->anchor.fd) & POLLERR))
+		return;
+	capture->owns_errors = true;
+	capture->tries = TRIES;
 }
 
 bool syn_capture_settle(struct stream *stream)

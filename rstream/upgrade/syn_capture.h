@@ -4,6 +4,7 @@
  * The accepting end has the kernel save the SYN. The connecting end sends one of the program's writes with a request
  * for a timestamp, and reads the packet back from the error queue. While it lies there the socket shows POLLERR, and a
  * retransmission may put a copy there later; socket/syn_capture_filter.h hides both.
+ * Either end of a connection that is redirected to a sidecar reads a packet back too, for its translated addresses.
  *
  * With the stream's lock, except where a comment says otherwise.
  */
@@ -29,6 +30,8 @@ static inline bool syn_capture_is_due(const struct syn_capture *capture)
 long syn_capture_send(struct stream *stream, struct transfer *transfer);
 /* For a search: the marks, or NULL and another try at the next writes. */
 const struct syn_marks *syn_capture_marks(struct stream *stream);
+/* For a search: has one of the next writes captured. */
+void syn_capture_request(struct stream *stream);
 /* Learns from a SYN that the program has read. */
 void syn_capture_learn(struct stream *stream, const void *syn, size_t length);
 /* Before an epoch: ends the capturing. False while a copy may still come. */

@@ -52,6 +52,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (packet_read_syn(data, size, &marks) ||
 	    packet_read_write(data, size, &(struct packet_place){ 9, 2, 3 }, &marks))
 		fuzz_check(size >= 40 && marks.label < 1 << 20);
+	if (packet_read_tuple(data, size, 3, &(struct tuple){ 0 }))
+		fuzz_check(size >= 40);
 	fuzz_check(cpace_load() && exchange_make_identity(&identities[0]) && exchange_make_identity(&identities[1]));
 	wire.length = input.size;
 	fuzz_take(&input, &wire.mask, sizeof wire.mask);

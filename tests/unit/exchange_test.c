@@ -148,6 +148,19 @@ TEST(a_write_leads_back_to_the_syn_across_wraps)
 		     0xabcde);
 }
 
+TEST(a_write_shows_its_addresses_even_without_a_flow_label)
+{
+	uint8_t packet[PACKET_HEADERS_SIZE];
+	struct tuple tuple = { .scope = 7 };
+	size_t length = from_hex(packet, ETHERNET "86dd6000000000170640" IPV6_ADDRESSES
+						  "80001b5800000011000000015018ffff00000000");
+
+	assert_false(packet_read_tuple(packet, length, 4, &tuple));
+	assert_true(packet_read_tuple(packet, length, 3, &tuple));
+	assert_true(tuple.local.s6_addr[15] == 2 && tuple.peer.s6_addr[15] == 1 && tuple.scope == 7);
+	assert_true(tuple.local_port == 0x8000 && tuple.peer_port == 7000);
+}
+
 TEST(a_flow_label_of_zero_is_no_secret)
 {
 	uint8_t packet[PACKET_HEADERS_SIZE];

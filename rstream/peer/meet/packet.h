@@ -1,7 +1,8 @@
-/* What a connection's packets show of its SYN. No I/O. */
+/* What a connection's packets show of its SYN and its addresses. No I/O. */
 #pragma once
 
 #include "rstream/base/common.h"
+#include "rstream/base/tuple.h"
 
 /* Room for a link's header, and the longest IP and TCP headers. */
 enum { PACKET_HEADERS_SIZE = 192 };
@@ -23,3 +24,5 @@ struct packet_place {
 bool packet_read_syn(const uint8_t *bytes, size_t length, struct syn_marks *marks);
 /* Works back from a packet of the connecting end that carries exactly that write. */
 bool packet_read_write(const uint8_t *bytes, size_t length, const struct packet_place *place, struct syn_marks *marks);
+/* The addresses and ports of a packet that carries exactly so many bytes. The scope stays as it is. */
+bool packet_read_tuple(const uint8_t *bytes, size_t length, size_t written, struct tuple *tuple);

@@ -28,8 +28,8 @@ need_network() {
 	need_rings
 	need_network
 	mkdir "$BATS_TEST_TMPDIR/meet"
-	FABSOCK_MEET=$BATS_TEST_TMPDIR/meet passes basics --require-fast sidecar
-	passes basics --require-fast leaves_streams fast_open busy_poll worker
+	FABSOCK_MEET=$BATS_TEST_TMPDIR/meet passes basics --require-fast to_a_local_sidecar
+	passes basics --require-fast
 }
 
 @test "options, Fast Open, a sidecar and a fork in a handler do no wrong on sockets" {

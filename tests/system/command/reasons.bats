@@ -202,6 +202,7 @@ both_ends_blame_nat() {
 	need_isolation
 	serve
 	translate "tcp dport 1 redirect to :$PORT"
+	limited nft 'add chain ip t p { type nat hook postrouting priority 100; }; add rule ip t p ct status dnat snat to 127.0.0.2'
 	both_ends_blame_nat
 }
 
