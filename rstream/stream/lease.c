@@ -74,13 +74,16 @@ static bool is_strict(const struct keepalive *keepalive)
 	return keepalive->on && (keepalive->user_timeout || keepalive->count == 1);
 }
 
-/* The stream is leaving. A program with timeouts of its own needs no second probe, and might lose its connection to
- * one. */
+/* Such a program needs no second probe, and might lose its connection to one. */
+static bool has_own_timeouts(const struct stream *stream)
+{
+	return stream->lease.keepalive.on || stream->anchor.user_timeout;
+}
+
+/* The stream is leaving. */
 static uint64_t probe_again(struct stream *stream, uint64_t now, unsigned unanswered)
 {
-	bool has_timeouts = stream->lease.keepalive.on || stream->anchor.user_timeout;
-
-	return unanswered < (has_timeouts ? 1 : MOST_UNANSWERED) ? begin_probe(stream, now, false) : NEVER;
+	return unanswered < (has_own_timeouts(stream) ? 1 : MOST_UNANSWERED) ? begin_probe(stream, now, false) : NEVER;
 }
 
 static uint64_t renew(struct stream *stream, uint64_t now)
@@ -160,6 +163,9 @@ static uint64_t await_answer(struct stream *stream, uint64_t now)
 	/* The program's own call may have taken the options back before the probe had left. */
 	if (is_leased(stream) && !contact.unanswered && !contact.is_sending)
 		return renew(stream, now);
+	/* One lost packet is no cut. */
+	if (is_leased(stream) && contact.unanswered == 1 && !contact.is_sending && !has_own_timeouts(stream))
+		return begin_probe(stream, now, false);
 	if (is_leased(stream))
 		leave(stream, REASON_CUT, URGENCY_GENTLE);
 	if (lease->must_clear)

@@ -1,7 +1,7 @@
 /*
  * A stream keeps its link only while its anchor answers keep-alive probes. So a firewall rule or a dead interface stops
- * a link's traffic too, and a stateful firewall remembers the connection. One unanswered probe ends the lease, and
- * TCP's own rules decide from there. With the stream's lock.
+ * a link's traffic too, and a stateful firewall remembers the connection. Two unanswered probes in a row end the lease,
+ * or one if the program has timeouts of its own, and TCP's rules decide from there. With the stream's lock.
  */
 #pragma once
 
