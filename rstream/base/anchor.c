@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/sockios.h>
+#include <netinet/ip.h>
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -99,6 +100,14 @@ bool anchor_has_rare_option(int fd)
 	       anchor_option(fd, SOL_SOCKET, SO_TIMESTAMPNS, 0) || anchor_option(fd, SOL_SOCKET, SO_TIMESTAMPING, 0) ||
 	       anchor_option(fd, SOL_SOCKET, SO_PEEK_OFF, -1) >= 0 || anchor_option(fd, IPPROTO_TCP, TCP_ULP, 0) ||
 	       sys(fcntl, fd, F_GETFL) & O_ASYNC || passes_fence(fd);
+}
+
+uint8_t anchor_traffic_class(int fd, const struct tuple *tuple)
+{
+	int value = IN6_IS_ADDR_V4MAPPED(&tuple->peer) ? anchor_option(fd, IPPROTO_IP, IP_TOS, 0)
+						       : anchor_option(fd, IPPROTO_IPV6, IPV6_TCLASS, 0);
+
+	return value & ~IPTOS_ECN_MASK;
 }
 
 uint64_t anchor_timeout(int fd, int which)

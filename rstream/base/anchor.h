@@ -51,6 +51,8 @@ int anchor_state(int fd);
 bool anchor_lacks_counters(int fd);
 /* Whether it has an option, perhaps from its listener, that a link cannot honour. */
 bool anchor_has_rare_option(int fd);
+/* IP_TOS or IPV6_TCLASS, without the bits of ECN. */
+uint8_t anchor_traffic_class(int fd, const struct tuple *tuple);
 /* In nanoseconds; 0 for none. */
 uint64_t anchor_timeout(int fd, int option);
 uint64_t anchor_user_timeout(int fd);

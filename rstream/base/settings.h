@@ -67,6 +67,16 @@ struct settings {
 
 extern struct settings settings;
 
+/* A bit for the index of each transport on that path. */
+static inline unsigned settings_transports_on(enum path path)
+{
+	unsigned indexes = 0;
+
+	for (unsigned i = 0; i < settings.transport_count; i++)
+		indexes |= (unsigned)(settings.transports[i].path == path) << i;
+	return indexes;
+}
+
 /*
  * Fills `settings` from the file and the environment, and joins the report if one is named. On a bad setting it returns
  * false, with a line that names the valid values and begins with the variable, or with the file's absolute path.

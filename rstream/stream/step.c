@@ -48,6 +48,11 @@ static void end(struct stream *stream)
 	if (next_transport) {
 		stream->retry.failed_transports |= 1U << stream->attachment.transport;
 		stream->retry.transport_reason = reason;
+	} else if (stream->retry.failed_transports) {
+		/* Whether that one is worth another try is up to rstream/upgrade/fallback.h. */
+		stream->retry.failed_transports &= ~settings_transports_on(PATH_HARDWARE);
+		if (!stream->retry.failed_transports)
+			stream->retry.transport_reason = REASON_NONE;
 	}
 	if (reason == REASON_IDLE || reason == REASON_UPGRADING || (CHECKED_BUILD && settings.test_churn))
 		pooled_renew(stream);

@@ -162,6 +162,7 @@ struct stream {
 		struct lease lease;
 		struct unread_watch unread;
 		struct search search;
+		struct fallback fallback;
 		struct pooled_upgrade pooled;
 		struct overflow overflow;
 		struct metering metering;

@@ -42,3 +42,11 @@ struct search {
 	uint64_t began, active_at, heat, due;
 	unsigned retries;
 };
+
+/* Likewise. It is about `hardware`. */
+struct fallback {
+	uint64_t devices; /* their fingerprint at the last attempt, or 0 */
+	uint64_t began; /* at the end that connected: an attempt that has not failed yet, or 0 */
+	bool waits; /* for the end of an outage */
+	bool on_trial; /* other streams wait for the result of its attempt */
+};

@@ -3,9 +3,11 @@
 #include "rstream/base/hidden.h"
 #include "rstream/base/log.h"
 #include "rstream/link/ciphers.h"
+#include "rstream/link/fabric/traffic_class.h"
 #include "rstream/link/transport.h"
 #include "rstream/peer/local.h"
 #include "rstream/stream/governing.h"
+#include "rstream/upgrade/fallback.h"
 #include "rstream/upgrade/parts.h"
 #include "rstream/wait/progress.h"
 
@@ -188,6 +190,8 @@ static uint64_t search_when_due(struct stream *stream, uint64_t now)
 
 uint64_t offer_serve(struct stream *stream, uint64_t now)
 {
+	fallback_serve(stream, now);
+
 	uint64_t due = stream->phase == PHASE_SEEKING ? search_when_due(stream, now) : NEVER;
 
 	if (stream->phase != PHASE_SEEKING)
@@ -199,6 +203,7 @@ static void rule_out(struct stream *stream, unsigned index, enum reason reason)
 {
 	stream->retry.failed_transports |= 1U << index;
 	stream->retry.transport_reason = reason;
+	fallback_note_failure(stream);
 	log_trace(&stream->anchor.tuple, "not on %s: %s", path_name(settings.transports[index].path),
 		  reason_words(reason));
 }
@@ -221,6 +226,9 @@ static enum reason prepare(struct stream *stream, unsigned index, uint32_t windo
 				       &stream->link_owner,	    &stream->options.limits,	     NULL };
 	if (!transport_is_driven(request->transport))
 		return REASON_NONE;
+	fallback_note_attempt(stream, index);
+	if (stream->anchor.connector && !transport_is_bundled(request->transport))
+		traffic_class_set(request->anchor, anchor_traffic_class(stream->anchor.fd, request->anchor));
 	unlock(&stream->lock);
 	enum reason why = progress_prepare(request->transport, request->anchor);
 
@@ -299,7 +307,10 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 
 	if (!peer_is_clear(peer) || lacks_mailbox(peer))
 		return;
+	fallback_note_failure(stream);
 	for (unsigned i = 0; i < settings.transport_count && why == REASON_NO_TRANSPORT; i++) {
+		if (is_usable(stream, peer, i) && is_listed(seek, i) && fallback_must_wait(stream, i))
+			rule_out(stream, i, REASON_LINK_FAILED);
 		if (!is_usable(stream, peer, i) || !is_listed(seek, i))
 			continue;
 		why = governing_admit(stream, peer, &settings.transports[i], seek);

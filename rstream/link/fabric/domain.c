@@ -223,7 +223,8 @@ static bool read_error(struct domain *domain, struct domain_event *event)
 	event->kind = DOMAIN_ENDED;
 	event->fid = entry.fid;
 	event->error = entry.err ? -abs(entry.err) : -FI_EIO;
-	if (event->error == -FI_ENODEV)
+	/* After a bond's failover, the listener too is bound to a port that no longer has the address. */
+	if (event->error == -FI_ENODEV || (event->error == -FI_EADDRNOTAVAIL && domain->pins_memory))
 		domain_break(domain);
 	return true;
 }

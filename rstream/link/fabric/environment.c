@@ -19,6 +19,7 @@ static const char *const required[] = {
 	"FI_MR_CACHE_MAX_COUNT=0", /* or verbs patches mmap and munmap */
 	"FI_MR_CACHE_MONITOR=disabled",
 	"RDMAV_FORK_SAFE=1",
+	"RDMAV_ALLOW_DISASSOC_DESTROY=1", /* or nothing of a removed device can be closed */
 	"FI_EFA_FORK_SAFE=1",
 	"CXI_FORK_SAFE=1",
 	"FI_FABSOCK_DONTFORK=1",
@@ -26,8 +27,10 @@ static const char *const required[] = {
 
 /* These lose to it. tcp's buffers come from malloc, so streams' bytes would stay in core dumps and in children. */
 static const char *const defaults[] = {
-	"FI_TCP_PREFETCH_RBUF_SIZE=0", "FI_TCP_STAGING_SBUF_SIZE=0",
+	"FI_TCP_PREFETCH_RBUF_SIZE=0", /* for receiving */
+	"FI_TCP_STAGING_SBUF_SIZE=0", /* for sending */
 	"FI_OFI_RXM_MSG_RX_SIZE=128", /* or each endpoint over tcp fills 64 MiB of buffers */
+	"FI_UNIVERSE_SIZE=64", /* or ofi_rxm asks verbs for a completion queue that is too large for some devices */
 	"FI_EFA_ENABLE_SHM_TRANSFER=0", /* or efa starts the shm provider, which takes over signals */
 };
 

@@ -243,10 +243,35 @@ static bool open_wait_set(void)
 	return fabric.wait_set >= 0;
 }
 
+static void close_ports(bool all);
+
+/* A domain without links hears nothing of its device's removal. */
+static void follow_devices(void)
+{
+	bool in_use = false;
+
+	enter_fabric();
+	for (struct port *port = fabric.ports; port; port = port->next) {
+		if (!opener_uses_libfabric(&port->transport))
+			continue;
+		if (port->domain.endpoint_count || fabric.halted)
+			in_use = true;
+		else
+			domain_break(&port->domain);
+	}
+	if (!fabric.halted)
+		close_ports(false);
+	leave_fabric();
+	if (!in_use)
+		opener_start_afresh();
+}
+
 enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor)
 {
 	union address local = address_from(&anchor->local, anchor->scope, 0);
 
+	if (opener_uses_libfabric(transport) && opener_is_out_of_date())
+		follow_devices();
 	enter_fabric();
 	bool is_open = find_domain(transport, anchor);
 

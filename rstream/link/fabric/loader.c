@@ -15,6 +15,8 @@
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/environment.h"
+#include "rstream/link/fabric/traffic_class.h"
+#include "rstream/link/fabric/verbs_shim.h"
 #include "util/standalone.h"
 
 static void *libfabric;
@@ -146,6 +148,12 @@ static bool load_libfabric(void)
 
 	if (!found.getinfo || !found.fabric || !found.dupinfo || !found.freeinfo)
 		return false;
+
+	/* A build without the verbs headers has no shim. */
+	struct verbs_host *host = dlsym(handle, VERBS_SHIM_SYMBOL);
+
+	if (host)
+		*host = (struct verbs_host){ is_our_call, traffic_class_of };
 	stock = found;
 	libfabric = handle;
 	return true;

@@ -1,8 +1,6 @@
 #include "rstream/link/fabric/opener.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,6 +12,7 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/choice.h"
 #include "rstream/link/fabric/choice_rdm.h"
+#include "rstream/link/fabric/devices.h"
 #include "rstream/link/fabric/loader.h"
 #include "rstream/link/fabric/trial.h"
 
@@ -42,6 +41,9 @@ static bool unusable, watching_exit;
 static bool used_devices;
 /* An open device is of no use in a child, which lacks its doorbell pages, or once the program has taken its number. */
 static enum { DEVICES_OURS, DEVICES_STALE, DEVICES_STUCK } devices;
+/* verbs lists the devices once, when it is loaded. */
+static uint64_t listed_devices;
+static bool must_list_again;
 
 enum reason opener_reason(const struct domain *domain, int error)
 {
@@ -72,25 +74,6 @@ static void wait_at_exit(void)
 	lock(&opening_lock);
 	unusable = true;
 	unlock(&opening_lock);
-}
-
-static bool has_entries(const char *path)
-{
-	_Alignas(struct dirent64) char entries[512];
-	int folder = HIDDEN(sys(openat, AT_FDCWD, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-	long length = folder < 0 ? 0 : sys(getdents64, folder, entries, sizeof entries);
-
-	hidden_close(&folder);
-	for (long at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen)
-		if (entries[at + offsetof(struct dirent64, d_name)] != '.')
-			return true;
-	return false;
-}
-
-/* Most machines have no RDMA device, and they are spared the loading of libfabric. Slingshot's have their own class. */
-static bool has_rdma_device(void)
-{
-	return has_entries("/sys/class/infiniband") || has_entries("/sys/class/cxi");
 }
 
 static enum path bundled_path(const struct transport *transport)
@@ -169,7 +152,10 @@ static enum reason load_and_open(const struct opening *order)
 	struct library library;
 
 	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE)
-		devices = !has_rdma_device() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
+		devices = !devices_exist() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
+	if (must_list_again)
+		loader_drop_devices();
+	must_list_again = false;
 	if (devices == DEVICES_STUCK &&
 	    (transport->path == PATH_HARDWARE || !strncmp(transport->provider, "verbs", strlen("verbs"))))
 		return REASON_NO_PROVIDER;
@@ -209,7 +195,7 @@ static enum reason open_with_libfabric(const struct opening *order)
 {
 	enum reason why = REASON_NO_LIBFABRIC;
 
-	if (order->transport->path == PATH_HARDWARE && !has_rdma_device())
+	if (order->transport->path == PATH_HARDWARE && !devices_exist())
 		return REASON_NO_PROVIDER;
 	if (!space_allow(SPACE_HEAP) || !space_allow(SPACE_LIBFABRIC))
 		return REASON_MEMORY;
@@ -255,6 +241,23 @@ enum reason opener_create(struct domain **domain, size_t size, const struct tran
 		refusals[refusal_count++ % ARRAY_LENGTH(refusals)] =
 			(struct refusal){ *transport, *local, why, clock_now() + REFUSAL_LIFE };
 	return why;
+}
+
+bool opener_uses_libfabric(const struct transport *transport)
+{
+	return !loader_is_standalone(bundled_path(transport));
+}
+
+bool opener_is_out_of_date(void)
+{
+	return listed_devices != devices_fingerprint();
+}
+
+void opener_start_afresh(void)
+{
+	listed_devices = devices_fingerprint();
+	must_list_again = used_devices;
+	memset(refusals, 0, sizeof refusals);
 }
 
 void opener_load_ahead(const struct transport *transport)

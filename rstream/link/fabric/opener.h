@@ -9,6 +9,11 @@ enum reason opener_create(struct domain **domain, size_t size, const struct tran
 			  const union address *local, int wait_set);
 /* What 0 or a negative error from this domain or its endpoints means to a stream. */
 enum reason opener_reason(const struct domain *domain, int error);
+bool opener_uses_libfabric(const struct transport *transport);
+/* Whether the host's devices have changed since libfabric listed them, or since a transport was refused. */
+bool opener_is_out_of_date(void);
+/* With no domain open that uses libfabric: it is loaded anew for the next one. */
+void opener_start_afresh(void);
 /* Inside linker_load_ahead: loads the transport's provider, if that is a bundled one. */
 void opener_load_ahead(const struct transport *transport);
 /* With no domain open; none can be opened afterwards. */

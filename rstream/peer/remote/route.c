@@ -2,7 +2,6 @@
 
 #include <linux/fib_rules.h>
 #include <linux/rtnetlink.h>
-#include <netinet/ip.h>
 #include <netinet/tcp.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -174,9 +173,7 @@ static struct route_flow flow_of(int fd, const struct tuple *anchor)
 	struct stat file = { .st_uid = -1 };
 
 	flow.tuple.scope = anchor_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX, 0) ?: (int)anchor->scope;
-	flow.tos = IN6_IS_ADDR_V4MAPPED(&anchor->peer) ? anchor_option(fd, IPPROTO_IP, IP_TOS, 0)
-						       : anchor_option(fd, IPPROTO_IPV6, IPV6_TCLASS, 0);
-	flow.tos &= ~IPTOS_ECN_MASK;
+	flow.tos = anchor_traffic_class(fd, anchor);
 	sys(fstat, fd, &file);
 	flow.uid = file.st_uid;
 	return flow;

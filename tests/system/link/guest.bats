@@ -67,15 +67,18 @@ leaks_nothing() {
 	done
 }
 
-@test "the verbs shim asks for the current version of each function that it wraps" {
-	local name version libraries found=0
+@test "the verbs shim asks for the current version of each function that it wraps or calls" {
+	local name version libraries found=0 shim=$SOURCE/rstream/link/fabric/verbs_shim.c
 	need nm
 	libraries=$(pkg-config --variable=libdir libibverbs) || skip "libibverbs is not installed"
 	while read -r name version; do
 		assert_contains "$(nm -D "$libraries"/lib{ibverbs,rdmacm}.so.1)" " $name@@$version"
 		found=$((found + 1))
-	done < <(sed -n 's/.*= NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$SOURCE/rstream/link/fabric/verbs_shim.c")
-	assert_equal "$found" "$(grep -c '^EXPORT' "$SOURCE/rstream/link/fabric/verbs_shim.c")"
+	done < <(sed -n 's/.*NEXT(\([a-z_]*\), "\(.*\)").*/\1 \2/p' "$shim")
+	assert_equal "$found" "$(grep -c $'^\t.*NEXT(' "$shim")"
+	while read -r name; do
+		grep -q "NEXT($name, " "$shim"
+	done < <(sed -n 's/^EXPORT .*[ *]\([a-z_]*\)(.*/\1/p' "$shim")
 }
 
 @test "the bundled providers import nothing of libfabric's, and nothing of libc's allocator" {

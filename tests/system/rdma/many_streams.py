@@ -13,35 +13,16 @@ from pathlib import Path
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).parents[2] / "scenarios/conformance"))
 import harness  # noqa: E402
+from requester import Stream, exchange  # noqa: E402
 
 COUNT, GATE = int(sys.argv[1]), sys.argv[2]
-DATA = harness.pattern(1 << 20)
-
-
-class Stream:
-    def __init__(self, address, number):
-        self.sock = harness.dial(address)
-        self.offset = number * 2003  # so that one stream's bytes show in another
-        self.asked = b""
-
-    def ask(self, length):
-        start = self.offset % (len(DATA) - length)
-        self.asked = DATA[start : start + length]
-        self.offset += length
-        self.sock.sendall(self.asked)
-
-    def expect(self):
-        harness.same(harness.read_exactly(self.sock, len(self.asked)), self.asked)
 
 
 def count_on_kernel(streams, lengths):
     """Has a message of each length under way on all streams at once, and counts those that used the kernel."""
     before = [harness.kernel_bytes(stream.sock) for stream in streams]
     for length in lengths:
-        for stream in streams:
-            stream.ask(length)
-        for stream in streams:
-            stream.expect()
+        exchange(streams, length)
     return sum(harness.kernel_bytes(stream.sock) != old for stream, old in zip(streams, before))
 
 
