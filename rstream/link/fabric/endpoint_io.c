@@ -190,6 +190,12 @@ void transfer_flush(struct endpoint *endpoint)
 	}
 }
 
+/* Credits are few, so a burst of small writes would else get EAGAIN. But a one-way link's bytes must outlive us. */
+static bool may_wait_in_ring(const struct endpoint *endpoint)
+{
+	return !endpoint->window.free_writes && !endpoint->own.one_way;
+}
+
 bool transfer_measure_room(struct endpoint *endpoint, struct kernel_room *room)
 {
 	*room = (struct kernel_room){ INT32_MAX, INT32_MAX };
@@ -197,9 +203,7 @@ bool transfer_measure_room(struct endpoint *endpoint, struct kernel_room *room)
 		return false;
 	if (endpoint->own.one_way && !endpoint->cannot_send)
 		endpoint->cannot_send = fi_control(&endpoint->out->fid, CONTROL_ROOM, room);
-	/* Messages are few and small, so bytes may wait for one. Else a burst of writes would get EAGAIN far too early.
-	 */
-	if (!endpoint->rdm && (!window_is_clear(&endpoint->window) || endpoint->trailer))
+	if (!may_wait_in_ring(endpoint) && (!window_is_clear(&endpoint->window) || endpoint->trailer))
 		room->free = 0;
 	return !endpoint->cannot_send;
 }

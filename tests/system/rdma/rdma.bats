@@ -129,6 +129,16 @@ has_said_or_ended() {
 }
 
 # bats test_tags=siw
+@test "a burst of small writes needs no credits" {
+	conformance --cases "$SOURCE/tests/system/rdma/cases"
+}
+
+# bats test_tags=siw
+@test "a sample of the cases passes on verbs;ofi_rxm" {
+	FABSOCK_TRANSPORT='ofi:verbs;ofi_rxm' conformance bulk_both_ways half_close send_queue_shows data_outlives_the_writer
+}
+
+# bats test_tags=siw
 @test "500 streams of an ordinary user are fast at once on one trunk, within 8 MiB of locked memory" {
 	chmod 755 .
 	start streams prlimit --memlock=$((8 * MB)) setpriv --reuid 65534 --regid 65534 --clear-groups \
