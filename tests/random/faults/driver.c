@@ -1,5 +1,7 @@
 /* Plans the rounds, does the harm, and judges what the ends have read. */
 
+#include <sys/wait.h>
+
 #include "tests/random/faults/faults.h"
 
 static const char usage[] = "usage: faults [OPTION...]\n"
@@ -286,6 +288,13 @@ static void describe(const struct round *round, const char *failure)
 		printf("  stream %u at end %u, process %d: wrote %" PRIu64 "%s, read %" PRIu64 "%s; %s\n", stream, end,
 		       ends[end], report->written, report->write_over ? "" : " so far", report->received,
 		       report->read_over ? "" : " so far", strerror(report->error));
+	}
+	for (unsigned end = 0; end < 2; end++) {
+		siginfo_t info = { 0 };
+
+		if (ends[end] && !waitid(P_PID, ends[end], &info, WEXITED | WNOHANG | WNOWAIT) && info.si_pid)
+			printf("  end %u ended with %s %d\n", end, info.si_code == CLD_EXITED ? "status" : "signal",
+			       info.si_status);
 	}
 	fflush(stdout);
 	pause_for(hold * SECOND);
