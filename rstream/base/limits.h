@@ -4,6 +4,7 @@
 enum {
 	LINK_WINDOW = 256 << 10, /* the most that a writer may be ahead of the peer's application */
 	LINK_LARGEST_WINDOW = 4 << 20, /* on a trunk over a long path */
+	LINK_LARGEST_RING = 8 << 20, /* of a trunk's carrier */
 	LINK_SMALLEST_WINDOW = 4 << 10,
 	CACHE_LINE = 64,
 	SHM_HEADER_SIZE = 4096,

@@ -22,7 +22,8 @@ enum lock_rank {
 	RANK_WAITER,
 	RANK_PEER,
 	RANK_TRUNK,
-	RANK_FABRIC, /* all of libfabric */
+	RANK_CONNECTING, /* an endpoint is being made, or an exit waits for that */
+	RANK_FABRIC, /* one libfabric domain, and all that belongs to it */
 	RANK_SET_DESCRIPTOR,
 	RANK_TABLE,
 	RANK_FORK_SHARE,

@@ -58,7 +58,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(UNPROVEN, "unproven", "a process has claimed the other end, but has not proved that it holds it")            \
 	X(KEY_OWNER, "key-owner", "the key file belongs to neither the process's user nor root")                       \
 	X(UNREADABLE_KEY, "unreadable-key", "the process may not open the key file")                                   \
-	X(BULK, "bulk", "it moves bulk between hosts without RDMA, which the kernel does better")                      \
+	X(BULK, "bulk", "it moves bulk between hosts, which the kernel does better on this path")                      \
 	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
 	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")                        \
 	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")          \

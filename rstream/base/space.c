@@ -126,6 +126,11 @@ bool space_has_room(size_t size)
 	return accounts[ADDRESSES].taken + size <= accounts[ADDRESSES].share;
 }
 
+bool space_has_private_room(size_t size)
+{
+	return space_has_room(size) && accounts[DATA].taken + size <= accounts[DATA].share;
+}
+
 bool space_is_exceeded(void)
 {
 	for (struct space_account *account = accounts; account < accounts + LIMITS; account++) {

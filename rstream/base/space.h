@@ -27,6 +27,7 @@ enum space_need {
 bool space_allow(enum space_need need);
 
 bool space_has_room(size_t size);
+bool space_has_private_room(size_t size);
 /* Whether links should be given up: the library has twice its share, as a limit fell or the program grew. */
 bool space_is_exceeded(void);
 void space_note_new_limit(void);

@@ -25,6 +25,8 @@ struct queue_limits {
 /* Few receives are enough, because writes that wait for one leave together. */
 enum { LINK_SENDS = 64, LINK_RECEIVES = 32, LINK_SHORTEST_QUEUE = 8 };
 enum { LINK_LONG_COPY = 8 << 10 };
+/* The sizes of what is worth trying `send_directly` for. */
+enum { LINK_SHORTEST_DIRECT = 32 << 10, LINK_LONGEST_DIRECT = 192 << 10 };
 
 #define QUEUE_LIMITS_DEFAULT ((struct queue_limits){ LINK_SENDS, LINK_RECEIVES, UINT16_MAX })
 
@@ -71,6 +73,8 @@ struct link {
 	uint32_t doorbells_due; /* those that publish and release have found armed, for the stream to ring */
 	bool durable, tx_frozen, rx_sealed, rx_frozen; /* as in link_view */
 	bool has_times; /* see ask_for_times */
+	bool sends_directly; /* send_directly may succeed */
+	bool rx_scattered; /* some unread bytes are not in rx_ring, and find_unread knows where */
 	bool congested; /* it waits its turn on a full trunk, and has no room until its owner is told */
 	/*
 	 * Its frames wait in the kernel. There they may share a packet (rstream/wait/batch.h) and outlive their writer,
@@ -118,6 +122,13 @@ struct link_ops {
 	 * link is congested, unless the peer has taken nothing for so long that the stream should leave.
 	 */
 	size_t (*reserve)(struct link *link, size_t length);
+	/*
+	 * Publishes reserved bytes straight from the program's buffer; tx_ring has them once the direction is frozen.
+	 * False, with nothing done, if it cannot.
+	 */
+	bool (*send_directly)(struct link *link, const void *bytes, size_t length);
+	/* link_rx_span, while `rx_scattered`. */
+	uint8_t *(*find_unread)(const struct link *link, uint64_t offset, size_t *length);
 	/* The peer has died: adds what it had staged to `received`. Shared memory does that when it is sealed. */
 	void (*take_staged)(struct link *link);
 	/* Once both ends' handles are known, and before any byte. Idempotent. */
@@ -256,6 +267,8 @@ static inline uint8_t *link_tx_span(const struct link *link, uint64_t offset, si
 
 static inline uint8_t *link_rx_span(const struct link *link, uint64_t offset, size_t *length)
 {
+	if (unlikely(link->rx_scattered))
+		return link->ops->find_unread(link, offset, length);
 	return link_span(link->rx_ring, link->rx_size, offset - link->rx_origin, length);
 }
 

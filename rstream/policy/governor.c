@@ -7,7 +7,7 @@ enum { FEWEST_CALLS = 64, MOST_WASTED = 2000 };
 enum { BULK_CALL = 4 << 10, SURE_BULK_CALL = 8 << 10, SURE_BULK = 1 << 20 };
 /* For a write. The kernel takes a send and a sleep, but a link that takes a send and a turn is already no faster. */
 enum { LOSING_COST = COST_SEND + COST_TURN - 1 };
-enum { BYTES_IN_NANOSECOND = 4 };
+enum { MOST_SLOW_PERIODS = 3 };
 
 static const uint64_t PERIOD = 200 * MILLISECOND, SHORTEST_PERIOD = 2 * MILLISECOND, MEMORY = SECOND;
 static const uint64_t LONGEST_WATCH = 100 * MILLISECOND, LONG_ROUND_TRIP = 300 * MICROSECOND;
@@ -50,14 +50,24 @@ void governor_count(struct governor *governor, uint64_t calls, bool on_link, uin
 	}
 }
 
+static bool is_bulk(struct traffic traffic)
+{
+	return traffic.bytes >= most(traffic.calls, 1) * BULK_CALL;
+}
+
+static bool is_surely_bulk(struct traffic traffic)
+{
+	return traffic.bytes >= SURE_BULK && traffic.bytes >= traffic.calls * SURE_BULK_CALL;
+}
+
 enum reason governor_admit(const struct governor *governor, struct traffic traffic, uint64_t round_trip,
 			   uint64_t watched, uint64_t now)
 {
 	if (round_trip >= LONG_ROUND_TRIP)
 		return REASON_FAR;
-	if (traffic.bytes >= most(traffic.calls, 1) * BULK_CALL)
+	if (is_bulk(traffic))
 		return REASON_BULK;
-	if (now < governor->account.banned_until)
+	if (now < governor->account.ban.until)
 		return REASON_UNBATCHED;
 	if (now < governor->dense_until)
 		return REASON_NONE;
@@ -66,7 +76,7 @@ enum reason governor_admit(const struct governor *governor, struct traffic traff
 
 enum reason governor_review(const struct governor *governor, struct traffic traffic)
 {
-	if (traffic.bytes >= SURE_BULK && traffic.bytes >= traffic.calls * SURE_BULK_CALL)
+	if (is_surely_bulk(traffic))
 		return REASON_BULK;
 	return governor->sparse ? REASON_SPARSE : REASON_NONE;
 }
@@ -102,24 +112,73 @@ enum reason governor_charge(struct governor *governor, struct write_cost cost, u
 	return now < account->leave_until ? REASON_UNBATCHED : REASON_NONE;
 }
 
-void governor_ban(struct governor *governor, uint64_t now)
+static void impose(struct ban *ban, uint64_t now)
 {
-	struct account *account = &governor->account;
-
-	if (now < account->banned_until)
+	if (now < ban->until)
 		return;
 
-	bool relapse = now < account->banned_until + LONGEST_BAN;
+	bool relapse = now < ban->until + LONGEST_BAN;
 
-	account->ban_length = relapse && account->ban_length ? least(2 * account->ban_length, LONGEST_BAN) : FIRST_BAN;
-	account->banned_until = now + account->ban_length;
+	ban->length = relapse && ban->length ? least(2 * ban->length, LONGEST_BAN) : FIRST_BAN;
+	ban->until = now + ban->length;
 }
 
-uint32_t governor_window(uint64_t round_trip, uint32_t smallest, uint32_t largest)
+void governor_ban(struct governor *governor, uint64_t now)
 {
-	uint32_t window = smallest;
+	impose(&governor->account.ban, now);
+}
 
-	while (window < largest && window < round_trip * BYTES_IN_NANOSECOND)
-		window *= 2;
-	return window;
+static uint64_t bytes_a_second(uint64_t bytes, uint64_t time)
+{
+	return bytes * (SECOND / MICROSECOND) / most(time / MICROSECOND, 1);
+}
+
+uint64_t governor_ceiling(uint64_t sealing_rate, uint32_t window, uint64_t round_trip)
+{
+	return most(least(sealing_rate, bytes_a_second(window, round_trip)), 1);
+}
+
+/* A link also copies, and returns credit late, so it gets no closer to its ceiling than three quarters. */
+enum reason governor_admit_to_nic(const struct governor *governor, struct pace *pace, struct traffic traffic,
+				  struct sample watched, uint64_t now)
+{
+	pace->since = now;
+	if (!is_bulk(traffic))
+		return REASON_NONE;
+	if (now < governor->bulk_ban.until)
+		return REASON_BULK;
+	if (watched.time < LONGEST_WATCH)
+		return REASON_UPGRADING;
+	pace->kernel = bytes_a_second(watched.bytes, watched.time);
+	return pace->kernel >= pace->ceiling / 4 * 3 ? REASON_BULK : REASON_NONE;
+}
+
+/* A stream that has turned to bulk on the link goes to the kernel to be measured. */
+static bool is_slow(const struct pace *pace, uint64_t rate)
+{
+	return !pace->kernel || rate < pace->kernel / 10 * 9;
+}
+
+/* A program that has slowed down by itself looks the same, and loses nothing on the kernel. */
+enum reason governor_review_on_nic(struct governor *governor, struct pace *pace, struct traffic traffic, uint64_t now)
+{
+	uint64_t time = now - pace->since;
+
+	pace->period.calls += traffic.calls;
+	pace->period.bytes += traffic.bytes;
+	if (time < PERIOD)
+		return REASON_NONE;
+
+	uint64_t rate = bytes_a_second(pace->period.bytes, time);
+
+	/* A longer period holds a silence. */
+	if (time < 2 * PERIOD)
+		pace->slow_periods = is_surely_bulk(pace->period) && is_slow(pace, rate) ? pace->slow_periods + 1 : 0;
+	pace->period = (struct traffic){ 0 };
+	pace->since = now;
+	if (pace->slow_periods < MOST_SLOW_PERIODS)
+		return REASON_NONE;
+	if (pace->kernel)
+		impose(&governor->bulk_ban, now);
+	return REASON_BULK;
 }

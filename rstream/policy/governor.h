@@ -1,8 +1,9 @@
 /*
  * Which streams gain from a bundled transport. That is a second kernel connection, so it gains in two ways only: many
  * small messages share a system call, or a short round trip is spun through. Bulk, a long path and sparse traffic are
- * better off on the kernel, and so is traffic that turns out to gain in neither way. Pure logic over counters, with
- * time as an argument.
+ * better off on the kernel, and so is traffic that turns out to gain in neither way. A NIC gains on small messages,
+ * so there only bulk is judged, by its rates on the kernel and on the link. Pure logic over counters, with time as an
+ * argument.
  */
 #pragma once
 
@@ -15,12 +16,32 @@ struct traffic {
 	uint64_t calls, bytes;
 };
 
+/* So many bytes went through the kernel in so many nanoseconds. */
+struct sample {
+	uint64_t bytes, time;
+};
+
+/* For how long none is admitted. It doubles at a relapse. */
+struct ban {
+	uint64_t until, length;
+};
+
 /* Whether links to one peer cost more than the kernel would. Both ends keep one, as each sees only its own threads. */
 struct account {
 	struct write_cost period; /* that is being counted */
 	uint64_t since;
 	uint64_t losing_since, losing_writes;
-	uint64_t leave_until, banned_until, ban_length;
+	uint64_t leave_until;
+	struct ban ban;
+};
+
+/* One stream's rates on a NIC's path, in bytes a second. */
+struct pace {
+	uint64_t ceiling; /* that sealing and the window allow a link; 0 on other transports */
+	uint64_t kernel; /* before it moved; 0 if that was not measured */
+	struct traffic period; /* that is being counted, on the link */
+	uint64_t since;
+	unsigned slow_periods; /* in a row */
 };
 
 /* The traffic of all the streams to one peer. Zeroed, it knows nothing yet. */
@@ -31,6 +52,7 @@ struct governor {
 	uint64_t dense_until;
 	bool sparse; /* streams that are on a link should leave */
 	struct account account;
+	struct ban bulk_ban; /* on a NIC */
 };
 
 /* Adds calls that were made since the last report, on the kernel or on a link. */
@@ -47,5 +69,11 @@ enum reason governor_review(const struct governor *governor, struct traffic traf
 enum reason governor_charge(struct governor *governor, struct write_cost cost, uint64_t now);
 /* A stream has gone back for that reason, at either end's word. None is admitted for a time, which doubles. */
 void governor_ban(struct governor *governor, uint64_t now);
-/* The window that fills a path with this round trip, between the two bounds. All three are powers of two. */
-uint32_t governor_window(uint64_t round_trip, uint32_t smallest, uint32_t largest);
+
+/* The most that a link can carry, given what one core can seal in a second. */
+uint64_t governor_ceiling(uint64_t sealing_rate, uint32_t window, uint64_t round_trip);
+/* As governor_admit, for a NIC. The pace comes zeroed but for its ceiling. */
+enum reason governor_admit_to_nic(const struct governor *governor, struct pace *pace, struct traffic traffic,
+				  struct sample watched, uint64_t now);
+/* Adds a stream's traffic on a NIC since its last report. REASON_NONE, or why it goes back. */
+enum reason governor_review_on_nic(struct governor *governor, struct pace *pace, struct traffic traffic, uint64_t now);

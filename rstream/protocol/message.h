@@ -62,7 +62,11 @@ struct message {
 			uint64_t inode; /* of the sender's socket, in the same namespace; or a meeting's token */
 			uint16_t local_port, peer_port;
 			union __attribute__((packed)) {
-				uint32_t transports[MAX_TRANSPORTS]; /* seek: their codes, then zeros */
+				struct __attribute__((packed)) {
+					uint32_t transports[MAX_TRANSPORTS]; /* seek: their codes, then zeros */
+					uint8_t ring_shift; /* seek: log2 of the largest ring for a new trunk */
+					uint8_t locked_ring_shift; /* the same in locked memory */
+				};
 				struct __attribute__((packed)) {
 					uint32_t transport;
 					struct fabric_invitation invitation;

@@ -47,32 +47,31 @@ static uint8_t *span_at(const struct link *link, const struct transfer *transfer
 }
 
 /*
- * Moves up to `length` bytes at this offset of the link, across its ring's wrap. Returns the count or a negative errno.
+ * Moves up to `length` bytes at this offset of the link, span by span. Returns the count or a negative errno.
  * As in the kernel, a piece with a fault in it does not count at all.
  */
 static long exchange(struct session *session, uint64_t offset, struct transfer *transfer, size_t length)
 {
-	size_t first = length, second;
-	uint8_t *span = span_at(session->link, transfer, offset, &first);
+	size_t piece = length, done = transfer->done;
 
 	if (transfer->move) {
-		long moved = transfer->move(transfer, span, first);
+		uint8_t *span = span_at(session->link, transfer, offset, &piece);
+		long moved = transfer->move(transfer, span, piece);
 
-		transfer->ended = moved <= 0 || ((size_t)moved < first && transfer->direction == RX);
+		transfer->ended = moved <= 0 || ((size_t)moved < piece && transfer->direction == RX);
 		transfer_advance(transfer, moved > 0 ? moved : 0);
 		return moved;
 	}
+	for (size_t at = 0; (piece = length - at); at += piece) {
+		uint8_t *span = span_at(session->link, transfer, offset + at, &piece);
 
-	size_t done = transfer->done;
-
-	second = length - first;
-	if (copy(session, transfer, span, first) &&
-	    (!second ||
-	     copy(session, transfer, span_at(session->link, transfer, offset + first, &second), length - first)))
-		return length;
-	transfer->done = done;
-	transfer->ended = true;
-	return -EFAULT;
+		if (!copy(session, transfer, span, piece)) {
+			transfer->done = done;
+			transfer->ended = true;
+			return -EFAULT;
+		}
+	}
+	return length;
 }
 
 /* Loopback shows a write of up to one segment whole. A longer one goes in pieces, which the peer reads meanwhile. */
@@ -98,14 +97,41 @@ static int leave_link(struct session *session, enum reason why)
 	return TRANSFER_AGAIN;
 }
 
+/* How many of the next bytes the link may take straight from the program's buffer; or 0. */
+static size_t direct_length(const struct session *session, const struct transfer *transfer)
+{
+	if (likely(!session->link->sends_directly) || transfer->move || !transfer->parts->iov_base ||
+	    transfer_is_corked(session, transfer))
+		return 0;
+
+	size_t length = least(transfer->parts->iov_len - transfer->skip, transfer_left(transfer));
+
+	if (length < LINK_SHORTEST_DIRECT || (is_one_segment(transfer) && length < transfer_left(transfer)))
+		return 0;
+	return least(length, LINK_LONGEST_DIRECT);
+}
+
+static bool send_directly(struct session *session, struct transfer *transfer, size_t length)
+{
+	const uint8_t *bytes = (const uint8_t *)transfer->parts->iov_base + transfer->skip;
+
+	if ((is_one_segment(transfer) && length < transfer_left(transfer)) ||
+	    !session->link->ops->send_directly(session->link, bytes, length))
+		return false;
+	transfer_advance(transfer, length);
+	session_owner->link_carried(session, TX, length);
+	return true;
+}
+
 static int send_pieces(struct session *session, struct transfer *transfer)
 {
 	struct link *link = session->link;
 
 	while (transfer_left(transfer) && !transfer->ended) {
 		struct transfer next = *transfer;
+		size_t direct = direct_length(session, transfer);
 		size_t length = is_one_segment(transfer) ? transfer_left(transfer)
-							 : least(transfer_left(transfer), link->ops->piece);
+							 : least(transfer_left(transfer), direct ?: link->ops->piece);
 
 		if (link_room(link) < length || link->written >= link->refresh_at)
 			link->ops->refresh_tx(link);
@@ -121,6 +147,8 @@ static int send_pieces(struct session *session, struct transfer *transfer)
 		length = link_reserve(link, length);
 		if (unlikely(!length))
 			return link->congested ? -EAGAIN : leave_link(session, REASON_SLOW_READER);
+		if (direct && send_directly(session, transfer, length))
+			continue;
 
 		long moved = exchange(session, link->written, &next, length);
 

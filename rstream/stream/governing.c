@@ -1,21 +1,31 @@
 #include "rstream/stream/governing.h"
 
 #include "rstream/base/clock.h"
-#include "rstream/peer/local.h"
 
 void governing_watch(struct stream *stream, uint64_t now)
 {
 	stream->metering.watched_since = now;
 	stream->metering.counted_heat = stream->heat;
+	stream->metering.first_at = 0;
 	stream->metering.governed = stream->metering.charged = false;
 }
 
-/* Since the last verdict. Heat counts bytes as well as calls. */
-static struct traffic kernel_traffic(const struct stream *stream, uint64_t all_bytes)
+/* Heat counts bytes as well as calls. */
+static struct traffic kernel_traffic(uint64_t heat, uint64_t bytes)
 {
-	uint64_t bytes = all_bytes - stream->metering.judged_bytes, heat = stream->heat - stream->metering.judged_heat;
-
 	return (struct traffic){ heat - least(heat, bytes / BYTES_AS_ONE_CALL), bytes };
+}
+
+static bool is_left_to_governor(const struct stream *stream, const struct message *seek)
+{
+	return !stream_is_asked_for(stream) && !(seek->flags & SEEK_INSISTS);
+}
+
+static void begin_metering_link(struct stream *stream)
+{
+	stream->metering.link_calls = stream->link_calls;
+	stream->metering.link_bytes = 0;
+	stream->metering.cost = (struct write_cost){ 0 };
 }
 
 enum reason governing_admit(struct stream *stream, struct peer *peer, const struct transport *transport,
@@ -23,9 +33,8 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 {
 	struct metering *metering = &stream->metering;
 
-	metering->governed =
-		transport_is_bundled(transport) && !stream_is_asked_for(stream) && !(seek->flags & SEEK_INSISTS);
-	metering->charged = metering->governed;
+	metering->governed = metering->charged = transport_is_bundled(transport) && is_left_to_governor(stream, seek);
+	metering->pace = (struct pace){ 0 };
 	if (!metering->governed)
 		return REASON_NONE;
 
@@ -35,9 +44,9 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 	lock(&peer->lock);
 	governor_count(&peer->governor, heat - metering->counted_heat, false, now);
 
-	enum reason verdict =
-		governor_admit(&peer->governor, kernel_traffic(stream, bytes), info.shortest_round_trip * MICROSECOND,
-			       now - metering->watched_since, now);
+	enum reason verdict = governor_admit(
+		&peer->governor, kernel_traffic(heat - metering->judged_heat, bytes - metering->judged_bytes),
+		info.shortest_round_trip * MICROSECOND, now - metering->watched_since, now);
 
 	unlock(&peer->lock);
 	metering->counted_heat = heat;
@@ -45,9 +54,41 @@ enum reason governing_admit(struct stream *stream, struct peer *peer, const stru
 		metering->judged_heat = heat;
 		metering->judged_bytes = bytes;
 	}
-	metering->link_calls = stream->link_calls;
-	metering->link_bytes = 0;
-	metering->cost = (struct write_cost){ 0 };
+	begin_metering_link(stream);
+	return verdict;
+}
+
+bool governing_judges_nic(const struct stream *stream, const struct transport *transport, const struct message *seek)
+{
+	return transport->path == PATH_HARDWARE && is_left_to_governor(stream, seek);
+}
+
+enum reason governing_admit_to_nic(struct stream *stream, struct peer *peer, uint32_t window)
+{
+	struct metering *metering = &stream->metering;
+	struct kernel_tcp_info info = anchor_info(stream->anchor.fd);
+	uint64_t sealing_rate = trunk_keys_rate(&peer->trunks.keying);
+	uint64_t now = clock_now(), heat = stream->heat, bytes = info.acked + info.received;
+	struct traffic traffic = kernel_traffic(heat - metering->judged_heat, bytes - metering->judged_bytes);
+
+	if (!metering->first_at) {
+		metering->first_bytes = bytes;
+		metering->first_at = now;
+	}
+	metering->pace = (struct pace){ .ceiling = governor_ceiling(sealing_rate, window,
+								    info.shortest_round_trip * MICROSECOND) };
+	lock(&peer->lock);
+
+	struct sample watched = { bytes - metering->first_bytes, now - metering->first_at };
+	enum reason verdict = governor_admit_to_nic(&peer->governor, &metering->pace, traffic, watched, now);
+
+	unlock(&peer->lock);
+	if (verdict != REASON_UPGRADING) {
+		metering->judged_heat = heat;
+		metering->judged_bytes = bytes;
+	}
+	metering->governed = true;
+	begin_metering_link(stream);
 	return verdict;
 }
 
@@ -66,6 +107,8 @@ static enum reason review_traffic(struct stream *stream, struct governor *govern
 
 	stream->metering.link_calls = stream->link_calls;
 	stream->metering.link_bytes = bytes;
+	if (stream->metering.pace.ceiling)
+		return governor_review_on_nic(governor, &stream->metering.pace, traffic, now);
 	governor_count(governor, traffic.calls, true, now);
 	return governor_review(governor, traffic);
 }
@@ -74,14 +117,15 @@ void governing_review(struct stream *stream)
 {
 	struct peer *peer = stream->attachment.peer;
 
-	if (!stream->metering.charged || !stream->session.link || !peer)
+	if (!(stream->metering.charged || stream->metering.governed) || !stream->session.link || !peer)
 		return;
 
 	uint64_t now = clock_now();
 
 	lock(&peer->lock);
 
-	enum reason verdict = governor_charge(&peer->governor, stream->metering.cost, now);
+	enum reason verdict =
+		stream->metering.charged ? governor_charge(&peer->governor, stream->metering.cost, now) : REASON_NONE;
 
 	if (stream->metering.governed)
 		verdict = review_traffic(stream, &peer->governor, now) ?: verdict;
@@ -103,24 +147,4 @@ void governing_conclude(struct stream *stream, enum reason reason)
 	lock(&peer->lock);
 	governor_ban(&peer->governor, clock_now());
 	unlock(&peer->lock);
-}
-
-/* A program that has set a size of its own keeps it. */
-uint32_t governing_largest_window(const struct stream *stream, uint32_t usual)
-{
-	return usual == LINK_WINDOW && !stream->options.largest_window ? local_largest_window() : usual;
-}
-
-uint32_t governing_window(const struct stream *stream, uint32_t usual, const struct message *seek)
-{
-	uint64_t theirs = UINT64_C(1) << least(seek->trunk_shift, 32);
-
-	return governor_window(anchor_info(stream->anchor.fd).shortest_round_trip * MICROSECOND, usual,
-			       least(governing_largest_window(stream, usual), theirs));
-}
-
-bool governing_takes_window(const struct stream *stream, const struct message *offer)
-{
-	return offer->trunk_shift && offer->number > LINK_WINDOW && !(offer->number & (offer->number - 1)) &&
-	       offer->number <= governing_largest_window(stream, LINK_WINDOW);
 }

@@ -106,6 +106,8 @@ struct byte_counts {
 /* What the governor has been told. */
 struct metering {
 	uint64_t watched_since, counted_heat; /* of the search */
+	uint64_t first_bytes, first_at; /* when a NIC was first considered in this search */
+	struct pace pace;
 	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
 	uint64_t link_calls, link_bytes; /* at the last review */
 	struct write_cost cost; /* since then */

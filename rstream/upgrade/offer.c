@@ -9,6 +9,7 @@
 #include "rstream/stream/governing.h"
 #include "rstream/upgrade/fallback.h"
 #include "rstream/upgrade/parts.h"
+#include "rstream/upgrade/sizing.h"
 #include "rstream/wait/progress.h"
 
 enum { MOST_DOUBLINGS = 11 };
@@ -56,7 +57,7 @@ static void ask(struct stream *stream, struct peer *peer, bool answers)
 	}
 	seek.from = stream->anchor.connector;
 	seek.number = largest_window(stream);
-	seek.trunk_shift = __builtin_ctz(governing_largest_window(stream, seek.number));
+	sizing_announce(stream, &seek);
 	seek.seal_kinds = ciphers_allowed();
 	seek.flags |= stream_is_asked_for(stream) ? SEEK_INSISTS : 0;
 	for (unsigned i = 0, listed = 0; i < settings.transport_count; i++)
@@ -236,6 +237,22 @@ static enum reason prepare(struct stream *stream, unsigned index, uint32_t windo
 	return why || stream->phase == PHASE_SEEKING ? why : REASON_PEER_LEFT;
 }
 
+/* The last step before a link is made. */
+static enum reason prepare_trunk(struct stream *stream, struct peer *peer, struct link_spec *request)
+{
+	request->trunks = &peer->trunks;
+	if (!transport_is_driven(request->transport) || transport_is_bundled(request->transport) ||
+	    trunk_exists(request->trunks, request->transport))
+		return REASON_NONE;
+
+	bool listens = !stream->anchor.connector;
+
+	unlock(&stream->lock);
+	progress_prepare_trunk(request->transport, request->anchor, listens);
+	lock(&stream->lock);
+	return stream->phase == PHASE_SEEKING ? REASON_NONE : REASON_PEER_LEFT;
+}
+
 static enum reason engage(struct stream *stream, struct peer *peer, struct link *link, unsigned index)
 {
 	pooled_withdraw(stream, REASON_UPGRADING);
@@ -251,21 +268,36 @@ static enum reason engage(struct stream *stream, struct peer *peer, struct link 
 	return why;
 }
 
-static enum reason offer_transport(struct stream *stream, struct peer *peer, unsigned index, const struct message *seek)
+/* Fills in the request and the offer's size of a trunk. REASON_UPGRADING while the governor watches on. */
+static enum reason plan_link(struct stream *stream, struct peer *peer, unsigned index, const struct message *seek,
+			     struct link_spec *request, struct message *offer)
 {
-	uint32_t wanted = seek->number;
-	struct message offer = message_about(stream, peer, MESSAGE_OFFER);
-	struct link_spec request;
-	enum reason why = prepare(
-		stream, index, least(largest_window(stream), link_is_window(wanted) ? wanted : LINK_WINDOW), &request);
+	uint32_t wanted = link_is_window(seek->number) ? seek->number : LINK_WINDOW;
+	enum reason why = governing_admit(stream, peer, &settings.transports[index], seek)
+				  ?: discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd)
+				  ?: prepare(stream, index, least(largest_window(stream), wanted), request);
+
+	if (why || !transport_is_driven(request->transport))
+		return why;
+
+	struct sizes sizes = sizing_choose(stream, request, seek);
+
+	request->window = sizes.window;
+	offer->trunk_shift = __builtin_ctz(sizes.ring);
+	if (governing_judges_nic(stream, request->transport, seek))
+		why = governing_admit_to_nic(stream, peer, sizes.window);
+	return why;
+}
+
+static enum reason offer_link(struct stream *stream, struct peer *peer, unsigned index, struct link_spec *request,
+			      struct message offer)
+{
+	enum reason why = prepare_trunk(stream, peer, request);
 	int fd = -1;
 
-	offer.flags |= stream->metering.governed ? OFFER_GOVERNED : 0;
-	request.trunks = &peer->trunks;
-	if (transport_is_bundled(request.transport))
-		request.window = governing_window(stream, request.window, seek);
+	offer.flags |= stream->metering.charged ? OFFER_GOVERNED : 0;
 
-	struct link *link = why ? NULL : transport_offer(&request, &offer, &fd, &why);
+	struct link *link = why ? NULL : transport_offer(request, &offer, &fd, &why);
 
 	if (link)
 		why = engage(stream, peer, link, index);
@@ -313,12 +345,15 @@ static void make_offer(struct stream *stream, struct peer *peer, const struct me
 			rule_out(stream, i, REASON_LINK_FAILED);
 		if (!is_usable(stream, peer, i) || !is_listed(seek, i))
 			continue;
-		why = governing_admit(stream, peer, &settings.transports[i], seek);
+
+		struct message offer = message_about(stream, peer, MESSAGE_OFFER);
+		struct link_spec request;
+
+		why = plan_link(stream, peer, i, seek, &request, &offer);
 		if (why == REASON_UPGRADING)
 			return;
 		if (!why)
-			why = discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd)
-				      ?: offer_transport(stream, peer, i, seek);
+			why = offer_link(stream, peer, i, &request, offer);
 		if (epoch_blames_transport(why)) {
 			rule_out(stream, i, why);
 			why = REASON_NO_TRANSPORT;
@@ -339,7 +374,7 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 {
 	struct link_spec request;
 
-	if (!(link_is_window(offer->number) || governing_takes_window(stream, offer)) || !offer->from ||
+	if (!(link_is_window(offer->number) || sizing_takes_window(stream, offer)) || !offer->from ||
 	    lacks_mailbox(peer))
 		return REASON_PEER_BROKEN;
 	/* A stream that engaged now would lose its peer at once, which on a fabric resets it. */
@@ -351,9 +386,9 @@ static enum reason accept_link(struct stream *stream, struct peer *peer, const s
 		return REASON_NO_TRANSPORT;
 
 	enum reason why = discovery_check_route(&stream->search.discovery, peer, stream->anchor.fd)
-				  ?: prepare(stream, index, offer->number, &request);
+				  ?: prepare(stream, index, offer->number, &request)
+				  ?: prepare_trunk(stream, peer, &request);
 
-	request.trunks = &peer->trunks;
 	governing_follow(stream, offer);
 
 	struct link *link = why ? NULL : transport_accept(&request, offer, fd, &why);

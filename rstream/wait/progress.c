@@ -158,6 +158,13 @@ enum reason progress_prepare(const struct transport *transport, const struct tup
 	return why;
 }
 
+void progress_prepare_trunk(const struct transport *transport, const struct tuple *anchor, bool listens)
+{
+	lock(&progress_loading);
+	fabric_prepare_apart(transport, anchor, listens);
+	unlock(&progress_loading);
+}
+
 void progress_link_opened(void)
 {
 	loop_post(&progress.job);

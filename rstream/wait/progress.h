@@ -15,6 +15,8 @@
 extern struct lock progress_loading;
 
 enum reason progress_prepare(const struct transport *transport, const struct tuple *anchor);
+/* After that, for a link that will need a new trunk. */
+void progress_prepare_trunk(const struct transport *transport, const struct tuple *anchor, bool listens);
 void progress_link_opened(void);
 
 void progress_drive(void);

@@ -4,6 +4,7 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/policy/governor.h"
+#include "rstream/policy/sizes.h"
 
 #include <cmocka.h>
 
@@ -184,12 +185,126 @@ static void a_link_that_lost_is_tried_ever_more_seldom(void **state)
 	assert_int_equal(ban(&world), 8);
 }
 
+#define GB UINT64_C(1000000000)
+#define SEALING (2 * GB)
+
+enum { KiB = 1 << 10, MiB = 1 << 20 };
+
+static const struct sample unwatched;
+
+static struct traffic bulk_at(uint64_t rate, uint64_t time)
+{
+	uint64_t bytes = rate / 1000 * (time / MILLISECOND);
+
+	return (struct traffic){ bytes >> 17, bytes };
+}
+
+static enum reason admit_to_nic(struct world *world, struct pace *pace, uint64_t sealing, uint64_t kernel_rate)
+{
+	*pace = (struct pace){ .ceiling = governor_ceiling(sealing, 2 * MiB, NEAR) };
+	return governor_admit_to_nic(&world->governor, pace, bulk_at(kernel_rate, SECOND),
+				     (struct sample){ kernel_rate, SECOND }, world->now);
+}
+
+/* Bulk at a steady rate, reported every 100 ms, until there is a verdict. */
+static enum reason run_on_nic(struct world *world, struct pace *pace, uint64_t rate, uint64_t time)
+{
+	enum reason verdict = REASON_NONE;
+
+	for (uint64_t end = world->now + time; world->now < end && !verdict;)
+		verdict = governor_review_on_nic(&world->governor, pace, bulk_at(rate, 100 * MILLISECOND),
+						 world->now += 100 * MILLISECOND);
+	return verdict;
+}
+
+static void a_nic_takes_small_calls_at_once_and_watches_bulk(void **state)
+{
+	(void)state;
+	struct governor governor = { 0 };
+	struct pace pace = { .ceiling = SEALING };
+
+	assert_int_equal(governor_admit_to_nic(&governor, &pace, small, unwatched, 0), REASON_NONE);
+	assert_int_equal(governor_admit_to_nic(&governor, &pace, bulk_at(GB, SECOND), unwatched, 0), REASON_UPGRADING);
+}
+
+static void bulk_stays_where_sealing_or_the_window_would_slow_it(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+	struct pace pace;
+
+	assert_int_equal(admit_to_nic(&world, &pace, SEALING, 3 * GB), REASON_BULK);
+	assert_int_equal(admit_to_nic(&world, &pace, SEALING, GB), REASON_NONE);
+	assert_int_equal(admit_to_nic(&world, &pace, UINT64_MAX, 3 * GB), REASON_NONE);
+	pace = (struct pace){ .ceiling = governor_ceiling(UINT64_MAX, 256 * KiB, MILLISECOND) };
+	assert_int_equal(
+		governor_admit_to_nic(&world.governor, &pace, bulk_at(GB, SECOND), (struct sample){ GB, SECOND }, 0),
+		REASON_BULK);
+}
+
+static void bulk_leaves_a_nic_that_proves_slower(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+	struct pace pace;
+
+	assert_int_equal(admit_to_nic(&world, &pace, UINT64_MAX, 3 * GB), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, 3 * GB, 60 * SECOND), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, GB, 400 * MILLISECOND), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, 9 * GB, SECOND), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, 2 * GB, SECOND), REASON_BULK);
+	assert_int_equal(admit_to_nic(&world, &pace, UINT64_MAX, 3 * GB), REASON_BULK);
+	assert_int_equal(governor_admit_to_nic(&world.governor, &pace, small, unwatched, world.now), REASON_NONE);
+	world.now += 8 * SECOND;
+	assert_int_equal(admit_to_nic(&world, &pace, UINT64_MAX, 3 * GB), REASON_NONE);
+}
+
+static void a_stream_that_turns_to_bulk_is_measured_on_the_kernel(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+	struct pace pace = { .ceiling = SEALING };
+
+	assert_int_equal(governor_admit_to_nic(&world.governor, &pace, small, unwatched, 0), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, MiB, 60 * SECOND), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, SEALING / 100, SECOND), REASON_BULK);
+	assert_int_equal(admit_to_nic(&world, &pace, SEALING, GB), REASON_NONE);
+	assert_int_equal(run_on_nic(&world, &pace, SEALING / 4 * 3, 60 * SECOND), REASON_NONE);
+}
+
+static void assert_sizes(struct sizes sizes, uint32_t window, uint32_t ring)
+{
+	assert_int_equal(sizes.window, window);
+	assert_int_equal(sizes.ring, ring);
+}
+
 static void the_window_grows_with_the_path(void **state)
 {
 	(void)state;
-	assert_int_equal(governor_window(NEAR, 256 << 10, 4 << 20), 256 << 10);
-	assert_int_equal(governor_window(250 * MICROSECOND, 256 << 10, 4 << 20), 1 << 20);
-	assert_int_equal(governor_window(SECOND, 256 << 10, 4 << 20), 4 << 20);
+	const struct sizes largest = { 4 * MiB, 8 * MiB };
+
+	assert_sizes(sizes_for_bundled(NEAR, 256 * KiB, 4 * MiB), 256 * KiB, 512 * KiB);
+	assert_sizes(sizes_for_bundled(250 * MICROSECOND, 256 * KiB, 4 * MiB), MiB, 2 * MiB);
+	assert_sizes(sizes_for_bundled(SECOND, 256 * KiB, 4 * MiB), 4 * MiB, 8 * MiB);
+	assert_sizes(sizes_for_nic(5 * MICROSECOND, 256 * KiB, largest), 256 * KiB, MiB);
+	assert_sizes(sizes_for_nic(NEAR, 256 * KiB, largest), 2 * MiB, 8 * MiB);
+	assert_sizes(sizes_for_nic(SECOND, 256 * KiB, largest), 4 * MiB, 8 * MiB);
+	assert_sizes(sizes_for_nic(SECOND, 4 * KiB, (struct sizes){ 4 * KiB, 8 * MiB }), 4 * KiB, 256 * KiB);
+	assert_sizes(sizes_for_nic(SECOND, 256 * KiB, (struct sizes){ 1, 1 }), 256 * KiB, 256 * KiB);
+}
+
+static void rings_leave_locked_memory_for_later_peers(void **state)
+{
+	(void)state;
+	const uint64_t limit = UINT64_C(8) * MiB;
+	unsigned peers = 0;
+
+	assert_int_equal(sizes_largest_ring(UINT64_MAX, GB), 8 * MiB);
+	assert_int_equal(sizes_largest_ring(limit, 0), 512 * KiB);
+	assert_int_equal(sizes_largest_ring(0, GB), 256 * KiB);
+	for (uint64_t used = 0; used < limit; peers++)
+		used += UINT64_C(2) * sizes_largest_ring(limit, used);
+	assert_int_equal(peers, 12);
 }
 
 int main(void)
@@ -205,7 +320,12 @@ int main(void)
 		cmocka_unit_test(a_link_must_save_the_sends_or_the_switches),
 		cmocka_unit_test(a_short_loss_is_no_reason_to_leave),
 		cmocka_unit_test(a_link_that_lost_is_tried_ever_more_seldom),
+		cmocka_unit_test(a_nic_takes_small_calls_at_once_and_watches_bulk),
+		cmocka_unit_test(bulk_stays_where_sealing_or_the_window_would_slow_it),
+		cmocka_unit_test(bulk_leaves_a_nic_that_proves_slower),
+		cmocka_unit_test(a_stream_that_turns_to_bulk_is_measured_on_the_kernel),
 		cmocka_unit_test(the_window_grows_with_the_path),
+		cmocka_unit_test(rings_leave_locked_memory_for_later_peers),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -100,20 +100,22 @@ static void encode_greeting(const struct endpoint *endpoint, bool returning, uin
 	greeting_encode(&own, bytes);
 }
 
+static int make(struct endpoint *endpoint, struct fi_info *info, struct fid_ep **fid)
+{
+	info->tx_attr->size = endpoint->limits.sends;
+	info->rx_attr->size = endpoint->limits.receives;
+	info->tx_attr->op_flags = info->rx_attr->op_flags = 0;
+	return fi_endpoint(endpoint->domain->fid, info, fid, NULL);
+}
+
 /* No send or write asks for a completion: the credits that come back say when its buffer is free. */
-static int create(struct endpoint *endpoint, struct fi_info *info, bool returning)
+static int attach(struct endpoint *endpoint, struct fid_ep *fid, bool returning)
 {
 	struct domain *domain = endpoint->domain;
 	bool incoming = is_incoming(endpoint, returning);
 	struct fid *cq = &endpoint->queue->cq->fid;
-	struct fid_ep *fid;
 	int error;
 
-	info->tx_attr->size = endpoint->limits.sends;
-	info->rx_attr->size = endpoint->limits.receives;
-	info->tx_attr->op_flags = info->rx_attr->op_flags = 0;
-	if ((error = fi_endpoint(domain->fid, info, &fid, NULL)))
-		return error;
 	if (incoming)
 		endpoint->in = fid;
 	if (!incoming || !endpoint->own.one_way)
@@ -125,12 +127,12 @@ static int create(struct endpoint *endpoint, struct fi_info *info, bool returnin
 	return incoming ? transfer_post_receives(endpoint) : 0;
 }
 
-static int connect_one(struct endpoint *endpoint, const union address *peer, bool returning)
+int endpoint_resolve(struct endpoint *endpoint, const union address *peer)
 {
 	struct domain *domain = endpoint->domain;
 	struct fi_info *info = domain->library.dupinfo(domain->info);
 	union address local = domain->local;
-	uint8_t greeting[GREETING_SIZE];
+	struct fid_ep *fid;
 	int error = -ENOBUFS;
 
 	if (!info)
@@ -138,8 +140,21 @@ static int connect_one(struct endpoint *endpoint, const union address *peer, boo
 	address_set_port(&local, 0);
 	if ((!info->src_addr || library_store_address(&domain->library, &local, &info->src_addr, &info->src_addrlen)) &&
 	    library_store_address(&domain->library, peer, &info->dest_addr, &info->dest_addrlen))
-		error = create(endpoint, info, returning);
+		error = make(endpoint, info, &fid);
 	domain->library.freeinfo(info);
+	if (!error)
+		endpoint->resolved = fid;
+	return error;
+}
+
+static int connect_one(struct endpoint *endpoint, const union address *peer, bool returning)
+{
+	uint8_t greeting[GREETING_SIZE];
+	int error = endpoint->resolved ? 0 : endpoint_resolve(endpoint, peer);
+
+	if (!error)
+		error = attach(endpoint, endpoint->resolved, returning);
+	endpoint->resolved = NULL;
 	encode_greeting(endpoint, returning, greeting);
 	return error ? error : fi_connect(connection_for(endpoint, returning), peer, greeting, sizeof greeting);
 }
@@ -180,10 +195,12 @@ static int meet(struct endpoint *endpoint, const struct greeting *peer)
 int endpoint_accept(struct endpoint *endpoint, struct fi_info *request, const struct greeting *peer)
 {
 	uint8_t greeting[GREETING_SIZE];
+	struct fid_ep *fid;
 	int error;
 
 	endpoint->accepted = true;
-	if (!(error = meet(endpoint, peer)) && !(error = create(endpoint, request, peer->returning))) {
+	if (!(error = meet(endpoint, peer)) && !(error = make(endpoint, request, &fid)) &&
+	    !(error = attach(endpoint, fid, peer->returning))) {
 		encode_greeting(endpoint, peer->returning, greeting);
 		error = fi_accept(connection_for(endpoint, peer->returning), greeting, sizeof greeting);
 	}
@@ -318,6 +335,8 @@ void endpoint_close(struct endpoint *endpoint)
 	struct domain *domain = endpoint->domain;
 
 	transfer_abandon(endpoint);
+	if (endpoint->resolved)
+		fi_close(&endpoint->resolved->fid);
 	if (endpoint->out && endpoint->out != endpoint->in)
 		close_connection(endpoint, endpoint->out);
 	if (endpoint->in)

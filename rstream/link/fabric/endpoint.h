@@ -24,6 +24,7 @@ struct endpoint {
 	 * bytes drops its send queue, so nothing may come back on a connection that is to outlive its process.
 	 */
 	struct fid_ep *in, *out;
+	struct fid_ep *resolved; /* from endpoint_resolve, until it connects */
 	struct rdm *rdm; /* in their place, on a connectionless domain; NULL, like `queue`, until it has a name */
 	unsigned connections; /* that are up */
 	struct link_proofs proofs;
@@ -57,6 +58,11 @@ struct endpoint {
 int endpoint_open(struct endpoint *endpoint, struct domain *domain, uint32_t window, struct queue_limits limits);
 /* Takes what its provider has for a trunk: writes without credits, and a connection for each direction. */
 void endpoint_serve_trunk(struct endpoint *endpoint);
+/*
+ * Optional, before endpoint_connect: the part that may wait for the network, which on verbs takes up to 2 s. It is a
+ * control call that touches no other endpoint, so other threads may move data on the domain meanwhile.
+ */
+int endpoint_resolve(struct endpoint *endpoint, const union address *peer);
 int endpoint_connect(struct endpoint *endpoint, const union address *peer);
 /* Whether it lacks the connection that this greeting is for, and the greeting has the proof for that. */
 bool endpoint_awaits(const struct endpoint *endpoint, const struct greeting *peer);

@@ -1,6 +1,5 @@
 #include "rstream/link/fabric/fabric.h"
 
-#include <pthread.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <string.h>
@@ -12,8 +11,11 @@
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/endpoint.h"
 #include "rstream/link/fabric/opener.h"
+#include "rstream/link/fabric/port.h"
 
 enum { OWNER_BATCH = 64, EVENT_BATCH = 64 };
+/* Of one transport and address. Each costs descriptors, and a look at every turn of a spinning thread. */
+enum { MOST_PORTS = 8 };
 
 static const uint64_t SHORTEST_POLL = 50 * MICROSECOND, LONGEST_POLL = 4 * MILLISECOND;
 
@@ -22,49 +24,35 @@ _Static_assert((int)FABRIC_TOKEN_SIZE == (int)GREETING_TOKEN_SIZE, "the greeting
 struct fabric_link {
 	struct endpoint endpoint; /* first, so that a leak checker finds a pointer to the start */
 	struct link link;
+	struct port *port;
 	struct link_owner *owner;
 	union address peer;
 	bool listens;
 	struct fabric_link *next_closed;
 };
 
-/* A transport, opened for one local address. */
-struct port {
-	struct domain domain; /* first, for opener_create */
-	struct port *next;
-	struct transport transport;
-	union address local;
-	uint64_t last_busy; /* if its domain is polled */
-};
-
-/* Only the service thread changes the list of ports, so it alone may read it without the lock. */
 static struct fabric {
-	struct lock lock;
-	int cancellation; /* the state that the lock's holder had */
-	struct port *ports;
-	struct fabric_link *closed;
+	struct lock connecting;
 	_Atomic int wait_set;
-	bool halted;
-} fabric = { .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1 };
+	_Atomic uint64_t locked_memory;
+	_Atomic bool halted;
+} fabric = { .connecting = LOCK_OF(RANK_CONNECTING), .wait_set = -1 };
 
 void (*fabric_call_service)(void);
-
-/* Providers make libc calls that are cancellation points, and a thread must not end inside one. */
-static void enter_fabric(void)
-{
-	lock(&fabric.lock);
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &fabric.cancellation);
-}
-
-static void leave_fabric(void)
-{
-	pthread_setcancelstate(fabric.cancellation, NULL);
-	unlock(&fabric.lock);
-}
 
 static struct fabric_link *fabric_link_of(struct link *link)
 {
 	return container_of(link, struct fabric_link, link);
+}
+
+static void enter(struct link *link)
+{
+	port_enter(fabric_link_of(link)->port);
+}
+
+static void leave(struct link *link)
+{
+	port_leave(fabric_link_of(link)->port);
 }
 
 static void call_service(void)
@@ -123,12 +111,12 @@ static bool publish(struct link *link, size_t length)
 
 	if (load_relaxed(&endpoint->state) != LINK_UP)
 		return false;
-	enter_fabric();
+	enter(link);
 	endpoint->window.written = link->written += length;
 	endpoint->more = endpoint->own.one_way;
 	flush(endpoint);
 	endpoint->more = false;
-	leave_fabric();
+	leave(link);
 	return true;
 }
 
@@ -138,10 +126,10 @@ static void control_output(struct link *link, int command)
 
 	if (!endpoint->own.one_way)
 		return;
-	enter_fabric();
+	enter(link);
 	if (endpoint->out)
 		fi_control(&endpoint->out->fid, command, NULL);
-	leave_fabric();
+	leave(link);
 }
 
 void fabric_push(struct link *link)
@@ -158,10 +146,10 @@ bool fabric_room(struct link *link, struct kernel_room *room)
 {
 	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
 
-	enter_fabric();
+	enter(link);
 	bool sends = !is_halted(endpoint) && transfer_measure_room(endpoint, room);
 
-	leave_fabric();
+	leave(link);
 	return sends;
 }
 
@@ -172,11 +160,11 @@ bool fabric_cannot_send(struct link *link)
 
 void fabric_watch_room(struct link *link, bool wanted)
 {
-	enter_fabric();
+	enter(link);
 	transfer_watch_room(&fabric_link_of(link)->endpoint, wanted);
 	if (wanted)
 		call_service();
-	leave_fabric();
+	leave(link);
 }
 
 static bool release(struct link *link, size_t length)
@@ -185,9 +173,9 @@ static bool release(struct link *link, size_t length)
 
 	store_release(&endpoint->consumed, link->consumed += length);
 	if (window_bytes_are_due(link->window, link->consumed - load_acquire(&endpoint->credited))) {
-		enter_fabric();
+		enter(link);
 		flush(endpoint);
-		leave_fabric();
+		leave(link);
 	}
 	return true;
 }
@@ -196,13 +184,14 @@ static bool release(struct link *link, size_t length)
 static void close_link(struct link *link)
 {
 	struct fabric_link *self = fabric_link_of(link);
+	struct port *port = self->port;
 
-	enter_fabric();
+	port_enter(port);
 	transfer_abandon(&self->endpoint);
-	self->next_closed = fabric.closed;
-	fabric.closed = self;
+	self->next_closed = port->closed;
+	port->closed = self;
 	call_service();
-	leave_fabric();
+	port_leave(port);
 }
 
 static const struct link_ops operations = {
@@ -213,24 +202,33 @@ static const struct link_ops operations = {
 	.close = close_link,
 };
 
+static enum fabric_rings rings_of(const struct domain *domain)
+{
+	if (domain->connectionless)
+		return RINGS_BEHIND_SLOTS;
+	return domain->pins_memory ? RINGS_LOCKED : RINGS_PLAIN;
+}
+
+static uint64_t locked_by(const struct fabric_link *self)
+{
+	return rings_of(self->endpoint.domain) == RINGS_LOCKED ? 2 * (uint64_t)self->link.window : 0;
+}
+
 static void destroy_link(struct fabric_link *self)
 {
 	const struct domain *domain = self->endpoint.domain;
 
+	fabric.locked_memory -= locked_by(self);
 	endpoint_close(&self->endpoint);
+	self->port->is_used = domain->endpoint_count;
 	domain->library.free(self);
 }
 
-static struct domain *find_domain(const struct transport *transport, const struct tuple *anchor)
+static struct port *find_port(const struct transport *transport, const struct tuple *anchor)
 {
 	union address local = address_from(&anchor->local, anchor->scope, 0);
-	struct domain *found = NULL;
 
-	for (struct port *port = fabric.ports; port && !found; port = port->next)
-		if (!port->domain.broken && !memcmp(&port->transport, transport, sizeof *transport) &&
-		    address_same_host(&port->local, &local))
-			found = &port->domain;
-	return found;
+	return port_find(transport, &local, &(unsigned){ 0 });
 }
 
 static bool open_wait_set(void)
@@ -243,25 +241,42 @@ static bool open_wait_set(void)
 	return fabric.wait_set >= 0;
 }
 
-static void close_ports(bool all);
+static bool is_open(const struct port *port)
+{
+	return port->domain && !fabric.halted;
+}
+
+static bool free_closed_links(struct port *port)
+{
+	bool any = port->closed;
+
+	for (struct fabric_link *self; (self = port->closed); destroy_link(self))
+		port->closed = self->next_closed;
+	return any;
+}
+
+static void close_if_unused(struct port *port)
+{
+	port_enter(port);
+	if (is_open(port)) {
+		free_closed_links(port);
+		if (!port->is_used)
+			port_close(port);
+	}
+	port_leave(port);
+}
 
 /* A domain without links hears nothing of its device's removal. */
 static void follow_devices(void)
 {
 	bool in_use = false;
 
-	enter_fabric();
-	for (struct port *port = fabric.ports; port; port = port->next) {
-		if (!opener_uses_libfabric(&port->transport))
+	for_each_port(port) {
+		if (!port->domain || !opener_uses_libfabric(&port->transport))
 			continue;
-		if (port->domain.endpoint_count || fabric.halted)
-			in_use = true;
-		else
-			domain_break(&port->domain);
+		close_if_unused(port);
+		in_use |= port->domain != NULL;
 	}
-	if (!fabric.halted)
-		close_ports(false);
-	leave_fabric();
 	if (!in_use)
 		opener_start_afresh();
 }
@@ -272,44 +287,69 @@ enum reason fabric_prepare(const struct transport *transport, const struct tuple
 
 	if (opener_uses_libfabric(transport) && opener_is_out_of_date())
 		follow_devices();
-	enter_fabric();
-	bool is_open = find_domain(transport, anchor);
 
-	leave_fabric();
-	if (is_open)
+	struct port *port = find_port(transport, anchor);
+
+	if (port)
 		return REASON_NONE;
-	if (!open_wait_set())
-		return REASON_DESCRIPTORS;
+	return open_wait_set() ? port_open(transport, &local, fabric.wait_set, false, &port) : REASON_DESCRIPTORS;
+}
 
-	struct domain *domain;
-	enum reason why = opener_create(&domain, sizeof(struct port), transport, &local, fabric.wait_set);
+/* Our own providers serve all links with one descriptor. Some polled ones give every caller the same domain. */
+static bool can_have_more(const struct domain *domain)
+{
+	return !domain->library.bundled && !domain->polled;
+}
 
-	if (why)
-		return why;
+/* The lower half of the side ports is left to first ports, whose links have nowhere else to go. */
+static int listen_further(struct domain *domain)
+{
+	unsigned middle = (settings.side_port_first + settings.side_port_last) / 2 + 1;
 
-	struct port *port = container_of(domain, struct port, domain);
+	return middle > settings.side_port_last ? -FI_EADDRINUSE
+						: domain_listen(domain, middle, settings.side_port_last);
+}
 
-	port->transport = *transport;
-	port->local = local;
-	port->domain.trailing_send |= CHECKED_BUILD && settings.test_iwarp;
-	enter_fabric();
-	port->next = fabric.ports;
-	fabric.ports = port;
-	leave_fabric();
-	return REASON_NONE;
+void fabric_prepare_apart(const struct transport *transport, const struct tuple *anchor, bool listens)
+{
+	union address local = address_from(&anchor->local, anchor->scope, 0);
+	unsigned count;
+	struct port *port = port_find(transport, &local, &count);
+
+	if (!port || !port->is_used || count >= MOST_PORTS || !can_have_more(port->domain) || fabric.halted ||
+	    port_open(transport, &local, fabric.wait_set, true, &port))
+		return;
+	port_enter(port);
+	if (listens && !fabric.halted && !port->domain->connectionless && listen_further(port->domain))
+		port_close(port);
+	/* It closes the port, should no link come. */
+	call_service();
+	port_leave(port);
+}
+
+enum fabric_rings fabric_rings_of(const struct transport *transport, const struct tuple *anchor)
+{
+	const struct port *port = find_port(transport, anchor);
+
+	return port ? rings_of(port->domain) : RINGS_LOCKED;
+}
+
+uint64_t fabric_locked_memory(void)
+{
+	return fabric.locked_memory;
 }
 
 /* Only a port is ever told, so a peer cannot send us anywhere but to the anchor's host. */
-static union address peer_address(struct domain *domain, const struct tuple *anchor)
+static union address peer_address(const struct port *port, const struct tuple *anchor)
 {
-	bool on_other_address = !address_same_host(&domain->local, &container_of(domain, struct port, domain)->local);
+	bool on_other_address = !address_same_host(&port->domain->local, &port->local);
 
-	return on_other_address ? domain->local : address_from(&anchor->peer, anchor->scope, 0);
+	return on_other_address ? port->domain->local : address_from(&anchor->peer, anchor->scope, 0);
 }
 
-static struct fabric_link *create_link(const struct link_spec *request, enum reason *why)
+static struct fabric_link *create_link(struct port *port, const struct link_spec *request, enum reason *why)
 {
-	struct domain *domain = fabric.halted ? NULL : find_domain(request->transport, request->anchor);
+	struct domain *domain = fabric.halted ? NULL : port->domain;
 	struct fabric_link *self = domain ? domain->library.calloc(1, sizeof *self) : NULL;
 
 	if (!self) {
@@ -323,7 +363,8 @@ static struct fabric_link *create_link(const struct link_spec *request, enum rea
 	}
 	endpoint_serve_trunk(&self->endpoint);
 	self->owner = request->owner;
-	self->peer = peer_address(domain, request->anchor);
+	self->port = port;
+	self->peer = peer_address(port, request->anchor);
 	self->link = (struct link){
 		.ops = &operations,
 		.tx_ring = self->endpoint.rings->tx,
@@ -334,17 +375,26 @@ static struct fabric_link *create_link(const struct link_spec *request, enum rea
 		.state = LINK_CONNECTING,
 		.durable = self->endpoint.own.one_way,
 	};
+	port->is_used = true;
+	fabric.locked_memory += locked_by(self);
 	return self;
 }
 
 struct link *fabric_open(const struct link_spec *request, const struct link_proofs *proofs, enum reason *why)
 {
-	enter_fabric();
-	struct fabric_link *self = create_link(request, why);
+	struct port *port = find_port(request->transport, request->anchor);
+
+	if (!port) {
+		*why = REASON_NO_PROVIDER;
+		return NULL;
+	}
+	port_enter(port);
+
+	struct fabric_link *self = create_link(port, request, why);
 
 	if (self)
 		self->endpoint.proofs = *proofs;
-	leave_fabric();
+	port_leave(port);
 	return self ? &self->link : NULL;
 }
 
@@ -388,7 +438,7 @@ enum reason fabric_listen(struct link *link, uint16_t *port)
 	struct fabric_link *self = fabric_link_of(link);
 	struct domain *domain = self->endpoint.domain;
 
-	enter_fabric();
+	enter(link);
 	self->listens = self->endpoint.accepted = true;
 
 	int error = fabric.halted ? -ECANCELED : start_listening(&self->endpoint);
@@ -397,8 +447,21 @@ enum reason fabric_listen(struct link *link, uint16_t *port)
 		error = fi_control(&domain->passive->fid, CONTROL_FILTER_HOSTS,
 				   &(struct host_filter){ admits_host, domain });
 	*port = domain->connectionless ? 0 : address_port(&domain->local);
-	leave_fabric();
+	leave(link);
 	return explain(self, error);
+}
+
+/* Not inside the port, which other links may need meanwhile. Our own providers neither wait here nor lock. */
+static int resolve(struct fabric_link *self)
+{
+	if (self->endpoint.domain->library.bundled)
+		return 0;
+	lock(&fabric.connecting);
+
+	int error = fabric.halted ? -ECANCELED : endpoint_resolve(&self->endpoint, &self->peer);
+
+	unlock(&fabric.connecting);
+	return error;
 }
 
 enum reason fabric_connect(struct link *link, uint16_t port)
@@ -407,12 +470,14 @@ enum reason fabric_connect(struct link *link, uint16_t port)
 
 	if (self->endpoint.domain->connectionless)
 		return explain(self, -ENETUNREACH);
-	enter_fabric();
 	address_set_port(&self->peer, port);
 
-	int error = fabric.halted ? -ECANCELED : endpoint_connect(&self->endpoint, &self->peer);
+	int error = resolve(self);
 
-	leave_fabric();
+	enter(link);
+	if (!error)
+		error = fabric.halted ? -ECANCELED : endpoint_connect(&self->endpoint, &self->peer);
+	leave(link);
 	return explain(self, error);
 }
 
@@ -432,12 +497,12 @@ enum reason fabric_meet(struct link *link, const struct card *card)
 
 	if (!self->endpoint.domain->connectionless)
 		return explain(self, -ENETUNREACH);
-	enter_fabric();
+	enter(link);
 
 	int error = fabric.halted ? -ECANCELED : endpoint_meet_card(&self->endpoint, card, &self->peer);
 
 	call_service();
-	leave_fabric();
+	leave(link);
 	return explain(self, error);
 }
 
@@ -483,77 +548,61 @@ static bool serve_events(struct domain *domain)
 	return count;
 }
 
-static void close_ports(bool all)
+static bool serve_connections(struct port *port)
 {
-	for (struct port **place = &fabric.ports, *port; (port = *place);) {
-		if ((all || port->domain.broken) && !port->domain.endpoint_count) {
-			*place = port->next;
-			domain_close(&port->domain);
-			port->domain.library.free(port);
-		} else {
-			place = &port->next;
-		}
-	}
-}
+	bool happened = serve_events(port->domain);
 
-static bool free_closed_links(void)
-{
-	bool any = fabric.closed;
-
-	for (struct fabric_link *self; (self = fabric.closed); destroy_link(self))
-		fabric.closed = self->next_closed;
-	return any;
-}
-
-static bool serve_connections(void)
-{
-	bool happened = false;
-
-	for (struct port *port = fabric.ports; port; port = port->next)
-		happened |= serve_events(&port->domain);
-	happened |= free_closed_links();
-	close_ports(false);
+	happened |= free_closed_links(port);
+	if (!port->is_used && (port->is_further || port->domain->broken))
+		port_close(port);
 	return happened;
 }
 
-static size_t take_owners(struct link_owner *owners[OWNER_BATCH])
+static size_t take_owners(struct port *port, struct link_owner *owners[OWNER_BATCH])
 {
 	struct endpoint *endpoint;
 	size_t count = 0;
 
-	for (struct port *port = fabric.ports; port; port = port->next)
-		while (count < OWNER_BATCH && (endpoint = transfer_next_changed(&port->domain)))
-			owners[count++] = container_of(endpoint, struct fabric_link, endpoint)->owner;
+	while (is_open(port) && count < OWNER_BATCH && (endpoint = transfer_next_changed(port->domain)))
+		owners[count++] = container_of(endpoint, struct fabric_link, endpoint)->owner;
 	return count;
 }
 
-bool fabric_progress(bool connections)
+/* Inside the port, which it leaves. */
+static bool progress_port(struct port *port, bool connections)
 {
 	struct link_owner *owners[OWNER_BATCH];
+	bool happened = connections && is_open(port) && serve_connections(port);
 
-	enter_fabric();
-	if (unlikely(fabric.halted)) {
-		leave_fabric();
-		return false;
-	}
-
-	bool happened = connections && serve_connections();
-
-	/* A domain without links costs a spinning thread nothing. */
-	for (struct port *port = fabric.ports; port; port = port->next)
-		if (connections || port->domain.endpoint_count)
-			happened |= transfer_progress(&port->domain);
+	happened |= is_open(port) && transfer_progress(port->domain);
 	for (;;) {
-		size_t count = take_owners(owners);
+		size_t count = take_owners(port, owners);
 
-		leave_fabric();
+		port_leave(port);
 		for (size_t i = 0; i < count; i++)
 			owners[i]->changed(owners[i]);
 		happened |= count > 0;
 		if (count < OWNER_BATCH)
 			return happened;
-		enter_fabric();
+		port_enter(port);
 	}
+}
+
+/* A program's thread passes by a port that another is using, since its own link may be on the next. */
+bool fabric_progress(bool connections)
+{
+	bool happened = false, waits = connections || load_relaxed(&all_ports.open) == 1;
+
+	for_each_port(port) {
+		/* A domain without links costs a spinning thread nothing. */
+		if (!connections && !load_relaxed(&port->is_used))
+			continue;
+		if (waits)
+			port_enter(port);
+		if (waits || port_try_enter(port))
+			happened |= progress_port(port, connections);
+	}
+	return happened;
 }
 
 /* Other links may share the queue, and the next fabric_progress sees to them. */
@@ -561,12 +610,12 @@ void fabric_drain(struct link *link)
 {
 	struct endpoint *endpoint = &fabric_link_of(link)->endpoint;
 
-	enter_fabric();
+	enter(link);
 	if (!fabric.halted && endpoint->queue) {
 		transfer_drain(endpoint->domain, endpoint->queue);
 		call_service();
 	}
-	leave_fabric();
+	leave(link);
 }
 
 int fabric_wait_fd(void)
@@ -577,7 +626,7 @@ int fabric_wait_fd(void)
 /* Polling delays a message by an eighth of the silence before it, within limits. */
 static uint64_t longest_sleep(struct port *port)
 {
-	struct domain *domain = &port->domain;
+	struct domain *domain = port->domain;
 
 	if (!TAILQ_EMPTY(&domain->changed) || !domain_may_sleep(domain))
 		return 0;
@@ -599,53 +648,47 @@ uint64_t fabric_may_sleep(void)
 {
 	uint64_t longest = NEVER;
 
-	enter_fabric();
-	for (struct port *port = fabric.ports; port && longest && !fabric.halted; port = port->next) {
-		uint64_t own = longest_sleep(port);
+	for_each_port(port) {
+		port_enter(port);
 
+		uint64_t own = longest && is_open(port) ? longest_sleep(port) : NEVER;
+
+		port_leave(port);
 		longest = least(longest, own);
 	}
-	leave_fabric();
 	return longest;
 }
 
 void fabric_shut_down(void)
 {
-	enter_fabric();
-	if (!fabric.halted) {
-		free_closed_links();
-		close_ports(true);
-	}
-	if (!fabric.ports) {
-		int set = atomic_exchange(&fabric.wait_set, -1);
-
-		hidden_close(&set);
-	}
-	leave_fabric();
+	for_each_port(port)
+		close_if_unused(port);
+	if (!all_ports.open)
+		hidden_close(&(int){ atomic_exchange(&fabric.wait_set, -1) });
 }
 
+/* Whoever is inside libfabric has left it when this returns, and the next one sees `halted`. */
 void fabric_halt(void)
 {
-	enter_fabric();
-	fabric.halted |= fabric.ports != NULL;
-	leave_fabric();
+	lock(&fabric.connecting);
+	if (all_ports.open)
+		fabric.halted = true;
+	unlock(&fabric.connecting);
+	for_each_port(port) {
+		port_enter(port);
+		port_leave(port);
+	}
 }
 
 void fabric_unload(void)
 {
-	if (!fabric.ports)
+	if (!all_ports.open)
 		opener_unload();
 }
 
 void fabric_forget(void)
 {
-	/* Never used again, but a leak checker must still find them. */
-	static struct port *volatile inherited;
-
-	for (struct port *port; (port = fabric.ports); inherited = port) {
-		fabric.ports = port->next;
-		port->next = inherited;
-	}
-	fabric = (struct fabric){ .lock = LOCK_OF(RANK_FABRIC), .wait_set = -1 };
+	ports_forget();
+	fabric = (struct fabric){ .connecting = LOCK_OF(RANK_CONNECTING), .wait_set = -1 };
 	opener_forget();
 }

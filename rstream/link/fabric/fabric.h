@@ -1,6 +1,6 @@
 /*
- * The carriers of trunks: links over libfabric FI_EP_MSG or FI_EP_RDM endpoints. One lock inside guards all of
- * libfabric; it is taken after a stream's. Every caller is inside the guard (rstream/base/guard.h).
+ * The carriers of trunks: links over libfabric FI_EP_MSG or FI_EP_RDM endpoints. Each domain has a lock
+ * inside (port.h), which is taken after a stream's. Every caller is inside the guard (rstream/base/guard.h).
  */
 #pragma once
 
@@ -15,6 +15,23 @@
  * that has not been done. It may take most of a second, and does not hold up other threads' links meanwhile.
  */
 enum reason fabric_prepare(const struct transport *transport, const struct tuple *anchor);
+/*
+ * Service thread only, with no lock held, after fabric_prepare: gives the next link a domain and a lock of its own, if
+ * the first is in use and another can be had. Otherwise that link shares the first.
+ */
+void fabric_prepare_apart(const struct transport *transport, const struct tuple *anchor, bool listens);
+
+/* What a link's rings are for. */
+enum fabric_rings {
+	RINGS_PLAIN,
+	RINGS_LOCKED, /* they count against RLIMIT_MEMLOCK */
+	RINGS_BEHIND_SLOTS, /* RDM: its slots limit the bytes under way, so larger rings gain nothing */
+};
+
+/* Service thread only; the first after fabric_prepare. */
+enum fabric_rings fabric_rings_of(const struct transport *transport, const struct tuple *anchor);
+/* Any thread: the size of all the rings in locked memory. */
+uint64_t fabric_locked_memory(void);
 
 /*
  * Service thread only, after fabric_prepare. Returns a link that is LINK_CONNECTING, or NULL and why. If it is
@@ -43,7 +60,7 @@ void fabric_watch_room(struct link *link, bool wanted);
 void fabric_revoke_durability(struct link *link);
 
 /*
- * Any thread, with no lock held: reaps completions and sends what waited for credits. Then, with the lock released, it
+ * Any thread, with no lock held: reaps completions and sends what waited for credits. Then, with no lock held, it
  * tells the owner of each link whose offsets or state a refresh would move. With
  * `connections` it also serves the event queues, which only the service thread does. Returns whether anything happened.
  */
@@ -52,7 +69,7 @@ bool fabric_progress(bool connections);
 /* Service thread only, with no lock held: takes all that has arrived for the link, for its next refresh to show. */
 void fabric_drain(struct link *link);
 
-/* If set, any thread calls it, with the lock, for work that no provider knows of and the service thread must do. */
+/* If set, any thread calls it inside a port, for work that no provider knows of and the service thread must do. */
 extern void (*fabric_call_service)(void);
 
 /* A descriptor that is readable when fabric_progress has work, provided that fabric_may_sleep said so; or -1. */

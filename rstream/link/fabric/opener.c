@@ -30,7 +30,6 @@ static unsigned refusal_count;
 /* The arguments of opener_create. */
 struct opening {
 	struct domain **domain;
-	size_t size;
 	const struct transport *transport;
 	const union address *local;
 	int wait_set;
@@ -118,7 +117,7 @@ static enum reason open_domain(const struct opening *order, const struct library
 	if (!info)
 		return REASON_NO_PROVIDER;
 
-	struct domain *domain = library->calloc(1, order->size);
+	struct domain *domain = library->calloc(1, sizeof *domain);
 
 	if (!domain) {
 		library->freeinfo(info);
@@ -225,15 +224,15 @@ static enum reason recall_refusal(const struct transport *transport, const union
 	return REASON_NONE;
 }
 
-enum reason opener_create(struct domain **domain, size_t size, const struct transport *transport,
-			  const union address *local, int wait_set)
+enum reason opener_create(struct domain **domain, const struct transport *transport, const union address *local,
+			  int wait_set)
 {
 	enum reason why = recall_refusal(transport, local);
 
 	if (why)
 		return why;
 
-	const struct opening order = { domain, size, transport, local, wait_set };
+	const struct opening order = { domain, transport, local, wait_set };
 	enum path bundled = bundled_path(transport);
 
 	why = loader_is_standalone(bundled) ? open_standalone(&order, bundled) : open_with_libfabric(&order);

@@ -4,9 +4,9 @@
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric/domain.h"
 
-/* The domain is the start of `size` zeroed bytes, which the caller returns to the heap of its library. */
-enum reason opener_create(struct domain **domain, size_t size, const struct transport *transport,
-			  const union address *local, int wait_set);
+/* The caller returns the domain to the heap of its library. */
+enum reason opener_create(struct domain **domain, const struct transport *transport, const union address *local,
+			  int wait_set);
 /* What 0 or a negative error from this domain or its endpoints means to a stream. */
 enum reason opener_reason(const struct domain *domain, int error);
 bool opener_uses_libfabric(const struct transport *transport);

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "rstream/base/limits.h"
 #include "rstream/base/sys.h"
 
 enum { MOST_SPARES = 8, WORDS_SIZE = sizeof(uint32_t) * 2 * RINGS_WORDS };
@@ -110,7 +111,8 @@ void rings_put(struct rings_pool *pool, struct rings *rings)
 {
 	if (!pool->unregistered)
 		fi_close(&rings->remote->fid);
-	if (pool->spare_count == MOST_SPARES) {
+	/* A large one would hold too much of the limit on locked memory. */
+	if (pool->spare_count == MOST_SPARES || (rings->local && rings->window > LINK_WINDOW)) {
 		destroy(rings);
 		return;
 	}

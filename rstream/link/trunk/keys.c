@@ -1,5 +1,6 @@
 #include "rstream/link/trunk/keys.h"
 
+#include "rstream/base/clock.h"
 #include "rstream/base/secret.h"
 #include "rstream/base/settings.h"
 #include "rstream/base/space.h"
@@ -39,10 +40,52 @@ static enum reason make_keys(const struct trunk_keying *keying, const struct sea
 	return REASON_NONE;
 }
 
+static unsigned choose_kind(const struct trunk_keying *keying)
+{
+	return seal_choose(ciphers_allowed(), keying->peer_kinds | SEAL_CHACHA20_POLY1305);
+}
+
+/* The best of a few, since the first faults its pages in and any may be interrupted. 0 without memory. */
+static uint64_t measure_rate(const struct seal_cipher *cipher)
+{
+	enum { TRIES = 6 };
+	struct records *records = pages_get(sizeof *records);
+	uint64_t shortest = NEVER;
+
+	if (!records)
+		return 0;
+	seal_start(&records->seal, cipher);
+	for (int i = 0; i < TRIES; i++) {
+		uint64_t before = clock_now();
+
+		seal_encrypt(&records->seal, records->text, records->text, FRAME_LONGEST);
+
+		uint64_t time = clock_now() - before;
+
+		shortest = least(shortest, time);
+	}
+	pages_put(records, sizeof *records);
+	return FRAME_LONGEST * SECOND / most(shortest, 1);
+}
+
+uint64_t trunk_keys_rate(const struct trunk_keying *keying)
+{
+	static uint64_t rates[2];
+	unsigned kind = choose_kind(keying);
+	const struct seal_cipher *cipher = ciphers_find(kind);
+	uint64_t *rate = &rates[kind == SEAL_AES_GCM];
+
+	if (!cipher)
+		return UINT64_MAX;
+	if (!*rate)
+		*rate = measure_rate(cipher);
+	return *rate;
+}
+
 enum reason trunk_keys_propose(struct trunk_keying *keying, struct seal_terms *terms, struct trunk_keys **keys)
 {
 	*keys = NULL;
-	terms->kind = seal_choose(ciphers_allowed(), keying->peer_kinds | SEAL_CHACHA20_POLY1305);
+	terms->kind = choose_kind(keying);
 	terms->serial = ++keying->proposed;
 	if (!crypto_random(terms->seed, sizeof terms->seed))
 		return REASON_LINK_FAILED;

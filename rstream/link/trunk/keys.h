@@ -24,5 +24,7 @@ enum reason trunk_keys_prepare(void);
  */
 enum reason trunk_keys_propose(struct trunk_keying *keying, struct seal_terms *terms, struct trunk_keys **keys);
 enum reason trunk_keys_follow(struct trunk_keying *keying, const struct seal_terms *terms, struct trunk_keys **keys);
+/* The bytes a second that one core can seal toward this peer, as measured once; UINT64_MAX for a plain trunk. */
+uint64_t trunk_keys_rate(const struct trunk_keying *keying);
 /* Takes NULL. A fork child does not have them, and only forgets the pointer. */
 void trunk_keys_free(struct trunk_keys *keys);

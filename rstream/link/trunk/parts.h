@@ -11,6 +11,7 @@
 
 #include "rstream/base/lock.h"
 #include "rstream/base/loop.h"
+#include "rstream/link/trunk/extents.h"
 #include "rstream/link/trunk/trunk.h"
 #include "rstream/protocol/frame.h"
 #include "util/provider_controls.h"
@@ -38,6 +39,7 @@ struct stream_link {
 	uint64_t credited; /* the link's `consumed`, as last sent */
 	bool owes_frame; /* a credit or a push has found no room */
 	bool has_turn; /* its next write passes those that wait */
+	bool tx_scattered; /* it has extents in the carrier's outgoing ring */
 	bool marked; /* the peer has been told that it is frozen */
 
 	/* Under the trunk's lock. */
@@ -53,6 +55,7 @@ struct trunk_output {
 	uint64_t full_since; /* when a write was refused, if none has been taken since */
 	struct link_queue overdue, waiting; /* the first have had a turn, and found that others had used the room */
 	bool watching; /* for room */
+	struct link_owner *holder; /* of the link that has extents in the outgoing ring, or NULL */
 };
 
 /* The service thread's check that the peer and the path still work, in ticks of the trunk's timer. */
@@ -66,6 +69,8 @@ struct trunk_watch {
 struct trunk_streams {
 	struct link_owner *_Atomic owners[PEER_STREAMS];
 	_Atomic uint64_t to_sweep[PEER_STREAMS / 64];
+	struct extents sent; /* changed with its holder's lock and the trunk's */
+	struct extents received; /* changed with its holder's lock and the receiving duty */
 };
 
 struct trunk {
@@ -84,7 +89,8 @@ struct trunk {
 	_Atomic enum link_state state;
 	_Atomic enum reason failure;
 	_Atomic bool retired; /* a marker has found no room: its streams leave, but what comes is still read */
-	_Atomic uint64_t opened; /* the carrier's `consumed` */
+	_Atomic uint64_t opened; /* how much of the carrier's bytes has been delivered */
+	struct link_owner *in_holder; /* the receiving duty's: of the link that has extents in the incoming ring */
 	struct trunk_keys *keys; /* NULL for plain frames */
 	bool durable; /* as its carrier was at the start */
 	bool ended_in_order; /* the peer has died, and the streams have all that it wrote; final before `state` is */
@@ -136,6 +142,39 @@ static inline struct stream_link *trunk_lock_slot(struct trunk *trunk, uint32_t 
 	return NULL;
 }
 
+/* The link that has extents in one of the carrier's rings, with its owner locked; or NULL if it has closed. */
+static inline struct stream_link *trunk_lock_holder(struct trunk *trunk, struct link_owner *owner, bool outgoing)
+{
+	lock(owner->lock);
+
+	struct stream_link *self = owner->on_trunk ? stream_link_of(owner->on_trunk) : NULL;
+
+	if (self && self->trunk == trunk && (outgoing ? self->tx_scattered : self->link.rx_scattered))
+		return self;
+	unlock(owner->lock);
+	return NULL;
+}
+
+/* In a smaller ring, most bytes would have to be moved out again. */
+static inline bool trunk_allows_extents(const struct trunk *trunk, uint32_t window)
+{
+	return !trunk->keys && trunk->carrier->window >= most(2 * window, LINK_WINDOW);
+}
+
+static inline struct byte_ring carrier_ring(const struct trunk *trunk, bool outgoing)
+{
+	const struct link *carrier = trunk->carrier;
+
+	return (struct byte_ring){ outgoing ? carrier->tx_ring : carrier->rx_ring, carrier->window };
+}
+
+static inline struct stream_bytes stream_link_bytes(const struct link *link, bool outgoing)
+{
+	if (outgoing)
+		return (struct stream_bytes){ { link->tx_ring, link->tx_size }, link->tx_origin, link->acked };
+	return (struct stream_bytes){ { link->rx_ring, link->rx_size }, link->rx_origin, link->consumed };
+}
+
 /* Any thread: has the service thread watch the trunk for a while. */
 static inline void trunk_wake(struct trunk *trunk)
 {
@@ -153,11 +192,19 @@ static inline struct stream_link *trunk_first_waiting(const struct trunk *trunk)
 size_t trunk_reserve(struct stream_link *self, size_t length);
 /* Sends all of so many bytes from the link's `written` on, or none. */
 bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged);
+/* The same for reserved bytes of the program's, which then lie only in the carrier's ring. */
+bool trunk_send_directly(struct stream_link *self, const uint8_t *bytes, size_t length);
+/* Moves what the link has in the carrier's outgoing ring into its own buffer. */
+void trunk_gather(struct stream_link *self);
 /* Sends an empty frame with the link's credit, now or when there is room. */
 void trunk_send_update(struct stream_link *self, bool shows_staged);
 /* When it returns, the peer cannot take our death for the end of this link's bytes. */
 void trunk_send_marker(struct stream_link *self);
 void trunk_withdraw(struct stream_link *self);
+/* With no stream's lock: has the link with extents in the outgoing ring leave room for the others. */
+void trunk_trim_holder(struct trunk *trunk, struct link_owner *holder);
+/* With the trunk's lock: the holder, if it must do that; else NULL. */
+struct link_owner *trunk_holder_in_the_way(const struct trunk *trunk);
 /* With no stream's lock: wakes some of the streams that wait, if there is room. */
 void trunk_give_turns(struct trunk *trunk);
 

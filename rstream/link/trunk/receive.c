@@ -1,4 +1,4 @@
-/* Taking frames off a trunk. They never wait in its ring, so a stream that nobody reads holds up no other. */
+/* Taking frames off a trunk. Few wait in its ring, so a stream that nobody reads holds up no other. */
 #include "rstream/base/log.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/trunk/parts.h"
@@ -12,6 +12,44 @@ void trunk_fail(struct trunk *trunk, enum reason why)
 	if (atomic_compare_exchange_strong(&trunk->failure, &(enum reason){ REASON_NONE }, why))
 		log_trace(NULL, "a trunk has ended: %s", reason_words(why));
 	loop_post(&trunk->job);
+}
+
+static bool keep_in_ring(struct stream_link *self, uint64_t at, size_t length)
+{
+	struct trunk *trunk = self->trunk;
+	struct link *link = &self->link;
+	struct extents *extents = &trunk->streams->received;
+
+	if (likely(length < FRAME_LONGEST / 2) || !trunk_allows_extents(trunk, link->window) ||
+	    (trunk->in_holder && !link->rx_scattered) || extents_count(extents) == MOST_EXTENTS)
+		return false;
+	extents_add(extents, (struct extent){ link->received + self->hidden, at, length });
+	link->rx_scattered = true;
+	trunk->in_holder = self->owner;
+	return true;
+}
+
+/*
+ * Returns how much of the incoming ring is free, up to `opened`. Extents may take up three eighths of it: bulk may use
+ * three quarters, and less than a quarter is owed, so the peer has room for a frame even if nobody ever reads.
+ */
+static uint64_t trim_extents(struct trunk *trunk, uint64_t opened)
+{
+	struct extents *extents = &trunk->streams->received;
+	struct byte_ring ring = carrier_ring(trunk, false);
+	struct stream_link *self = trunk_lock_holder(trunk, trunk->in_holder, false);
+
+	if (self) {
+		extents_trim(extents, ring, stream_link_bytes(&self->link, false),
+			     opened - least(opened, ring.size / 8 * 3));
+		self->link.rx_scattered = extents_count(extents);
+		unlock(self->owner->lock);
+	} else {
+		extents_clear(extents);
+	}
+	if (!extents_count(extents))
+		trunk->in_holder = NULL;
+	return least(extents_start(extents), opened);
 }
 
 static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t offset,
@@ -30,8 +68,9 @@ static void take_bytes(struct stream_link *self, struct byte_ring ring, uint64_t
 		link->durable = false;
 		return;
 	}
-	ring_copy((struct byte_ring){ link->rx_ring, link->rx_size }, link->received + self->hidden - link->rx_origin,
-		  ring, offset, length);
+	if (!keep_in_ring(self, offset, length))
+		ring_copy((struct byte_ring){ link->rx_ring, link->rx_size },
+			  link->received + self->hidden - link->rx_origin, ring, offset, length);
 	self->hidden += length;
 	if (!(frame->flags & FRAME_MORE) || self->hidden >= link->window / 4)
 		stream_link_show_hidden(self);
@@ -110,14 +149,16 @@ static enum trunk_frame_status take_record(struct trunk *trunk, struct byte_ring
 static void deliver_all(struct trunk *trunk)
 {
 	struct link *carrier = trunk->carrier;
-	struct byte_ring ring = { carrier->rx_ring, carrier->window };
-	uint64_t offset = carrier->consumed;
+	struct byte_ring ring = carrier_ring(trunk, false);
+	uint64_t offset = load_relaxed(&trunk->opened);
 	enum trunk_frame_status status;
 
 	do
 		status = (trunk->keys ? take_record : take_frame)(trunk, ring, &offset, carrier->received);
 	while (status == FRAME_WHOLE);
 	store_relaxed(&trunk->opened, offset);
+	if (unlikely(trunk->in_holder))
+		offset = trim_extents(trunk, offset);
 	if (status == FRAME_BAD)
 		trunk_fail(trunk, REASON_PEER_BROKEN);
 	else if (offset != carrier->consumed)
@@ -153,17 +194,20 @@ static void receive_now(struct trunk *trunk)
 	enum link_state state = carrier->state;
 	enum reason why = carrier->failure ?: REASON_LINK_FAILED;
 	bool complete = state > LINK_UP && carrier->durable, watching = trunk->out.watching;
+	struct link_owner *holder = trunk_holder_in_the_way(trunk);
 
 	unlock(&trunk->lock);
 	if (state == LINK_UP && trunk->state == LINK_CONNECTING)
 		change_state(trunk, LINK_UP);
 	if (!trunk->failure)
 		deliver_all(trunk);
-	trunk->ended_in_order = complete && !trunk->failure && carrier->consumed == carrier->received;
+	trunk->ended_in_order = complete && !trunk->failure && load_relaxed(&trunk->opened) == carrier->received;
 	if (state > LINK_UP)
 		trunk_fail(trunk, why);
 	if (trunk->failure)
 		change_state(trunk, LINK_DOWN);
+	if (unlikely(holder))
+		trunk_trim_holder(trunk, holder);
 	if (watching || trunk->state == LINK_DOWN)
 		trunk_give_turns(trunk);
 }

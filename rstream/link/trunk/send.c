@@ -29,12 +29,60 @@ static size_t cost_of(size_t length)
 	return bytes + bytes / 8 + SEND_COST;
 }
 
+/* Extents may take up five eighths of the ring, which leaves room for a frame in the share of bulk. */
+static uint64_t oldest_allowed(const struct trunk *trunk)
+{
+	const struct link *carrier = trunk->carrier;
+
+	return carrier->written - least(carrier->written, carrier->window / 8 * 5);
+}
+
+static void trim(struct stream_link *self, uint64_t keep_from)
+{
+	struct trunk *trunk = self->trunk;
+	struct extents *extents = &trunk->streams->sent;
+
+	check_held(&trunk->lock);
+	extents_trim(extents, carrier_ring(trunk, true), stream_link_bytes(&self->link, true), keep_from);
+	self->tx_scattered = extents_count(extents);
+	trunk->out.holder = self->tx_scattered ? self->owner : NULL;
+}
+
+void trunk_gather(struct stream_link *self)
+{
+	if (!self->tx_scattered)
+		return;
+	lock(&self->trunk->lock);
+	trim(self, UINT64_MAX);
+	unlock(&self->trunk->lock);
+}
+
+struct link_owner *trunk_holder_in_the_way(const struct trunk *trunk)
+{
+	struct link_owner *holder = trunk->out.holder;
+
+	return holder && extents_start(&trunk->streams->sent) < oldest_allowed(trunk) ? holder : NULL;
+}
+
+void trunk_trim_holder(struct trunk *trunk, struct link_owner *holder)
+{
+	struct stream_link *self = trunk_lock_holder(trunk, holder, true);
+
+	if (!self)
+		return;
+	lock(&trunk->lock);
+	trim(self, oldest_allowed(trunk));
+	unlock(&trunk->lock);
+	unlock(holder->lock);
+}
+
 /* How many of a stream's bytes fit; negative if not even an empty frame does. */
 static int64_t known_room(const struct trunk *trunk, enum claim claim)
 {
 	const struct link *carrier = trunk->carrier;
 	const struct trunk_output *out = &trunk->out;
-	int64_t in_ring = (int64_t)link_room(carrier) - (carrier->window >> claim);
+	uint64_t kept = out->holder ? least(carrier->acked, extents_start(&trunk->streams->sent)) : carrier->acked;
+	int64_t in_ring = (int64_t)(kept + carrier->window - carrier->written) - (carrier->window >> claim);
 	int64_t in_kernel = ((int64_t)out->room.free - (int64_t)(out->room.size >> claim) - SEND_COST) * 8 / 9;
 	int64_t room = (in_ring < in_kernel ? in_ring : in_kernel) - (int64_t)out->reserved;
 
@@ -96,6 +144,10 @@ static void refuse(struct stream_link *self, bool had_turn)
 static size_t admit(struct stream_link *self, size_t length, size_t fewest)
 {
 	struct trunk *trunk = self->trunk;
+
+	if (unlikely(self->tx_scattered))
+		trim(self, oldest_allowed(trunk));
+
 	bool light = self->link.written + length - self->link.acked <= LIGHT, had_turn = self->has_turn;
 	bool is_next = light || had_turn || !trunk_first_waiting(trunk);
 	int64_t room = is_next ? find_room(trunk, light ? CLAIM_LIGHT : CLAIM_BULK, length) : -1;
@@ -131,7 +183,7 @@ size_t trunk_reserve(struct stream_link *self, size_t length)
 static uint64_t put_frame(struct stream_link *self, uint64_t at, uint64_t offset, size_t length, unsigned flags)
 {
 	const struct trunk *trunk = self->trunk;
-	struct byte_ring ring = { trunk->carrier->tx_ring, trunk->carrier->window };
+	struct byte_ring ring = carrier_ring(trunk, true);
 	struct byte_ring bytes = { self->link.tx_ring, self->link.tx_size };
 	struct trunk_frame frame = { self->peer_tag, length, flags, self->link.consumed };
 
@@ -149,25 +201,68 @@ static uint64_t put_frame(struct stream_link *self, uint64_t at, uint64_t offset
 	return at + FRAME_OVERHEAD + length;
 }
 
-/* Sends so many bytes from `written` on, for which there is room. The flags are those of the last frame. */
-static bool send_frames(struct stream_link *self, size_t length, unsigned flags)
+/* Sends the frames that end at this offset of the carrier, and hold so many of the stream's bytes. */
+static bool publish_frames(struct stream_link *self, uint64_t end, size_t length)
 {
 	struct trunk *trunk = self->trunk;
 	struct link *carrier = trunk->carrier;
-	uint64_t at = carrier->written, offset = self->link.written - self->link.tx_origin;
 
 	check_held(&trunk->lock);
 	trunk->out.room.free -= least(trunk->out.room.free, cost_of(length));
-	for (; length > FRAME_LONGEST; length -= FRAME_LONGEST, offset += FRAME_LONGEST)
-		at = put_frame(self, at, offset, FRAME_LONGEST, FRAME_MORE);
-	at = put_frame(self, at, offset, length, flags);
-	if (!carrier->ops->publish(carrier, at - carrier->written))
+	if (!carrier->ops->publish(carrier, end - carrier->written))
 		return false;
 	for (size_t ahead = 0; ahead < PREFETCHED; ahead += 64)
-		__builtin_prefetch(carrier->tx_ring + ((at + ahead + 64) & (carrier->window - 1)), 1);
+		__builtin_prefetch(carrier->tx_ring + ((end + ahead + 64) & (carrier->window - 1)), 1);
 	self->credited = self->link.consumed;
 	self->owes_frame = false;
 	trunk_wake(trunk);
+	return true;
+}
+
+/* Sends so many bytes from `written` on, for which there is room. The flags are those of the last frame. */
+static bool send_frames(struct stream_link *self, size_t length, unsigned flags)
+{
+	uint64_t at = self->trunk->carrier->written, offset = self->link.written - self->link.tx_origin;
+	size_t left = length;
+
+	for (; left > FRAME_LONGEST; left -= FRAME_LONGEST, offset += FRAME_LONGEST)
+		at = put_frame(self, at, offset, FRAME_LONGEST, FRAME_MORE);
+	return publish_frames(self, put_frame(self, at, offset, left, flags), length);
+}
+
+static bool copy_from_program(struct byte_ring ring, uint64_t at, const uint8_t *bytes, size_t length)
+{
+	size_t first = length;
+	uint8_t *span = link_span(ring.bytes, ring.size, at, &first);
+
+	return user_copy(span, bytes, first) && user_copy(ring.bytes, bytes + first, length - first);
+}
+
+static bool send_extents(struct stream_link *self, const uint8_t *bytes, size_t length)
+{
+	struct trunk *trunk = self->trunk;
+	struct extents *extents = &trunk->streams->sent;
+	struct byte_ring ring = carrier_ring(trunk, true);
+	uint64_t at = trunk->carrier->written;
+	uint32_t end = extents->end;
+	bool copied = true;
+
+	for (size_t done = 0, piece; copied && (piece = least(length - done, FRAME_LONGEST)); done += piece) {
+		struct trunk_frame frame = { self->peer_tag, piece, done + piece < length ? FRAME_MORE : 0,
+					     self->link.consumed };
+
+		trunk_frame_put(ring, at, frame);
+		at += sizeof frame;
+		copied = copy_from_program(ring, at, bytes + done, piece);
+		extents_add(extents, (struct extent){ self->link.written + done, at, piece });
+		at += piece;
+	}
+	if (!copied || !publish_frames(self, at, length)) {
+		extents->end = end;
+		return false;
+	}
+	self->tx_scattered = true;
+	trunk->out.holder = self->owner;
 	return true;
 }
 
@@ -189,14 +284,9 @@ static void leave_unsent(struct trunk *trunk)
 	all_trunks.unsent_frames++;
 }
 
-bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged)
+static void finish_write(struct stream_link *self, bool sent)
 {
 	struct trunk *trunk = self->trunk;
-
-	lock(&trunk->lock);
-
-	bool fits = length <= self->reserved ? !trunk->failure : admit(self, length, length);
-	bool sent = fits && send_frames(self, length, staged ? FRAME_MORE : 0);
 	bool plenty = trunk->carrier->written - trunk->out.pushed >= WORTH_PUSHING;
 
 	cancel_reservation(self);
@@ -205,6 +295,33 @@ bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged)
 	unlock(&trunk->lock);
 	if (sent && !plenty)
 		leave_unsent(trunk);
+}
+
+bool trunk_send_bytes(struct stream_link *self, size_t length, bool staged)
+{
+	lock(&self->trunk->lock);
+
+	bool fits = length <= self->reserved ? !self->trunk->failure : admit(self, length, length);
+	bool sent = fits && send_frames(self, length, staged ? FRAME_MORE : 0);
+
+	finish_write(self, sent);
+	return sent;
+}
+
+bool trunk_send_directly(struct stream_link *self, const uint8_t *bytes, size_t length)
+{
+	struct trunk *trunk = self->trunk;
+
+	lock(&trunk->lock);
+
+	bool sent = length <= self->reserved && !trunk->failure && (!trunk->out.holder || self->tx_scattered) &&
+		    extents_count(&trunk->streams->sent) + length / FRAME_LONGEST < MOST_EXTENTS &&
+		    send_extents(self, bytes, length);
+
+	if (sent)
+		finish_write(self, true);
+	else
+		unlock(&trunk->lock);
 	return sent;
 }
 

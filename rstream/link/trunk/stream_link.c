@@ -93,6 +93,7 @@ void stream_link_sweep(struct stream_link *self)
 	self->swept = traffic;
 	if (!rested)
 		return;
+	trunk_gather(self);
 	if (self->credited != link->consumed)
 		trunk_send_update(self, false);
 	if (link->rx_size && !link_unread(link) && !self->hidden)
@@ -139,6 +140,7 @@ static void freeze_tx(struct link *link)
 	struct stream_link *self = stream_link_of(link);
 
 	link->tx_frozen = true;
+	trunk_gather(self);
 	if (self->marked || !self->addressed || self->trunk->state != LINK_UP)
 		return;
 	self->marked = true;
@@ -153,11 +155,16 @@ static size_t reserve(struct link *link, size_t length)
 	return trunk_reserve(stream_link_of(link), length);
 }
 
+static bool has_stopped(struct stream_link *self)
+{
+	return self->link.state != LINK_UP || self->link.tx_frozen || load_relaxed(&self->trunk->retired);
+}
+
 static bool add_bytes(struct link *link, size_t length, uint64_t staged)
 {
 	struct stream_link *self = stream_link_of(link);
 
-	if (unlikely(link->state != LINK_UP || link->tx_frozen || load_relaxed(&self->trunk->retired))) {
+	if (unlikely(has_stopped(self))) {
 		trunk_reserve(self, 0);
 		/* The buffer now holds bytes that may have to be replayed, so no sweep may take it. */
 		freeze_tx(link);
@@ -187,6 +194,26 @@ static bool publish(struct link *link, size_t length)
 static bool stage(struct link *link, size_t length)
 {
 	return add_bytes(link, length, link->staged + length);
+}
+
+static bool send_directly(struct link *link, const void *bytes, size_t length)
+{
+	struct stream_link *self = stream_link_of(link);
+
+	if (has_stopped(self) || !trunk_send_directly(self, bytes, length))
+		return false;
+	link->written += length;
+	link->staged = 0;
+	stream_link_stir(self);
+	return true;
+}
+
+static uint8_t *find_unread(const struct link *link, uint64_t offset, size_t *length)
+{
+	const struct trunk *trunk = container_of(link, struct stream_link, link)->trunk;
+
+	return extents_span(&trunk->streams->received, carrier_ring(trunk, false), stream_link_bytes(link, false),
+			    offset, length);
 }
 
 static void take_staged(struct link *link)
@@ -252,6 +279,8 @@ static const struct link_ops operations = {
 	.close = close_link,
 	.grow = grow,
 	.reserve = reserve,
+	.send_directly = send_directly,
+	.find_unread = find_unread,
 	.take_staged = take_staged,
 	.address = address,
 	.freeze_tx = freeze_tx,
@@ -269,6 +298,7 @@ struct link *stream_link_open(struct trunk *trunk, const struct link_spec *reque
 			  .refresh_at = UINT64_MAX,
 			  .state = LINK_CONNECTING,
 			  .durable = trunk->durable,
+			  .sends_directly = trunk_allows_extents(trunk, request->window),
 			  .kernel_queues = trunk->durable },
 		.trunk = trunk,
 		.owner = request->owner,

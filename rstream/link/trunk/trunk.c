@@ -9,8 +9,8 @@
 #include "rstream/link/trunk/buffer.h"
 #include "rstream/link/trunk/parts.h"
 
-/* The carrier's window, as a power of two. A NIC's is locked memory, of which a user often has only 8 MiB. */
-enum { SMALLEST_SHIFT = 16, LOCKED_SHIFT = 18, BUNDLED_SHIFT = 19, LARGEST_SHIFT = 23 };
+/* The carrier's window, as a power of two. */
+enum { SMALLEST_SHIFT = 16, LARGEST_SHIFT = __builtin_ctz(LINK_LARGEST_RING) };
 /* How long nothing may come: of what the peer has announced, from a peer that has gone, and on the channel. */
 enum { STALLED_TICKS = 4, DRAINING_TICKS = 12, SILENT_TICKS = 8 };
 
@@ -345,6 +345,15 @@ static bool serves(const struct trunk *trunk, const struct transport *transport)
 	return !trunk->failure && !trunk->retired && !memcmp(&trunk->transport, transport, sizeof *transport);
 }
 
+bool trunk_exists(const struct trunk_set *set, const struct transport *transport)
+{
+	const struct trunk *trunk = set->first;
+
+	while (trunk && !serves(trunk, transport))
+		trunk = trunk->next;
+	return trunk;
+}
+
 static struct link *join(struct trunk *trunk, const struct link_spec *request, enum reason *why)
 {
 	struct link *link = trunk ? stream_link_open(trunk, request) : NULL;
@@ -356,16 +365,13 @@ static struct link *join(struct trunk *trunk, const struct link_spec *request, e
 
 struct link *trunk_offer(const struct link_spec *request, struct message *offer, enum reason *why)
 {
-	unsigned shift = transport_is_bundled(request->transport)
-				 ? most(BUNDLED_SHIFT, __builtin_ctz(request->window) + 1)
-				 : LOCKED_SHIFT;
 	struct trunk *trunk = request->trunks->first;
 
 	/* One that the peer offered may be gone there before it is up. */
 	while (trunk && !(serves(trunk, request->transport) && (trunk->ours || trunk->state == LINK_UP)))
 		trunk = trunk->next;
 	if (!trunk)
-		trunk = propose(request, shift, why);
+		trunk = propose(request, offer->trunk_shift, why);
 	if (trunk) {
 		offer->invitation = trunk->invitation;
 		offer->trunk_shift = __builtin_ctz(trunk->carrier->window);

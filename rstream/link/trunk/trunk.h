@@ -27,7 +27,12 @@ extern struct trunks {
 	struct trunk *_Atomic unsent;
 } all_trunks;
 
-/* These make a stream's link, on a trunk that exists or else on a new one. Both return NULL and why when they fail. */
+/* Whether a further link on this transport is likely to find a trunk. */
+bool trunk_exists(const struct trunk_set *set, const struct transport *transport);
+/*
+ * These make a stream's link, on a trunk that exists or else on a new one. Both return NULL and why when they fail.
+ * The offer comes with the `trunk_shift` that a new one should have.
+ */
 struct link *trunk_offer(const struct link_spec *request, struct message *offer, enum reason *why);
 struct link *trunk_accept(const struct link_spec *request, const struct message *offer, enum reason *why);
 /* Takes a MESSAGE_TRUNK. */

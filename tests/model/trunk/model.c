@@ -11,7 +11,7 @@ enum { SLOT_STRIDE = 23, MOST_TICKS = 20 };
 
 struct party model_parties[PARTIES];
 static struct transport transport;
-static uint32_t epochs;
+static uint32_t epochs, ring;
 static unsigned ticks;
 
 static void on_change(struct link_owner *owner)
@@ -52,7 +52,7 @@ static uint64_t silence(struct trunk_set *set)
 
 void model_begin(unsigned kind)
 {
-	/* Neither is bundled, so every trunk has the ring of RDMA, which tests can fill. */
+	ring = kind & MODEL_ROOMY ? 4 * LINK_WINDOW : LINK_WINDOW;
 	transport.path = kind & MODEL_DURABLE ? PATH_OFI : PATH_HARDWARE;
 	settings.encrypt = kind & MODEL_SEALED;
 	fuzz_check(!trunk_keys_prepare());
@@ -101,6 +101,7 @@ void model_offer(struct end *end, uint32_t window)
 
 	if (end->link || end->awaited || end->other->link || end->other->awaited || end->party->gone)
 		return;
+	offer.trunk_shift = __builtin_ctz(ring);
 	begin_epoch(end);
 	begin_epoch(end->other);
 	if ((end->link = trunk_offer(&request, &offer, &why)))
@@ -149,6 +150,18 @@ static bool is_ready(struct end *end)
 	return end->ready |= end->addressed && end->woken.state == LINK_UP;
 }
 
+static bool send_through_buffer(struct end *end, size_t length, bool staged)
+{
+	struct link *link = end->link;
+
+	for (size_t done = 0, piece; (piece = length - done); done += piece) {
+		uint8_t *span = link_tx_span(link, link->written + done, &piece);
+
+		memcpy(span, pattern_at(end->salt + link->written + done), piece);
+	}
+	return (staged ? link->ops->stage : link->ops->publish)(link, length);
+}
+
 static size_t write_or_stage(struct end *end, size_t length, bool staged)
 {
 	struct link *link = end->link;
@@ -162,12 +175,11 @@ static size_t write_or_stage(struct end *end, size_t length, bool staged)
 	/* A short write may come by the quick path, which reserves nothing. */
 	if (length > FRAME_LONGEST || length % 2)
 		length = link_reserve(link, length);
-	for (size_t done = 0, piece; (piece = length - done); done += piece) {
-		uint8_t *span = link_tx_span(link, link->written + done, &piece);
 
-		memcpy(span, pattern_at(end->salt + link->written + done), piece);
-	}
-	if (length && !(staged ? link->ops->stage : link->ops->publish)(link, length))
+	bool sent = link->sends_directly && !staged && length > FRAME_LONGEST &&
+		    link->ops->send_directly(link, pattern_at(end->salt + link->written), length);
+
+	if (length && !sent && !send_through_buffer(end, length, staged))
 		length = 0;
 	unlock(&end->lock);
 	end->written += length;
@@ -216,13 +228,13 @@ static void check_offsets(const struct end *end)
 		   (link->received <= end->other->written && link->acked <= end->other->consumed));
 }
 
-/* What a hand-back replays must be all that the reader has not consumed, and still be there. */
+/* What a hand-back replays must still be there, even if the reader has consumed some of it since. */
 static void check_residue(const struct end *end)
 {
 	const struct link *link = end->link;
 
 	check_offsets(end);
-	for (size_t offset = link->acked, piece; (piece = link->written - offset); offset += piece) {
+	for (size_t offset = end->replay_from, piece; (piece = link->written - offset); offset += piece) {
 		const uint8_t *span = link_tx_span(link, offset, &piece);
 
 		fuzz_check(!memcmp(span, pattern_at(end->salt + offset), piece));
@@ -242,6 +254,8 @@ void model_freeze(struct end *end)
 	lock(&end->lock);
 	link_freeze_tx(end->link);
 	unlock(&end->lock);
+	if (!end->leaving)
+		end->replay_from = end->link->acked;
 	end->leaving = true;
 }
 
@@ -249,9 +263,9 @@ void model_close(struct end *end)
 {
 	if (!end->link)
 		return;
-	check_residue(end);
 	model_read(end, SIZE_MAX);
-	note_leaving(end);
+	model_freeze(end);
+	check_residue(end);
 	lock(&end->lock);
 	end->link->ops->close(end->link);
 	end->link = NULL;
@@ -429,7 +443,7 @@ static void check_arrival(const struct end *end)
 {
 	if (!end->link || !end->other->link || !end->addressed || !end->other->addressed)
 		return;
-	check_residue(end);
+	check_offsets(end);
 	if (!end->party->harmed)
 		fuzz_check(end->woken.state == LINK_UP);
 	if (end->woken.state != LINK_DOWN && !end->party->deceived && !end->party->gone)

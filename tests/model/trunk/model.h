@@ -22,6 +22,7 @@ struct end {
 	const struct queue_limits *limits;
 	struct link_view woken; /* the link as its owner was last told of it */
 	uint64_t handle, salt, written, consumed;
+	uint64_t replay_from; /* the link's `acked` when it began to leave */
 	bool has_left; /* it froze or closed a link that both ends were using, while its process lived */
 	bool addressed, ready, leaving, awaited; /* the last: a message to it is on its way */
 };
@@ -39,8 +40,8 @@ struct party {
 
 extern struct party model_parties[PARTIES];
 
-/* A durable trunk is one as on `sockets`; the other kind is as on RDMA. */
-enum { MODEL_DURABLE = 1, MODEL_SEALED = 2, MODEL_KINDS = 4 };
+/* A durable trunk is one as on `sockets`; the other kind is as on RDMA. A roomy one has a ring of four windows. */
+enum { MODEL_DURABLE = 1, MODEL_SEALED = 2, MODEL_ROOMY = 4, MODEL_KINDS = 8 };
 
 void model_begin(unsigned kind);
 /* Takes one step, of the input's choice. With `lies`, that may be a forged frame or message. */

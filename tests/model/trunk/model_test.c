@@ -1,6 +1,7 @@
 /* The trunk's promises, in the model: first one by one, and then in random runs. LONG=1 makes many more of those. */
 #include "rstream/base/clock.h"
 #include "rstream/link/budget.h"
+#include "rstream/link/trunk/parts.h"
 #include "rstream/protocol/frame.h"
 #include "tests/lib/lib.h"
 #include "tests/lib/unit.h"
@@ -48,6 +49,7 @@ static void assert_all_down(const struct party *party, enum reason why)
 
 #define ON(kind, name) cmocka_unit_test_prestate_setup_teardown(name, open_streams, finish, (void *)(kind))
 #define PLAIN_TEST(name) TEST_AS(name, ON(0, name), ON(MODEL_DURABLE, name))
+#define ROOMY_TEST(name) TEST_AS(name, ON(MODEL_ROOMY, name), ON(MODEL_ROOMY | MODEL_DURABLE, name))
 #define TEST_ON(kind, name) TEST_AS(name, ON(kind, name))
 #define SEALED_TEST(name) TEST_ON(MODEL_DURABLE | MODEL_SEALED, name)
 
@@ -64,6 +66,76 @@ PLAIN_TEST(unread_streams_delay_no_other)
 		model_settle();
 	}
 	assert_int_equal(link_unread(far->ends[0].link), LINK_WINDOW);
+}
+
+static void assert_copied(const struct end *writer, bool copied)
+{
+	const struct link *in = writer->other->link;
+	uintptr_t next = (uintptr_t)link_rx_span(in, in->consumed, &(size_t){ 1 });
+
+	assert_int_equal(!stream_link_of(writer->link)->tx_scattered, copied);
+	assert_int_equal(next - (uintptr_t)in->rx_ring < in->rx_size, copied);
+}
+
+static void fill_window(struct end *writer)
+{
+	while (model_write(writer, SIZE_MAX))
+		model_settle();
+	assert_int_equal(link_unread(writer->other->link), LINK_WINDOW);
+}
+
+ROOMY_TEST(plain_bulk_stays_in_the_rings)
+{
+	for (unsigned i = 0; i < 20; i++) {
+		fill_window(&near->ends[0]);
+		assert_copied(&near->ends[0], false);
+		model_read(&far->ends[0], SIZE_MAX);
+		model_settle();
+	}
+}
+
+/* Small messages are copied themselves, so no other stream takes over the rings. */
+ROOMY_TEST(unread_bulk_leaves_the_rings_to_others)
+{
+	fill_window(&near->ends[0]);
+	for (unsigned i = 0; i < 1000; i++) {
+		assert_int_equal(model_write(&near->ends[1], 4000), 4000);
+		model_settle();
+		assert_int_equal(model_read(&far->ends[1], SIZE_MAX), 4000);
+	}
+	assert_copied(&near->ends[0], true);
+}
+
+ROOMY_TEST(the_rings_pass_to_another_stream_when_theirs_closes)
+{
+	fill_window(&near->ends[0]);
+	model_close(&near->ends[0]);
+	model_close(&far->ends[0]);
+	model_write(&near->ends[1], 1);
+	model_settle();
+	model_read(&far->ends[1], 1);
+	model_rest();
+	fill_window(&near->ends[1]);
+	assert_copied(&near->ends[1], false);
+}
+
+/* model_finish checks the bytes. */
+ROOMY_TEST(a_replay_has_what_was_read_after_it_began)
+{
+	fill_window(&near->ends[0]);
+	model_freeze(&near->ends[0]);
+	assert_int_equal(model_read(&far->ends[0], SIZE_MAX), LINK_WINDOW);
+	model_rest();
+	assert_int_equal(near->ends[0].link->acked, LINK_WINDOW);
+}
+
+ROOMY_TEST(bulk_in_the_rings_outlives_a_cut)
+{
+	fill_window(&near->ends[0]);
+	model_cut(near, false);
+	model_settle();
+	assert_all_down(far, REASON_LINK_FAILED);
+	assert_int_equal(model_read(&far->ends[0], SIZE_MAX), LINK_WINDOW);
 }
 
 SEALED_TEST(a_small_message_passes_those_that_wait)

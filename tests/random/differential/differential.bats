@@ -42,6 +42,10 @@ compare_on() {
 	compare_on sockets --seed 2000256 --count 1 --mortal 1 --repeat 150
 }
 
+@test "scripts on a plain trunk, where bulk stays in the rings" {
+	FABSOCK_ENCRYPT=off compare_on sockets --seed 4000000 --count "$(amount 100 10000)" --mortal 1 --fast 10
+}
+
 @test "scripts on rxd" {
 	compare_on rxd --seed 3000000 --count "$(amount 300 10000)" --mortal 1 --fast 10
 }

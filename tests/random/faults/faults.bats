@@ -27,3 +27,8 @@ load ../../lib/runs
 	only_when_long
 	test_on rxd random/faults/faults --seed 40000 --count 2000 --streams 8 --fast 25
 }
+
+@test "faults on a plain trunk of many streams, on libfabric's tcp provider" {
+	only_when_long
+	FABSOCK_ENCRYPT=off test_on ofi:tcp random/faults/faults --seed 70000 --count 2000 --streams 8 --fast 25
+}

@@ -41,6 +41,10 @@ compare_on() {
 	compare_on sockets --seed 4000000 --count "$(amount 30 300)" --streams 32
 }
 
+@test "many streams on a plain trunk, where bulk stays in the rings" {
+	FABSOCK_ENCRYPT=off compare_on sockets --seed 7000000 --count "$(amount 30 1000)" --streams 32
+}
+
 @test "threaded scripts on rxd" {
 	compare_on rxd --seed 5000000 --count "$(amount 400 10000)"
 }

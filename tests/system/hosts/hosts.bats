@@ -20,6 +20,7 @@ setup() {
 	declare -gA SETTINGS=() PROCESS=()
 	# The default list, but named: otherwise bulk would stay on the kernel.
 	NAMED=(FABSOCK_TRANSPORT="shm,hardware,sockets,rxd")
+	WRAPPER=()
 	ADDRESS=$SERVER_IP SENDER=client RECEIVER=server
 }
 
@@ -37,7 +38,7 @@ start_on() {
 	local settings
 	read -ra settings <<<"${SETTINGS[$1]:-}"
 	within "$1" start "$1" \
-		env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" \
+		"${WRAPPER[@]}" env LD_PRELOAD="$PRELOAD" FABSOCK_KEY_FILE="$1.key" FABSOCK_LOG_FILE="$1.trace" \
 		"${NAMED[@]}" "${settings[@]}" "${@:2}"
 	PROCESS[$1]=$STARTED
 }
@@ -323,6 +324,38 @@ lengthen_path() {
 	converse epoll 32 64 0 0
 	says client path sockets
 	flows_on tcp_side $MB
+}
+
+# Gives both hosts a NIC for `hardware`, played by the strict provider.
+add_nics() {
+	# shellcheck disable=SC2016 # for the inner shell
+	WRAPPER=(unshare -m sh -c 'mount -t tmpfs none /sys/class && mkdir -p /sys/class/cxi/cxi0 && exec "$@"' -)
+	on server "${WRAPPER[@]}" true || skip "no mount namespace can be made"
+	both_set FI_PROVIDER_PATH="$BUILD/tests/system/rdm/.libs" STRICT_NAME=cxi STRICT_FILES=1 "$@"
+}
+
+@test "a NIC takes requests that are too sparse for a bundled transport" {
+	add_nics
+	converse pool 1 64 1000 0
+	says client path hardware
+}
+
+@test "bulk tries a NIC, and leaves it if the kernel was faster" {
+	NAMED=()
+	add_nics STRICT_SLOW=1 FABSOCK_ENCRYPT=off
+	begin $((16 * MB))
+	wait_until grep -q hardware client.trace
+	says client reason bulk
+	flows_on anchor
+	finish
+}
+
+@test "a named ofi:tcp carries plain bulk over a long path" {
+	NAMED=(FABSOCK_TRANSPORT=ofi:tcp FABSOCK_ENCRYPT=off)
+	lengthen_path
+	begin $((64 * MB))
+	runs_on ofi:tcp tcp_side
+	finish
 }
 
 @test "1 GB moves to a peer without the library" {

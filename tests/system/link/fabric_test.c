@@ -1,5 +1,8 @@
 /* Both ends of fabric links in one process. Usage: fabric_test [TRANSPORT [ADDRESS]] */
+#include <pthread.h>
+
 #include "rstream/base/guard.h"
+#include "rstream/link/fabric/port.h"
 #include "tests/system/link/pairs.h"
 
 FABRIC_TEST(loading_leaves_handlers_and_environment_alone)
@@ -46,6 +49,81 @@ FABRIC_TEST(more_links_than_one_completion_queue_holds)
 	close_ends(ends + 2, ARRAY_LENGTH(ends) - 2);
 	exchange(ends, 2, 50000, 10);
 	close_ends(ends, 2);
+}
+
+static void connect_apart(struct end pair[2])
+{
+	struct invitation invitation;
+
+	assert_int_equal(fabric_prepare(transport, &anchor), REASON_NONE);
+	fabric_prepare_apart(transport, &anchor, true);
+	invite(&pair[0], LINK_WINDOW, &invitation);
+	fabric_prepare_apart(transport, &anchor, false);
+	assert_int_equal(follow(&pair[1], LINK_WINDOW, &invitation), REASON_NONE);
+	await_state(&pair[0], LINK_UP);
+	await_state(&pair[1], LINK_UP);
+}
+
+FABRIC_TEST(further_links_have_ports_of_their_own_up_to_a_limit)
+{
+	struct end ends[12];
+
+	for (size_t i = 0; i < ARRAY_LENGTH(ends); i += 2)
+		connect_apart(&ends[i]);
+	assert_int_equal(all_ports.open, transport_is_bundled(transport) ? 1 : 8);
+	exchange(ends, ARRAY_LENGTH(ends), 100000, 14);
+	close_ends(ends, ARRAY_LENGTH(ends));
+	/* No link comes for this one. */
+	fabric_prepare_apart(transport, &anchor, true);
+	fabric_progress(true);
+	assert_int_equal(all_ports.open, 1);
+}
+
+FABRIC_TEST(links_share_a_port_when_side_ports_are_few)
+{
+	uint16_t first = settings.side_port_first, last = settings.side_port_last;
+	struct end ends[4];
+
+	connect_apart(ends);
+	settings.side_port_last = first;
+	connect_apart(ends + 2);
+	settings.side_port_last = last;
+	assert_int_equal(all_ports.open, transport_is_bundled(transport) ? 1 : 3);
+	exchange(ends, ARRAY_LENGTH(ends), 10000, 10);
+	close_ends(ends, ARRAY_LENGTH(ends));
+}
+
+static pthread_barrier_t barrier;
+
+static void *occupy(void *port)
+{
+	port_enter(port);
+	pthread_barrier_wait(&barrier);
+	pthread_barrier_wait(&barrier);
+	port_leave(port);
+	return NULL;
+}
+
+FABRIC_TEST(a_thread_inside_one_port_holds_up_no_other)
+{
+	struct end ends[4];
+	pthread_t thread = 0;
+
+	if (transport_is_bundled(transport))
+		skip();
+	connect_apart(ends);
+	connect_apart(ends + 2);
+	pthread_barrier_init(&barrier, NULL, 2);
+	for_each_port(port)
+		if (port->domain && !port->is_further)
+			assert_int_equal(pthread_create(&thread, NULL, occupy, port), 0);
+	pthread_barrier_wait(&barrier);
+	write_some(ends[2].link, 0, 1000);
+	for (uint64_t deadline = clock_now() + PATIENCE; link_unread(look_at(&ends[3])) < 1000; fabric_progress(false))
+		assert_true(clock_now() < deadline);
+	pthread_barrier_wait(&barrier);
+	pthread_join(thread, NULL);
+	close_ends(ends, ARRAY_LENGTH(ends));
 }
 
 FABRIC_TEST(what_arrived_outlives_the_peer)

@@ -4,7 +4,8 @@
  * that is registered and bound to the endpoint. It reads a send's buffer late, reports completions out of order,
  * refuses some posts, and says nothing of a peer that has gone. Its wire is abstract Unix datagram sockets.
  *
- * STRICT_NAME and STRICT_DEVICE rename it and its device. With STRICT_DEAF, no message arrives.
+ * STRICT_NAME and STRICT_DEVICE rename it and its device. With STRICT_DEAF, no message arrives. With STRICT_SLOW,
+ * each send takes 1 ms. With STRICT_FILES the sockets are files in the current folder, and join network namespaces.
  */
 #include <errno.h>
 #include <rdma/fi_cm.h>
@@ -91,6 +92,9 @@ static struct sockaddr_un socket_of(const uint8_t name[NAME_SIZE])
 	struct sockaddr_un address = { AF_UNIX, "\0strict/" };
 
 	memcpy(address.sun_path + 8, name, NAME_SIZE);
+	if (getenv("STRICT_FILES"))
+		for (size_t i = 0; i < NAME_SIZE; i++)
+			snprintf(address.sun_path + 2 * i, 3, "%02x", name[i]);
 	return address;
 }
 
@@ -109,6 +113,8 @@ static void send_all(struct strict_ep *ep)
 	for (const struct operation *next = ep->sends.at; ep->sends.count;) {
 		if (sendto(ep->fd, next->buffer, next->length, 0, (struct sockaddr *)&peer, sizeof peer) < 0)
 			return;
+		if (getenv("STRICT_SLOW"))
+			usleep(1000);
 		ep->done.at[ep->done.count++] = take(&ep->sends, 0);
 	}
 }

@@ -153,7 +153,7 @@ has_said_or_ended() {
 	pinned=$(awk '$1 == "VmPin:" { print $2 }' "/proc/$STARTED/status")
 	echo "# $pinned KiB are locked" >&3
 	assert_below 511 "$pinned"
-	assert_below "$pinned" 1024
+	assert_below "$pinned" 2048
 	touch gate
 	wait_until has_ended "$STARTED"
 	assert_equal "$(<streams.log)" $'fast\ndone'

@@ -31,3 +31,8 @@ PRELOAD=$PRELOAD_LIBRARY${SANITIZER_RUNTIME:+:$SANITIZER_RUNTIME}
 @test "faults" {
 	test_on shm random/faults/faults --count 50 --fast 30
 }
+
+@test "threaded scripts on a plain trunk" {
+	TSAN_OPTIONS+=:suppressions=$SOURCE/tests/random/threaded/tsan.supp
+	FABSOCK_ENCRYPT=off test_on ofi:tcp random/threaded/threaded --seed 9000000 --count "$(amount 10 300)" --streams 8 --mortal 0
+}
