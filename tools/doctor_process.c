@@ -6,10 +6,10 @@
 #include <sys/statvfs.h>
 
 #include "rstream/base/log.h"
+#include "tools/census.h"
 #include "tools/command.h"
 #include "tools/doctor.h"
 #include "tools/program.h"
-#include "tools/survey.h"
 
 /* The entry of LD_PRELOAD that names the library, in the environment that the process was started with. */
 static bool find_preload_entry(pid_t pid, char entry[PATH_MAX])
@@ -139,9 +139,9 @@ static void check_namespaces(const struct process *process)
 }
 
 /* A peer's silence has its cause in the peer. */
-static void check_peer(const struct survey *survey, const struct surveyed_stream *stream)
+static void check_peer(const struct census *census, const struct found_stream *stream)
 {
-	const struct tcp_connection *other_end = survey_other_end(survey, stream);
+	const struct tcp_connection *other_end = census_other_end(census, stream);
 	struct pid_list all = pid_list_of_all();
 	bool found = false;
 
@@ -176,11 +176,11 @@ static void name_inline_object(const struct process *process)
 static void check_streams(const struct process *process)
 {
 	pid_t pid = process->pid;
-	struct survey survey = survey_take(&(struct pid_list){ &pid, 1 }, true);
-	const struct surveyed_stream *examples[REASON_COUNT + 1] = { 0 };
+	struct census census = census_take(&(struct pid_list){ &pid, 1 }, true);
+	const struct found_stream *examples[REASON_COUNT + 1] = { 0 };
 	size_t counts[REASON_COUNT + 1] = { 0 }, fast = 0;
 
-	for (const struct surveyed_stream *each = survey.streams; each < survey.streams + survey.count; each++) {
+	for (const struct found_stream *each = census.streams; each < census.streams + census.count; each++) {
 		unsigned reason = least(each->row.reason, REASON_COUNT);
 
 		if (each->row.transport.path != PATH_KERNEL) {
@@ -190,8 +190,8 @@ static void check_streams(const struct process *process)
 		counts[reason]++;
 		examples[reason] = each;
 	}
-	if (survey.count)
-		say(fast ? OK : NOTE, "streams", "%zu of %zu are on a fast path", fast, survey.count);
+	if (census.count)
+		say(fast ? OK : NOTE, "streams", "%zu of %zu are on a fast path", fast, census.count);
 	else
 		say(NOTE, "streams", "it has no TCP stream of its own; if its children serve, ask about one of those");
 	for (unsigned reason = 0; reason <= REASON_COUNT; reason++) {
@@ -203,9 +203,9 @@ static void check_streams(const struct process *process)
 		if (reason == REASON_INLINE)
 			name_inline_object(process);
 		if (reason == REASON_NO_PEER || reason == REASON_PEER_LEFT || reason == REASON_PEER_OFF)
-			check_peer(&survey, examples[reason]);
+			check_peer(&census, examples[reason]);
 	}
-	survey_free(&survey);
+	census_free(&census);
 }
 
 void check_process(pid_t pid)

@@ -10,8 +10,8 @@
 
 #include "rstream/base/clock.h"
 #include "rstream/base/sys.h"
+#include "tools/census.h"
 #include "tools/command.h"
-#include "tools/survey.h"
 
 enum { SMALL = 64, LARGE = 128 << 10, BATCH = 64, MAX_SAMPLES = 1 << 22 };
 /* The first byte of a message. An ECHO is answered; a BULK is LARGE, and the others are SMALL. */
@@ -154,12 +154,12 @@ static uint64_t kernel_bytes(int fd)
 /* The first that any stream has. */
 static enum reason own_reason(void)
 {
-	struct survey survey = survey_take(&(struct pid_list){ &(pid_t){ getpid() }, 1 }, false);
-	enum reason reason = survey.count ? REASON_NONE : REASON_NOT_BUSY;
+	struct census census = census_take(&(struct pid_list){ &(pid_t){ getpid() }, 1 }, false);
+	enum reason reason = census.count ? REASON_NONE : REASON_NOT_BUSY;
 
-	for (size_t index = 0; index < survey.count && reason == REASON_NONE; index++)
-		reason = survey.streams[index].row.reason;
-	survey_free(&survey);
+	for (size_t index = 0; index < census.count && reason == REASON_NONE; index++)
+		reason = census.streams[index].row.reason;
+	census_free(&census);
 	return reason;
 }
 

@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "tools/census.h"
 #include "tools/command.h"
-#include "tools/survey.h"
 #include "tools/text.h"
 
 static const char usage[] = "Usage: fabsock metrics [--output FILE] [PID...]\n"
@@ -28,7 +28,7 @@ static const struct option options[] = {
 struct series {
 	FILE *out;
 	const char *name;
-	const struct survey *survey;
+	const struct census *census;
 	const struct process *process;
 };
 
@@ -82,9 +82,9 @@ static void print_wrong_proofs(const struct series *series)
 static void print_streams(const struct series *series)
 {
 	uint64_t counts[PATH_COUNT + 1][REASON_COUNT + 1] = { 0 };
-	const struct survey *survey = series->survey;
+	const struct census *census = series->census;
 
-	for (const struct surveyed_stream *each = survey->streams; each < survey->streams + survey->count; each++)
+	for (const struct found_stream *each = census->streams; each < census->streams + census->count; each++)
 		if (each->process == series->process)
 			counts[least(each->row.transport.path, PATH_COUNT)][least(each->row.reason, REASON_COUNT)]++;
 	for (unsigned path = 0; path <= PATH_COUNT; path++)
@@ -117,21 +117,21 @@ static const struct {
 	{ "fabsock_process_info", "gauge", "1 for each process that runs under fabsock.", print_info },
 };
 
-static void print_metrics(FILE *out, const struct survey *survey)
+static void print_metrics(FILE *out, const struct census *census)
 {
 	for (size_t index = 0; index < ARRAY_LENGTH(metrics); index++) {
 		const char *name = metrics[index].name;
 
 		fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, metrics[index].help, name, metrics[index].type);
-		for (const struct process *each = survey->processes; each < survey->processes + survey->process_count;
+		for (const struct process *each = census->processes; each < census->processes + census->process_count;
 		     each++)
 			if (!each->context)
-				metrics[index].print(&(struct series){ out, name, survey, each });
+				metrics[index].print(&(struct series){ out, name, census, each });
 	}
 }
 
 /* The collector must never see half a file, and reads only those whose names end in ".prom". */
-static void replace_file(const char *path, const struct survey *survey)
+static void replace_file(const char *path, const struct census *census)
 {
 	char draft[PATH_MAX];
 	struct stat file;
@@ -145,7 +145,7 @@ static void replace_file(const char *path, const struct survey *survey)
 
 	if (!out)
 		fail(EXIT_FAILURE, "cannot write beside %s: %s", path, strerror(errno));
-	print_metrics(out, survey);
+	print_metrics(out, census);
 	if (!fchmod(fd, 0666 & ~mask) && !ferror(out) && !fclose(out) && !rename(draft, path))
 		return;
 	int error = errno;
@@ -155,13 +155,13 @@ static void replace_file(const char *path, const struct survey *survey)
 }
 
 /* Returns whether nothing at all could be seen. */
-static bool warn_of_gaps(const struct survey *survey)
+static bool warn_of_gaps(const struct census *census)
 {
-	for (const struct process *each = survey->processes; each < survey->processes + survey->process_count; each++)
+	for (const struct process *each = census->processes; each < census->processes + census->process_count; each++)
 		if (!each->context && !each->knows_kernel_bytes)
 			complain("the memory of process %d may not be read, so counters are missing; run this as root",
 				 each->pid);
-	if (survey->process_count || !survey->denied)
+	if (census->process_count || !census->denied)
 		return false;
 	complain("none of your processes runs under fabsock, and only root can read those of others");
 	return true;
@@ -176,14 +176,14 @@ int metrics_main(int argc, char **argv)
 		output = optarg;
 	for (int index = optind; index < argc; index++)
 		pid_list_parse(&named, argv[index]);
-	struct survey survey = survey_take(&named, true);
-	bool failed = warn_of_gaps(&survey) || survey.incomplete;
+	struct census census = census_take(&named, true);
+	bool failed = warn_of_gaps(&census) || census.incomplete;
 
 	if (output)
-		replace_file(output, &survey);
+		replace_file(output, &census);
 	else
-		print_metrics(stdout, &survey);
-	survey_free(&survey);
+		print_metrics(stdout, &census);
+	census_free(&census);
 	free(named.pids);
 	return failed;
 }

@@ -64,7 +64,7 @@ static bool filters_streams(const struct request *request)
 	return request->ports.active || request->paths.active || request->reasons.active;
 }
 
-static bool wants_stream(const struct request *request, const struct surveyed_stream *stream)
+static bool wants_stream(const struct request *request, const struct found_stream *stream)
 {
 	const struct tuple *tuple = &stream->kernel.tuple;
 
@@ -83,12 +83,12 @@ static double rate(uint64_t now, uint64_t before, uint64_t elapsed)
 	return now > before ? (double)(now - before) * SECOND / elapsed : 0;
 }
 
-static struct shown_stream describe(const struct surveyed_stream *stream, const struct survey *now,
-				    const struct survey *before)
+static struct shown_stream describe(const struct found_stream *stream, const struct census *now,
+				    const struct census *before)
 {
-	const struct surveyed_stream unborn = { 0 };
-	const struct surveyed_stream *old =
-		bsearch(stream, before->streams, before->count, sizeof(*old), survey_compare_streams) ?: &unborn;
+	const struct found_stream unborn = { 0 };
+	const struct found_stream *old =
+		bsearch(stream, before->streams, before->count, sizeof(*old), census_compare_streams) ?: &unborn;
 	const struct status_row *row = &stream->row;
 	const struct tcp_connection *kernel = &stream->kernel;
 	uint64_t elapsed = now->time - before->time;
@@ -112,12 +112,12 @@ static struct shown_stream describe(const struct surveyed_stream *stream, const 
 	return shown;
 }
 
-static struct view select_view(const struct request *request, const struct survey *now, const struct survey *before)
+static struct view select_view(const struct request *request, const struct census *now, const struct census *before)
 {
 	struct view view = { .streams = resize(NULL, now->count, sizeof(*view.streams)),
 			     .processes = resize(NULL, now->process_count, sizeof(struct process *)),
 			     .json = request->json };
-	const struct surveyed_stream *stream = now->streams;
+	const struct found_stream *stream = now->streams;
 
 	for (const struct process *each = now->processes; each < now->processes + now->process_count; each++) {
 		bool wanted = wants_process(request, each);
@@ -143,7 +143,7 @@ static void explain_emptiness(const struct request *request)
 }
 
 /* False when it found nothing, and may only have lacked the permission. */
-static bool print_sample(const struct request *request, const struct survey *now, const struct survey *before)
+static bool print_sample(const struct request *request, const struct census *now, const struct census *before)
 {
 	struct view view = select_view(request, now, before);
 	bool found = request->show == view_processes ? view.process_count : view.count;
@@ -229,7 +229,7 @@ int status_main(int argc, char **argv)
 		take_option(&request, option);
 	for (int index = optind; index < argc; index++)
 		pid_list_parse(&request.pids, argv[index]);
-	struct survey before = survey_take(&request.pids, true);
+	struct census before = census_take(&request.pids, true);
 	bool failed = before.incomplete;
 	/* Rates need two samples, and the processes have the time between them to measure their queues. */
 	uint64_t pause = before.count && request.show != view_processes ? SECOND / 4 : 0;
@@ -239,14 +239,14 @@ int status_main(int argc, char **argv)
 
 		call_processes(before.processes, before.process_count);
 		nanosleep(&duration, NULL);
-		struct survey now = survey_take(&request.pids, false);
+		struct census now = census_take(&request.pids, false);
 
 		failed |= !print_sample(&request, &now, &before);
-		survey_free(&before);
+		census_free(&before);
 		before = now;
 		pause = SECOND;
 	} while (request.watch && !ferror(stdout) && (before.count || !before.incomplete));
-	survey_free(&before);
+	census_free(&before);
 	free(request.pids.pids);
 	return failed;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "rstream/base/log.h"
-#include "tools/survey.h"
+#include "tools/census.h"
 
 struct stream_figures {
 	uint64_t fast_bytes, kernel_bytes, queue, memory;

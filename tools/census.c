@@ -1,4 +1,4 @@
-#include "tools/survey.h"
+#include "tools/census.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 #include "rstream/base/clock.h"
 #include "tools/command.h"
 
-static int add_process(struct survey *self, pid_t pid, bool context)
+static int add_process(struct census *self, pid_t pid, bool context)
 {
 	self->processes = resize(self->processes, self->process_count + 1, sizeof(*self->processes));
 	struct process *process = &self->processes[self->process_count];
@@ -23,7 +23,7 @@ static int add_process(struct survey *self, pid_t pid, bool context)
 	return error;
 }
 
-static const struct process *find_process(const struct survey *self, pid_t pid)
+static const struct process *find_process(const struct census *self, pid_t pid)
 {
 	for (size_t index = 0; index < self->process_count; index++)
 		if (self->processes[index].pid == pid)
@@ -31,7 +31,7 @@ static const struct process *find_process(const struct survey *self, pid_t pid)
 	return NULL;
 }
 
-static const struct tcp_table *find_table(const struct survey *self, ino_t namespace)
+static const struct tcp_table *find_table(const struct census *self, ino_t namespace)
 {
 	for (size_t index = 0; index < self->table_count; index++)
 		if (self->tables[index].namespace == namespace)
@@ -39,7 +39,7 @@ static const struct tcp_table *find_table(const struct survey *self, ino_t names
 	return NULL;
 }
 
-static const struct tcp_table *table_for(struct survey *self, pid_t pid)
+static const struct tcp_table *table_for(struct census *self, pid_t pid)
 {
 	const struct tcp_table *known = find_table(self, tcp_namespace_of(pid));
 	struct tcp_table table;
@@ -55,7 +55,7 @@ static const struct tcp_table *table_for(struct survey *self, pid_t pid)
 	return &self->tables[self->table_count++];
 }
 
-static bool is_used_by_another(const struct survey *self, uint64_t inode)
+static bool is_used_by_another(const struct census *self, uint64_t inode)
 {
 	for (size_t index = 0; index < self->process_count; index++)
 		if (process_row(&self->processes[index], inode))
@@ -80,13 +80,13 @@ static unsigned present_reason(const struct process *process, const struct statu
 	return row->reason == REASON_SWITCHED_OFF ? REASON_NOT_BUSY : row->reason;
 }
 
-static void add_stream(struct survey *self, const struct process *process, const struct tcp_connection *connection,
+static void add_stream(struct census *self, const struct process *process, const struct tcp_connection *connection,
 		       const struct status_row *row)
 {
 	self->streams = resize(self->streams, self->count + 1, sizeof(*self->streams));
-	struct surveyed_stream *stream = &self->streams[self->count++];
+	struct found_stream *stream = &self->streams[self->count++];
 
-	*stream = (struct surveyed_stream){ *connection, process, { .reason = reason_without_row(process) } };
+	*stream = (struct found_stream){ *connection, process, { .reason = reason_without_row(process) } };
 	if (row)
 		memcpy(&stream->row, row, sizeof(*row));
 	stream->row.reason = present_reason(process, &stream->row);
@@ -103,7 +103,7 @@ static bool is_only_inherited(const struct process *process, const struct proces
 			  (has_used_none && connection->sent + connection->received > connection->queued));
 }
 
-static void join(struct survey *self, const struct process *process, const struct tcp_table *table)
+static void join(struct census *self, const struct process *process, const struct tcp_table *table)
 {
 	const struct process *parent = find_process(self, process->parent);
 	uint64_t listed = 0;
@@ -150,7 +150,7 @@ static bool renew_if_overtaken(struct process *process, const struct tcp_table *
 	return true;
 }
 
-static void forget_table(struct survey *self, ino_t namespace)
+static void forget_table(struct census *self, ino_t namespace)
 {
 	const struct tcp_table *known = find_table(self, namespace);
 
@@ -161,7 +161,7 @@ static void forget_table(struct survey *self, ino_t namespace)
 }
 
 /* False if the process is to be tried again, with a later table. Finding `enough` streams rules that out. */
-static bool settle(struct survey *self, struct process *process, size_t enough, bool loud)
+static bool settle(struct census *self, struct process *process, size_t enough, bool loud)
 {
 	const struct tcp_table *table = table_for(self, process->pid);
 	size_t earlier = self->count;
@@ -187,7 +187,7 @@ static bool settle(struct survey *self, struct process *process, size_t enough, 
  * The kernel takes milliseconds to list its connections, and some live no longer. Each round leaves fewer processes,
  * and so less time between the two looks. The limit is on CPU time, so that a loaded machine gets as many rounds.
  */
-static void join_neighbours(struct survey *self, struct process **pending, size_t count, bool loud)
+static void join_neighbours(struct census *self, struct process **pending, size_t count, bool loud)
 {
 	clock_t limit = clock() + CLOCKS_PER_SEC / 8;
 
@@ -210,7 +210,7 @@ static int compare_namespaces(const void *first, const void *second)
 	return (a > b) - (a < b);
 }
 
-static void join_all(struct survey *self, bool loud)
+static void join_all(struct census *self, bool loud)
 {
 	struct process **sorted = resize(NULL, self->process_count, sizeof(struct process *));
 	size_t count = 0;
@@ -225,10 +225,10 @@ static void join_all(struct survey *self, bool loud)
 		join_neighbours(self, &sorted[start], end - start, loud);
 	}
 	free(sorted);
-	qsort(self->streams, self->count, sizeof(*self->streams), survey_compare_streams);
+	qsort(self->streams, self->count, sizeof(*self->streams), census_compare_streams);
 }
 
-static void add_all(struct survey *self, bool loud)
+static void add_all(struct census *self, bool loud)
 {
 	struct pid_list all = pid_list_of_all();
 
@@ -244,7 +244,7 @@ static void add_all(struct survey *self, bool loud)
 	free(all.pids);
 }
 
-static void add_named(struct survey *self, const struct pid_list *named, bool loud)
+static void add_named(struct census *self, const struct pid_list *named, bool loud)
 {
 	for (size_t index = 0; index < named->count; index++) {
 		int error = add_process(self, named->pids[index], false);
@@ -263,9 +263,9 @@ static int compare_processes(const void *first, const void *second)
 	return ((const struct process *)first)->pid - ((const struct process *)second)->pid;
 }
 
-struct survey survey_take(const struct pid_list *named, bool loud)
+struct census census_take(const struct pid_list *named, bool loud)
 {
-	struct survey self = { .time = clock_now(),
+	struct census self = { .time = clock_now(),
 			       .processes = resize(NULL, 0, sizeof(*self.processes)),
 			       .streams = resize(NULL, 0, sizeof(*self.streams)) };
 
@@ -279,7 +279,7 @@ struct survey survey_take(const struct pid_list *named, bool loud)
 	return self;
 }
 
-void survey_free(struct survey *self)
+void census_free(struct census *self)
 {
 	for (size_t index = 0; index < self->table_count; index++)
 		free(self->tables[index].connections);
@@ -288,17 +288,17 @@ void survey_free(struct survey *self)
 	free(self->tables);
 	free(self->processes);
 	free(self->streams);
-	*self = (struct survey){ 0 };
+	*self = (struct census){ 0 };
 }
 
-int survey_compare_streams(const void *first, const void *second)
+int census_compare_streams(const void *first, const void *second)
 {
-	const struct surveyed_stream *a = first, *b = second;
+	const struct found_stream *a = first, *b = second;
 
 	return compare_processes(a->process, b->process) ?: compare_inodes(a, b);
 }
 
-const struct tcp_connection *survey_other_end(const struct survey *self, const struct surveyed_stream *stream)
+const struct tcp_connection *census_other_end(const struct census *self, const struct found_stream *stream)
 {
 	const struct tcp_table *table = find_table(self, stream->process->namespace);
 	struct tuple wanted = tuple_reversed(&stream->kernel.tuple);
