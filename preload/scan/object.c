@@ -21,6 +21,16 @@
 
 enum { POPULATE_READ = 22, SMALLEST_PAGE = 4096, NO_SUCH_ACTION = -1, FINI_SIZE = 16 };
 
+/* Their system calls are the ones that we stand in front of, or never concern the program's streams. */
+static const char *const TRUSTED[] = {
+	"libfabsock",	 "libc.so",	 "libc.musl-",	 "libpthread.so",
+	"librt.so",	 "libresolv.so", "ld-linux",	 "ld-musl-",
+	"linux-vdso.so", "libasan.so",	 "libhwasan.so", "liblsan.so",
+	"libtsan.so",	 "libubsan.so",	 "libclang_rt.", NULL,
+};
+/* These have hooks of their own (uring.c), which a program reaches if it was linked with them. */
+static const char *const HOOKED[] = { "liburing.so", NULL };
+
 /*
  * Calls that move a stream's bytes, wait for them, change how it behaves, or change who holds it. A socket that is
  * made without libc is unknown to us, and so never leaves the kernel.
@@ -119,19 +129,27 @@ static Elf64_Xword dynamic_value(const struct dl_phdr_info *object, Elf64_Sxword
 	return entry ? entry->d_un.d_val : 0;
 }
 
-bool object_is_one_of(const struct dl_phdr_info *object, const char *const *prefixes)
+const char *object_name(const struct dl_phdr_info *object)
 {
 	const char *slash = strrchr(object->dlpi_name, '/'), *name = slash ? slash + 1 : object->dlpi_name;
 	struct link_map map = as_link_map(object);
 	struct symbols symbols;
 
 	symbols_read(&symbols, &map);
-	if (*symbols.soname)
-		name = symbols.soname;
+	return *symbols.soname ? symbols.soname : name;
+}
+
+static bool starts_with_one_of(const char *name, const char *const *prefixes)
+{
 	for (; *prefixes; prefixes++)
 		if (!strncmp(name, *prefixes, strlen(*prefixes)))
 			return true;
 	return false;
+}
+
+bool object_name_is_trusted(const char *name, bool linked)
+{
+	return starts_with_one_of(name, TRUSTED) || (linked && starts_with_one_of(name, HOOKED));
 }
 
 bool object_has_start_files(const struct dl_phdr_info *object)
@@ -147,28 +165,36 @@ static bool is_empty_fini(uintptr_t function)
 }
 
 /* Some linkers put constants into the same segment, between .fini and the unwind table. They would give false sites. */
-static size_t size_of_code(const struct dl_phdr_info *object, const Elf64_Phdr *segment)
+static size_t size_of_code(const struct code_segment *segment)
 {
-	const Elf64_Phdr *unwind = find_segment(object, PT_GNU_EH_FRAME);
-	Elf64_Addr fini = dynamic_value(object, DT_FINI), start = segment->p_vaddr;
+	if (segment->fini && segment->fini < segment->unwind && segment->unwind < segment->size &&
+	    segment->unwind - segment->fini > FINI_SIZE && is_empty_fini((uintptr_t)segment->bytes + segment->fini))
+		return segment->fini;
+	return segment->size;
+}
 
-	if (unwind && start < fini && fini + FINI_SIZE < unwind->p_vaddr &&
-	    unwind->p_vaddr < start + segment->p_filesz && is_empty_fini(object->dlpi_addr + fini))
-		return fini - start;
-	return segment->p_filesz;
+bool code_passes_libc_by(const struct code_segment *segment)
+{
+	size_t size = size_of_code(segment);
+
+	if (!is_readable((uintptr_t)segment->bytes, (uintptr_t)segment->bytes + size))
+		return true;
+	for (struct site site = { 0 }; sites_next(segment->bytes, size, &site);)
+		if (touches_streams(&site))
+			return true;
+	return false;
 }
 
 static bool segment_passes_libc_by(const struct dl_phdr_info *object, const Elf64_Phdr *segment)
 {
-	uintptr_t start = object->dlpi_addr + segment->p_vaddr;
-	size_t size = size_of_code(object, segment);
+	const Elf64_Phdr *unwind = find_segment(object, PT_GNU_EH_FRAME);
 
-	if (!is_readable(start, start + size))
-		return true;
-	for (struct site site = { 0 }; sites_next((const uint8_t *)start, size, &site);)
-		if (touches_streams(&site))
-			return true;
-	return false;
+	return code_passes_libc_by(&(struct code_segment){
+		.bytes = (const uint8_t *)(object->dlpi_addr + segment->p_vaddr),
+		.size = segment->p_filesz,
+		.fini = dynamic_value(object, DT_FINI) - segment->p_vaddr,
+		.unwind = unwind ? unwind->p_vaddr - segment->p_vaddr : 0,
+	});
 }
 
 bool object_passes_libc_by(const struct dl_phdr_info *object)

@@ -10,16 +10,6 @@
 #include "rstream/stream/status_table.h"
 #include "rstream/wait/service.h"
 
-/* Their system calls are the ones that we stand in front of, or never concern the program's streams. */
-static const char *const TRUSTED[] = {
-	"libfabsock",	 "libc.so",	 "libc.musl-",	 "libpthread.so",
-	"librt.so",	 "libresolv.so", "ld-linux",	 "ld-musl-",
-	"linux-vdso.so", "libasan.so",	 "libhwasan.so", "liblsan.so",
-	"libtsan.so",	 "libubsan.so",	 "libclang_rt.", NULL,
-};
-/* These have hooks of their own (uring.c), which a program reaches if it was linked with them. */
-static const char *const HOOKED[] = { "liburing.so", NULL };
-
 /* A point in the history of the list of objects. */
 struct list_state {
 	uint64_t adds; /* glibc counts each object that it loads, and musl each dlopen */
@@ -58,8 +48,7 @@ static bool is_exempt(const struct dl_phdr_info *object, const struct pass *pass
 	/* One of the program's with start files would have had a pass of its own. */
 	if (pass->for_us && object_has_start_files(object))
 		return true;
-	return object_is_one_of(object, TRUSTED) ||
-	       (pass->index <= scan.start.length && object_is_one_of(object, HOOKED));
+	return object_name_is_trusted(object_name(object), pass->index <= scan.start.length);
 }
 
 static int visit(struct dl_phdr_info *object, size_t size, void *argument)

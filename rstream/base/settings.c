@@ -444,7 +444,7 @@ static void set_defaults(void)
 	memset(&settings, 0, offsetof(struct settings, config));
 	memcpy(settings.transports, transports, sizeof(transports));
 	settings.transport_count = ARRAY_LENGTH(transports);
-	settings.upgrade_after = 128;
+	settings.upgrade_after = DEFAULT_UPGRADE_AFTER;
 	settings.spin = 50;
 	settings.idle = 30;
 	settings.encrypt = true;

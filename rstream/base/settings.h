@@ -10,6 +10,7 @@
 
 enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 720 };
 enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64, SETTINGS_GIVEN_SIZE = 2048 };
+enum { DEFAULT_UPGRADE_AFTER = 128 };
 
 /* Two ends have a transport in common when all these bytes are equal. */
 struct transport {
@@ -37,7 +38,7 @@ struct port_range {
 struct settings {
 	struct transport transports[MAX_TRANSPORTS]; /* FABSOCK_TRANSPORT */
 	unsigned transport_count; /* 0 for FABSOCK_TRANSPORT=kernel */
-	uint32_t upgrade_after; /* FABSOCK_UPGRADE_AFTER, in calls; 128 */
+	uint32_t upgrade_after; /* FABSOCK_UPGRADE_AFTER, in calls */
 	bool transport_named, upgrade_after_named, idle_named; /* the user set these, and so gets what they say */
 	uint32_t upgrade_wait; /* FABSOCK_UPGRADE_WAIT, in milliseconds; 0 */
 	uint32_t spin; /* FABSOCK_SPIN, the longest spin before a sleep, in microseconds; 50 */

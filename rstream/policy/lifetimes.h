@@ -13,6 +13,9 @@ enum {
 	MOST_SERVICES = 64,
 };
 
+/* So many bytes heat a stream as much as a call. */
+enum { BYTES_AS_ONE_CALL = 16 << 10 };
+
 /* Zeroed, it knows nothing. */
 struct history {
 	uint64_t heard_at;

@@ -22,9 +22,6 @@
 
 enum phase { PHASE_COLD, PHASE_SEEKING, PHASE_ENGAGED };
 
-/* So many bytes heat a stream as much as a call. */
-enum { BYTES_AS_ONE_CALL = 16 << 10 };
-
 /*
  * `kernel_calls` counts the threads whose calls are in the kernel on the anchor, for each direction. Its flags send
  * calls the slow way, and its generation makes the count of a call that outlived the socket harmless.
