@@ -123,6 +123,11 @@ int hidden_unless_failed(int fd, long result)
 	return result;
 }
 
+bool hidden_are_scarce(void)
+{
+	return count >= crowded_until / SHARE / 4 * 3;
+}
+
 bool hidden_is(int fd)
 {
 	return (unsigned)fd < CEILING && load_relaxed(&count) && load_relaxed(&bitmap[fd / 64]) >> fd % 64 & 1;

@@ -37,6 +37,9 @@ bool hidden_any_ceded(void);
 int hidden_top(uint64_t limit);
 int hidden_floor(int top);
 
+/* Whether three quarters of our share are in use. */
+bool hidden_are_scarce(void);
+
 bool hidden_is(int fd);
 /* The first hidden descriptor from fd on, or -1. */
 int hidden_next(unsigned fd);

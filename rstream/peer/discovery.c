@@ -147,7 +147,7 @@ bool discovery_believes(struct discovery *search, struct peer *peer, const struc
 	if (!(message->flags & SEEK_SHOWS))
 		return false;
 	if (!proof_check(peer, search->peer_inode)) {
-		search->blame = REASON_UNPROVEN;
+		search->blame = peer->proof.spared ? REASON_DESCRIPTORS : REASON_UNPROVEN;
 		return false;
 	}
 	search->holder = peer;
@@ -476,6 +476,7 @@ enum reason discovery_attempt(struct discovery *search, const struct local_socke
 	bool early = search->attempts++ < 2;
 
 	memset(peers, 0, (DISCOVERY_ASKS + 1) * sizeof(struct peer *));
+	peer_spare_descriptors(now);
 
 	enum reason obstacle = search->at_home ? REASON_NONE : local_check_home(ours, search->began);
 

@@ -19,13 +19,14 @@ enum { READ_BATCH = 4 * PEER_STREAMS };
 /* Channels on this host. An honest process has one or two, and speaks as soon as it has knocked. */
 enum { MOST_UNPROVEN = 32, MOST_FOR_PROCESS = 8, MOST_FOR_USER = 512 };
 
-static const uint64_t UNUSED_LIFE = 2 * SECOND, UNPROVEN_LIFE = SECOND;
+static const uint64_t UNUSED_LIFE = 2 * SECOND, UNPROVEN_LIFE = SECOND, SPARE_INTERVAL = 50 * MILLISECOND;
 
 const struct peer_handlers *peer_handlers;
 static struct peers {
 	struct pool pool;
 	struct peer *first;
 	unsigned count;
+	uint64_t spared_at;
 	_Atomic bool retiring;
 } peers = { .pool = POOL_OF(struct peer) };
 
@@ -196,6 +197,7 @@ static void on_job(struct job *job)
 {
 	struct peer *peer = container_of(job, struct peer, job);
 
+	proof_renew(peer);
 	lock(&peer->lock);
 	if (!peer->writing)
 		peer_flush(peer);
@@ -384,6 +386,15 @@ struct peer *peer_first(void)
 bool peer_none_left(void)
 {
 	return !peers.count;
+}
+
+void peer_spare_descriptors(uint64_t now)
+{
+	if (!hidden_are_scarce() || now < peers.spared_at + SPARE_INTERVAL)
+		return;
+	peers.spared_at = now;
+	for (struct peer *peer = peers.first; peer; peer = peer->next)
+		proof_spare(peer, now);
 }
 
 void peer_retire_all(bool at_once)

@@ -109,6 +109,8 @@ bool peer_admit(struct peer *peer);
 /* The peers that have not ended, by their `next`. */
 struct peer *peer_first(void);
 bool peer_none_left(void);
+/* Closes those that the peers can do without, if few are left. */
+void peer_spare_descriptors(uint64_t now);
 /* Has every peer end as soon as it has no stream and has been sent everything, or at once. */
 void peer_retire_all(bool at_once);
 /* Any thread: from now on a peer without streams is kept for a while again. */

@@ -17,6 +17,8 @@
 /* Each reading costs time for every entry, so few stand there that nobody waits for. */
 enum { MOST_UNASKED = 32, MOST_SHOWN = 1024, SHORT_TEXT = 16 << 10, REST_FACTOR = 16 };
 
+static const uint64_t SPARE_AFTER = 250 * MILLISECOND, RENEW_AFTER = 10 * MILLISECOND;
+
 /* Until then no new set is read, after one that was larger than any honest peer's. */
 static _Atomic uint64_t welcome_from;
 
@@ -48,6 +50,7 @@ bool proof_create(struct peer *peer)
 {
 	lock(&peer->lock);
 	peer->proof.token = identify_channel(peer);
+	peer->proof.used_at = clock_now();
 	peer->proof.set = HIDDEN(sys(epoll_create1, EPOLL_CLOEXEC));
 
 	bool made = peer->proof.token && enter(peer, peer->channel.fd);
@@ -62,22 +65,51 @@ void proof_close(struct peer *peer)
 	fdinfo_drop(peer->proof.set);
 	foreign_close(&peer->proof.set);
 	pages_put(peer->proof.seen, peer->proof.seen_size);
-	peer->proof = (struct proof){ .set = -1 };
+	peer->proof.seen = NULL;
+	peer->proof.seen_count = peer->proof.seen_size = 0;
+	peer->proof.shown = 0;
+	peer->proof.edition++;
+	peer->proof.spared = peer->admitted;
+	peer->proof.wanted = false;
+}
+
+/* With the peer's lock. */
+static void want_new_set(struct peer *peer)
+{
+	if (peer->proof.wanted || peer->channel.fd < 0 || clock_now() < peer->proof.renewed_at + RENEW_AFTER)
+		return;
+	peer->proof.wanted = true;
+	loop_post(&peer->job);
+}
+
+static void note_use(struct peer *peer)
+{
+	peer->proof.used_at = clock_now();
+	if (peer->proof.spared)
+		want_new_set(peer);
+}
+
+static bool is_current(const struct proof_entry *entry)
+{
+	return entry->generation == entry->peer->generation && entry->edition == entry->peer->proof.edition;
 }
 
 bool proof_show(struct proof_entry *entry, struct peer *peer, int socket, bool asked)
 {
-	if (entry->peer == peer && entry->generation == peer->generation)
+	if (entry->peer == peer && is_current(entry))
 		return true;
-	if (entry->peer && !asked)
+	if (entry->peer && entry->peer != peer && !asked)
 		return false;
 	proof_withdraw(entry, socket);
 	lock(&peer->lock);
+	if (asked)
+		note_use(peer);
+
 	bool shown =
 		peer->proof.set >= 0 && peer->proof.shown < (asked ? MOST_SHOWN : MOST_UNASKED) && enter(peer, socket);
 
 	if (shown) {
-		*entry = (struct proof_entry){ peer, peer->generation, socket };
+		*entry = (struct proof_entry){ peer, peer->generation, peer->proof.edition, socket };
 		peer->proof.shown++;
 	}
 	unlock(&peer->lock);
@@ -92,7 +124,7 @@ void proof_withdraw(struct proof_entry *entry, int socket)
 	if (!peer)
 		return;
 	lock(&peer->lock);
-	if (peer->generation == entry->generation && peer->proof.set >= 0) {
+	if (is_current(entry) && peer->proof.set >= 0) {
 		if (socket == entry->fd)
 			sys(epoll_ctl, peer->proof.set, EPOLL_CTL_DEL, socket, NULL);
 		peer->proof.shown--;
@@ -157,6 +189,7 @@ static void read_set(struct peer *peer, uint64_t inode)
 bool proof_check(struct peer *peer, uint64_t inode)
 {
 	lock(&peer->lock);
+	note_use(peer);
 	if (!has_seen(&peer->proof, inode))
 		read_set(peer, inode);
 
@@ -176,10 +209,65 @@ void proof_take(struct peer *peer, int *fd, uint64_t token)
 
 	peer->proof.token = token;
 	peer->proof.set = *fd;
+	peer->proof.spared = false;
+	peer->proof.used_at = clock_now();
 	*fd = -1;
 	if (ours && ours >> 32 == token >> 32)
 		read_set(peer, (uint32_t)token);
 	if (!has_seen(&peer->proof, (uint32_t)token))
 		proof_close(peer);
 	unlock(&peer->lock);
+}
+
+void proof_spare(struct peer *peer, uint64_t now)
+{
+	lock(&peer->lock);
+	if (peer->admitted && peer->proof.set >= 0 && now > peer->proof.used_at + SPARE_AFTER)
+		proof_close(peer);
+	unlock(&peer->lock);
+}
+
+/* Whatever fails here is tried again when a stream next needs the set. */
+void proof_renew(struct peer *peer)
+{
+	struct message message = { .type = MESSAGE_PROOFS, .bytes = { 0 } };
+
+	lock(&peer->lock);
+	bool wanted = peer->proof.wanted && !peer->writing;
+
+	peer->proof.wanted = false;
+	if (wanted) {
+		proof_close(peer);
+		peer->proof.renewed_at = clock_now();
+	}
+	unlock(&peer->lock);
+	if (!wanted)
+		return;
+	if (peer->side == 1) {
+		peer_send(peer, &message);
+		return;
+	}
+
+	bool made = proof_create(peer);
+
+	message.to = peer->proof.token;
+	made = made && peer_send_with(peer, &message, peer->proof.set);
+	lock(&peer->lock);
+	if (made)
+		peer->proof.spared = false;
+	else
+		proof_close(peer);
+	unlock(&peer->lock);
+}
+
+void proof_hear(struct peer *peer, int *fd, uint64_t token)
+{
+	lock(&peer->lock);
+	if (peer->side == 0)
+		want_new_set(peer);
+	else
+		proof_close(peer);
+	unlock(&peer->lock);
+	if (peer->side == 1)
+		proof_take(peer, fd, token);
 }

@@ -48,6 +48,8 @@ enum message_type {
 	MESSAGE_POOLED, /* same host: carries the memory of pooled link `number`, whose window is `from` */
 	MESSAGE_POOLED_GONE, /* pooled link `number` will not be lent again */
 	MESSAGE_INVITATION, /* to the lanes of riowrite; only for a socket that has RDMA_IOMAPSIZE */
+	MESSAGE_PROOFS, /* same host: asks the end that knocked for a new set of proofs, or carries it as a knock does
+			 */
 	MESSAGE_TYPES,
 };
 

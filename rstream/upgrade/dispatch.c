@@ -96,6 +96,11 @@ static bool hear(struct peer *peer, const struct message *message, size_t length
 		if (peer->deaf)
 			for_each_stream(peer, leave_deaf_peer);
 		return true;
+	case MESSAGE_PROOFS:
+		if (!discovery_takes_proof(peer))
+			return false;
+		proof_hear(peer, fd, message->to);
+		return true;
 	case MESSAGE_TRUNK:
 		trunk_hear(&peer->trunks, message);
 		return true;

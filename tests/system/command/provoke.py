@@ -100,3 +100,25 @@ def answer_as_a_later_version(sock):
     door.bind("\0fabsock/" + "".join(ends))
     door.listen()
     threading.Thread(target=answer, daemon=True).start()
+
+
+def crowd(sock, heat, count):
+    """Children come one by one with a fast stream each, which they keep. Then each of them adds a second."""
+
+    def add_stream():
+        kept.append(socket.create_connection(sock.getpeername()))
+        heat(kept[-1])
+
+    children = []
+    for _ in range(count):
+        ours, theirs = socket.socketpair()
+        if not os.fork():
+            while theirs.recv(1):
+                add_stream()
+                theirs.send(b".")
+            os._exit(0)
+        theirs.close()
+        children.append(ours)
+    for child in children * 2:
+        child.send(b".")
+        assert child.recv(1)

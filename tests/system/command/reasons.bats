@@ -68,6 +68,13 @@ broken_library() {
 @test "closed" { shows closed 'heat(sock); sock.shutdown(socket.SHUT_RD); hold()'; }
 @test "slow-reader" { traces slow-reader 'heat(sock); fill(sock)'; }
 
+@test "short of descriptors, a server keeps one for each peer, and can still prove new streams" {
+	# The library may have 32, of which it needs some for itself.
+	serve prlimit --nofile=256
+	hold 'import provoke; provoke.crowd(sock, heat, 18)' prlimit --nofile=128
+	fabsock status --json "$SERVER" | jq -e 'map(select(.path == "shm")) | length == 36'
+}
+
 @test "peer-broken" {
 	# Either end may be the first to see the damage, so both write to one trace.
 	serve FABSOCK_LOG_FILE="$PWD/trace"
