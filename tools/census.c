@@ -8,6 +8,7 @@
 
 #include "rstream/base/clock.h"
 #include "tools/command.h"
+#include "tools/program.h"
 
 static int add_process(struct census *self, pid_t pid, bool context)
 {
@@ -67,7 +68,7 @@ static enum reason reason_without_row(const struct process *process)
 {
 	if (process->silent)
 		return REASON_SECCOMP;
-	return process->facts.obstacle ?: REASON_NOT_BUSY;
+	return process->facts.obstacle ?: process->passes_libc_by ? REASON_INLINE : REASON_NOT_BUSY;
 }
 
 /* A row learns of the switch only when its stream is next busy. */
@@ -97,10 +98,27 @@ static void add_stream(struct census *self, const struct process *process, const
 static bool is_only_inherited(const struct process *process, const struct process *parent,
 			      const struct tcp_connection *connection)
 {
-	bool has_used_none = process->knows_kernel_bytes && !process->facts.totals.bytes[PATH_KERNEL];
+	bool has_used_none =
+		process->knows_kernel_bytes && !process->facts.totals.bytes[PATH_KERNEL] && !process->passes_libc_by;
 
 	return parent && (process_holds(parent, connection->inode) ||
 			  (has_used_none && connection->sent + connection->received > connection->queued));
+}
+
+/* The library scans a process once it has seen a busy stream, and it sees none in a Go program. */
+static bool is_busy_unseen(const struct process *process, const struct tcp_table *table)
+{
+	for (size_t index = 0; !process->row_count && index < process->socket_count; index++) {
+		const struct tcp_connection *connection = tcp_table_find(table, process->sockets[index].inode);
+
+		if (connection &&
+		    (uint64_t)connection->segments_sent + connection->segments_received >= DEFAULT_UPGRADE_AFTER) {
+			enum obstacle obstacle = program_reach(process->pid).obstacle;
+
+			return obstacle == OBSTACLE_GO || obstacle == OBSTACLE_INLINE;
+		}
+	}
+	return false;
 }
 
 static void join(struct census *self, const struct process *process, const struct tcp_table *table)
@@ -174,6 +192,7 @@ static bool settle(struct census *self, struct process *process, size_t enough, 
 			complain("process %d %s", process->pid, process_explain(-ENETUNREACH));
 		return true;
 	}
+	process->passes_libc_by = is_busy_unseen(process, table);
 	join(self, process, table);
 	size_t found = self->count - earlier;
 

@@ -62,14 +62,15 @@ static void explain_absence(pid_t pid)
 /* False when nothing more is worth checking. */
 static bool check_library(const struct process *process)
 {
-	char program[32];
+	struct reach reach = program_reach(process->pid);
+	/* In a process that has the library, its streams tell whether other inline calls matter. */
+	bool is_blocked = *process->library ? reach.obstacle == OBSTACLE_GO : reach.obstacle;
 
-	snprintf(program, sizeof(program), "/proc/%d/exe", process->pid);
-	const char *obstacle = program_obstacle(program);
-
-	if (obstacle && (!*process->library || program_is_go(program))) {
-		say(PROBLEM, "program", "%s %s", process->program, obstacle);
-		mend("use a dynamically linked build without privileges of its own, or leave it on kernel TCP");
+	if (is_blocked) {
+		say(PROBLEM, "program", "%s %s%s%s", process->program, obstacle_words(reach.obstacle),
+		    reach.obstacle == OBSTACLE_INLINE ? ", in " : "",
+		    reach.obstacle == OBSTACLE_INLINE ? reach.object : "");
+		mend("%s", obstacle_remedy(reach.obstacle));
 		return false;
 	}
 	if (!*process->library) {
@@ -166,11 +167,15 @@ static bool is_harmless(unsigned reason)
 	       reason == REASON_CLOSED;
 }
 
+/* The library has not scanned a process whose busy streams it never saw. */
 static void name_inline_object(const struct process *process)
 {
+	struct reach reach = program_reach(process->pid);
+	const char *object = process->row_count ? process->inline_object : reach.object;
+
 	say(NOTE, "inline", "%s has system call instructions of its own, or code that cannot be read",
-	    *process->inline_object ? process->inline_object : "the program itself");
-	mend("use a build that calls libc, or leave the process on kernel TCP");
+	    *object ? object : "the program itself");
+	mend("%s", obstacle_remedy(OBSTACLE_INLINE));
 }
 
 static void check_streams(const struct process *process)

@@ -31,6 +31,7 @@ struct process {
 	struct status_facts facts; /* its bytes include the links that are up */
 	char inline_object[STATUS_OBJECT_SIZE];
 	bool knows_kernel_bytes;
+	bool passes_libc_by; /* a census has found that from its files, where the library could not */
 };
 
 /*

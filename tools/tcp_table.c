@@ -23,7 +23,7 @@
 #include "tools/process.h"
 
 /* <netinet/tcp.h> has these, but cannot be included beside the kernel's full tcp_info. */
-enum { ESTABLISHED = 1, FIN_WAIT1 = 4, FIN_WAIT2, CLOSE_WAIT = 8, LAST_ACK, CLOSING = 11 };
+enum { ESTABLISHED = 1, FIN_WAIT1 = 4, FIN_WAIT2, CLOSE_WAIT = 8, LAST_ACK, LISTEN, CLOSING };
 enum { GOT_FIN = 1 << CLOSE_WAIT | 1 << LAST_ACK | 1 << CLOSING };
 enum { CONNECTED = 1 << ESTABLISHED | 1 << FIN_WAIT1 | 1 << FIN_WAIT2 | GOT_FIN };
 
@@ -114,10 +114,16 @@ static void add_connection(struct tcp_table *table, const struct nlmsghdr *heade
 		.queued = (uint64_t)found->idiag_rqueue + found->idiag_wqueue,
 		.sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans,
 		.received = info.tcpi_bytes_received - (info.tcpi_bytes_received && GOT_FIN >> found->idiag_state & 1),
+		.cookie = (uint64_t)found->id.idiag_cookie[1] << 32 | found->id.idiag_cookie[0],
+		.segments_sent = info.tcpi_data_segs_out - least(info.tcpi_total_retrans, info.tcpi_data_segs_out),
+		.segments_received = info.tcpi_data_segs_in,
+		.segment_size = info.tcpi_snd_mss,
+		.shortest_round_trip = info.tcpi_min_rtt,
+		.listening = found->idiag_state == LISTEN,
 	};
 }
 
-static int dump_family(struct tcp_table *table, int diag, int family)
+static int dump_family(struct tcp_table *table, int diag, int family, unsigned states)
 {
 	struct {
 		struct nlmsghdr header;
@@ -129,7 +135,7 @@ static int dump_family(struct tcp_table *table, int diag, int family)
 		{ .sdiag_family = family,
 		  .sdiag_protocol = IPPROTO_TCP,
 		  .idiag_ext = 1 << (INET_DIAG_INFO - 1),
-		  .idiag_states = CONNECTED },
+		  .idiag_states = states },
 	};
 	alignas(struct nlmsghdr) char buffer[32768];
 
@@ -153,18 +159,52 @@ int compare_inodes(const void *first, const void *second)
 	return (a > b) - (a < b);
 }
 
+static int dump(struct tcp_table *table, int diag, unsigned states)
+{
+	/* This fails on a kernel without IPv6. */
+	dump_family(table, diag, AF_INET6, states);
+	return dump_family(table, diag, AF_INET, states);
+}
+
 static int ask_diag(struct tcp_table *table, pid_t pid)
 {
 	int diag = open_socket_beside(pid, AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG);
 
 	if (diag < 0)
 		return diag;
-	int error = dump_family(table, diag, AF_INET);
+	int error = dump(table, diag, CONNECTED);
 
-	/* This fails on a kernel without IPv6. */
-	dump_family(table, diag, AF_INET6);
 	close(diag);
 	return error;
+}
+
+int tcp_table_add_all(struct tcp_table *table, int diag)
+{
+	return dump(table, diag, CONNECTED | 1 << LISTEN);
+}
+
+int tcp_watch_endings(int diag)
+{
+	struct sockaddr_nl groups = { .nl_family = AF_NETLINK,
+				      .nl_groups = 1 << (SKNLGRP_INET_TCP_DESTROY - 1) |
+						   1 << (SKNLGRP_INET6_TCP_DESTROY - 1) };
+	int room = 4 << 20;
+
+	if (setsockopt(diag, SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof(room)))
+		setsockopt(diag, SOL_SOCKET, SO_RCVBUF, &room, sizeof(room));
+	return bind(diag, (struct sockaddr *)&groups, sizeof(groups)) ? -errno : 0;
+}
+
+bool tcp_table_add_endings(struct tcp_table *table, int diag)
+{
+	alignas(struct nlmsghdr) char buffer[4096];
+	ssize_t length = recv(diag, buffer, sizeof(buffer), MSG_DONTWAIT);
+	const struct nlmsghdr *header = (void *)buffer;
+
+	if (length >= (ssize_t)NLMSG_LENGTH(sizeof(struct inet_diag_msg)) && NLMSG_OK(header, length))
+		add_connection(table, header);
+	/* The kernel says once that it has dropped some. */
+	return length > 0 || (length < 0 && errno == ENOBUFS);
 }
 
 static int read_listing(struct tcp_table *table, pid_t pid, const char *name)

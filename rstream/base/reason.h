@@ -34,8 +34,8 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(EXEC, "exec", "it was inherited through exec, and another program may hold it")                              \
 	X(PASSED, "passed", "it was passed by SCM_RIGHTS, and another process may hold it")                            \
 	X(STDIO, "stdio", "it is used through stdio, or as descriptor 0, 1 or 2")                                      \
-	X(ASYNC_IO, "async-io", "the process uses AIO or io_uring for sockets")                                        \
-	X(EPOLL, "epoll", "it is in an epoll set that is nested, shared or inherited")                                 \
+	X(ASYNC_IO, "async-io", "it goes through AIO, or an io_uring of the process may use sockets")                  \
+	X(EPOLL, "epoll", "it is in an epoll set that only the kernel can serve")                                      \
 	X(FEATURE, "feature", "it uses a socket feature that only the kernel has")                                     \
 	X(CLOSED, "closed", "one end has shut it down or closed it")                                                   \
 	X(PEER_DIED, "peer-died", "the peer's process died")                                                           \
@@ -62,7 +62,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
 	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")                        \
 	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")          \
-	X(INLINE, "inline", "the process makes system calls that pass libc by")                                        \
+	X(INLINE, "inline", "the process makes system calls that pass libc by, as Go does")                            \
 	X(COUNTERS, "counters", "the kernel's byte counters miss some of its traffic")                                 \
 	X(UNREAD, "unread", "bytes lay unread on its link, and the kernel holds them now")                             \
 	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")                                       \
