@@ -12,6 +12,7 @@ enum { EXIT_USAGE = 2 };
 extern const char build_commit[];
 
 /* argv[0] is the part's name. Each returns the exit status. */
+int survey_main(int argc, char **argv);
 int run_main(int argc, char **argv);
 int status_main(int argc, char **argv);
 int metrics_main(int argc, char **argv);

@@ -13,6 +13,7 @@ static const struct {
 	const char *name, *purpose;
 	int (*main)(int argc, char **argv);
 } parts[] = {
+	{ "survey", "say which of this host's services would gain, and change nothing", survey_main },
 	{ "run", "run a program with its busy TCP streams accelerated", run_main },
 	{ "status", "list the streams of running programs, with their paths", status_main },
 	{ "metrics", "print their counters for Prometheus", metrics_main },
@@ -148,7 +149,8 @@ static int dispatch(int argc, char **argv)
 		return parts[index].main(argc, argv);
 	}
 	fail(EXIT_USAGE,
-	     "%s is not a command; the commands are run, status, metrics, off, on, doctor, bench and keygen", argv[0]);
+	     "%s is not a command; the commands are run, status, survey, metrics, off, on, doctor, bench and keygen",
+	     argv[0]);
 }
 
 int main(int argc, char **argv)

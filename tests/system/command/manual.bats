@@ -32,7 +32,7 @@ settings_in_code() {
 }
 
 @test "every option is in fabsock(1)" {
-	mapfile -t options < <(for part in run status metrics off doctor bench; do fabsock "$part" --help; done | grep -oE -e '--[a-z-]+')
+	mapfile -t options < <(for part in survey run status metrics off doctor bench; do fabsock "$part" --help; done | grep -oE -e '--[a-z-]+')
 	assert_documented fabsock.1 "${options[@]}"
 }
 
