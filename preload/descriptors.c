@@ -81,6 +81,11 @@ HOOK(int, epoll_create, int size)
 	return size > 0 ? hook_epoll_create1(0) : NEXT(epoll_create)(size);
 }
 
+HOOK(int, listen, int fd, int backlog)
+{
+	return engine_listen(fd, backlog);
+}
+
 HOOK(int, accept4, int fd, struct sockaddr *address, socklen_t *length, int flags)
 {
 	if (!is_for_library())

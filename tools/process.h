@@ -32,6 +32,8 @@ struct process {
 	char inline_object[STATUS_OBJECT_SIZE];
 	bool knows_kernel_bytes;
 	bool passes_libc_by; /* a census has found that from its files, where the library could not */
+	bool predates_totals;
+	uint64_t family, locator_address; /* of rstream/base/totals.h; the first is 0 if it has no table */
 };
 
 /*

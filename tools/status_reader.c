@@ -91,7 +91,7 @@ int status_read_table(struct process *process, int fd)
 	return version && version != STATUS_VERSION ? -EPROTO : 0;
 }
 
-static int take_record(struct process *process, const char *bytes, size_t length)
+static int take_record(struct process *process, const char *bytes, size_t length, uint64_t address)
 {
 	struct status_record record = { 0 };
 
@@ -103,6 +103,9 @@ static int take_record(struct process *process, const char *bytes, size_t length
 	for (unsigned shard = 0; shard < STATUS_SHARDS; shard++)
 		process->facts.totals.bytes[PATH_KERNEL] += record.kernel[shard].bytes;
 	process->knows_kernel_bytes = true;
+	process->predates_totals = memcmp(record.totals.tag, TOTALS_TAG, sizeof TOTALS_TAG) != 0;
+	process->family = process->predates_totals || !record.totals.table ? 0 : record.totals.family;
+	process->locator_address = address + offsetof(struct status_record, totals);
 	return 0;
 }
 
@@ -112,8 +115,24 @@ int status_read_record(struct process *process, int memory, uint64_t start, uint
 	char *data = resize(NULL, size, 1);
 	ssize_t length = pread(memory, data, size, start);
 	char *found = length > 0 ? memmem(data, length, STATUS_MAGIC, magic_size) : NULL;
-	int error = found ? take_record(process, found, data + length - found) : 0;
+	int error = found ? take_record(process, found, data + length - found, start + (found - data)) : 0;
 
 	free(data);
 	return error;
+}
+
+/* One open file shows one program's memory, even past an exec. */
+bool status_read_totals(const struct process *process, struct totals_table *copy)
+{
+	FILE *memory = process->family ? process_open(process->pid, "mem") : NULL;
+	struct totals_locator locator;
+
+	if (!memory)
+		return false;
+	bool copied = pread(fileno(memory), &locator, sizeof(locator), process->locator_address) == sizeof(locator) &&
+		      locator.family == process->family &&
+		      pread(fileno(memory), copy, sizeof(*copy), (uintptr_t)locator.table) == sizeof(*copy);
+
+	fclose(memory);
+	return copied;
 }

@@ -64,6 +64,15 @@ bool anchor_identify(int fd, struct tuple *tuple)
 	       name(SYS_getsockname, fd, &tuple->local, &tuple->local_port, &tuple->scope);
 }
 
+uint16_t anchor_port(int fd, bool of_peer)
+{
+	struct tuple end;
+
+	return name(of_peer ? SYS_getpeername : SYS_getsockname, fd, &end.peer, &end.peer_port, &end.scope)
+		       ? end.peer_port
+		       : 0;
+}
+
 struct kernel_tcp_info anchor_info(int fd)
 {
 	struct kernel_tcp_info now = { .peer_window = UINT32_MAX };

@@ -42,6 +42,8 @@ bool anchor_is_tcp(int fd);
 /* 0 when it is not a socket. */
 uint64_t anchor_inode(int fd);
 bool anchor_identify(int fd, struct tuple *tuple);
+/* Its own port or its peer's, or 0. */
+uint16_t anchor_port(int fd, bool of_peer);
 /* An option whose value is an int, or `otherwise` if the kernel refuses. */
 int anchor_option(int fd, int level, int name, int otherwise);
 /* The state is TCP_CLOSE on an error. */

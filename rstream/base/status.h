@@ -11,6 +11,7 @@
 
 #include "rstream/base/common.h"
 #include "rstream/base/settings.h"
+#include "rstream/base/totals.h"
 
 #define STATUS_NAME "fabsock-status"
 /* A process under a seccomp filter of its own can keep no descriptor, and maps a memfd of this name instead. */
@@ -45,6 +46,7 @@ struct status_record {
 		alignas(64) _Atomic uint64_t bytes;
 	} kernel[STATUS_SHARDS]; /* apart, so that threads do not fight over one */
 	char inline_object[STATUS_OBJECT_SIZE]; /* with REASON_INLINE: the end of its path, or "" for the program */
+	struct totals_locator totals; /* 0.2.0 has none, and so lacks the tag */
 };
 
 /* Takes the place of the table's first rows. Its bytes stay as they were when the table was made. */

@@ -91,18 +91,37 @@ static void start_if_eager(int fd)
 		upgrade_begin(&sock->stream, sock->stream.kernel_calls);
 }
 
+static unsigned place_listener(struct stream *listener)
+{
+	return totals_find(&listener->totals, &(struct anchor){ .fd = listener->anchor.fd });
+}
+
+/* A server's counters start at 0 here, before its first client. */
+int engine_listen(int fd, int backlog)
+{
+	int result = REAL(listen)(fd, backlog);
+	struct sock *sock = result ? NULL : as_sock(table_find(fd));
+
+	if (sock)
+		place_listener(&sock->stream);
+	return result;
+}
+
 static void add_accepted(int listener_fd, int fd)
 {
 	struct sock *listener = table_lock_sock(listener_fd);
 	struct link_options options = listener ? listener->stream.options : (struct link_options){ 0 };
 	bool rare = listener && stream_pin_of(&listener->stream) == REASON_FEATURE;
 	unsigned overdue = listener ? share_overdue(&listener->stream.share) : 0;
+	unsigned slot = listener ? place_listener(&listener->stream) : 0;
 
 	if (listener)
 		unlock(&listener->stream.lock);
 
 	struct sock *sock = files_add_socket(fd, false);
 
+	if (sock)
+		store_relaxed(&sock->stream.totals.slot, slot);
 	syn_filter_inherit(listener_fd, sock);
 	if (!sock || likely(!options.eager && !rare && !options.largest_window && !overdue))
 		return;
@@ -136,6 +155,15 @@ int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flag
 	return accepted;
 }
 
+/* The kernel has accepted the address, and both families have the port at the same place. */
+static void place_caller(int fd, const struct sockaddr *address, socklen_t length)
+{
+	struct sock *sock = as_sock(table_find(fd));
+
+	if (sock && address && length >= sizeof(struct sockaddr_in) && address->sa_family != AF_UNSPEC)
+		totals_place_call(&sock->stream.totals, ntohs(((const struct sockaddr_in *)address)->sin_port));
+}
+
 int engine_connect(int fd, const struct sockaddr *address, socklen_t length)
 {
 	if (as_sock(table_find(fd)) && address && length >= sizeof address->sa_family &&
@@ -144,8 +172,10 @@ int engine_connect(int fd, const struct sockaddr *address, socklen_t length)
 
 	int result = REAL(connect)(fd, address, length);
 
-	if (result == 0 || errno == EINPROGRESS)
+	if (result == 0 || errno == EINPROGRESS) {
+		place_caller(fd, address, length);
 		start_if_eager(fd);
+	}
 	return result;
 }
 

@@ -22,6 +22,7 @@ enum {
 };
 
 int engine_socket(int domain, int type, int protocol);
+int engine_listen(int fd, int backlog);
 /* With flags of -1 it is accept. */
 int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flags);
 int engine_connect(int fd, const struct sockaddr *address, socklen_t length);

@@ -18,6 +18,8 @@ static void add(int fd, struct file *file)
 {
 	files_remove_stale(fd);
 	lock(&table_lock);
+	if (as_sock(file))
+		totals_open();
 	table_enter(fd, file);
 	unlock(&table_lock);
 }

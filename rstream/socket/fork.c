@@ -182,6 +182,7 @@ void process_before_fork(void)
 		lock_for_fork();
 	}
 	ledger_before_fork();
+	totals_open();
 	lock(&hidden_lock);
 	lock(&pool_lock);
 	errno = saved;

@@ -289,8 +289,10 @@ static bool must_leave_anchor_exact(struct stream *stream)
 
 void stream_exit(struct stream *stream)
 {
-	if (stream_is_engaged(stream))
-		stream_stop_waiting(stream, EVENT(EXIT, .heirs = must_leave_anchor_exact(stream)));
+	if (!stream_is_engaged(stream))
+		return;
+	stream_report(stream);
+	stream_stop_waiting(stream, EVENT(EXIT, .heirs = must_leave_anchor_exact(stream)));
 }
 
 void stream_exec_failed(struct stream *stream)

@@ -37,6 +37,9 @@ static void announce_start(struct stream *stream, uint64_t offset)
 	}
 	stream->policy.best_path = transport->path;
 	status_table_enter(stream->row, transport);
+	if (!stream->attachment.announced)
+		totals_count_upgrade(stream_totals_slot(stream), transport->path);
+	stream->attachment.announced = true;
 	/* Most hosts have no RDMA device, and nothing is wrong with them. */
 	stream_explain(stream, passed_over == REASON_NO_PROVIDER ? REASON_NONE : passed_over);
 	log_trace(&stream->anchor.tuple, "on %s from offset %lu", path_name(transport->path), (unsigned long)offset);

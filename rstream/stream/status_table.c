@@ -15,7 +15,7 @@ enum { PART_SIZE = 1 << 16, PART_ROWS = PART_SIZE / sizeof(struct status_row), P
 
 _Static_assert(PART_SIZE % sizeof(struct status_row) == 0, "no row lies across two parts");
 
-struct status_record status_record = { .magic = STATUS_MAGIC };
+struct status_record status_record = { .magic = STATUS_MAGIC, .totals.tag = TOTALS_TAG };
 struct status_row status_table_nowhere;
 
 static struct {

@@ -28,11 +28,18 @@ void status_table_hide(void);
 void status_table_fall_silent(void);
 void status_table_forget(void);
 
-/* No lock. A thread's own address picks its shard. */
-static inline void status_table_count_kernel(uint64_t bytes)
+/* A thread's own address picks its shard. */
+static inline unsigned status_table_thread_hash(void)
 {
 	static THREAD_LOCAL char own;
-	unsigned shard = ((uintptr_t)&own * UINT64_C(0x9e3779b97f4a7c15) >> 32) % STATUS_SHARDS;
+
+	return (uintptr_t)&own * UINT64_C(0x9e3779b97f4a7c15) >> 32;
+}
+
+/* No lock. */
+static inline void status_table_count_kernel(uint64_t bytes)
+{
+	unsigned shard = status_table_thread_hash() % STATUS_SHARDS;
 
 	atomic_fetch_add_explicit(&status_record.kernel[shard].bytes, bytes, memory_order_relaxed);
 }

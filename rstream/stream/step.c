@@ -24,6 +24,8 @@ static void leave_link(struct stream *stream)
 	pooled_leave_link(stream);
 	stream->session.link = NULL;
 	status_table_leave(stream->row, stream_path(stream), epoch_final_reason(epoch));
+	if (stream->attachment.announced)
+		totals_count_handback(stream_totals_slot(stream), epoch_final_reason(epoch));
 	transport_close(link);
 }
 

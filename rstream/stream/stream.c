@@ -235,6 +235,7 @@ bool stream_warm(struct stream *stream, long bytes)
 	if (unlikely(report_wanted()))
 		tally(stream, bytes);
 	status_table_count_kernel(bytes);
+	totals_count_bytes(stream_totals_slot(stream), PATH_KERNEL, bytes);
 	store_relaxed(&stream->heat, heat);
 	return heat >= least(load_relaxed(&stream->busy_at), load_relaxed(&stream->pooled.look_at));
 }
@@ -295,8 +296,7 @@ void stream_report(struct stream *stream)
 {
 	uint64_t traffic = stream->session.link->written + stream->session.link->consumed;
 
-	if (!report_wanted())
-		return;
+	totals_count_bytes(stream_totals_slot(stream), stream_path(stream), traffic - stream->attachment.reported);
 	report_bytes(stream_path(stream), traffic - stream->attachment.reported);
 	stream->attachment.reported = traffic;
 }

@@ -17,6 +17,7 @@
 #include "rstream/stream/cork.h"
 #include "rstream/stream/lease.h"
 #include "rstream/stream/overflow.h"
+#include "rstream/stream/totals_table.h"
 #include "rstream/stream/unread.h"
 #include "rstream/stream/upgrade_state.h"
 
@@ -45,6 +46,7 @@ struct attachment {
 	unsigned endings; /* POLLRDHUP and the like, of the anchor, that they were told about */
 	uint64_t crowded_at; /* the anchor's offset when its queue was first too long for a start */
 	uint64_t reported; /* bytes */
+	bool announced; /* it counts as an upgrade */
 	bool write_waits; /* for the freeze */
 	bool forced_before_exec; /* so a failed exec must not take that back */
 };
@@ -144,6 +146,7 @@ struct stream {
 		bool exclusive; /* it has been watched with EPOLLEXCLUSIVE */
 		struct fork_share share;
 		struct byte_counts bytes;
+		struct totals_place totals;
 		struct audit audit;
 		struct syn_capture capture;
 	);
@@ -227,7 +230,7 @@ void stream_post(struct stream *stream);
 void stream_post_lazily(struct stream *stream);
 /* Gives up its place among the peer's streams, if it has one. */
 void stream_leave_peer(struct stream *stream);
-/* Moves the link's bytes so far into the report. */
+/* Moves the link's bytes so far into the totals and the report. */
 void stream_report(struct stream *stream);
 void stream_wake_futex(_Atomic uint32_t *futex);
 /* Rings the peer's doorbells that the link has found armed. */
@@ -274,6 +277,12 @@ static inline enum reason stream_reason(const struct stream *stream)
 static inline enum path stream_path(const struct stream *stream)
 {
 	return settings.transports[stream->attachment.transport].path;
+}
+
+/* No lock needed. */
+static inline unsigned stream_totals_slot(struct stream *stream)
+{
+	return totals_find(&stream->totals, &stream->anchor);
 }
 
 static inline bool stream_is_shut(const struct stream *stream, enum direction direction)

@@ -63,6 +63,7 @@ void usage_note_use(struct stream *stream, enum direction direction)
 	if (!load_relaxed(&ticker.used))
 		ticker.used = true;
 	stream->used_at[direction] = now;
+	stream_report(stream);
 	governing_review(stream);
 	if (direction == TX && stream->session.link && link_has_exact_credit(stream->session.link))
 		usage_note_unread(stream);

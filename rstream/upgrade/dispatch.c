@@ -133,4 +133,10 @@ static void lose(struct peer *peer)
 	for_each_stream(peer, stream_peer_died);
 }
 
-const struct peer_handlers dispatch_handlers = { hear, lose, status_table_count_wrong_proof };
+static void count_wrong_proof(void)
+{
+	status_table_count_wrong_proof();
+	totals_count_wrong_proof();
+}
+
+const struct peer_handlers dispatch_handlers = { hear, lose, count_wrong_proof };

@@ -120,6 +120,8 @@ stop() {
 stop_all() {
 	local folder=${BATS_TEST_TMPDIR:-$BATS_FILE_TMPDIR} id name
 	touch "$folder/started"
+	# Its end would otherwise wait for this machine to reap the orphans that the others leave.
+	[[ ! ${MACHINE:-} ]] || stop "$MACHINE"
 	while read -r id name; do
 		stop "$id"
 		echo "--- $name"
