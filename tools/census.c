@@ -68,6 +68,8 @@ static enum reason reason_without_row(const struct process *process)
 {
 	if (process->silent)
 		return REASON_SECCOMP;
+	if (process->facts.refused)
+		return REASON_SETTINGS;
 	return process->facts.obstacle ?: process->passes_libc_by ? REASON_INLINE : REASON_NOT_BUSY;
 }
 

@@ -18,6 +18,7 @@
 #include "rstream/base/crypto.h"
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
+#include "rstream/base/off_switch.h"
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/fabric/loader.h"
@@ -27,6 +28,7 @@
 #include "tools/doctor.h"
 #include "tools/doctor_meet.h"
 #include "tools/doctor_nic.h"
+#include "tools/host_folder.h"
 #include "tools/process.h"
 #include "tools/tcp_table.h"
 #include "tools/text.h"
@@ -118,10 +120,23 @@ static void check_installation(void)
 		return;
 	}
 	say(PROBLEM, "settings", "%s", error);
-	if (*error == '/')
+	if (settings_blame_file(error))
 		mend("editor %s", settings.config);
 	else
 		mend("unset %.*s", (int)strcspn(error, ": "), error);
+}
+
+static void check_host_folder(void)
+{
+	if (host_folder_is_closed()) {
+		say(NOTE, "settings",
+		    "the programs of some users may not look into " HOST_FOLDER ", and ignore all in it");
+		mend("sudo chmod 755 " HOST_FOLDER);
+	}
+	if (off_switch_persists()) {
+		say(PROBLEM, "switch", "every program starts switched off, because " OFF_FILE " exists");
+		mend("sudo fabsock on --all");
+	}
 }
 
 static enum reason check_kernel(void)
@@ -244,7 +259,7 @@ static void mend_key(const char *path, enum reason reason)
 static enum reason check_key(const struct patient *patient)
 {
 	enum verdict if_missing = patient->remote ? PROBLEM : NOTE;
-	const char *path = settings.key_file;
+	const char *path = settings_key_file();
 	struct keyring keys;
 	unsigned line;
 	enum reason reason = key_read(path, &keys, &line);
@@ -506,13 +521,18 @@ int doctor_main(int argc, char **argv)
 	/* The rest would describe settings that no program would get. */
 	if (problems)
 		return EXIT_FAILURE;
+	check_host_folder();
 	patient.here = check_kernel();
+	if (off_switch_persists())
+		patient.here = REASON_SWITCHED_OFF;
 	patient.nic = doctor_find_nic();
 	patient.has_devices = check_devices(patient.nic);
 	check_limits(&patient);
 	if (settings.meet[0])
 		check_meet();
 	patient.away = check_key(&patient);
+	if (off_switch_persists())
+		patient.away = REASON_SWITCHED_OFF;
 	enum reason network = check_network(&patient);
 
 	patient.here = patient.here ?: network;

@@ -11,6 +11,7 @@
 
 #include "rstream/base/settings.h"
 #include "rstream/peer/remote/key.h"
+#include "tools/host_folder.h"
 
 static const char usage[] = "Usage: fabsock keygen [FILE]\n"
 			    "\n"
@@ -18,7 +19,8 @@ static const char usage[] = "Usage: fabsock keygen [FILE]\n"
 			    "accelerated only if both have the same key, so make it once and copy it.\n"
 			    "\n"
 			    "FILE defaults to FABSOCK_KEY_FILE, or else to fabsock/key under\n"
-			    "XDG_CONFIG_HOME (~/.config). A file that exists is never overwritten.\n";
+			    "XDG_CONFIG_HOME (~/.config). A file that exists is never overwritten.\n"
+			    "Programs whose user has no such file use " HOST_KEY_FILE ".\n";
 
 static int make_folders_for(const char *path)
 {
@@ -53,7 +55,8 @@ static int write_new_key(int fd)
 
 static int create_key_file(const char *path)
 {
-	int error = make_folders_for(path);
+	bool is_hosts = strncmp(path, HOST_FOLDER "/", strlen(HOST_FOLDER "/")) == 0;
+	int error = (is_hosts ? host_folder_make() : 0) ?: make_folders_for(path);
 
 	if (error)
 		return error;
@@ -107,5 +110,7 @@ int keygen_main(int argc, char **argv)
 		fprintf(stderr, "fabsock keygen: cannot write %s: %s\n", path, strerror(-error));
 	else
 		printf("Wrote %s. Copy it to each other host, with mode 0600.\n", path);
+	if (!error && argc == 1 && !settings.key_file_named && !access(HOST_KEY_FILE, F_OK))
+		puts("Your programs now use it in place of " HOST_KEY_FILE ".");
 	return error != 0;
 }

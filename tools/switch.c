@@ -1,5 +1,6 @@
 /* fabsock off and fabsock on */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -9,17 +10,22 @@
 #include "rstream/base/off_switch.h"
 #include "tools/call.h"
 #include "tools/command.h"
+#include "tools/host_folder.h"
 
-static const char usage[] = "Usage: fabsock off|on PID... | --all\n"
+static const char usage[] = "Usage: fabsock off|on PID... | --all [--persist]\n"
 			    "\n"
 			    "off hands the streams of running processes back to kernel TCP, losing nothing,\n"
 			    "and keeps new ones there. It returns once they are back. on undoes it. Both\n"
 			    "reach a process's children too, present and future.\n"
 			    "\n"
-			    "  -a, --all  all of your processes that run under fabsock; for root, everyone's\n";
+			    "  -a, --all      all of your processes that run under fabsock; for root,\n"
+			    "                 everyone's\n"
+			    "  -p, --persist  also all that start on this host later, after a reboot too,\n"
+			    "                 until fabsock on --all; it needs root\n";
 
 static const struct option options[] = {
 	{ "all", no_argument, NULL, 'a' },
+	{ "persist", no_argument, NULL, 'p' },
 	{ "help", no_argument, NULL, 'h' },
 	{ 0 },
 };
@@ -31,20 +37,6 @@ struct order {
 	struct pid_list switched, refused;
 };
 
-static int set_limit(pid_t pid, bool off)
-{
-	struct rlimit locks;
-
-	if (prlimit(pid, RLIMIT_LOCKS, NULL, &locks))
-		return -errno;
-	if (off == off_switch_shows_off(&locks))
-		return 0;
-	if (!locks.rlim_max)
-		return -ERANGE;
-	locks.rlim_cur = locks.rlim_max - off;
-	return prlimit(pid, RLIMIT_LOCKS, &locks, NULL) ? -errno : 0;
-}
-
 /* In a container, root often lacks CAP_SYS_RESOURCE, but may become any user. */
 static int set_limit_as_owner(pid_t pid, bool off)
 {
@@ -55,13 +47,13 @@ static int set_limit_as_owner(pid_t pid, bool off)
 	int status;
 
 	if (child == 0)
-		_exit(setgid(group) || setuid(user) ? EPERM : -set_limit(pid, off));
+		_exit(setgid(group) || setuid(user) ? EPERM : -off_switch_set(pid, off));
 	return child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status) ? -WEXITSTATUS(status) : -EPERM;
 }
 
 static int set_switch(pid_t pid, bool off)
 {
-	int error = set_limit(pid, off);
+	int error = off_switch_set(pid, off);
 
 	return error == -EPERM && geteuid() == 0 ? set_limit_as_owner(pid, off) : error;
 }
@@ -165,18 +157,59 @@ static void await_hand_back(struct order *order)
 		       "is off, but a stream is still on its link: it or its peer is stopped or out of reach");
 }
 
+static int make_off_file(void)
+{
+	static const char text[] = "While this file exists, programs start with fabsock off. See fabsock(1).\n";
+	int error = host_folder_make();
+	int fd = error ? -1 : open(OFF_FILE, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+
+	if (fd < 0)
+		return error ?: off_switch_persists() ? 0 : -errno;
+	/* An empty file serves as well, so a full disk is no failure. */
+	if (write(fd, text, strlen(text)) > 0)
+		fsync(fd);
+	close(fd);
+	return 0;
+}
+
+/* This comes before the processes, so that none starts unseen in between. */
+static void persist(struct order *order)
+{
+	int error = make_off_file();
+
+	if (error)
+		complain("cannot make " OFF_FILE ", so programs still start switched on: %s", strerror(-error));
+	else if (host_folder_is_closed())
+		complain("some users' programs cannot see " OFF_FILE "; run: chmod 755 " HOST_FOLDER);
+	order->failed |= error || host_folder_is_closed();
+}
+
+static void end_persistence(struct order *order)
+{
+	if (!off_switch_persists() || !unlink(OFF_FILE))
+		return;
+	complain("cannot remove " OFF_FILE ", so programs still start switched off: %s", strerror(errno));
+	order->failed = true;
+}
+
 int switch_main(int argc, char **argv)
 {
 	struct order order = { .off = strcmp(argv[0], "off") == 0 };
 	struct pid_list named = { 0 };
-	bool all = false;
+	bool all = false, lasting = false;
 
-	while (next_option(argc, argv, ":ah", options, usage) != -1)
-		all = true;
+	for (int option; (option = next_option(argc, argv, ":ahp", options, usage)) != -1;)
+		*(option == 'a' ? &all : &lasting) = true;
 	for (int index = optind; index < argc; index++)
 		pid_list_parse(&named, argv[index]);
 	if (all == (named.count != 0))
 		fail(EXIT_USAGE, "name either processes or --all; see fabsock %s --help", argv[0]);
+	if (lasting && !all)
+		fail(EXIT_USAGE, "--persist is for the whole host, and needs --all");
+	if (lasting && order.off)
+		persist(&order);
+	if (all && !order.off)
+		end_persistence(&order);
 	if (all)
 		switch_all(&order);
 	for (size_t index = 0; index < named.count; index++)

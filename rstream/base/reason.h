@@ -67,7 +67,8 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(UNREAD, "unread", "bytes lay unread on its link, and the kernel holds them now")                             \
 	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")                                       \
 	X(ROUTE, "route", "a side connection might take another route than it does, or pass its IPsec by")             \
-	X(PROXY, "proxy", "its two ends saw different first packets, so a proxy lies between them")
+	X(PROXY, "proxy", "its two ends saw different first packets, so a proxy lies between them")                    \
+	X(SETTINGS, "settings", "the process started with a bad setting: run fabsock doctor --pid")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "rstream/base/parse.h"
@@ -296,6 +297,7 @@ static bool apply(const struct setting *setting, const char *value, bool in_file
 	note_given(setting, value);
 	settings.log |= setting->path == settings.log_file;
 	settings.transport_named |= setting->read == read_transports;
+	settings.key_file_named |= setting->path == settings.key_file;
 	settings.idle_named |= setting->number == &settings.idle;
 	settings.upgrade_after_named |= setting->number == &settings.upgrade_after;
 	return true;
@@ -435,6 +437,19 @@ static bool apply_all(const struct values *values, struct wording error)
 	return true;
 }
 
+/* Despite a bad file, the environment can ask to be told of it. */
+static void apply_switches(const struct values *values)
+{
+	char word[ITEM_SIZE];
+
+	for (size_t index = 0; index < ARRAY_LENGTH(table); index++) {
+		if (!table[index].on || !values->environment[index])
+			continue;
+		parse_word(values->environment[index], word);
+		parse_switch(word, table[index].on);
+	}
+}
+
 static void set_defaults(void)
 {
 	static const struct transport transports[] = {
@@ -469,6 +484,8 @@ bool settings_load_for(const char *program, char *text, size_t size)
 	bool valid = collect_file(slash ? slash + 1 : program, &values, error, warning);
 
 	set_defaults();
+	if (!valid)
+		apply_switches(&values);
 	valid = valid && apply_all(&values, error);
 	if (valid && settings.report.token)
 		report_join(&settings.report);
@@ -490,9 +507,37 @@ static const char *own_program(void)
 	return program_invocation_name ?: "";
 }
 
+/* The caller of a set-user-ID program could pick any section by the name of a link. */
+static const char *trusted_program(void)
+{
+	static char target[SETTING_PATH_SIZE];
+	int saved = errno;
+	bool secure = getauxval(AT_SECURE);
+
+	errno = saved;
+	if (!secure)
+		return own_program();
+	sys(readlinkat, AT_FDCWD, "/proc/self/exe", target, sizeof(target) - 1);
+	return target;
+}
+
 bool settings_load(char *error, size_t size)
 {
-	return settings_load_for(own_program(), error, size);
+	return settings_load_for(trusted_program(), error, size);
+}
+
+static bool exists(const char *path)
+{
+	struct stat file;
+
+	return sys(newfstatat, AT_FDCWD, path, &file, 0) == 0;
+}
+
+const char *settings_key_file(void)
+{
+	if (settings.key_file[0] && (settings.key_file_named || exists(settings.key_file) || !exists(HOST_KEY_FILE)))
+		return settings.key_file;
+	return HOST_KEY_FILE;
 }
 
 const char *transport_name(const struct transport *transport, char text[TRANSPORT_NAME_SIZE])

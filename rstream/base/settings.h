@@ -6,7 +6,9 @@
 #include "rstream/base/report.h"
 #include "rstream/base/tuple.h"
 
-#define SETTINGS_FILE "/etc/fabsock/fabsock.conf"
+#define HOST_FOLDER "/etc/fabsock"
+#define SETTINGS_FILE HOST_FOLDER "/fabsock.conf"
+#define HOST_KEY_FILE HOST_FOLDER "/key"
 
 enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 720 };
 enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64, SETTINGS_GIVEN_SIZE = 2048 };
@@ -48,7 +50,8 @@ struct settings {
 	bool encrypt; /* FABSOCK_ENCRYPT; on. A trunk is plain only if both ends turn it off */
 	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; 62000-62999 */
 	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */
-	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or its default; absolute, or empty without a home */
+	char key_file[SETTING_PATH_SIZE]; /* FABSOCK_KEY_FILE or the user's own; absolute, or empty without a home */
+	bool key_file_named;
 	/* These four count only in a checked build. */
 	bool test_iwarp; /* FABSOCK_TEST_IWARP: act as if no provider had CQ data */
 	bool test_chacha; /* FABSOCK_TEST_CHACHA: act as if the CPU had no AES */
@@ -85,6 +88,15 @@ static inline unsigned settings_transports_on(enum path path)
 bool settings_load(char *error, size_t size);
 /* The same, with the file's sections for another program, given by name or path. */
 bool settings_load_for(const char *program, char *error, size_t size);
+
+/* Whether an error or a warning is about the file, rather than a variable. */
+static inline bool settings_blame_file(const char *text)
+{
+	return *text == '/';
+}
+
+/* The key file as of now: the one that is named; else the user's own, unless only the host has one. */
+const char *settings_key_file(void);
 
 /* Writes the name that FABSOCK_TRANSPORT uses, and returns `text`. The transport may hold any bytes. */
 enum { TRANSPORT_NAME_SIZE = PROVIDER_NAME_SIZE + 8 };

@@ -4,6 +4,7 @@
 #include "rstream/base/crypto.h"
 #include "rstream/base/linker.h"
 #include "rstream/base/log.h"
+#include "rstream/base/off_switch.h"
 #include "rstream/link/fabric/opener.h"
 #include "rstream/socket/engine.h"
 #include "rstream/socket/epoll/set.h"
@@ -52,6 +53,12 @@ static const struct stream_owner owner = {
 	.service_ended = poll_close_spares,
 };
 
+/* Every program of a host may read the file, and most have nothing to do with sockets. */
+static bool is_for_stderr(const char *text)
+{
+	return *text && (!settings_blame_file(text) || settings.log || settings.require);
+}
+
 void engine_start(void)
 {
 	static _Atomic bool started;
@@ -66,11 +73,13 @@ void engine_start(void)
 	bool valid = settings_load(error, sizeof error);
 
 	status_table_start(valid ? NULL : error);
-	if (settings.warning[0])
+	if (is_for_stderr(settings.warning))
 		log_alert(NULL, "%s", settings.warning);
-	if (!valid) {
+	if (!valid && is_for_stderr(error))
 		log_alert(NULL, "%s; staying on kernel TCP", error);
-	} else if (process_watch_threads() && process_watch_forks()) {
+	if (off_switch_persists() && off_switch_set(0, true))
+		service_forbid(REASON_SWITCHED_OFF);
+	if (valid && process_watch_threads() && process_watch_forks()) {
 		process_count_thread();
 		table_adopt_process();
 		table_open = true;

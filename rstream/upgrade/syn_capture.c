@@ -21,7 +21,7 @@ _Atomic bool syn_capture_was_sent;
 
 bool syn_capture_is_wanted(void)
 {
-	return (settings.key_file[0] && transport_any_can_leave_host()) || meeting_is_wanted();
+	return transport_any_can_leave_host() || meeting_is_wanted();
 }
 
 static bool has_key_file(void)
@@ -31,7 +31,7 @@ static bool has_key_file(void)
 	uint64_t now = clock_now();
 
 	if (now >= known_until) {
-		found = sys(faccessat, AT_FDCWD, settings.key_file, F_OK) != -ENOENT;
+		found = sys(faccessat, AT_FDCWD, settings_key_file(), F_OK) != -ENOENT;
 		known_until = now + SECOND;
 	}
 	return found;

@@ -51,7 +51,8 @@ assert_installation_works() {
 	local file name
 	for file in lib/libfabsock-preload.so lib/libfabsock.so include/fabsock/rsocket.h share/man/man1/fabsock.1 \
 		share/man/man3/fabsock.3 share/man/man7/fabsock.7 share/bash-completion/completions/fabsock \
-		share/fabsock/systemd/redis-server.conf libexec/fabsock/postgres; do
+		share/fabsock/systemd/redis-server.conf libexec/fabsock/postgres libexec/fabsock/unlist-preload \
+		share/fabsock/alerts.yml lib/systemd/system/fabsock-metrics.{service,timer}; do
 		[[ -e $PREFIX/$file ]] || fail "$file was not installed"
 	done
 

@@ -4,6 +4,7 @@
 
 load ../lib/helpers
 load ../lib/conformance
+load ../lib/machine
 
 DROP_INS=/usr/share/fabsock/systemd
 
@@ -20,33 +21,9 @@ setup() {
 	[[ ${DEBS:-} ]] || skip "building the packages needs a git checkout and debhelper"
 }
 
-# From here on commands run with a network and processes of their own, and what they write under /etc, /usr, /var and
-# /run is lost with the test.
 copy_machine() {
-	((EUID == 0)) || skip "installing needs root"
-	local namespaces=(unshare --mount --net --pid --mount-proc --kill-child)
-	"${namespaces[@]}" true || skip "no namespace can be made"
+	private_machine usr var
 	unset FABSOCK_CONFIG
-	CHANGES=$BATS_TEST_TMPDIR/changes
-	mkdir "$CHANGES"
-	# shellcheck disable=SC2016 # for the inner shell
-	start machine "${namespaces[@]}" bash -ec '
-		mount -t tmpfs changes "$0"
-		mount -t tmpfs -o mode=755 run /run
-		for folder in etc usr var; do
-			mkdir "$0/$folder" "$0/$folder.work"
-			mount -t overlay -o "lowerdir=/$folder,upperdir=$0/$folder,workdir=$0/$folder.work" overlay "/$folder"
-		done
-		ip link set lo up
-		trap exit TERM
-		echo ready
-		sleep 3600 & wait' "$CHANGES"
-	wait_until grep -q ready "$BATS_TEST_TMPDIR/machine.log"
-	local first
-	first=$(pgrep -P "$STARTED")
-	echo "$first machine" >>"$BATS_TEST_TMPDIR/started"
-	# shellcheck disable=SC2034 # for the helpers
-	INSIDE=(nsenter -t "$first" --mount --net --pid)
 	limited dpkg --purge libfabsock-dev libfabsock0 fabsock 2>/dev/null
 }
 
@@ -109,10 +86,26 @@ count_as() {
 @test "installing the package turns nothing on" {
 	need redis-server systemd-analyze
 	install_package
+	assert_equal "$(limited systemctl is-enabled fabsock-metrics.timer)" disabled
+	run -0 limited systemd-analyze verify --man=no fabsock-metrics.timer fabsock-metrics.service
+	[[ $output != *fabsock* ]]
 	start_unit redis-server.service
 	wait_for_port 6379
 	# shellcheck disable=SC2016 # for the inner shell
 	run -1 limited sh -c 'grep fabsock "/proc/$(pidof redis-server)/maps"'
+}
+
+@test "/etc/ld.so.preload lasts through an upgrade, and does not outlive the package" {
+	install_package
+	limited sh -c 'echo libm.so.6 /usr/lib/*/libfabsock-preload.so >/etc/ld.so.preload'
+	run -0 limited dpkg --install "$DEBS"/fabsock_*.deb
+	[[ $output != *ld.so:* ]]
+	limited grep -q libfabsock-preload /proc/self/maps
+	limited /usr/bin/fabsock off --all --persist
+	run -0 limited dpkg --purge fabsock
+	[[ $output != *ld.so:* ]]
+	assert_equal "$(limited cat /etc/ld.so.preload 2>&1)" libm.so.6
+	limited test ! -e /etc/fabsock
 }
 
 @test "a drop-in that outlives the package leaves its unit sound" {

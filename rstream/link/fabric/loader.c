@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -54,6 +55,9 @@ __attribute__((constructor)) static void copy_variables(void)
 {
 	size_t size = 1;
 
+	/* libfabric would run the code in any FI_PROVIDER_PATH that the caller of a set-user-ID program names. */
+	if (getauxval(AT_SECURE))
+		return;
 	for (char **entry = environ; entry && *entry; entry++)
 		size += strlen(*entry) + 1;
 

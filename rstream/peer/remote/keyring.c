@@ -76,7 +76,7 @@ static bool is_still_the_reader(void)
 }
 
 /* A process that has confined itself keeps its keys, unless it can see that the file has changed. */
-static bool is_only_out_of_reach(enum reason reason)
+static bool is_only_out_of_reach(const char *path, enum reason reason)
 {
 	struct stat file;
 
@@ -86,24 +86,25 @@ static bool is_only_out_of_reach(enum reason reason)
 		return has_changed_root();
 	if (reason != REASON_UNREADABLE_KEY || !held->kept)
 		return false;
-	return look_at(settings.key_file, &file) ||
+	return look_at(path, &file) ||
 	       (is_same_file(&file, &held->file) && !memcmp(&file.st_ctim, &held->file.st_ctim, sizeof file.st_ctim));
 }
 
 static enum reason read_keys(void)
 {
+	const char *path = settings_key_file();
 	struct stat file = { 0 };
 	unsigned line;
 
-	look_at(settings.key_file, &file);
+	look_at(path, &file);
 
-	enum reason reason = key_read(settings.key_file, &held->keys, &line);
+	enum reason reason = key_read(path, &held->keys, &line);
 
 	if (!reason) {
 		held->file = file;
 		learn_identity(&held->reader);
 		look_at("/", &root_then);
-	} else if (!held->keys.count || !is_only_out_of_reach(reason) || !is_still_the_reader()) {
+	} else if (!held->keys.count || !is_only_out_of_reach(path, reason) || !is_still_the_reader()) {
 		explicit_bzero(&held->keys, sizeof held->keys);
 	}
 	if (held->keys.count)

@@ -1,8 +1,9 @@
-"""peer.py server|client PORT [CODE]: an echo server, or its client. Each runs the code on its connection, `sock`."""
+"""peer.py server|forker|client PORT [CODE]: an echo server, or its client. Each runs the code on its connection, `sock`."""
 
 import ctypes
 import mmap
 import os
+import signal
 import socket
 import struct
 import sys
@@ -60,6 +61,9 @@ def echo(sock):
     with sock:
         act(sock)
         while data := sock.recv(65536):
+            if data == b"die":
+                print("killing", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
             sock.sendall(data)
 
 
@@ -69,6 +73,14 @@ if sys.argv[1] == "server":
     listener = socket.create_server(address)
     while True:
         threading.Thread(target=echo, args=[listener.accept()[0]], daemon=True).start()
+elif sys.argv[1] == "forker":
+    listener = socket.create_server(address)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        with listener.accept()[0] as accepted:
+            if not os.fork():
+                echo(accepted)
+                os._exit(0)
 else:
     connection = socket.create_connection(address)
     act(connection)

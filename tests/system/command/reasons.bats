@@ -41,6 +41,7 @@ broken_library() {
 
 @test "not-busy" { shows not-busy 'exchange(sock, 3); hold()'; }
 @test "upgrading" { traces upgrading 'heat(sock)'; }
+@test "settings" { shows settings 'chatter(sock)' FABSOCK_SPIN=soon; }
 @test "port" { shows port 'chatter(sock)' FABSOCK_PORTS="!$PORT"; }
 @test "network" { shows network 'chatter(sock)' FABSOCK_NETWORKS=192.0.2.0/24; }
 @test "no-transport" { shows no-transport 'chatter(sock)' FABSOCK_TRANSPORT=ofi:tcp; }

@@ -10,15 +10,19 @@ load command
 	assert_contains "$output" "and 1 more are not settings, and are ignored; the settings are FABSOCK_TRANSPORT"
 }
 
-@test "a bad line stops fabsock run, and under a bare LD_PRELOAD gives one line and kernel TCP" {
+@test "a bad line stops fabsock run, and under a bare LD_PRELOAD gives kernel TCP, and one line if asked" {
 	serve
 	printf 'spin = 5\n[nginx]\nports = 80000\n' >bad.conf
 	FABSOCK_CONFIG=bad.conf run -2 fabsock run -- touch ran
 	assert_contains "$output" '/bad.conf:3: ports: "80000" is not valid'
 	[[ ! -e ran ]]
 	run -0 preloaded FABSOCK_CONFIG=bad.conf "${CLIENT[@]}" 'exchange(sock, 2000); assert kernel_bytes(sock) >= 4000000'
-	assert_equal "${#lines[@]}" 1
-	assert_contains "$output" '/bad.conf:3: ports: "80000" is not valid'
+	assert_equal "$output" ""
+	for asking in FABSOCK_LOG=1 FABSOCK_REQUIRE=1; do
+		run -0 preloaded FABSOCK_CONFIG=bad.conf "$asking" true
+		assert_equal "${#lines[@]}" 1
+		assert_contains "$output" '/bad.conf:3: ports: "80000" is not valid'
+	done
 }
 
 @test "each program under fabsock run gets its own section, from whatever folder it starts in" {
