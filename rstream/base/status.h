@@ -2,8 +2,8 @@
  * What the fabsock command reads of a running process. docs/formats/status.md describes it.
  *
  * The record lies in the library's own data, and is read through /proc/PID/mem. The table is a memfd with mode 0600,
- * read through /proc/PID/fd, which a process has while any of its open streams has been busy. A stream without a row
- * has not been.
+ * read through /proc/PID/fd, which a process has while any of its open streams has been busy, and then until its
+ * service thread ends. A stream without a row has not been busy.
  */
 #pragma once
 
@@ -38,6 +38,7 @@ struct status_facts {
 	struct status_totals totals;
 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the order is a format */
 struct status_record {
 	alignas(64) char magic[16];
 	uint32_t version; /* 0 until the library has started */

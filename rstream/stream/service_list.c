@@ -371,10 +371,11 @@ void service_list_settle_closed(void)
 	keeper_start();
 }
 
-static bool listen_to_relatives(void)
+static bool on_open(void)
 {
 	static struct source source = { on_relative };
 
+	status_table_keep(true);
 	list.on_until = 0;
 	list.relatives_fd = share_listen();
 	foreign_refuse_descriptors(list.relatives_fd);
@@ -386,6 +387,7 @@ static void on_close(void)
 	keeper_start();
 	keeper_dismiss();
 	hidden_close(&list.relatives_fd);
+	status_table_keep(false);
 	list.sweeping = list.looking_for_unread = false;
 	usage_forget();
 }
@@ -411,7 +413,7 @@ void service_list_forget(void)
 
 void service_list_start(const struct stream_owner *owner)
 {
-	static struct service_client client = { .open = listen_to_relatives, .stop = serve_all, .close = on_close };
+	static struct service_client client = { .open = on_open, .stop = serve_all, .close = on_close };
 
 	client.wanted = owner->service_wanted;
 	client.ended = owner->service_ended;

@@ -23,6 +23,7 @@ static struct {
 	struct status_row *parts[PARTS];
 	int fd;
 	uint32_t mapped, taken, lowest_free;
+	bool kept;
 } table = { .lock = LOCK_OF(RANK_STATUS_TABLE), .fd = -1 };
 
 void status_table_start(const char *error)
@@ -74,6 +75,20 @@ static void close_table(void)
 	while (table.mapped)
 		munmap(table.parts[--table.mapped], PART_SIZE);
 	hidden_close(&table.fd);
+}
+
+static void close_if_unused(void)
+{
+	if (!table.taken && !(table.kept && hidden_is(table.fd)))
+		close_table();
+}
+
+void status_table_keep(bool kept)
+{
+	lock(&table.lock);
+	table.kept = kept;
+	close_if_unused();
+	unlock(&table.lock);
 }
 
 static bool open_table(void)
@@ -146,8 +161,8 @@ void status_table_put(struct status_row **row)
 	lock(&table.lock);
 	(*row)->inode = 0;
 	table.lowest_free = least(table.lowest_free, index_of(*row));
-	if (--table.taken == 0)
-		close_table();
+	table.taken--;
+	close_if_unused();
 	unlock(&table.lock);
 	*row = &status_table_nowhere;
 }
@@ -208,6 +223,7 @@ void status_table_hide(void)
 {
 	lock(&table.lock);
 	hidden_close(&table.fd);
+	close_if_unused();
 	unlock(&table.lock);
 }
 

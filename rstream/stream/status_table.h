@@ -11,6 +11,8 @@ extern struct status_row status_table_nowhere;
 /* Once the settings are loaded. `error` is NULL, or says why they were refused. */
 void status_table_start(const char *error);
 
+/* While it is kept, the table outlasts its last row, so that short connections do not each make one. */
+void status_table_keep(bool kept);
 struct status_row *status_table_get(uint64_t inode);
 void status_table_put(struct status_row **row);
 /* The row's stream has begun a stay on a link, unless it had already. */

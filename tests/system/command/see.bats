@@ -27,6 +27,16 @@ has_no_table() {
 	assert_equal "$(metric "$SERVER" 'upgrades_total.*"shm"')" 1
 }
 
+@test "connections that follow each other share one table" {
+	serve
+	preloaded "${CLIENT[@]}" 'import glob; tables = set(); heat(sock)
+for _ in range(5):
+    links = [link for link in glob.glob("/proc/self/fd/*") if os.path.exists(link)]
+    tables |= {os.stat(link).st_ino for link in links if "fabsock-status" in os.path.realpath(link)}
+    sock.close(); sock = socket.create_connection(address); heat(sock)
+assert 0 < len(tables) < 5, tables'
+}
+
 @test "counters only rise while streams come and go" {
 	serve
 	start_preloaded client FABSOCK_TEST_CHURN=3000 "${CLIENT[@]}" \
