@@ -48,6 +48,7 @@ include sockets_prov/Makemodule.am
 include rxd/Makemodule.am
 endif
 include tools/Makemodule.am
+include compat/Makemodule.am
 include man/Makemodule.am
 include systemd/Makemodule.am
 include tests/Makemodule.am

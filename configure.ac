@@ -65,5 +65,11 @@ AS_IF([test -n "$SANITIZERS"],
 AC_SUBST([SANITIZERS])
 AC_SUBST([SANITIZER_CFLAGS])
 
+dnl See compat/. A sanitizer's runtime ties a build to this glibc anyway.
+AC_CACHE_CHECK([for glibc 2.34 or later], [fabsock_cv_new_glibc], [AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
+	#include <features.h>
+	_Static_assert(__GLIBC_PREREQ(2, 34), "");]])], [fabsock_cv_new_glibc=yes], [fabsock_cv_new_glibc=no])])
+AM_CONDITIONAL([FOR_OLD_GLIBC], [test "$fabsock_cv_new_glibc" = yes && test -z "$SANITIZERS"])
+
 AC_CONFIG_FILES([Makefile fabsock.pc:rstream/socket/fabsock.pc.in])
 AC_OUTPUT

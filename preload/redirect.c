@@ -49,7 +49,7 @@ static void *find_original(const char *name)
 	for_each_hook(hook)
 	{
 		if (hook->name[0] == name[0] && symbols_same_name(hook->name, name))
-			return hook->original;
+			return redirect_was_skipped && !redirect_original(hook) ? LIBC_LACKS_IT : hook->original;
 	}
 	return NULL;
 }
@@ -76,8 +76,6 @@ static bool redirect_library(const struct symbols *symbols)
 
 		if (symbol && !hook->original && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
 			hook->original = address_of(symbols, symbol);
-		if (!symbol && redirect_was_skipped)
-			hook->original = LIBC_LACKS_IT;
 		complete &= redirect_was_skipped || redirect_versions(symbols, &editor, hook);
 	}
 	if (!redirect_was_skipped)
@@ -194,18 +192,21 @@ static void yield_to_interposers(const struct link_map *self, const struct link_
 	}
 }
 
-static bool may_look_up_or_connect(const struct link_map *self, const struct link_map *libc)
+static bool may_look_up_or_connect(const struct link_map *self)
 {
 	static const char *const names[] = { "dlopen", "dlmopen", "dlsym",   "dlvsym",	 "dl_iterate_phdr", "socket",
 					     "accept", "accept4", "recvmsg", "recvmmsg", "syscall",	    NULL };
 	struct symbols symbols;
 
-	/* Only the loader follows libc. */
-	if (self->l_next != libc || (libc->l_next && libc->l_next->l_next))
-		return true;
-	for (const struct link_map *object = LOADED_OBJECTS; object; object = object->l_next) {
+	for (const struct link_map *object = self->l_prev; object; object = object->l_prev) {
 		symbols_read(&symbols, object);
-		if (object != self && object != libc && symbols_mention(&symbols, names))
+		if (symbols_mention(&symbols, names))
+			return true;
+	}
+	/* Only libc and the loader follow us. */
+	for (const struct link_map *object = self->l_next; object; object = object->l_next) {
+		symbols_read(&symbols, object);
+		if (!is_libc(&symbols) && object->l_addr != _r_debug.r_ldbase)
 			return true;
 	}
 	return false;
@@ -233,7 +234,7 @@ __attribute__((used)) static typeof(redirect_finish) *redirect_early(void)
 	/* Loaded after libc, we interpose on nothing. */
 	if (!libc || is_second_copy(self))
 		return succeeded;
-	redirect_was_skipped = !may_look_up_or_connect(self, libc);
+	redirect_was_skipped = !may_look_up_or_connect(self);
 
 	bool complete = redirect_libc(self);
 

@@ -45,17 +45,20 @@ HOOK(void, backtrace_symbols_fd, void *const *frames, int count, int fd)
 	NEXT(backtrace_symbols_fd)(frames, count, fd);
 }
 
+/* Before glibc 2.34 these are in librt, which may come later, with a plugin. */
+#define NEXT_IN_LIBRT(name) ((typeof(hook_##name) *)(hooked_##name.original ?: libc_resolve_in("librt.so.1", #name)))
+
 HOOK(int, aio_read, struct aiocb *request)
 {
 	process_pin_descriptor(request->aio_fildes, REASON_ASYNC_IO);
-	return NEXT(aio_read)(request);
+	return NEXT_IN_LIBRT(aio_read)(request);
 }
 ALIAS(aio_read64, aio_read);
 
 HOOK(int, aio_write, struct aiocb *request)
 {
 	process_pin_descriptor(request->aio_fildes, REASON_ASYNC_IO);
-	return NEXT(aio_write)(request);
+	return NEXT_IN_LIBRT(aio_write)(request);
 }
 ALIAS(aio_write64, aio_write);
 
@@ -64,6 +67,6 @@ HOOK(int, lio_listio, int mode, struct aiocb *const requests[], int count, struc
 	for (int i = 0; i < count; i++)
 		if (requests[i])
 			process_pin_descriptor(requests[i]->aio_fildes, REASON_ASYNC_IO);
-	return NEXT(lio_listio)(mode, requests, count, event);
+	return NEXT_IN_LIBRT(lio_listio)(mode, requests, count, event);
 }
 ALIAS(lio_listio64, lio_listio);

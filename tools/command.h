@@ -36,7 +36,7 @@ void *resize(void *items, size_t count, size_t size);
 enum { AMOUNT_SIZE = 24 };
 const char *amount(double bytes, char text[AMOUNT_SIZE]);
 
-/* Finds libfabsock-preload.so, in the build tree or where it was installed. */
+/* Finds libfabsock-preload.so, beside the command, in the build tree or where it was installed. */
 bool find_preload(char path[PATH_MAX]);
 /* Adds it to LD_PRELOAD, or exits. */
 void use_preload(void);

@@ -85,7 +85,7 @@ struct meet_finding doctor_meet(void)
 	if (!meeting_is_wanted())
 		return problem("is not used, as shm is not among the transports", "add shm to FABSOCK_TRANSPORT");
 	if (!cpace_load())
-		return problem("needs libsodium 1.0.18 or later", "install it, or put it on LD_LIBRARY_PATH");
+		return problem("needs libsodium 1.0.18 or later", "install it, or use the folder of make bundle");
 
 	int error = try_folder();
 

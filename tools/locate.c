@@ -26,7 +26,8 @@ bool find_preload(char path[PATH_MAX])
 	if (realpath("/proc/self/exe", self) || realpath(started_as, self)) {
 		const char *folder = dirname(self);
 
-		if (is_in(folder, "../preload/.libs", path) || is_in(folder, "../lib", path))
+		if (is_in(folder, ".", path) || is_in(folder, "../preload/.libs", path) ||
+		    is_in(folder, "../lib", path) || is_in(folder, "../lib64", path))
 			return true;
 	}
 	return is_in(LIBDIR, ".", path);

@@ -22,7 +22,12 @@ static typeof(crypto_verify_16) *verify;
  */
 bool crypto_load(void)
 {
-	static const char *const names[] = { "libsodium.so.26", "libsodium.so.23", "libsodium.so" };
+	static const char *const names[] = {
+#ifdef __GLIBC__
+		"$ORIGIN/libfabsock_sodium.so", /* from make bundle; musl would take the name literally */
+#endif
+		"libsodium.so.26", "libsodium.so.23", "libsodium.so"
+	};
 
 	if (is_loaded)
 		return true;
