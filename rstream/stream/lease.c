@@ -1,5 +1,7 @@
 #include "rstream/stream/lease.h"
 
+#include <netinet/tcp.h>
+
 #include "rstream/base/clock.h"
 #include "rstream/peer/peer.h"
 #include "rstream/stream/step.h"
@@ -11,7 +13,7 @@ enum { STREAMS_TOGETHER = 128, GROUPS = 50 };
 enum { MOST_IDLE = 256 };
 /* In seconds. A program's keep-alive that is shorter would fire between our probes. */
 enum { SHORTEST_OWN_IDLE = 5 };
-/* Well below the kernel's count of unanswered probes that end a connection. */
+/* A stream that is leaving stops probing after this many. */
 enum { MOST_UNANSWERED = 4 };
 
 static const uint64_t PERIOD = 2500 * MILLISECOND, PROBE_TIME = 20 * MILLISECOND, ANSWER_TIME = 500 * MILLISECOND;
@@ -74,16 +76,15 @@ static bool is_strict(const struct keepalive *keepalive)
 	return keepalive->on && (keepalive->user_timeout || keepalive->count == 1);
 }
 
-/* Such a program needs no second probe, and might lose its connection to one. */
-static bool has_own_timeouts(const struct stream *stream)
+/*
+ * The kernel ends the connection in place of a probe beyond its count, even if the program has keep-alive off. A program
+ * with timeouts of its own needs no second probe, and might lose its connection to one.
+ */
+static bool may_probe(const struct stream *stream, unsigned unanswered)
 {
-	return stream->lease.keepalive.on || stream->anchor.user_timeout;
-}
-
-/* The stream is leaving. */
-static uint64_t probe_again(struct stream *stream, uint64_t now, unsigned unanswered)
-{
-	return unanswered < (has_own_timeouts(stream) ? 1 : MOST_UNANSWERED) ? begin_probe(stream, now, false) : NEVER;
+	if (stream->lease.keepalive.on || stream->anchor.user_timeout)
+		return !unanswered;
+	return unanswered < least(MOST_UNANSWERED, anchor_option(stream->anchor.fd, IPPROTO_TCP, TCP_KEEPCNT, 1));
 }
 
 static uint64_t renew(struct stream *stream, uint64_t now)
@@ -104,7 +105,7 @@ static uint64_t renew(struct stream *stream, uint64_t now)
 	if (contact.silence < FRESH)
 		return next_period(stream, now);
 	if (stream->session.epoch.urgency)
-		return probe_again(stream, now, contact.unanswered);
+		return may_probe(stream, contact.unanswered) ? begin_probe(stream, now, false) : NEVER;
 	if (contact.unanswered)
 		return leave(stream, REASON_CUT, URGENCY_GENTLE);
 	if (idle && !has_room_for_idle_stream(now))
@@ -164,7 +165,7 @@ static uint64_t await_answer(struct stream *stream, uint64_t now)
 	if (is_leased(stream) && !contact.unanswered && !contact.is_sending)
 		return renew(stream, now);
 	/* One lost packet is no cut. */
-	if (is_leased(stream) && contact.unanswered == 1 && !contact.is_sending && !has_own_timeouts(stream))
+	if (is_leased(stream) && contact.unanswered == 1 && !contact.is_sending && may_probe(stream, contact.unanswered))
 		return begin_probe(stream, now, false);
 	if (is_leased(stream))
 		leave(stream, REASON_CUT, URGENCY_GENTLE);
