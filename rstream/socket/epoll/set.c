@@ -39,10 +39,13 @@ struct set *set_create(int fd)
 
 	if (!set)
 		return NULL;
-	init_locks(set);
+	/* Only once, since a thread with a stale pointer may be reading these. */
+	if (set->file.kind != KIND_SET) {
+		set->file.kind = KIND_SET;
+		init_locks(set);
+	}
 	memset(&set->fd, 0, sizeof *set - offsetof(struct set, fd));
 	waiter_init(&set->waiter, adopt);
-	set->file.kind = KIND_SET;
 	set->fd = fd;
 	clear_lists(set);
 	set->kernel_seen = ticks_next();
