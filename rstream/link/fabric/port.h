@@ -33,6 +33,7 @@ extern struct ports {
 	_Atomic unsigned open;
 } all_ports;
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is declared here */
 #define for_each_port(port) for (struct port *port = all_ports.first; port; port = port->next)
 
 void port_enter(struct port *port);
