@@ -77,8 +77,8 @@ static bool is_strict(const struct keepalive *keepalive)
 }
 
 /*
- * The kernel ends the connection in place of a probe beyond its count, even if the program has keep-alive off. A program
- * with timeouts of its own needs no second probe, and might lose its connection to one.
+ * The kernel ends the connection in place of a probe beyond its count, even if the program has keep-alive off. A
+ * program with timeouts of its own needs no second probe, and might lose its connection to one.
  */
 static bool may_probe(const struct stream *stream, unsigned unanswered)
 {
@@ -165,7 +165,8 @@ static uint64_t await_answer(struct stream *stream, uint64_t now)
 	if (is_leased(stream) && !contact.unanswered && !contact.is_sending)
 		return renew(stream, now);
 	/* One lost packet is no cut. */
-	if (is_leased(stream) && contact.unanswered == 1 && !contact.is_sending && may_probe(stream, contact.unanswered))
+	if (is_leased(stream) && contact.unanswered == 1 && !contact.is_sending &&
+	    may_probe(stream, contact.unanswered))
 		return begin_probe(stream, now, false);
 	if (is_leased(stream))
 		leave(stream, REASON_CUT, URGENCY_GENTLE);
