@@ -6,6 +6,8 @@
 #include "rstream/base/mask.h"
 
 #define STACK_AUTODISARM (1U << 31) /* SS_AUTODISARM, which libc does not define */
+/* ThreadSanitizer does not see a list unmapped, and would take another thread's at that address for the same. */
+#define THREADS_OWN __attribute__((no_sanitize_thread))
 
 enum { FIRST_SIZE = 4096 };
 
@@ -23,7 +25,7 @@ struct delivery {
 
 static THREAD_LOCAL struct delivery *starting;
 
-static struct deferred_signals *enlarge(struct deferred_signals *deferred)
+static THREADS_OWN struct deferred_signals *enlarge(struct deferred_signals *deferred)
 {
 	size_t size = deferred ? 2 * deferred->size : FIRST_SIZE;
 	long address = deferred ? sys(mremap, deferred, deferred->size, size, MREMAP_MAYMOVE)
@@ -37,7 +39,8 @@ static struct deferred_signals *enlarge(struct deferred_signals *deferred)
 	return deferred;
 }
 
-struct deferred_signals *deferred_add(struct deferred_signals *deferred, const struct deferred_signal *signal)
+THREADS_OWN struct deferred_signals *deferred_add(struct deferred_signals *deferred,
+						  const struct deferred_signal *signal)
 {
 	if (!deferred || sizeof *deferred + (deferred->count + 1) * sizeof *signal > deferred->size)
 		deferred = enlarge(deferred);
@@ -46,7 +49,7 @@ struct deferred_signals *deferred_add(struct deferred_signals *deferred, const s
 	return deferred;
 }
 
-uint64_t deferred_numbers(const struct deferred_signals *deferred)
+THREADS_OWN uint64_t deferred_numbers(const struct deferred_signals *deferred)
 {
 	uint64_t numbers = 0;
 
@@ -125,7 +128,7 @@ static uint64_t deliver(struct delivery *delivery, uint64_t mask)
 	return mask_of(&context->uc_sigmask);
 }
 
-uint64_t deferred_deliver(struct deferred_signals *deferred, uint64_t mask, handler_runner *run)
+THREADS_OWN uint64_t deferred_deliver(struct deferred_signals *deferred, uint64_t mask, handler_runner *run)
 {
 	size_t count = deferred->count;
 	bool ours = deferred->thread == sys(gettid);

@@ -1,5 +1,5 @@
 /*
- * Real-time signals that the kernel has delivered and whose handlers have yet to run. There is no putting one back at
+ * Signals that the kernel has delivered and whose handlers have yet to run. There is no putting a real-time one back at
  * the head of its queue, so the handler is called as the kernel would call it. All signals are blocked around each
  * call.
  */

@@ -44,13 +44,22 @@ static void queue_again(int number, siginfo_t *info)
 	sys(rt_tgsigqueueinfo, process, thread, number, info);
 }
 
-/* A real-time signal would go to the end of its queue, or find it full. */
+/*
+ * A real-time signal would go to the end of its queue, or find it full. One that comes though it is barred would come
+ * back for ever: ThreadSanitizer runs handlers on a copy of the context, so the mask that is stored there has no
+ * effect.
+ */
+static bool can_be_queued_again(int number)
+{
+	return number < FIRST_QUEUED_SIGNAL && !(guard.barred & mask_bit(number));
+}
+
 static bool keep(int number, const siginfo_t *info, uint64_t mask)
 {
 	const struct disposition *disposition = &dispositions[number];
 	struct deferred_signal signal = { *info, disposition->handler, disposition->flags,
 					  (mask & ~(guard.barred | guard.held)) | disposition->mask };
-	struct deferred_signals *deferred = number < FIRST_QUEUED_SIGNAL ? NULL : deferred_add(guard.deferred, &signal);
+	struct deferred_signals *deferred = deferred_add(guard.deferred, &signal);
 
 	if (deferred)
 		guard.deferred = deferred;
@@ -84,7 +93,7 @@ static void put_off(int number, siginfo_t *info, ucontext_t *context)
 {
 	uint64_t mask = mask_exchange(UINT64_MAX);
 
-	if (!keep(number, info, mask))
+	if (can_be_queued_again(number) || !keep(number, info, mask))
 		queue_again(number, info);
 	bar_signals(number, context);
 	if (guard.interrupted != INTERRUPT_FAIL)

@@ -38,7 +38,7 @@ struct guard {
 	volatile uint64_t held; /* signals put off, blocked until the guard is left */
 	volatile uint64_t masked; /* signals put off that only a call's own mask let in */
 	volatile uint64_t barred; /* `held`, and the other handled signals, which wait their turn in the kernel */
-	struct deferred_signals *volatile deferred; /* the real-time ones among `held` and `masked` */
+	struct deferred_signals *volatile deferred; /* those among `held` and `masked` that the kernel does not queue */
 	struct timespec timeout; /* of the coming sleep; a signal zeroes it, so none is slept through */
 	const char *handler_frame;
 	enum handler_origin handler_origin;
