@@ -9,6 +9,7 @@ export DEADLINE=60 POLL_SECONDS=0.5
 
 setup() {
 	[[ ${RDMA_DEVICE:-} ]] || fail "these tests run only in the guest"
+	[[ -e /sys/class/infiniband/rdma0 ]] || add_device rdma0 d0
 	cd "$BATS_TEST_TMPDIR" || return
 	PORT=$(free_port)
 	export FABSOCK_TRANSPORT=hardware,sockets FABSOCK_LOG=1
@@ -18,7 +19,6 @@ teardown() {
 	stop_all
 	ip link set d0 up
 	ip link delete bond1 2>/dev/null || true
-	[[ -e /sys/class/infiniband/rdma0 ]] || add_device rdma0 d0
 }
 
 # add_device NAME INTERFACE

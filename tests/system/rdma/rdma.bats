@@ -34,10 +34,10 @@ device_has_sent() {
 	[[ $RDMA_DEVICE != rxe ]] || (($(device_packets) - PACKETS >= $1))
 }
 
-# conformance [NAME...]
+# conformance [NAME...]: one case may send 2.5 GB, and the emulated device carries 8 MB a second.
 conformance() {
 	CONFORMANCE_ADDRESS=$ADDRESS CONFORMANCE_HEAT_SECONDS=20 \
-		"$CONFORMANCE/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 240 "$@"
+		"$CONFORMANCE/run" --preload "$PRELOAD_LIBRARY" --require-fast --timeout 480 "$@"
 	device_has_sent 100
 }
 
