@@ -127,6 +127,16 @@ static void adopt_shared_libfabric(void)
 	dlclose(handle);
 }
 
+/* Those that libfabric and its libraries hold. Any beyond these stay open for good. */
+static void *_Atomic open_devices[64];
+
+static void note_device(void *before, void *after)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++)
+		if (atomic_compare_exchange_strong(&open_devices[i], &(void *){ before }, after))
+			return;
+}
+
 static bool load_libfabric(void)
 {
 	if (stock.getinfo)
@@ -157,7 +167,7 @@ static bool load_libfabric(void)
 	struct verbs_host *host = dlsym(handle, VERBS_SHIM_SYMBOL);
 
 	if (host)
-		*host = (struct verbs_host){ is_our_call, traffic_class_of };
+		*host = (struct verbs_host){ is_our_call, traffic_class_of, note_device };
 	stock = found;
 	libfabric = handle;
 	return true;
@@ -288,6 +298,28 @@ void loader_unload(void)
 	rxd_plugin = NULL;
 }
 
+/* librdmacm leaves its devices open when it is unloaded, and the removal of a software device waits for them. */
+static void close_devices(void)
+{
+	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
+	int (*close_device)(void *) = verbs ? dlvsym(verbs, "ibv_close_device", "IBVERBS_1.1") : NULL;
+
+	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++) {
+		void *device = atomic_exchange(&open_devices[i], NULL);
+
+		if (device && close_device)
+			close_device(device);
+	}
+	if (verbs)
+		dlclose(verbs);
+}
+
+void loader_forget_devices(void)
+{
+	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++)
+		open_devices[i] = NULL;
+}
+
 bool loader_drop_devices(void)
 {
 	close_libfabric();
@@ -296,5 +328,7 @@ bool loader_drop_devices(void)
 
 	if (survivor)
 		dlclose(survivor);
+	else
+		close_devices();
 	return !survivor;
 }

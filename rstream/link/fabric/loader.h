@@ -21,5 +21,7 @@ enum reason loader_open_layered_rxd(struct library *library);
  * used. False if something else holds it loaded.
  */
 bool loader_drop_devices(void);
+/* Their descriptors may have become the program's, so the above must not close them. */
+void loader_forget_devices(void);
 /* Likewise, for good. */
 void loader_unload(void);

@@ -150,8 +150,10 @@ static enum reason load_and_open(const struct opening *order)
 	const struct transport *transport = order->transport;
 	struct library library;
 
-	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE)
+	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE) {
+		loader_forget_devices();
 		devices = !devices_exist() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
+	}
 	if (must_list_again)
 		loader_drop_devices();
 	must_list_again = false;

@@ -44,8 +44,17 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 	if (context) {
 		move_high(&context->cmd_fd);
 		move_high(&context->async_fd);
+		if (fabsock_verbs_host.note_device)
+			fabsock_verbs_host.note_device(NULL, context);
 	}
 	return context;
+}
+
+EXPORT int ibv_close_device(struct ibv_context *context)
+{
+	if (fabsock_verbs_host.note_device)
+		fabsock_verbs_host.note_device(context, NULL);
+	return NEXT(ibv_close_device, "IBVERBS_1.1")(context);
 }
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)

@@ -10,4 +10,6 @@
 struct verbs_host {
 	bool (*is_our_call)(void); /* and not the program's own use of libfabric */
 	uint8_t (*traffic_class)(const struct sockaddr *peer);
+	/* A device was opened, and `before` is NULL; or one is closed, and `after` is. */
+	void (*note_device)(void *before, void *after);
 };
