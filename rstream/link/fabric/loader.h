@@ -16,12 +16,12 @@ void loader_look_beside(const char *library);
 /* After linker_enter, one thread at a time: libfabric with all the providers that it finds; or rxd over one of them. */
 enum reason loader_open_stock(struct library *library);
 enum reason loader_open_layered_rxd(struct library *library);
+/* The open devices are never closed: their descriptors may have become the program's. */
+void loader_forget_devices(void);
 /*
- * With no libfabric object open: unloads libfabric, and with it librdmacm, which keeps every device open that it has
- * used. False if something else holds it loaded.
+ * With no libfabric object open: unloads libfabric, and with it librdmacm, and closes the devices that they leave open.
+ * False if something else holds librdmacm loaded.
  */
 bool loader_drop_devices(void);
-/* Their descriptors may have become the program's, so the above must not close them. */
-void loader_forget_devices(void);
 /* Likewise, for good. */
 void loader_unload(void);

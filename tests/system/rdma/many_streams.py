@@ -16,18 +16,22 @@ import harness  # noqa: E402
 from requester import Stream, exchange  # noqa: E402
 
 COUNT, GATE = int(sys.argv[1]), sys.argv[2]
+# Twice the trunk's ring. With more under way in the emulator, replies lie unread for so long that they are handed back.
+MOST_UNDER_WAY = 1 << 19
 
 
 def count_on_kernel(streams, lengths):
-    """Has a message of each length under way on all streams at once, and counts those that used the kernel."""
+    """Has a message of each length under way on many streams at once, and counts those that used the kernel."""
     before = [harness.kernel_bytes(stream.sock) for stream in streams]
     for length in lengths:
-        exchange(streams, length)
+        group = MOST_UNDER_WAY // length
+        for first in range(0, len(streams), group):
+            exchange(streams[first : first + group], length)
     return sum(harness.kernel_bytes(stream.sock) != old for stream, old in zip(streams, before))
 
 
 def lengths_until_gate():
-    yield from (1, 1000, 9001)  # the last round is many times what the trunk's ring holds
+    yield from (1, 1000, 9001)
     print("fast", flush=True)
     while not os.path.exists(GATE):
         yield 64
