@@ -19,6 +19,7 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/log.h"
 #include "rstream/base/off_switch.h"
+#include "rstream/base/modules.h"
 #include "rstream/base/settings.h"
 #include "rstream/link/fabric/fabric.h"
 #include "rstream/link/fabric/loader.h"
@@ -107,7 +108,7 @@ static void check_installation(void)
 	char path[PATH_MAX], error[SETTINGS_ERROR_SIZE];
 
 	if (find_preload(path)) {
-		loader_look_beside(path);
+		modules_look_beside(path);
 		say(OK, "library", "%s", path);
 	} else {
 		say(PROBLEM, "library", "libfabsock-preload.so is missing");

@@ -1,9 +1,7 @@
 #include "rstream/link/fabric/loader.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <rdma/providers/fi_prov.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
@@ -14,8 +12,10 @@
 #include "rstream/base/guard.h"
 #include "rstream/base/linker.h"
 #include "rstream/base/log.h"
+#include "rstream/base/modules.h"
 #include "rstream/base/sys.h"
 #include "rstream/link/fabric/environment.h"
+#include "rstream/link/fabric/open_devices.h"
 #include "rstream/link/fabric/traffic_class.h"
 #include "rstream/link/fabric/verbs_shim.h"
 #include "util/standalone.h"
@@ -31,24 +31,6 @@ static bool stock_started;
 static const struct environment_ops *environment;
 static const char *first_variables = "";
 static THREAD_LOCAL bool loading;
-static char own_folder[PATH_MAX];
-
-void loader_look_beside(const char *library)
-{
-	if (realpath(library, own_folder))
-		*strrchr(own_folder, '/') = '\0';
-	else
-		own_folder[0] = '\0';
-}
-
-/* The name that we were loaded by may be relative, and the program may change its directory. */
-__attribute__((constructor)) static void find_own_folder(void)
-{
-	Dl_info self;
-
-	if (dladdr(own_folder, &self) && self.dli_fname)
-		loader_look_beside(self.dli_fname);
-}
 
 /* Later the program may be changing its environment on another thread, or have written its title over it. */
 __attribute__((constructor)) static void copy_variables(void)
@@ -72,28 +54,6 @@ __attribute__((constructor)) static void copy_variables(void)
 			end = stpcpy(end, *entry) + 1;
 }
 
-/* Opens a module of ours by the end of its name. `built` is its folder in the build tree. */
-static void *open_module(const char *name, const char *built)
-{
-	/* Installed; then in the build tree, seen from preload/.libs and from a folder one deeper. */
-	const char *const places[][2] = { { "", "libfabric" }, { "../../", built }, { "../../../", built } };
-	char file[PATH_MAX + 64];
-
-	for (size_t i = 0; i < ARRAY_LENGTH(places) && own_folder[0]; i++) {
-		snprintf(file, sizeof file, "%s/%s%s/libfabsock_%s.so", own_folder, places[i][0], places[i][1], name);
-		if (access(file, F_OK))
-			continue;
-
-		void *handle = dlopen(file, RTLD_NOW | RTLD_LOCAL);
-
-		if (!handle)
-			log_trace(NULL, "%s", dlerror());
-		return handle;
-	}
-	log_trace(NULL, "libfabsock_%s.so is not in %s/libfabric", name, own_folder);
-	return NULL;
-}
-
 static bool is_our_call(void)
 {
 	return loading || guard.depth;
@@ -108,7 +68,7 @@ static bool load_environment(void)
 	if (environment)
 		return true;
 
-	void *module = open_module("environment", "rstream/link/fabric/.libs");
+	void *module = modules_open("environment", "rstream/link/fabric/.libs");
 
 	environment = module ? dlsym(module, ENVIRONMENT_SYMBOL) : NULL;
 	if (environment)
@@ -127,16 +87,6 @@ static void adopt_shared_libfabric(void)
 	dlclose(handle);
 }
 
-/* Those that libfabric and its libraries hold. Any beyond these stay open for good. */
-static void *_Atomic open_devices[64];
-
-static void note_device(void *before, void *after)
-{
-	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++)
-		if (atomic_compare_exchange_strong(&open_devices[i], &(void *){ before }, after))
-			return;
-}
-
 static bool load_libfabric(void)
 {
 	if (stock.getinfo)
@@ -145,7 +95,7 @@ static bool load_libfabric(void)
 		return false;
 	adopt_shared_libfabric();
 
-	void *handle = open_module("verbs", "rstream/link/fabric/.libs");
+	void *handle = modules_open("verbs", "rstream/link/fabric/.libs");
 
 	if (!handle)
 		return false;
@@ -167,7 +117,7 @@ static bool load_libfabric(void)
 	struct verbs_host *host = dlsym(handle, VERBS_SHIM_SYMBOL);
 
 	if (host)
-		*host = (struct verbs_host){ is_our_call, traffic_class_of, note_device };
+		*host = (struct verbs_host){ is_our_call, traffic_class_of, open_devices_note };
 	stock = found;
 	libfabric = handle;
 	return true;
@@ -222,8 +172,8 @@ static void load_standalone(enum path path)
 		return;
 	}
 	if (!bundled[path].module) {
-		void *handle = path == PATH_SOCKETS ? open_module("sockets", "sockets_prov/.libs")
-						    : open_module("rxd", "rxd/.libs");
+		void *handle = path == PATH_SOCKETS ? modules_open("sockets", "sockets_prov/.libs")
+						    : modules_open("rxd", "rxd/.libs");
 		const struct standalone *module = linker_find(handle, STANDALONE_SYMBOL);
 
 		bundled[path].provider = module ? module->start(&host) : NULL;
@@ -258,7 +208,7 @@ enum reason loader_open_layered_rxd(struct library *library)
 	if (loader_open_stock(library))
 		return REASON_NO_LIBFABRIC;
 	if (!rxd_plugin)
-		rxd_plugin = open_module("rxd-fi", "rxd/.libs");
+		rxd_plugin = modules_open("rxd-fi", "rxd/.libs");
 
 	struct fi_provider *(*start)(void) = linker_find(rxd_plugin, "fi_prov_ini");
 
@@ -298,28 +248,6 @@ void loader_unload(void)
 	rxd_plugin = NULL;
 }
 
-/* librdmacm leaves its devices open when it is unloaded, and the removal of a software device waits for them. */
-static void close_devices(void)
-{
-	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
-	int (*close_device)(void *) = verbs ? dlvsym(verbs, "ibv_close_device", "IBVERBS_1.1") : NULL;
-
-	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++) {
-		void *device = atomic_exchange(&open_devices[i], NULL);
-
-		if (device && close_device)
-			close_device(device);
-	}
-	if (verbs)
-		dlclose(verbs);
-}
-
-void loader_forget_devices(void)
-{
-	for (size_t i = 0; i < ARRAY_LENGTH(open_devices); i++)
-		open_devices[i] = NULL;
-}
-
 bool loader_drop_devices(void)
 {
 	close_libfabric();
@@ -329,6 +257,6 @@ bool loader_drop_devices(void)
 	if (survivor)
 		dlclose(survivor);
 	else
-		close_devices();
+		open_devices_close();
 	return !survivor;
 }

@@ -10,14 +10,10 @@ bool loader_is_standalone(enum path path);
 enum reason loader_open_standalone(struct library *library, enum path path);
 /* In a fork child. */
 void loader_forget(void);
-/* The bundled providers are found from the place of the file that holds this code, or else of `library`. */
-void loader_look_beside(const char *library);
 
 /* After linker_enter, one thread at a time: libfabric with all the providers that it finds; or rxd over one of them. */
 enum reason loader_open_stock(struct library *library);
 enum reason loader_open_layered_rxd(struct library *library);
-/* The open devices are never closed: their descriptors may have become the program's. */
-void loader_forget_devices(void);
 /*
  * With no libfabric object open: unloads libfabric, and with it librdmacm, and closes the devices that they leave open.
  * False if something else holds librdmacm loaded.

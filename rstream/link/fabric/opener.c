@@ -14,6 +14,7 @@
 #include "rstream/link/fabric/choice_rdm.h"
 #include "rstream/link/fabric/devices.h"
 #include "rstream/link/fabric/loader.h"
+#include "rstream/link/fabric/open_devices.h"
 #include "rstream/link/fabric/trial.h"
 
 #define REFUSAL_LIFE (10 * SECOND)
@@ -151,7 +152,7 @@ static enum reason load_and_open(const struct opening *order)
 	struct library library;
 
 	if ((hidden_any_ceded() && used_devices) || devices == DEVICES_STALE) {
-		loader_forget_devices();
+		open_devices_forget();
 		devices = !devices_exist() || loader_drop_devices() ? DEVICES_OURS : DEVICES_STUCK;
 	}
 	if (must_list_again)
