@@ -14,23 +14,32 @@
 #include "rstream/wait/service.h"
 
 enum { REMEMBERED = 1 << 12 };
-enum protocol { PROTOCOL_UNKNOWN, PROTOCOL_TCP, PROTOCOL_OTHER };
+enum protocol { PROTOCOL_UNKNOWN, PROTOCOL_TCP, PROTOCOL_MULTIPATH, PROTOCOL_OTHER };
 
 static _Atomic uint8_t protocols[REMEMBERED];
 
-/* For a listener that is not in the table. The kernel is asked once, until the number is forgotten. */
-static bool is_tcp_listener(int fd)
+static enum protocol ask_protocol(int fd)
 {
+	if (anchor_is_tcp(fd))
+		return PROTOCOL_TCP;
+	return anchor_option(fd, SOL_SOCKET, SO_PROTOCOL, 0) == IPPROTO_MPTCP ? PROTOCOL_MULTIPATH : PROTOCOL_OTHER;
+}
+
+/* For a listener that is not in the table, the kernel is asked once, until the number is forgotten. */
+static enum protocol listener_protocol(int fd)
+{
+	if (as_sock(table_peek(fd)))
+		return PROTOCOL_TCP;
 	if ((unsigned)fd >= REMEMBERED)
-		return anchor_is_tcp(fd);
+		return ask_protocol(fd);
 
 	enum protocol protocol = load_relaxed(&protocols[fd]);
 
 	if (!protocol && anchor_inode(fd)) {
-		protocol = anchor_is_tcp(fd) ? PROTOCOL_TCP : PROTOCOL_OTHER;
+		protocol = ask_protocol(fd);
 		store_relaxed(&protocols[fd], protocol);
 	}
-	return protocol == PROTOCOL_TCP;
+	return protocol;
 }
 
 void (*_Atomic descriptors_closing)(unsigned first, unsigned last);
@@ -77,7 +86,7 @@ int engine_socket(int domain, int type, int protocol)
 		PROCESS_GUARDED(syn_filter_arm(files_add_socket(fd, true)));
 	} else {
 		if (fd < REMEMBERED)
-			store_relaxed(&protocols[fd], PROTOCOL_OTHER);
+			store_relaxed(&protocols[fd], protocol == IPPROTO_MPTCP ? PROTOCOL_MULTIPATH : PROTOCOL_OTHER);
 		PROCESS_GUARDED(files_remove_stale(fd));
 	}
 	return fd;
@@ -143,13 +152,17 @@ static int kernel_accept(int fd, struct sockaddr *address, socklen_t *length, in
 int engine_accept4(int fd, struct sockaddr *address, socklen_t *length, int flags)
 {
 	/* Asked first, as another thread may close the listener during the call. */
-	bool tcp = is_tracking() && (as_sock(table_peek(fd)) || is_tcp_listener(fd));
+	enum protocol protocol = is_tracking() ? listener_protocol(fd) : PROTOCOL_OTHER;
 	int accepted = kernel_accept(fd, address, length, flags);
 
 	if (made_room(accepted))
 		accepted = kernel_accept(fd, address, length, flags);
 	if (accepted < 0 || !is_tracking())
 		return accepted;
+
+	/* An MPTCP listener gives a plain TCP socket for a client that does not ask for more. */
+	bool tcp = protocol == PROTOCOL_TCP || (protocol == PROTOCOL_MULTIPATH && anchor_is_tcp(accepted));
+
 	PROCESS_GUARDED(tcp ? add_accepted(fd, accepted) : files_remove_stale(accepted));
 	start_if_eager(accepted);
 	return accepted;
@@ -294,7 +307,8 @@ static bool pin_if_vfork_child(int fd)
 {
 	if (!table_is_active() || !table_in_vfork_child())
 		return false;
-	PROCESS_GUARDED(files_pin(fd, REASON_EXEC));
+	if (!table_is_replaced(fd))
+		PROCESS_GUARDED(files_pin(fd, REASON_EXEC));
 	return true;
 }
 
@@ -386,8 +400,13 @@ int engine_dup3(int fd, int target, int flags)
 		return libc_result(-EBADF);
 	if (!table_peek(fd) && !table_peek(target) && !service_is_running() && !hidden_is(target))
 		return kernel_dup3(fd, target, flags);
-	if (pin_if_vfork_child(fd))
-		return kernel_dup3(fd, target, flags);
+	if (pin_if_vfork_child(fd)) {
+		int result = kernel_dup3(fd, target, flags);
+
+		if (result >= 0)
+			table_note_replaced(target);
+		return result;
+	}
 
 	bool ours = hidden_is(target);
 

@@ -41,8 +41,7 @@ static uint64_t key_of(const char *path, char *const *environment, enum starter 
 	return hash;
 }
 
-/* What execvp will give the kernel. A wrong guess only leaves the loan open. */
-static bool search_path(const char *name, char found[PATH_MAX])
+bool lending_search_path(const char *name, char found[PATH_MAX])
 {
 	size_t size = strlen(name) + 1;
 
@@ -62,12 +61,13 @@ static bool search_path(const char *name, char found[PATH_MAX])
 	}
 }
 
+/* A wrong guess of the path only leaves the loan open. */
 static bool name_borrower(struct borrower *borrower, enum starter starter)
 {
 	char found[PATH_MAX];
 	bool searched = borrower->path && borrower->searched && !strchr(borrower->path, '/');
 
-	if (!borrower->path || (searched && !search_path(borrower->path, found)))
+	if (!borrower->path || (searched && !lending_search_path(borrower->path, found)))
 		return false;
 	borrower->key = key_of(searched ? found : borrower->path, borrower->environment, starter, sys(getpid));
 	return true;
@@ -120,7 +120,7 @@ static void lend_set(int fd, struct borrower *borrower, enum starter starter)
 
 static bool is_inheritable(int fd)
 {
-	return sys(fcntl, fd, F_GETFD) == 0;
+	return sys(fcntl, fd, F_GETFD) == 0 && !table_is_replaced(fd);
 }
 
 /* All hand-backs begin before the first is awaited, so that silent peers cost one wait between them. */

@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <limits.h>
+
 #include "rstream/socket/table.h"
 
 /* A program that is about to start. */
@@ -18,6 +20,9 @@ struct borrower {
 	bool asked;
 	uint64_t key, loan;
 };
+
+/* What execvp will give the kernel for a name without a slash. */
+bool lending_search_path(const char *name, char found[PATH_MAX]);
 
 /* Before posix_spawn and its like, and before an exec: hands back every socket that the program would inherit. */
 void lending_before_spawn(struct borrower *borrower);

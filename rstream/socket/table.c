@@ -39,9 +39,36 @@ static bool has_id_of_parent(void)
 	return leader_has_robust_list && !has_robust_list() && sys(gettid) == process;
 }
 
+/* By the latest vfork child. A number that finds no room is taken for the table's file, which only loses its speed. */
+static THREAD_LOCAL struct {
+	int child, count, fds[14];
+} replaced;
+
 bool table_in_vfork_child(void)
 {
-	return guard.vforked = sys(getpid) != process || has_id_of_parent();
+	guard.vforked = sys(getpid) != process || has_id_of_parent();
+	if (!guard.vforked)
+		replaced.count = 0;
+	return guard.vforked;
+}
+
+void table_note_replaced(int fd)
+{
+	int child = sys(getpid);
+
+	if (replaced.child != child)
+		replaced.count = 0;
+	replaced.child = child;
+	if (table_peek(fd) && !table_is_replaced(fd) && replaced.count < (int)ARRAY_LENGTH(replaced.fds))
+		replaced.fds[replaced.count++] = fd;
+}
+
+bool table_is_replaced(int fd)
+{
+	for (int i = 0; guard.vforked && i < replaced.count; i++)
+		if (replaced.fds[i] == fd)
+			return replaced.child == sys(getpid);
+	return false;
 }
 
 static void grow(int fd)

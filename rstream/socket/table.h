@@ -39,6 +39,9 @@ extern _Atomic bool table_open;
 /* Whether the caller is a child that shares this memory but not these descriptors. Costs a system call. */
 bool table_in_vfork_child(void);
 void table_adopt_process(void);
+/* A vfork child has put another file on this number, so the table's entry is not what the child has there. */
+void table_note_replaced(int fd);
+bool table_is_replaced(int fd);
 
 /* Whether the call comes from the library itself, libfabric, or a vfork child that has changed descriptors. */
 static inline bool table_bypassed(void)
