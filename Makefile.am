@@ -9,6 +9,7 @@ providerdir = $(libdir)/libfabric
 bin_PROGRAMS =
 lib_LTLIBRARIES =
 provider_LTLIBRARIES =
+provider_PROGRAMS =
 noinst_LTLIBRARIES =
 check_PROGRAMS =
 check_LTLIBRARIES =
@@ -41,6 +42,7 @@ include rstream/stream/Makemodule.am
 include rstream/upgrade/Makemodule.am
 include rstream/socket/Makemodule.am
 include preload/Makemodule.am
+include rewrite/Makemodule.am
 if WITH_FABRIC
 include rstream/provider/Makemodule.am
 include util/Makemodule.am

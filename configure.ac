@@ -71,5 +71,10 @@ AC_CACHE_CHECK([for glibc 2.34 or later], [fabsock_cv_new_glibc], [AC_COMPILE_IF
 	_Static_assert(__GLIBC_PREREQ(2, 34), "");]])], [fabsock_cv_new_glibc=yes], [fabsock_cv_new_glibc=no])])
 AM_CONDITIONAL([FOR_OLD_GLIBC], [test "$fabsock_cv_new_glibc" = yes && test -z "$SANITIZERS"])
 
+dnl The launcher and Go's threads rely on glibc, and a sanitizer's runtime would not follow their stacks.
+AC_CHECK_DECL([__GLIBC__], [AS_CASE([$host_cpu$SANITIZERS], [x86_64], [with_rewriter=yes])], [], [#include <unistd.h>])
+AM_CONDITIONAL([ON_X86_64], [test "$host_cpu" = x86_64])
+AM_CONDITIONAL([WITH_REWRITER], [test "$with_rewriter" = yes])
+
 AC_CONFIG_FILES([Makefile fabsock.pc:rstream/socket/fabsock.pc.in])
 AC_OUTPUT

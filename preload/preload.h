@@ -41,7 +41,14 @@ static inline void preload_check_size(size_t wanted, size_t size)
 		call;                                                                                                  \
 	}))
 
+/* As syscall(), but without the call where the kernel alone has to act. */
+enum { NOT_OURS = -5003 };
+long preload_syscall(long number, const long a[6]);
+/* As sigaction(), with `real` in place of libc's. */
+int preload_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real);
+
 /* Shared with syscall(). */
+int hook_execve(const char *path, char *const arguments[], char *const environment[]);
 long preload_prctl(long option, long a, long b, long c, long d);
 long preload_seccomp(long operation, long flags, long filter);
 long preload_namespace_call(long number, long a, long b, long flags);

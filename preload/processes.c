@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "preload/redirect.h"
+#include "preload/rewriting.h"
 #include "preload/scan/scan.h"
 #include "rstream/base/fault.h"
 #include "rstream/base/sys.h"
@@ -36,6 +37,8 @@ __attribute__((constructor)) static void start(void)
 		process_hand_back(REASON_DIRECT, STREAMS_FOR_GOOD);
 	else if (serves_process())
 		lending_adopt_inherited(environ);
+	if (settings.rewrite && table_open && sees_every_call && serves_process())
+		rewriting_start();
 }
 
 HOOK(__attribute__((noreturn)) void, _exit, int status)
@@ -57,6 +60,15 @@ HOOK(__attribute__((noreturn)) void, quick_exit, int status)
 	__builtin_unreachable();
 }
 
+static int exec_launcher(const struct start_request *request, const char *launcher, char *const environment[])
+{
+	return REAL_AS(typeof(hook_execve), "execve")(launcher, request->arguments, environment);
+}
+
+/* An exec that succeeds does not return. */
+#define OR_LAUNCHER(path, searched, call)                                                                              \
+	(rewriting_launch(&(struct start_request){ path, searched, arguments, environment, exec_launcher, NULL }), call)
+
 #define EXEC(call, ...)                                                                                                \
 	({                                                                                                             \
 		struct borrower successor = { __VA_ARGS__, .environment = environment };                               \
@@ -68,7 +80,7 @@ HOOK(__attribute__((noreturn)) void, quick_exit, int status)
 
 HOOK(int, execve, const char *path, char *const arguments[], char *const environment[])
 {
-	return EXEC(NEXT(execve)(path, arguments, environment), path);
+	return EXEC(OR_LAUNCHER(path, false, NEXT(execve)(path, arguments, environment)), path);
 }
 
 HOOK(int, execveat, int folder, const char *path, char *const arguments[], char *const environment[], int flags)
@@ -83,7 +95,7 @@ HOOK(int, fexecve, int fd, char *const arguments[], char *const environment[])
 
 HOOK(int, execvpe, const char *name, char *const arguments[], char *const environment[])
 {
-	return EXEC(NEXT(execvpe)(name, arguments, environment), name, .searched = true);
+	return EXEC(OR_LAUNCHER(name, true, NEXT(execvpe)(name, arguments, environment)), name, .searched = true);
 }
 
 HOOK(int, execv, const char *path, char *const arguments[])
@@ -163,18 +175,44 @@ static void before_spawn(const posix_spawn_file_actions_t *actions, struct borro
 	lending_before_spawn(borrower);
 }
 
+struct spawn {
+	int (*start)(int *, const char *, const posix_spawn_file_actions_t *, const posix_spawnattr_t *, char *const[],
+		     char *const[]);
+	int *child;
+	const posix_spawn_file_actions_t *actions;
+	const posix_spawnattr_t *attributes;
+};
+
+static int spawn_file(const struct start_request *request, const char *path, char *const environment[])
+{
+	const struct spawn *spawn = request->context;
+
+	return spawn->start(spawn->child, path, spawn->actions, spawn->attributes, request->arguments, environment);
+}
+
+static int spawn_program(const struct start_request *request)
+{
+	const struct spawn *spawn = request->context;
+	struct borrower borrower = { request->path, request->searched, .environment = request->environment };
+
+	before_spawn(spawn->actions, &borrower);
+
+	int error = WITH_PROGRAMS_SIGNALS(
+		rewriting_launch(request) ? 0 : spawn_file(request, request->path, request->environment));
+
+	if (error)
+		lending_cancel(&borrower);
+	return error < 0 ? ENOSYS : error;
+}
+
 /* These return an error number, also where glibc is older than 2.39 and lacks the last two. */
 #define SPAWN_HOOK(name, in_path)                                                                                      \
 	HOOK(int, name, int *child, const char *path, const posix_spawn_file_actions_t *actions,                       \
 	     const posix_spawnattr_t *attributes, char *const arguments[], char *const environment[])                  \
 	{                                                                                                              \
-		struct borrower borrower = { path, in_path, .environment = environment };                              \
-		before_spawn(actions, &borrower);                                                                      \
-		int error =                                                                                            \
-			WITH_PROGRAMS_SIGNALS(NEXT(name)(child, path, actions, attributes, arguments, environment));   \
-		if (error)                                                                                             \
-			lending_cancel(&borrower);                                                                     \
-		return error < 0 ? ENOSYS : error;                                                                     \
+		struct spawn spawn = { NEXT(name), child, actions, attributes };                                       \
+		return spawn_program(                                                                                  \
+			&(struct start_request){ path, in_path, arguments, environment, spawn_file, &spawn });         \
 	}
 
 SPAWN_HOOK(posix_spawn, false)

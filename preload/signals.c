@@ -12,13 +12,18 @@
 /* Signals for which siginterrupt has asked that signal() leave out SA_RESTART. */
 static _Atomic uint64_t interrupting;
 
-HOOK(int, sigaction, int number, const struct sigaction *wanted, struct sigaction *old)
+int preload_sigaction(int number, const struct sigaction *wanted, struct sigaction *old, sigaction_function *real)
 {
 	if (guard.depth && !process_is_forking())
 		wanted = NULL;
 	if (fault_is_signal(number) && table_open)
-		return fault_sigaction(number, wanted, old, table_in_vfork_child(), NEXT(sigaction));
-	return guard_sigaction(number, wanted, old, NEXT(sigaction));
+		return fault_sigaction(number, wanted, old, table_in_vfork_child(), real);
+	return guard_sigaction(number, wanted, old, real);
+}
+
+HOOK(int, sigaction, int number, const struct sigaction *wanted, struct sigaction *old)
+{
+	return preload_sigaction(number, wanted, old, NEXT(sigaction));
 }
 ALIAS(__sigaction, sigaction);
 

@@ -8,10 +8,11 @@
 
 #include "preload/uring.h"
 #include "rstream/base/clock.h"
+#include "rstream/base/fault.h"
 #include "rstream/base/sys.h"
 #include "rstream/peer/fdinfo.h"
 
-enum { NOT_OURS = -5003, LAST_ERRNO = 4095 };
+enum { LAST_ERRNO = 4095 };
 
 #define P(argument) ((void *)(argument))
 
@@ -56,6 +57,8 @@ static long descriptor(long number, const long a[6])
 	switch (number) {
 	case SYS_socket:
 		return engine_socket(a[0], a[1], a[2]);
+	case SYS_listen:
+		return engine_listen(a[0], a[1]);
 	case SYS_accept:
 		return engine_accept4(a[0], P(a[1]), P(a[2]), -1);
 	case SYS_accept4:
@@ -149,13 +152,16 @@ static long raw(long number, const long a[6])
 	return result < 0 && result >= -LAST_ERRNO ? libc_result(result) : result;
 }
 
-/* Behaves as fork when the flags say no more than that. */
-static long raw_fork(long number, const long a[6], uint64_t flags)
+/* Behaves as fork when the flags say no more than that. A vfork child makes its calls through the hooks. */
+static long raw_fork(long number, const long a[6], uint64_t flags, uint64_t stack)
 {
-	if (flags & (CLONE_VM | CLONE_FILES | CLONE_NEWNET)) {
+	bool is_vfork = (flags & (CLONE_VM | CLONE_VFORK | CLONE_FILES)) == (CLONE_VM | CLONE_VFORK);
+	bool is_fork = !(flags & (CLONE_VM | CLONE_FILES)) && !stack;
+
+	if (is_fork ? flags & CLONE_NEWNET : !is_vfork)
 		process_hand_back(REASON_SHARED, STREAMS_FOR_GOOD);
+	if (!is_fork)
 		return NOT_OURS;
-	}
 	process_before_fork();
 	long child = raw(number, a);
 
@@ -171,22 +177,28 @@ static long process(long number, const long a[6])
 	switch (number) {
 #ifdef SYS_fork
 	case SYS_fork:
-		return raw_fork(number, a, 0);
+		return raw_fork(number, a, 0, 0);
 #endif
 	case SYS_clone:
-		return raw_fork(number, a, a[0]);
-	case SYS_clone3:
-		/* Its struct clone_args, which older headers lack, starts with the flags. */
-		return a[0] ? raw_fork(number, a, *(const uint64_t *)a[0]) : NOT_OURS;
+		return raw_fork(number, a, a[0], a[1]);
+	case SYS_clone3: {
+		/* The words of struct clone_args, which older headers lack. */
+		enum { FLAGS = 0, STACK = 5 };
+		const uint64_t *words = P(a[0]);
+
+		return words && (size_t)a[1] > STACK * sizeof *words ? raw_fork(number, a, words[FLAGS], words[STACK])
+								     : NOT_OURS;
+	}
 	case SYS_exit_group:
 		process_exit();
 		return NOT_OURS;
 	case SYS_execve:
+		return hook_execve(P(a[0]), P(a[1]), P(a[2]));
 	case SYS_execveat: {
 		struct borrower unknown = { 0 };
 
 		process_exec(&unknown);
-		long failed = raw(number, a);
+		long failed = WITH_PROGRAMS_SIGNALS(raw(number, a));
 
 		process_exec_failed(&unknown);
 		return failed;
@@ -250,16 +262,10 @@ static long privilege(long number, const long a[6])
 	}
 }
 
-HOOK(__attribute__((no_sanitize_address)) long, syscall, long number, ...)
+long preload_syscall(long number, const long a[6])
 {
 	static long (*const families[])(long, const long[6]) = { transfer, descriptor, waiting, process, privilege };
-	long a[6];
-	va_list rest;
 
-	va_start(rest, number);
-	for (size_t i = 0; i < ARRAY_LENGTH(a); i++)
-		a[i] = va_arg(rest, long);
-	va_end(rest);
 	for (size_t i = 0;
 	     number != SYS_futex && load_relaxed(&table_open) && !guard.depth && i < ARRAY_LENGTH(families); i++) {
 		long result = families[i](number, a);
@@ -267,5 +273,20 @@ HOOK(__attribute__((no_sanitize_address)) long, syscall, long number, ...)
 		if (result != NOT_OURS)
 			return result;
 	}
-	return raw(number, a);
+	return NOT_OURS;
+}
+
+HOOK(__attribute__((no_sanitize_address)) long, syscall, long number, ...)
+{
+	long a[6];
+	va_list rest;
+
+	va_start(rest, number);
+	for (size_t i = 0; i < ARRAY_LENGTH(a); i++)
+		a[i] = va_arg(rest, long);
+	va_end(rest);
+
+	long result = preload_syscall(number, a);
+
+	return result == NOT_OURS ? raw(number, a) : result;
 }

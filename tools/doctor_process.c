@@ -205,6 +205,9 @@ static void check_streams(const struct process *process)
 		say(is_harmless(reason) ? NOTE : PROBLEM, "streams", "%zu on the kernel: %s", counts[reason],
 		    reason_words(reason));
 		mend("see \"%s\" under REASONS in fabsock(7)", reason_name(reason));
+		if (reason == REASON_UNSAFE_SITE)
+			say(NOTE, "inline", "the site is in %s",
+			    *process->inline_object ? process->inline_object : "the program itself");
 		if (reason == REASON_INLINE)
 			name_inline_object(process);
 		if (reason == REASON_NO_PEER || reason == REASON_PEER_LEFT || reason == REASON_PEER_OFF)

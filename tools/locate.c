@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 
+#include "rstream/base/modules.h"
 #include "tools/command.h"
 
 #define LIBRARY "libfabsock-preload.so"
@@ -53,6 +54,7 @@ void use_preload(void)
 
 	if (!find_preload(path))
 		fail(EXIT_FAILURE, "cannot find " LIBRARY " beside this program or in " LIBDIR "; run make install");
+	modules_look_beside(path);
 	if (strchr(path, ':'))
 		fail(EXIT_FAILURE, "the loader cannot take a path with a colon: move %s", path);
 	/* Its runtime would refuse to come after us, though we let it see every call first. */

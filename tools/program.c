@@ -5,6 +5,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "rewrite/launcher/request.h"
 #include "tools/command.h"
 #include "tools/elf_file.h"
 #include "tools/process.h"
@@ -13,8 +14,8 @@
 static const struct {
 	const char *name, *words, *remedy;
 } obstacles[OBSTACLE_COUNT] = {
-	[OBSTACLE_GO] = { "go", "is a Go program, which makes its system calls without libc",
-			  "leave it on kernel TCP; no way of linking it helps" },
+	[OBSTACLE_GO] = { "go", "is a Go program, which passes libc by and so needs --rewrite",
+			  "start it with fabsock run --rewrite" },
 	[OBSTACLE_STATIC] = { "static", "is statically linked, so it cannot load fabsock",
 			      "use a dynamically linked build, or leave it on kernel TCP" },
 	[OBSTACLE_MUSL] = { "musl", "is linked with musl, so it cannot load a fabsock that was built for glibc",
@@ -25,7 +26,7 @@ static const struct {
 			      "remove its setuid or setgid bit or file capabilities, and have the service manager "
 			      "grant those" },
 	[OBSTACLE_INLINE] = { "inline", "makes system calls without libc",
-			      "use a build that calls libc, or leave it on kernel TCP" },
+			      "start it with fabsock run --rewrite, or set FABSOCK_REWRITE=1" },
 };
 
 const char *obstacle_name(enum obstacle obstacle)
@@ -43,7 +44,7 @@ const char *obstacle_remedy(enum obstacle obstacle)
 	return obstacles[obstacle].remedy;
 }
 
-static bool search_path(const char *name, char path[PATH_MAX])
+bool program_find(const char *name, char path[PATH_MAX])
 {
 	struct stat file;
 
@@ -90,12 +91,38 @@ static enum obstacle file_obstacle(const char *path)
 	return obstacle;
 }
 
-const char *program_obstacle(const char *name)
+/* The library and the launcher say for themselves what they find in the code. */
+static const char *rewriting_obstacle(const char *path)
+{
+	char interpreter[PATH_MAX];
+	struct elf_file file;
+	struct layout layout;
+	int fd;
+
+	if (!launch_program())
+		return "is a Go program, and rewriting needs x86-64, glibc and fabsock-launcher";
+	if (!elf_file_open(&file, path))
+		return NULL;
+
+	bool is_dynamic = elf_file_interpreter(&file, interpreter);
+
+	elf_file_close(&file);
+	if (is_dynamic)
+		return strstr(interpreter, "/ld-musl-") ? obstacle_words(OBSTACLE_MUSL) : NULL;
+
+	const char *fault = launch_open(path, &layout, &fd);
+
+	if (!fault)
+		close(fd);
+	return fault;
+}
+
+const char *program_obstacle(const char *name, bool rewrite)
 {
 	char path[PATH_MAX];
 	struct stat file;
 
-	if (!search_path(name, path) || stat(path, &file) || !S_ISREG(file.st_mode))
+	if (!program_find(name, path) || stat(path, &file) || !S_ISREG(file.st_mode))
 		return NULL;
 	if (file.st_mode & S_ISUID && file.st_uid != getuid())
 		return "is setuid, so the loader ignores LD_PRELOAD";
@@ -103,7 +130,10 @@ const char *program_obstacle(const char *name)
 		return "is setgid, so the loader ignores LD_PRELOAD";
 	if (getuid() && getxattr(path, "security.capability", NULL, 0) > 0)
 		return "has file capabilities, so the loader ignores LD_PRELOAD";
-	return obstacle_words(file_obstacle(path));
+
+	enum obstacle obstacle = file_obstacle(path);
+
+	return obstacle == OBSTACLE_GO && rewrite ? rewriting_obstacle(path) : obstacle_words(obstacle);
 }
 
 static bool started_with_privileges(pid_t pid)
@@ -181,6 +211,7 @@ static bool examine_objects(struct reach *reach, pid_t pid, bool scan)
 
 		reach->known = true;
 		reach->preloaded |= strcmp(name, "libfabsock-preload.so") == 0;
+		reach->rewritten |= strcmp(name, "libfabsock_rewrite.so") == 0;
 		has_libc |= !strncmp(name, "libc.so", 7) || !strncmp(name, "libc-2.", 7);
 		if (!scan || *reach->object || !open_mapped(&file, pid, line, path))
 			continue;
@@ -203,6 +234,9 @@ struct reach program_reach(pid_t pid)
 	bool has_libc =
 		examine_objects(&reach, pid, reach.obstacle != OBSTACLE_GO && reach.obstacle != OBSTACLE_32_BIT);
 
+	/* Its streams say so, if that has failed. */
+	if (reach.rewritten)
+		return (struct reach){ .known = true, .preloaded = true, .rewritten = true };
 	/* The loader itself looks static, when it is run as a program. */
 	if ((reach.obstacle == OBSTACLE_STATIC && has_libc) || (reach.obstacle == OBSTACLE_MUSL && reach.preloaded))
 		reach.obstacle = OBSTACLE_NONE;

@@ -1,6 +1,7 @@
 /* Tells from its files whether a preloaded library can reach a program. */
 #pragma once
 
+#include <limits.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -20,12 +21,13 @@ const char *obstacle_name(enum obstacle obstacle);
 const char *obstacle_words(enum obstacle obstacle);
 const char *obstacle_remedy(enum obstacle obstacle);
 
-/* Looks `name` up in PATH. Returns what is in the way, as the rest of a sentence about the program, or NULL. */
-const char *program_obstacle(const char *name);
+/* These look `name` up in PATH. The second returns what is in the way, as the rest of a sentence, or NULL. */
+bool program_find(const char *name, char path[PATH_MAX]);
+const char *program_obstacle(const char *name, bool rewrite);
 
 struct reach {
 	bool known; /* false if the process has ended, or may not be read */
-	bool preloaded;
+	bool preloaded, rewritten;
 	enum obstacle obstacle;
 	char object[64]; /* with OBSTACLE_INLINE: the name of the file, in any bytes */
 };

@@ -14,6 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "rewrite/launcher/request.h"
 #include "rstream/base/settings.h"
 #include "tools/command.h"
 #include "tools/program.h"
@@ -28,6 +29,7 @@ static const char usage[] = "Usage: fabsock run [OPTION...] [--] COMMAND [ARGUME
 			    "\n"
 			    "  -r, --report           at exit, say which paths the streams took, and why\n"
 			    "  --require              fail a busy stream that cannot be accelerated\n"
+			    "  --rewrite              reach Go, Bun and others that pass libc by (x86-64)\n"
 			    "  -t, --transport LIST   try these in order: shm, hardware, sockets, rxd,\n"
 			    "                         ofi:PROVIDER (default shm,hardware,sockets,rxd)\n"
 			    "  --upgrade-after CALLS  calls before a stream is busy (default 128)\n"
@@ -64,6 +66,7 @@ static const struct option options[] = {
 	{ "log", no_argument, NULL, FIRST_SETTING + 11 },
 	{ "require", no_argument, NULL, FIRST_SETTING + 12 },
 	{ "encrypt", required_argument, NULL, FIRST_SETTING + 13 },
+	{ "rewrite", no_argument, NULL, FIRST_SETTING + 14 },
 	{ "report", no_argument, NULL, 'r' },
 	{ "help", no_argument, NULL, 'h' },
 	{ 0 },
@@ -122,7 +125,7 @@ static void settle_paths(void)
 
 static void check_program(const char *name)
 {
-	const char *obstacle = program_obstacle(name);
+	const char *obstacle = program_obstacle(name, settings.rewrite);
 
 	if (obstacle && settings.require)
 		fail(EXIT_CANNOT_RUN, "%s %s; --require forbids running it on kernel TCP", name, obstacle);
@@ -130,8 +133,24 @@ static void check_program(const char *name)
 		complain("warning: %s %s; its streams stay on kernel TCP", name, obstacle);
 }
 
+/* Returns unless the command is a static Go program. */
+static void try_launcher(char **command)
+{
+	static char request[LAUNCH_REQUEST_SIZE];
+	char path[PATH_MAX];
+
+	if (!program_find(command[0], path) ||
+	    !launch_request(request, path, settings.require ? LAUNCH_NEVER : LAUNCH_WITH_WARNING))
+		return;
+	putenv(request);
+	execv(launch_program(), command);
+	fail(EXIT_CANNOT_RUN, "cannot run %s: %s", launch_program(), strerror(errno));
+}
+
 __attribute__((noreturn)) static void execute(char **command)
 {
+	if (settings.rewrite && launch_program())
+		try_launcher(command);
 	execvp(command[0], command);
 	fail(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", command[0], strerror(errno));
 }
@@ -227,8 +246,8 @@ int run_main(int argc, char **argv)
 	if (optind == argc)
 		fail(EXIT_USAGE, "name a command to run, as in: fabsock run -- redis-server");
 	settle_paths();
-	check_program(argv[optind]);
 	use_preload();
+	check_program(argv[optind]);
 	if (report)
 		return run_with_report(argv + optind);
 	execute(argv + optind);

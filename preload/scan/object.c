@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
-#include "preload/scan/sites.h"
 #include "rstream/base/common.h"
 #include "rstream/base/symbols.h"
 #include "rstream/base/sys.h"
@@ -35,7 +34,7 @@ static const char *const HOOKED[] = { "liburing.so", NULL };
  * Calls that move a stream's bytes, wait for them, change how it behaves, or change who holds it. A socket that is
  * made without libc is unknown to us, and so never leaves the kernel.
  */
-static bool touches_streams(const struct site *site)
+bool site_touches_streams(const struct site *site)
 {
 	switch (site->number) {
 	case SYS_fcntl:
@@ -180,27 +179,42 @@ bool code_passes_libc_by(const struct code_segment *segment)
 	if (!is_readable((uintptr_t)segment->bytes, (uintptr_t)segment->bytes + size))
 		return true;
 	for (struct site site = { 0 }; sites_next(segment->bytes, size, &site);)
-		if (touches_streams(&site))
+		if (site_touches_streams(&site))
 			return true;
 	return false;
 }
 
-static bool segment_passes_libc_by(const struct dl_phdr_info *object, const Elf64_Phdr *segment)
+static struct code_segment as_code(const struct dl_phdr_info *object, const Elf64_Phdr *segment)
 {
 	const Elf64_Phdr *unwind = find_segment(object, PT_GNU_EH_FRAME);
 
-	return code_passes_libc_by(&(struct code_segment){
+	return (struct code_segment){
 		.bytes = (const uint8_t *)(object->dlpi_addr + segment->p_vaddr),
 		.size = segment->p_filesz,
 		.fini = dynamic_value(object, DT_FINI) - segment->p_vaddr,
 		.unwind = unwind ? unwind->p_vaddr - segment->p_vaddr : 0,
-	});
+	};
+}
+
+bool object_code_size(const struct dl_phdr_info *object, const Elf64_Phdr *segment, size_t *size)
+{
+	struct code_segment code = as_code(object, segment);
+
+	*size = size_of_code(&code);
+	return is_readable((uintptr_t)code.bytes, (uintptr_t)code.bytes + *size);
 }
 
 bool object_passes_libc_by(const struct dl_phdr_info *object)
 {
-	for (const Elf64_Phdr *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum; segment++)
-		if (segment->p_type == PT_LOAD && segment->p_flags & PF_X && segment_passes_libc_by(object, segment))
+	for (const Elf64_Phdr *segment = object->dlpi_phdr; segment < object->dlpi_phdr + object->dlpi_phnum;
+	     segment++) {
+		if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_X))
+			continue;
+
+		struct code_segment code = as_code(object, segment);
+
+		if (code_passes_libc_by(&code))
 			return true;
+	}
 	return false;
 }

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "preload/scan/sites.h"
+
 /* Its soname, or else the name of its file. */
 const char *object_name(const struct dl_phdr_info *object);
 /* Whether an object of this name needs no scan. `linked`: it was loaded with the program. */
@@ -13,6 +15,9 @@ bool object_name_is_trusted(const char *name, bool linked);
 bool object_has_start_files(const struct dl_phdr_info *object);
 /* Whether its code may use a stream without libc. That holds also for code that cannot be read. */
 bool object_passes_libc_by(const struct dl_phdr_info *object);
+/* How much of an executable segment is code. False if that cannot be read. */
+bool object_code_size(const struct dl_phdr_info *object, const Elf64_Phdr *segment, size_t *size);
+bool site_touches_streams(const struct site *site);
 
 /* An executable segment, as it was loaded or as the command has read it from a file. */
 struct code_segment {

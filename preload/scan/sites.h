@@ -17,3 +17,6 @@ struct site {
 /* Each finds the next site after `site`, which starts zeroed. False when there is none. */
 bool sites_next_x86_64(const uint8_t *code, size_t size, struct site *site);
 bool sites_next_aarch64(const uint8_t *code, size_t size, struct site *site);
+
+/* The next offset, from `at` on, that has the two bytes of SYSCALL, be they an instruction or not; or else `size`. */
+size_t sites_find_opcode_x86_64(const uint8_t *code, size_t size, size_t at);

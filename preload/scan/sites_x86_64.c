@@ -113,8 +113,7 @@ static bool block_has_opcode(const uint8_t *block)
 	return found[0] | found[1];
 }
 
-/* Returns `size` if there is none. */
-static size_t find_opcode(const uint8_t *code, size_t size, size_t at)
+size_t sites_find_opcode_x86_64(const uint8_t *code, size_t size, size_t at)
 {
 	while (at + BLOCK < size && !block_has_opcode(code + at))
 		at += BLOCK;
@@ -126,7 +125,7 @@ static size_t find_opcode(const uint8_t *code, size_t size, size_t at)
 
 bool sites_next_x86_64(const uint8_t *code, size_t size, struct site *site)
 {
-	for (size_t at; (at = find_opcode(code, size, site->end)) < size;) {
+	for (size_t at; (at = sites_find_opcode_x86_64(code, size, site->end)) < size;) {
 		site->end = at + SYSCALL_LENGTH;
 		if (is_site(code, size, NEAR, site) && (site->number != SITE_UNKNOWN || is_site(code, size, FAR, site)))
 			return true;

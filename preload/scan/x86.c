@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { LONGEST = 15, REX_B = 1, REX_R = 4, REX_W = 8 };
+enum { LONGEST = 15, REX_B = 1, REX_X = 2, REX_R = 4, REX_W = 8, STACK_ALONE = 0x24 /* as a SIB byte */ };
 
 /*
  * What follows each opcode, 16 to a row. `.` nothing; `m` a ModRM byte; `b`, `w` and `d` 1, 2 and 4 bytes; `z` 2 or 4;
@@ -74,6 +74,8 @@ struct x86_fields {
 	bool short_operand, short_address, vector;
 	unsigned extension, reg, rm; /* of ModRM; `rm` is X86_NO_REGISTER for memory */
 	int32_t immediate;
+	const uint8_t *distance; /* of an operand that is relative to the instruction pointer */
+	bool through_pointer;
 };
 
 static void read_prefixes(struct x86_fields *fields)
@@ -124,6 +126,11 @@ static void read_modrm(struct x86_fields *fields)
 		fields->rm = base + (fields->rex & REX_B ? 8 : 0);
 		return;
 	}
+	if (mode == 0 && base == X86_RBP)
+		fields->distance = fields->next;
+	fields->through_pointer =
+		fields->short_address || !(fields->distance || (base == X86_RSP && *fields->next == STACK_ALONE &&
+								!(fields->rex & (REX_B | REX_X)) && !fields->vector));
 	if (base == X86_RSP)
 		base = *fields->next++ & 7;
 	if (mode == 1)
@@ -275,6 +282,37 @@ static void describe_two_byte(const struct x86_fields *fields, struct x86_instru
 	}
 }
 
+static bool is_branch(const struct x86_fields *fields)
+{
+	uint8_t opcode = fields->opcode;
+
+	if (fields->map != MAP_ONE_BYTE)
+		return fields->map == MAP_0F && !fields->vector && opcode >> 4 == 8;
+	return opcode >> 4 == 7 || (opcode >= 0xe0 && opcode <= 0xe3) || opcode == 0xe8 || opcode == 0xe9 ||
+	       opcode == 0xeb || (opcode == 0xc7 && fields->extension == 7) /* XBEGIN */;
+}
+
+static void describe_addresses(const struct x86_fields *fields, const uint8_t *code, unsigned immediate,
+			       struct x86_instruction *instruction)
+{
+	bool one_byte = fields->map == MAP_ONE_BYTE;
+	bool reads_nothing = one_byte ? fields->opcode == 0x8d /* LEA */
+				      : fields->map == MAP_0F && !fields->vector && fields->opcode == 0x1f /* NOP */;
+
+	if (is_branch(fields)) {
+		instruction->distance_at = instruction->length - immediate;
+		instruction->distance_size = immediate;
+		instruction->distance = immediate == 1 ? (int8_t)fields->immediate : fields->immediate;
+	} else if (fields->distance) {
+		instruction->distance_at = fields->distance - code;
+		instruction->distance_size = sizeof instruction->distance;
+		memcpy(&instruction->distance, fields->distance, sizeof instruction->distance);
+	}
+	instruction->jumps_anywhere =
+		one_byte && fields->opcode == 0xff && (fields->extension == 4 || fields->extension == 5);
+	instruction->may_fault = fields->through_pointer && !reads_nothing;
+}
+
 struct x86_instruction x86_decode(const uint8_t *code, size_t size)
 {
 	struct x86_instruction instruction = { .target = X86_NO_REGISTER };
@@ -292,7 +330,10 @@ struct x86_instruction x86_decode(const uint8_t *code, size_t size)
 
 	if (has_modrm(operands))
 		read_modrm(&fields);
-	read_immediate(&fields, immediate_size(&fields, operands));
+
+	unsigned immediate = immediate_size(&fields, operands);
+
+	read_immediate(&fields, immediate);
 	instruction.length = fields.next - code;
 	if (instruction.length > LONGEST || instruction.length > size)
 		return (struct x86_instruction){ .length = 1, .target = X86_NO_REGISTER, .unusual = true };
@@ -300,5 +341,6 @@ struct x86_instruction x86_decode(const uint8_t *code, size_t size)
 		describe_one_byte(&fields, &instruction);
 	else if (fields.map == MAP_0F && !fields.vector)
 		describe_two_byte(&fields, &instruction);
+	describe_addresses(&fields, code, immediate, &instruction);
 	return instruction;
 }

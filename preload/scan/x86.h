@@ -25,6 +25,11 @@ struct x86_instruction {
 	unsigned target, source;
 	int32_t value;
 	bool unusual; /* it is invalid or compilers seldom emit it, so these bytes may be data */
+	/* The rest is for moving it elsewhere. A jump, a call or an operand may name a distance from its end. */
+	uint8_t distance_at, distance_size; /* in its bytes; a size of 0 if it has none */
+	int32_t distance;
+	bool jumps_anywhere; /* through a register or memory */
+	bool may_fault; /* it uses memory other than the stack and fixed addresses */
 };
 
 /* `size` is at least 1, and nothing beyond it is read. */

@@ -62,13 +62,17 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(FAR, "far", "its round trip is too long for a transport without RDMA to gain")                               \
 	X(SPARSE, "sparse", "its peer gets too few calls for a transport without RDMA to gain")                        \
 	X(UNBATCHED, "unbatched", "too few of its messages share a system call to pay for switching threads")          \
-	X(INLINE, "inline", "the process makes system calls that pass libc by, as Go does")                            \
+	X(INLINE, "inline", "the process makes system calls that pass libc by, as Go does: try --rewrite")             \
 	X(COUNTERS, "counters", "the kernel's byte counters miss some of its traffic")                                 \
 	X(UNREAD, "unread", "bytes lay unread on its link, and the kernel holds them now")                             \
 	X(CUT, "cut", "its kernel connection did not answer a keep-alive probe")                                       \
 	X(ROUTE, "route", "a side connection might take another route than it does, or pass its IPsec by")             \
 	X(PROXY, "proxy", "its two ends saw different first packets, so a proxy lies between them")                    \
-	X(SETTINGS, "settings", "the process started with a bad setting: run fabsock doctor --pid")
+	X(SETTINGS, "settings", "the process started with a bad setting: run fabsock doctor --pid")                    \
+	X(NO_REWRITER, "no-rewriter", "rewriting needs x86-64, glibc and the module libfabsock_rewrite.so")            \
+	X(UNSAFE_SITE, "unsafe-site", "one of its system call sites cannot be rewritten safely")                       \
+	X(GO_VERSION, "go-version", "its Go is not one of 1.19 to 1.26, or its tables are damaged")                    \
+	X(SEALED_CODE, "sealed-code", "a policy forbids writable code")
 
 #define REASON_CONSTANT(constant, name, words) REASON_##constant,
 enum reason { REASONS(REASON_CONSTANT) REASON_COUNT };

@@ -192,6 +192,7 @@ static const struct setting {
 	{ "FABSOCK_IDLE", "a number of seconds from 0 to 2147483647", .number = &settings.idle },
 	{ "FABSOCK_MEMORY", "a size such as 1048576, 512M or 4G", .size = &settings.memory },
 	{ "FABSOCK_REQUIRE", SWITCH, .on = &settings.require },
+	{ "FABSOCK_REWRITE", SWITCH, .on = &settings.rewrite },
 	{ "FABSOCK_NETWORKS", "a list of up to 64 networks such as 10.0.0.0/8, fd00::/64, !10.0.0.7",
 	  .read = read_networks },
 	{ "FABSOCK_PORTS", "a list of up to 64 ports from 1 to 65535, such as 6379, 8000-8999, !8080",
@@ -498,9 +499,11 @@ static const char *own_program(void)
 {
 	int saved = errno;
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-	const char *path = (const char *)getauxval(AT_EXECFN);
+	const char *path = (const char *)getauxval(AT_EXECFN), *launched = getenv(LAUNCH_VARIABLE);
 
 	errno = saved;
+	if (launched && *launched)
+		return launched + 1;
 	if (path && strncmp(path, "/proc/", strlen("/proc/")) != 0 &&
 	    strncmp(path, "/dev/fd/", strlen("/dev/fd/")) != 0)
 		return path;

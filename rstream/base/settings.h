@@ -9,6 +9,8 @@
 #define HOST_FOLDER "/etc/fabsock"
 #define SETTINGS_FILE HOST_FOLDER "/fabsock.conf"
 #define HOST_KEY_FILE HOST_FOLDER "/key"
+/* Set only for the launcher: a letter, and the path of the program that it stands for. */
+#define LAUNCH_VARIABLE "_FABSOCK_LAUNCH"
 
 enum { MAX_TRANSPORTS = 8, PROVIDER_NAME_SIZE = 31, SETTING_PATH_SIZE = 1024, SETTINGS_ERROR_SIZE = 720 };
 enum { MAX_NETWORKS = 64, MAX_PORT_RANGES = 64, SETTINGS_GIVEN_SIZE = 2048 };
@@ -47,6 +49,7 @@ struct settings {
 	uint32_t idle; /* FABSOCK_IDLE, seconds without traffic before a stream gives up its link; 30 */
 	uint64_t memory; /* FABSOCK_MEMORY, bytes of rings in this process; 4G */
 	bool require; /* FABSOCK_REQUIRE */
+	bool rewrite; /* FABSOCK_REWRITE */
 	bool encrypt; /* FABSOCK_ENCRYPT; on. A trunk is plain only if both ends turn it off */
 	uint16_t side_port_first, side_port_last; /* FABSOCK_SIDE_PORTS; 62000-62999 */
 	char meet[SETTING_PATH_SIZE]; /* FABSOCK_MEET; absolute, or empty */

@@ -37,6 +37,8 @@ void status_table_start(const char *error)
 	status_record.version = STATUS_VERSION;
 }
 
+static enum reason inline_reason;
+
 static struct status_header *header(void)
 {
 	return (struct status_header *)table.parts[0];
@@ -99,7 +101,7 @@ static bool open_table(void)
 		close_table();
 		return false;
 	}
-	status_record.facts.obstacle = REASON_NONE;
+	status_record.facts.obstacle = inline_reason;
 	header()->facts = status_record.facts;
 	memcpy(header()->inline_object, status_record.inline_object, STATUS_OBJECT_SIZE);
 	header()->version = STATUS_VERSION;
@@ -210,12 +212,15 @@ void status_table_leave(struct status_row *row, enum path path, enum reason reas
 	unlock(&table.lock);
 }
 
-void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE])
+void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE], enum reason reason)
 {
 	lock(&table.lock);
 	memcpy(status_record.inline_object, name, STATUS_OBJECT_SIZE);
-	if (table.mapped)
+	status_record.facts.obstacle = inline_reason = reason;
+	if (table.mapped) {
 		memcpy(header()->inline_object, name, STATUS_OBJECT_SIZE);
+		header()->facts.obstacle = reason;
+	}
 	unlock(&table.lock);
 }
 

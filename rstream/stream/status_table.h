@@ -22,7 +22,7 @@ void status_table_count_wrong_proof(void);
 void status_table_leave(struct status_row *row, enum path path, enum reason reason);
 
 /* Says which object makes system calls that pass libc by. */
-void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE]);
+void status_table_name_inline_object(const char name[STATUS_OBJECT_SIZE], enum reason reason);
 
 /* Gives up the table's descriptor; the rows stay valid, unseen. */
 void status_table_hide(void);
