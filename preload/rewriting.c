@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 
 #include "preload/scan/scan.h"
@@ -75,7 +76,7 @@ void rewriting_start(void)
 {
 	const struct rewriter *rewriter;
 
-	PROCESS_GUARDED(rewriter = load());
+	PROCESS_GUARDED(rewriter = getauxval(AT_SECURE) ? NULL : load());
 	scan_with_rewriter(rewriter ? rewriter->rewrite : refuse, rewriter && has_other_threads());
 }
 

@@ -58,10 +58,12 @@ static bool is_exempt(const struct dl_phdr_info *object, const struct pass *pass
 
 static enum reason examine(const struct dl_phdr_info *object, const struct pass *pass)
 {
+	/* Without start files, it was not announced as it came. */
+	bool may_have_run = pass->may_have_run || (scan.begun && !object_has_start_files(object));
 	enum reason reason = REASON_INLINE;
 
 	if (scan.rewriter)
-		reason = pass->may_have_run ? REASON_UNSAFE_SITE : scan.rewriter(object, pass->index == 1);
+		reason = may_have_run ? REASON_UNSAFE_SITE : scan.rewriter(object, pass->index == 1);
 	return reason && object_passes_libc_by(object) ? reason : REASON_NONE;
 }
 

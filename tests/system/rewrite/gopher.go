@@ -208,7 +208,8 @@ func setuid() {
 	connection := dial()
 	exchange(connection, 0, warmUp)
 	check(syscall.Setuid(65534))
-	exchange(connection, 1, 50*warmUp)
+	exchange(connection, 1, warmUp)
+	exchange(dial(), 2, 50*warmUp) // a socket of the old user's stays on the kernel
 	requireOnEachThread("Uid:\t65534\t65534\t65534")
 }
 

@@ -41,9 +41,11 @@ build() {
 	FABSOCK=./fabsock stays "libfabsock_rewrite.so" --rewrite ./mixed
 }
 
-@test "a library that is loaded later is rewritten before it runs" {
+@test "a library that is loaded later is rewritten before it runs, or not at all" {
 	build -O2 -shared -fPIC
 	is_fast rewritten /usr/bin/python3 -c 'import ctypes; ctypes.CDLL("./mixed").main()'
+	build -O2 -shared -fPIC -nostartfiles
+	stays "cannot be rewritten safely" --rewrite /usr/bin/python3 -c 'import ctypes; ctypes.CDLL("./mixed").main()'
 }
 
 @test "Bun serves and fetches on shared memory" {
