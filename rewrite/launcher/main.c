@@ -177,7 +177,7 @@ static bool take_request(struct launch *launch)
 
 	if (!value || !*value || snprintf(launch->path, sizeof launch->path, "%s", value + 1) >= PATH_MAX)
 		return false;
-	launch->failure = *value;
+	launch->failure = (unsigned char)*value;
 	unsetenv(LAUNCH_VARIABLE);
 	value -= strlen(LAUNCH_VARIABLE "=");
 	memset(value, 0, strlen(value));

@@ -69,7 +69,7 @@ enum path { PATH_KERNEL, PATH_SHM, PATH_HARDWARE, PATH_SOCKETS, PATH_RXD, PATH_O
 	X(ROUTE, "route", "a side connection might take another route than it does, or pass its IPsec by")             \
 	X(PROXY, "proxy", "its two ends saw different first packets, so a proxy lies between them")                    \
 	X(SETTINGS, "settings", "the process started with a bad setting: run fabsock doctor --pid")                    \
-	X(NO_REWRITER, "no-rewriter", "rewriting needs x86-64, libfabsock_rewrite.so and no setuid or capabilities")            \
+	X(NO_REWRITER, "no-rewriter", "rewriting needs x86-64, libfabsock_rewrite.so and no setuid or capabilities")   \
 	X(UNSAFE_SITE, "unsafe-site", "one of its system call sites cannot be rewritten safely")                       \
 	X(GO_VERSION, "go-version", "its Go is not one of 1.19 to 1.26, or its tables are damaged")                    \
 	X(SEALED_CODE, "sealed-code", "a policy forbids writable code")
