@@ -73,13 +73,15 @@ is_fast() {
 }
 
 @test "the init container's recipe works under Podman, for a client of another user" {
+	printf '[network]\nnetwork_backend = "netavark"\n' >/etc/containers/containers.conf
 	import_image podman
 	podman tag "$REDIS_IMAGE" busybox
 	recipe dockerfile FROM >Dockerfile
 	limited podman build -q -t fabsock:0.3.0 -f Dockerfile /opt/fabsock
 	install -d -m 777 /run/fabsock
 	recipe yaml initContainers >pod.yaml
-	limited podman kube play --network podman pod.yaml 3>&-
+	# Podman 4.3 may try to remove the init container before it has seen it end.
+	limited podman kube play --annotation io.podman.annotations.init.container.type=always --network podman pod.yaml 3>&-
 	address=$(podman inspect -f '{{.NetworkSettings.IPAddress}}' cache-redis)
 	limited podman run -d --name load --user 1234 --cap-drop all --read-only -v /opt/fabsock:/opt/fabsock:ro \
 		-v /run/fabsock:/run/fabsock -e FABSOCK_MEET=/run/fabsock "$REDIS_IMAGE" \

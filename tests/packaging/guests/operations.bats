@@ -14,6 +14,7 @@ teardown() {
 	jobs -pr | xargs -r kill
 	journalctl --no-pager -n 15 -u fabsock-metrics
 	dpkg --install /mnt/fabsock_*.deb
+	prlimit --pid 1 --locks=unlimited
 	systemctl stop redis-server
 }
 
