@@ -27,7 +27,8 @@ static void end_period(struct governor *governor, uint64_t now)
 		governor->wasted = rate < PAYING_RATE ? governor->wasted + governor->link_calls : 0;
 	if (governor->wasted >= MOST_WASTED) {
 		governor->sparse = true;
-		governor->bar = least(rate + rate / 2, PAYING_RATE);
+		/* The link may have slowed the calls, so the rate that had promised more counts too. */
+		governor->bar = least(most(rate, governor->kernel_rate) * 3 / 2, PAYING_RATE);
 		governor->wasted = governor->dense_until = 0;
 	}
 	governor->since = now;
@@ -41,12 +42,14 @@ void governor_count(struct governor *governor, uint64_t calls, bool on_link, uin
 	governor->link_calls += on_link ? calls : 0;
 	if (!governor->since || now - governor->since >= PERIOD)
 		end_period(governor, now);
-	/* A link's calls are reported in lumps, which would pass for a burst at the start of a period. */
-	if (governor->link_calls && now - governor->since < PERIOD / 2)
+	/* A link's calls are reported in lumps, which would pass for a burst at the start of a period. Nor is a burst
+	   enough after a link has failed. */
+	if ((governor->link_calls || governor->bar) && now - governor->since < PERIOD / 2)
 		return;
 	if (governor->calls >= FEWEST_CALLS && rate_of(governor, now) >= most(governor->bar, PROMISING_RATE)) {
 		governor->dense_until = now + MEMORY;
 		governor->sparse = false;
+		governor->kernel_rate = governor->link_calls ? governor->kernel_rate : rate_of(governor, now);
 	}
 }
 

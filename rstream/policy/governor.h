@@ -49,6 +49,7 @@ struct governor {
 	uint64_t since, calls, link_calls; /* the period that is being counted */
 	uint64_t wasted; /* calls that links have carried since that last paid */
 	uint64_t bar; /* calls a second that it takes to move, once a lower rate has been tried in vain */
+	uint64_t kernel_rate; /* the last that was found dense there */
 	uint64_t dense_until;
 	bool sparse; /* streams that are on a link should leave */
 	struct account account;

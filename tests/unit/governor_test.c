@@ -70,6 +70,21 @@ static void a_burst_is_forgotten(void **state)
 	assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
 }
 
+static void a_link_that_slowed_the_calls_is_not_tried_again_at_their_old_rate(void **state)
+{
+	(void)state;
+	struct world world = { 0 };
+
+	run(&world, 12000, false, SECOND);
+	assert_int_equal(admit(&world, small, NEAR), REASON_NONE);
+	run(&world, 5000, true, SECOND);
+	assert_int_equal(governor_review(&world.governor, small), REASON_SPARSE);
+	run(&world, 12000, false, 10 * SECOND);
+	assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
+	run(&world, 20000, false, SECOND);
+	assert_int_equal(admit(&world, small, NEAR), REASON_NONE);
+}
+
 static void a_pause_is_no_reason_to_leave(void **state)
 {
 	(void)state;
@@ -314,6 +329,7 @@ int main(void)
 		cmocka_unit_test(bulk_and_long_paths_stay_however_dense),
 		cmocka_unit_test(sparse_traffic_is_watched_and_then_stays),
 		cmocka_unit_test(a_burst_is_forgotten),
+		cmocka_unit_test(a_link_that_slowed_the_calls_is_not_tried_again_at_their_old_rate),
 		cmocka_unit_test(a_pause_is_no_reason_to_leave),
 		cmocka_unit_test(sizes_between_the_thresholds_neither_move_nor_leave),
 		cmocka_unit_test(no_steady_rate_flaps),
