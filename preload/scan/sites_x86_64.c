@@ -95,13 +95,15 @@ static bool is_site(const uint8_t *code, size_t size, size_t reach, struct site 
 typedef uint8_t byte_vector __attribute__((vector_size(16)));
 typedef uint64_t word_vector __attribute__((vector_size(16)));
 
-enum { BLOCK = 4 * sizeof(byte_vector) };
+enum { BLOCK = 4 * sizeof(byte_vector), AHEAD = 4096 };
 
 /* Reads one byte more than the block. This loop is most of a scan's time. */
 static bool block_has_opcode(const uint8_t *block)
 {
 	word_vector found = { 0 };
 
+	/* The processor does not fetch ahead into the next page by itself. */
+	__builtin_prefetch(block + AHEAD);
 #pragma GCC unroll 4
 	for (size_t i = 0; i < BLOCK; i += sizeof(byte_vector)) {
 		byte_vector first, second;
