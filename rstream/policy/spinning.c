@@ -17,7 +17,7 @@ bool spinning_is_allowed(struct spin_record *record, struct crowd *crowd, uint64
 		record->skips -= record->skips > 1 || now >= record->skips_until;
 		return false;
 	}
-	if (crowd_must_sleep(crowd, now))
+	if (crowd_must_sleep(crowd, now) || waste_must_sleep(&record->waste, now))
 		return false;
 	/* A core that has stayed free for as long again is trusted a step more. */
 	if (record->crowded_until && now > record->crowded_until + (LONG_YIELD << record->crowdings))
@@ -42,6 +42,9 @@ bool spinning_has_time(struct spin *spin, struct spin_record *record, uint64_t u
 {
 	uint64_t limit = usual * (spin->peer_waking || on_fabric ? WAKING_ALLOWANCE : 1);
 
+	if (spin->running_at)
+		waste_add_spin(&record->waste, &spin->shared, spin->now - spin->running_at);
+	spin->running_at = spin->now;
 	if (!spin->began) {
 		spin->began = spin->now;
 		spin->yield_at = spin->now + (record->sharing ? 0 : FIRST_YIELD);
@@ -62,11 +65,13 @@ uint64_t spinning_shared_yield(uint64_t system_call)
  * turns; and as both stay runnable, the scheduler parts them if it has a free core. One that keeps it is better met by
  * sleeping, since a thread that wakes goes first.
  */
-enum yield_verdict spinning_judge_yield(struct spin *spin, const struct spin_record *record, struct crowd *crowd,
+enum yield_verdict spinning_judge_yield(struct spin *spin, struct spin_record *record, struct crowd *crowd,
 					struct crowd_round round, uint64_t after)
 {
 	uint64_t cost = after - spin->now;
 
+	waste_add_yield(&record->waste, &spin->shared, record->sharing, cost);
+	spin->running_at = after;
 	spin->yield_at = record->sharing ? after : after + YIELD_EVERY;
 	spin->turns = record->sharing ? SPIN_TURNS : 0;
 	if (record->sharing && crowd_judge(crowd, round, cost, after)) {

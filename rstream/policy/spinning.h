@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rstream/policy/crowd.h"
+#include "rstream/policy/waste.h"
 
 /* For which a reader lets a writer that is only just ahead get further. */
 #define SPIN_LAG (2 * MICROSECOND)
@@ -13,6 +14,8 @@ struct spin {
 	unsigned turns;
 	uint64_t now; /* 0 until the spin has lasted long enough to read the clock */
 	uint64_t began, yield_at;
+	uint64_t running_at; /* when the thread was last known to have the core */
+	bool shared; /* another thread has had the core during this wait */
 };
 
 /* One thread's. Zeroed, it has no reason not to spin. */
@@ -24,6 +27,7 @@ struct spin_record {
 	long switches;
 	bool sharing; /* the last yield let another thread run */
 	bool woke_peer; /* since the last wait */
+	struct waste waste;
 };
 
 /* Asked only if spinning_is_in_doubt, so that most waits need no clock. */
@@ -36,12 +40,13 @@ uint64_t spinning_shared_yield(uint64_t system_call);
 enum yield_verdict { YIELD_SPIN_ON, YIELD_SLEEP, YIELD_WAS_LONG };
 
 /* For a yield from `spin->now` until `after`, once `record->sharing` says how it went. */
-enum yield_verdict spinning_judge_yield(struct spin *spin, const struct spin_record *record, struct crowd *crowd,
+enum yield_verdict spinning_judge_yield(struct spin *spin, struct spin_record *record, struct crowd *crowd,
 					struct crowd_round round, uint64_t after);
 /* After YIELD_WAS_LONG, with the kernel's count of the thread's involuntary switches: whether it may spin on. */
 bool spinning_judge_long_yield(const struct spin *spin, struct spin_record *record, long switches, uint64_t after);
 
 static inline bool spinning_is_in_doubt(const struct spin_record *record, const struct crowd *crowd)
 {
-	return record->skips || record->crowded_until || load_relaxed(&crowd->sleeps_until);
+	return record->skips || record->crowded_until || waste_is_in_doubt(&record->waste) ||
+	       load_relaxed(&crowd->sleeps_until);
 }

@@ -22,7 +22,8 @@ bool spin_begin(struct spin *spin)
 	bool allowed = likely(!spinning_is_in_doubt(&spin_record, &spin_crowd)) ||
 		       spinning_is_allowed(&spin_record, &spin_crowd, clock_now());
 
-	*spin = (struct spin){ allowed && settings.spin, spin_record.woke_peer, 0, 0, 0, 0 };
+	*spin = (struct spin){ .allowed = allowed && settings.spin, .peer_waking = spin_record.woke_peer };
+	spin_record.waste.waits += allowed;
 	spin->turns = spin_record.sharing ? SPIN_TURNS : 0;
 	spin_record.woke_peer = false;
 	if (!spin->allowed)

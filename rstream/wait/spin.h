@@ -20,7 +20,8 @@ void spin_fall_behind(void);
 
 static inline bool spin_is_paying(void)
 {
-	return !spin_record.losses && !spin_record.crowded_until && !spin_record.sharing && settings.spin;
+	return !spin_record.losses && !spin_record.crowded_until && !spin_record.sharing &&
+	       !spin_record.waste.sleeps_until && settings.spin;
 }
 
 static inline void spin_won(void)
