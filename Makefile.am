@@ -41,8 +41,9 @@ include rstream/holders/Makemodule.am
 include rstream/stream/Makemodule.am
 include rstream/upgrade/Makemodule.am
 include rstream/socket/Makemodule.am
-include preload/Makemodule.am
+include scan/Makemodule.am
 include rewrite/Makemodule.am
+include preload/Makemodule.am
 if WITH_FABRIC
 include rstream/provider/Makemodule.am
 include util/Makemodule.am

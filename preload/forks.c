@@ -1,7 +1,7 @@
 /* Keeps the library's fork handlers innermost, even where another library's constructor runs before ours. */
 #include "preload/preload.h"
 
-#include "preload/scan/scan.h"
+#include "preload/scan.h"
 
 /*
  * glibc's pthread_atfork is linked into its caller, and goes on to __register_atfork. ThreadSanitizer calls it before

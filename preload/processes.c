@@ -10,7 +10,7 @@
 
 #include "preload/redirect.h"
 #include "preload/rewriting.h"
-#include "preload/scan/scan.h"
+#include "preload/scan.h"
 #include "rstream/base/fault.h"
 #include "rstream/base/sys.h"
 

@@ -9,7 +9,7 @@
 #include <sys/auxv.h>
 #include <sys/stat.h>
 
-#include "preload/scan/scan.h"
+#include "preload/scan.h"
 #include "rewrite/launcher/request.h"
 #include "rewrite/rewriter.h"
 #include "rstream/base/linker.h"

@@ -2,12 +2,12 @@
 
 #include <cpuid.h>
 
-#include "preload/scan/object.h"
 #include "rewrite/go/entry.h"
 #include "rewrite/go/own_file.h"
 #include "rewrite/go/sites.h"
 #include "rewrite/go/threads.h"
 #include "rewrite/sites.h"
+#include "scan/object.h"
 
 const struct rewriter_host *rewriter_host;
 

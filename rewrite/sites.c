@@ -3,9 +3,9 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#include "preload/scan/object.h"
-#include "preload/scan/x86.h"
 #include "rstream/base/common.h"
+#include "scan/object.h"
+#include "scan/x86.h"
 
 enum { TRAP = 0xcc, SHORT_REACH = 127, LEAD = 256 };
 /* Data that is patched would be damaged. So many bytes of usual instructions must come before a site. */

@@ -1,8 +1,8 @@
 /* Plans the patches for compiled code in general. Pure: it only reads the code. */
 #pragma once
 
-#include "preload/scan/sites.h"
 #include "rewrite/plan.h"
+#include "scan/sites.h"
 
 /* Whether the call concerns descriptors, or may. */
 bool site_is_wanted(const struct site *site);

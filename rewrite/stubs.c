@@ -3,9 +3,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "preload/scan/x86.h"
 #include "rewrite/entry.h"
 #include "rewrite/go/entry.h"
+#include "scan/x86.h"
 
 enum { PAGE = 4096, JUMP = 0xe9, ATTEMPTS = 1024, WIDEST_CODE = 1 << 28 };
 /* A slot has room for the moved instruction at any of its first 256 bytes, and then for the stub and its pointer. */

@@ -52,7 +52,7 @@ static const struct option options[] = {
 	{ 0 },
 };
 
-struct plan {
+struct bench_plan {
 	const char *host, *port, *seconds;
 	uint64_t duration;
 	bool listen;
@@ -114,7 +114,7 @@ static pid_t fork_dependent(void)
 	return child;
 }
 
-static pid_t start_worker(const struct plan *plan, const char *transport, int fd)
+static pid_t start_worker(const struct bench_plan *plan, const char *transport, int fd)
 {
 	pid_t child = fork_dependent();
 	char number[16];
@@ -142,7 +142,7 @@ static void show_progress(const char *step)
 		fprintf(stderr, "measuring %s...\n", transport);
 }
 
-static int work(const struct plan *plan)
+static int work(const struct bench_plan *plan)
 {
 	int given = atoi(plan->worker);
 
@@ -172,7 +172,7 @@ static bool is_offered(const char *transport)
 	return strcmp(transport, "kernel") == 0;
 }
 
-static void answer_request(const struct plan *plan, int listener, int fd)
+static void answer_request(const struct bench_plan *plan, int listener, int fd)
 {
 	char request[REQUEST_SIZE + 1] = "";
 	const char *transport = request + strlen(GREETING);
@@ -187,7 +187,7 @@ static void answer_request(const struct plan *plan, int listener, int fd)
 		waitpid(start_worker(plan, transport, listener), NULL, 0);
 }
 
-__attribute__((noreturn)) static void serve(struct plan plan, int listener)
+__attribute__((noreturn)) static void serve(struct bench_plan plan, int listener)
 {
 	plan.listen = true;
 	for (;;) {
@@ -203,7 +203,7 @@ __attribute__((noreturn)) static void serve(struct plan plan, int listener)
 }
 
 /* Also tells this end's address, if `local` is not NULL. */
-static bool ask_for(const struct plan *plan, const char *transport, struct sockaddr_storage *local)
+static bool ask_for(const struct bench_plan *plan, const char *transport, struct sockaddr_storage *local)
 {
 	char request[REQUEST_SIZE] = "", answer = 0;
 	int fd = open_socket(plan->host, plan->port, false);
@@ -224,7 +224,7 @@ static bool ask_for(const struct plan *plan, const char *transport, struct socka
 	return answer == ACCEPTED;
 }
 
-static struct measurement run_worker(const struct plan *plan, const char *transport)
+static struct measurement run_worker(const struct bench_plan *plan, const char *transport)
 {
 	struct measurement result;
 	int ends[2];
@@ -242,7 +242,7 @@ static struct measurement run_worker(const struct plan *plan, const char *transp
 }
 
 /* Measures and prints one row, and returns false if the measurement broke off. */
-static bool compare(const struct plan *plan, struct summary_row *row, const struct measurement *kernel)
+static bool compare(const struct bench_plan *plan, struct summary_row *row, const struct measurement *kernel)
 {
 	const struct measurement *result = &row->result;
 
@@ -270,7 +270,7 @@ static bool compare(const struct plan *plan, struct summary_row *row, const stru
 	return result->complete;
 }
 
-static int compare_all(const struct plan *plan)
+static int compare_all(const struct bench_plan *plan)
 {
 	struct summary_row rows[1 + MAX_TRANSPORTS] = { { .path = "kernel" } };
 	struct sockaddr_storage local = { 0 };
@@ -304,7 +304,7 @@ static int open_listener(const char *host, const char *port)
 	return listener;
 }
 
-static int compare_on_this_host(struct plan plan)
+static int compare_on_this_host(struct bench_plan plan)
 {
 	struct sockaddr_in address = { 0 };
 	int listener = open_listener(plan.host = "127.0.0.1", "0");
@@ -325,9 +325,9 @@ static int compare_on_this_host(struct plan plan)
 	return status;
 }
 
-static struct plan read_plan(int argc, char **argv)
+static struct bench_plan read_plan(int argc, char **argv)
 {
-	struct plan plan = { .port = DEFAULT_PORT, .seconds = "1" };
+	struct bench_plan plan = { .port = DEFAULT_PORT, .seconds = "1" };
 	uint64_t port;
 	char *rest;
 
@@ -358,7 +358,7 @@ static struct plan read_plan(int argc, char **argv)
 
 int bench_main(int argc, char **argv)
 {
-	struct plan plan = read_plan(argc, argv);
+	struct bench_plan plan = read_plan(argc, argv);
 
 	load_settings();
 	signal(SIGCHLD, SIG_DFL);

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "preload/scan/object.h"
 #include "rstream/base/common.h"
+#include "scan/object.h"
 
 /* Far more than any linker makes. They bound the work on a damaged file. */
 enum { MOST_SEGMENTS = 256, MOST_DYNAMIC_ENTRIES = 4096, MOST_CODE = 1 << 30 };

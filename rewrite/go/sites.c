@@ -3,9 +3,9 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-#include "preload/scan/x86.h"
 #include "rewrite/sites.h"
 #include "rstream/base/common.h"
+#include "scan/x86.h"
 
 /* Their assembly keeps nothing in a vector register or a flag across a call. */
 static const char *const PACKAGES[] = {

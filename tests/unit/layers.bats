@@ -4,7 +4,7 @@
 load ../lib/helpers
 
 # From the bottom up. The headers in util/ itself lie below both stacks, which share nothing else.
-ENGINE=(rstream/{base,protocol,policy,link,peer,wait,session,holders,stream,upgrade,socket} preload)
+ENGINE=(rstream/{base,protocol,policy,link,peer,wait,session,holders,stream,upgrade,socket} scan rewrite preload)
 PROVIDERS=(util/{base,wire,api,standalone})
 
 # foreign_includes LAYER...: each include of ours that names neither its own layer nor a lower one.
@@ -102,7 +102,7 @@ repeated_tags() {
 }
 
 @test "every struct, union and enum tag is defined once" {
-	assert_equal "$(repeated_tags "$SOURCE"/{include,preload,rstream,rxd,sockets_prov,tools,util})" ""
+	assert_equal "$(repeated_tags "$SOURCE"/{include,preload,rewrite,rstream,rxd,scan,sockets_prov,tools,util})" ""
 }
 
 @test "the checks find layers that are upside down, a circle, a clock, a system call and a repeated tag" {

@@ -1,9 +1,9 @@
 /* The site finders, on code as compilers write it and on bytes that only look like it. */
 #include <sys/mman.h>
 
-#include "preload/scan/sites.h"
-#include "preload/scan/x86.h"
 #include "rstream/base/common.h"
+#include "scan/sites.h"
+#include "scan/x86.h"
 #include "tests/lib/unit.h"
 
 enum { NO_SITE = -2, LONGEST_SAMPLE = 512 };

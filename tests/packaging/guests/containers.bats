@@ -53,7 +53,8 @@ is_fast() {
 	POLL_SECONDS=1 wait_until has_served 20000
 	served=$(commands_served) before=$(interface_bytes eth0)
 	POLL_SECONDS=1 wait_until has_served $((served + 50000))
-	assert_below $(($(interface_bytes eth0) - before)) 50000
+	# The kernel would send 71 bytes for each. Keep-alive probes go by the time, which an emulator takes a lot of.
+	assert_below $(($(interface_bytes eth0) - before)) $((5 * 50000))
 	INSIDE=()
 	run -0 limited "$1" exec "$2" /opt/fabsock/fabsock status --json
 	assert_equal "$(jq -r '.[].path' <<<"$output" | sort -u)" shm

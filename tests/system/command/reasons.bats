@@ -241,6 +241,8 @@ both_ends_blame_nat() {
 	# The suites that have an RDMA device, gVisor, user namespaces, two hosts, containers and the governor provoke these.
 	local elsewhere=(none counters memlock unproven bulk sparse far unbatched meet-folder not-met no-proof wrong-proof
 		side-port route proxy)
+	# And those of --rewrite.
+	elsewhere+=(no-rewriter unsafe-site go-version sealed-code)
 	assert_equal "$(grep -oP '^\s*(@test "\S+" { )?(need_hooks && )?(shows|traces|reports|wait_until reason_is) \K[a-z-]+' "$BATS_TEST_FILENAME" |
 		cat - <(printf '%s\n' "${elsewhere[@]}") | sort -u)" \
 		"$(grep -oP 'X\([A-Z_]+, "\K[^"]+' "$SOURCE/rstream/base/reason.h" | sort)"

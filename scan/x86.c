@@ -1,4 +1,4 @@
-#include "preload/scan/x86.h"
+#include "scan/x86.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Instructions are aligned words, so SVC needs no decoding to be found, and the way back to its number is clear. */
 #include <string.h>
 
-#include "preload/scan/sites.h"
+#include "scan/sites.h"
 
 enum { WORD = 4, REACH = 256 * WORD };
 enum { COMMAND_REGISTER = 1, NUMBER_REGISTER = 8, FIRST_PRESERVED = 19, ZERO_REGISTER = 31 };

@@ -1,4 +1,4 @@
-#include "preload/scan/object.h"
+#include "scan/object.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "preload/scan/sites.h"
+#include "scan/sites.h"
 
 /* Its soname, or else the name of its file. */
 const char *object_name(const struct dl_phdr_info *object);

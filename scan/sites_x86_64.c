@@ -4,8 +4,8 @@
  */
 #include <string.h>
 
-#include "preload/scan/sites.h"
-#include "preload/scan/x86.h"
+#include "scan/sites.h"
+#include "scan/x86.h"
 
 /* How far before a site decoding starts: at first, and if that does not show the number. */
 enum { NEAR = 128, FAR = 4096 };

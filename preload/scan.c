@@ -1,15 +1,15 @@
-#include "preload/scan/scan.h"
+#include "preload/scan.h"
 
 #include <string.h>
 #include <sys/mman.h>
 
 #include "preload/loads.h"
-#include "preload/scan/object.h"
 #include "rstream/base/log.h"
 #include "rstream/base/sys.h"
 #include "rstream/socket/process.h"
 #include "rstream/stream/status_table.h"
 #include "rstream/wait/service.h"
+#include "scan/object.h"
 
 /* A point in the history of the list of objects. */
 struct list_state {
