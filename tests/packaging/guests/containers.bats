@@ -32,6 +32,13 @@ setup() {
 	cd "$BATS_TEST_TMPDIR" || return
 }
 
+teardown() {
+	[[ $HOSTNAME == guest1 && $BATS_TEST_DESCRIPTION == *Podman* ]] || return 0
+	podman ps -a --format '{{.Names}} {{.Status}}'
+	podman logs --tail 60 cache-redis
+	podman logs --tail 10 load | tail -c 500
+}
+
 # import_image RUNTIME
 import_image() {
 	tar -cf image.tar -C /mnt/image .
