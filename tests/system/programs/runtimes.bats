@@ -147,3 +147,21 @@ shows_reason() {
 	assert_contains "${lines[2]}" "no program loaded the library"
 	assert_below 320000 "$(interface_bytes)"
 }
+
+# Go's servers listen so since 1.24.
+@test "a plain client of an MPTCP listener is fast" {
+	python3 -c 'import socket; socket.socket(proto=socket.IPPROTO_MPTCP)' || skip "this kernel has no MPTCP"
+	local before
+	before=$(interface_bytes)
+	preloaded python3 -c '
+import socket
+listener = socket.socket(proto=socket.IPPROTO_MPTCP)
+listener.bind(("127.0.0.1", 0))
+listener.listen()
+client, (server, _) = socket.create_connection(listener.getsockname()), listener.accept()
+for number in range(100000):
+    message = b"%200d" % number
+    client.sendall(message)
+    assert server.recv(200, socket.MSG_WAITALL) == message'
+	assert_off_kernel 20000000 "$before"
+}
