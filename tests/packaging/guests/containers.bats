@@ -88,8 +88,9 @@ is_fast() {
 	limited podman build -q -t fabsock:0.3.0 -f Dockerfile /opt/fabsock
 	install -d -m 777 /run/fabsock
 	recipe yaml initContainers >pod.yaml
-	# Podman 4.3 may try to remove the init container before it has seen it end.
-	limited podman kube play --annotation io.podman.annotations.init.container.type=always --network podman pod.yaml 3>&-
+	# Podman 4.3 would restart the init container for ever.
+	echo '  restartPolicy: OnFailure' >>pod.yaml
+	limited podman kube play --network podman pod.yaml 3>&-
 	address=$(podman inspect -f '{{.NetworkSettings.IPAddress}}' cache-redis)
 	limited podman run -d --name load --user 1234 --cap-drop all --read-only -v /opt/fabsock:/opt/fabsock:ro \
 		-v /run/fabsock:/run/fabsock -e FABSOCK_MEET=/run/fabsock "$REDIS_IMAGE" \
