@@ -14,6 +14,8 @@ static void check_layout(const uint8_t *data, size_t size)
 	uint64_t end = 0;
 
 	fuzz_take(&input, &layout, sizeof layout);
+	/* A seed that began so would pass for a program without its source. */
+	memcpy(layout.header.e_ident, ELFMAG, SELFMAG);
 	if (layout_fault(&layout, size))
 		return;
 	for (const Elf64_Phdr *segment = layout.segments; segment < layout.segments + layout.header.e_phnum;
