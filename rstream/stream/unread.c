@@ -32,7 +32,9 @@ bool unread_look(struct stream *stream, uint64_t now)
 		return true;
 	}
 	lock(&stream->lock);
-	watch->stuck_since = watch->stuck_since ?: now;
+	/* An earlier link's progress may have stopped at the same offset. */
+	if (watch->stuck_since < stream->timers.began)
+		watch->stuck_since = now;
 	if (!has_unread_bytes(stream)) {
 		watch->wanted = false;
 		watch->stuck_since = 0;

@@ -41,6 +41,21 @@ def heat(sock):
         exchange(sock, 100)
 
 
+def time_unread(sock):
+    """How long an answer lies on a new link before the kernel gets it. The server answers question marks only."""
+    before = None
+    while before != (before := kernel_bytes(sock)):
+        for _ in range(100):
+            sock.sendall(b".")
+        time.sleep(0.05)
+    began = time.monotonic()
+    sock.sendall(b"?")
+    while kernel_bytes(sock) == before:
+        time.sleep(0.01)
+    assert sock.recv(1) == b"x"
+    return time.monotonic() - began
+
+
 def chatter(sock):
     print("holding", flush=True)
     while True:

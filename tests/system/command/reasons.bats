@@ -48,6 +48,10 @@ broken_library() {
 @test "memory" { shows memory 'chatter(sock)' FABSOCK_MEMORY=4K; }
 @test "idle" { shows idle 'heat(sock); hold()' FABSOCK_IDLE=1; }
 @test "unread" { shows unread 'heat(sock); sock.send(b"x"); hold()'; }
+@test "unread takes its half second on each of a stream's links" {
+	ON_ACCEPT='while data := sock.recv(65536): sock.sendall(b"x" * data.count(b"?"))' serve
+	preloaded "${CLIENT[@]}" 'assert max([time_unread(sock) for _ in range(3)][1:]) > 0.4'
+}
 @test "cut" { shows cut 'heat(sock); ignore_packets(sock); hold()'; }
 @test "inline" {
 	"${CC:-cc}" -O2 -shared -fPIC -D_GNU_SOURCE -I "$SOURCE" -DNUMBER=SYS_write "$SOURCE/tests/system/inline/calls.c" -o calls.so

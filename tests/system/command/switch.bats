@@ -23,7 +23,9 @@ kernel_rests() {
 		"import switch_redis; switch_redis.cycle('$FABSOCK', $redis, 100, address, kernel_bytes)"
 	assert_contains "$output" "checked"
 	echo "$output"
-	(($(fabsock metrics "$redis" | awk '/^fabsock_handbacks_total.*"switched-off"/ { print $2 }') >= 400))
+	fabsock metrics "$redis" | grep ^fabsock_handbacks_total | tee handbacks
+	# A process that gets no CPU for half a second leaves its bytes unread, which may come before the switch.
+	awk '/"switched-off"/ { off = $2 } /"unread"/ { unread = $2 } END { exit off + unread < 400 || unread > 8 }' handbacks
 }
 
 @test "a process is switched off before it has a thread, and both ends say why" {
