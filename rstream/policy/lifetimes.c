@@ -5,9 +5,9 @@
 /* A pooled link costs about as much as this many calls in the kernel, and a life must be longer for it to pay. */
 enum { POOLED_COST = 8, PAYING_LIFE = 24, LONGEST_LIFE = 64, LIVES_WEIGHED = 8, FEWEST_LIVES = 4 };
 enum { BUSY_CALLS = 256 };
-enum { AT_ONCE = 1, EARLY = 4, LATE = 48, RELUCTANT = 64 };
-enum { SEARCHES_PER_HALVING = 4, MOST_HALVINGS = 10 };
-enum { MOST_CREDIT = 16, MISS_COST = 4 };
+enum { AT_ONCE = 1, EARLY = 4, RELUCTANT = 64 };
+/* A server must still be searching when each of its clients has grown busy, which takes them longer. */
+enum { SEARCHES_PER_HALVING = 8, MOST_HALVINGS = 10 };
 enum { WASTE_COST = 64, TOO_MUCH_WASTE = 2 * WASTE_COST, MOST_WASTE = 4 * WASTE_COST, USE_REFUND = 8 };
 
 enum { REMOTE_PAYING_LIFE = 640, PAYING_LIFE_IN_BATCHES = 320, REMOTE_LONGEST_LIFE = 4 * REMOTE_PAYING_LIFE };
@@ -67,11 +67,7 @@ struct thresholds history_thresholds(const struct history *history, uint32_t por
 		return when;
 	}
 	when.ask = knows_lives ? AT_ONCE : FIRST_COUNT;
-	if (!is_drawn(history, ports) || when.answer != AT_ONCE)
-		return when;
-	if (history->credit)
-		when.search = LATE;
-	else
+	if (is_drawn(history, ports) && when.answer == AT_ONCE)
 		when.search = knows_lives ? EARLY : FIRST_COUNT;
 	return when;
 }
@@ -89,9 +85,9 @@ void history_add_search(struct history *history)
 	history->searches = least(history->searches + 1, SEARCHES_PER_HALVING * MOST_HALVINGS);
 }
 
-void history_add_pooled_link(struct history *history)
+void history_add_new_peer(struct history *history)
 {
-	history->credit = least(history->credit + 1, MOST_CREDIT);
+	history->searches = 0;
 }
 
 void history_add_life(struct history *history, uint64_t calls, uint64_t on_link, bool took_pooled_link)
@@ -105,8 +101,6 @@ void history_add_life(struct history *history, uint64_t calls, uint64_t on_link,
 		history->waste = least(history->waste + WASTE_COST, MOST_WASTE);
 	else
 		history->waste = less(history->waste, took_pooled_link ? USE_REFUND : 1);
-	if (!took_pooled_link && calls >= PAYING_LIFE)
-		history->credit = less(history->credit, MISS_COST);
 }
 
 /* The peer may see less overlap, as each of many clients does. Both ends then draw the same few streams to try. */

@@ -22,8 +22,8 @@ struct history {
 	/* On this host. */
 	uint32_t calls; /* of all its streams together */
 	uint16_t life_sum; /* a moving sum of the last lives */
-	uint16_t lives, searches;
-	uint16_t credit; /* rises with streams that took a pooled link, and falls with those that found none */
+	uint16_t lives;
+	uint16_t searches; /* since the last that found a new peer */
 	uint16_t waste; /* rises with pooled links that carried next to nothing */
 	/* In another namespace or on another host. */
 	uint32_t life, overlap; /* moving averages, or 0; the overlap is how many others end during a life */
@@ -63,7 +63,7 @@ struct thresholds {
 struct thresholds history_thresholds(const struct history *history, uint32_t ports, uint64_t now);
 void history_add_calls(struct history *history, uint64_t calls, uint64_t now);
 void history_add_search(struct history *history);
-void history_add_pooled_link(struct history *history);
+void history_add_new_peer(struct history *history);
 /* A stream has closed. `on_link` of its calls were carried by a link. */
 void history_add_life(struct history *history, uint64_t calls, uint64_t on_link, bool took_pooled_link);
 

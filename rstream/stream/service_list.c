@@ -17,8 +17,11 @@
 #include "rstream/wait/service.h"
 
 static const uint64_t SETTLE_PATIENCE = 250 * MILLISECOND;
-/* How long a stream goes deferred: the longest that a missed wake-up can last. One that is steady misses few. */
-static const uint64_t SWEEP_EVERY = 2 * MILLISECOND, STEADY_DEFERRAL = 10 * MILLISECOND;
+/*
+ * How long a stream goes deferred: the longest that a missed wake-up can last. One that is steady misses few. Each of a
+ * server's many workers pays for its own sweeps.
+ */
+static const uint64_t SWEEP_EVERY = 8 * MILLISECOND, STEADY_DEFERRAL = 32 * MILLISECOND;
 
 static const uint64_t UNREAD_LOOK_EVERY = 100 * MILLISECOND;
 

@@ -507,8 +507,10 @@ bool offer_admit(struct peer *peer, const struct message *message, int *fd)
 
 	bool admitted = discovery_admit(&stream->search.discovery, peer, &seek, fd);
 
-	if (admitted)
+	if (admitted) {
+		services_note_new_peer(stream);
 		answer_seek(stream, peer, &seek);
+	}
 	stream_unlock(stream);
 	return admitted;
 }

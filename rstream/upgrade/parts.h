@@ -38,6 +38,7 @@ void stream_hear(struct stream *stream, const struct notice *notice);
 struct history *services_lock(const struct stream *stream);
 void services_unlock(void);
 void services_forget(void);
+void services_note_new_peer(const struct stream *stream);
 
 /* For a stream that leads out of this namespace: when it is busy, when it is young, and at the program's close. */
 bool services_postpone(const struct stream *stream);

@@ -71,8 +71,6 @@ static enum reason engage(struct stream *stream, struct pooled_link *pooled)
 	stream_explain(stream, REASON_UPGRADING);
 	log_trace(&stream->anchor.tuple, "takes spare link %u", pooled->number);
 	stop_looking(stream);
-	history_add_pooled_link(services_lock(stream));
-	services_unlock();
 	return REASON_NONE;
 }
 

@@ -22,6 +22,14 @@ void services_forget(void)
 	table = (typeof(table)){ .lock = LOCK_OF(RANK_HISTORIES) };
 }
 
+void services_note_new_peer(const struct stream *stream)
+{
+	if (!stream->pooled.identified)
+		return;
+	history_add_new_peer(services_lock(stream));
+	services_unlock();
+}
+
 /* False for a stream whose upgrade is cheap, or that the user has asked for. */
 static bool describe(const struct stream *stream, struct remote_life *life)
 {

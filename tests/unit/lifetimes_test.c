@@ -17,8 +17,6 @@ static void live(struct history *history, unsigned streams, uint64_t calls, uint
 	while (streams--) {
 		if (calls >= FIRST_COUNT)
 			history_add_calls(history, calls, NOW);
-		if (on_link)
-			history_add_pooled_link(history);
 		history_add_life(history, calls, on_link, on_link);
 	}
 }
@@ -105,15 +103,34 @@ static void searches_grow_rare_and_both_ends_still_agree(void **state)
 	assert_in_range(count, PORTS / 2048, PORTS / 512);
 }
 
-static void streams_search_late_while_shortcuts_are_found(void **state)
+/* Both ends of a connection must search, and each worker knows only of its own few connections. */
+static void a_server_meets_all_of_its_workers(void **state)
 {
-	struct history history = { 0 };
+	enum { WORKERS = 64, ROUNDS = 60 };
+	struct history server = { 0 }, workers[WORKERS] = { 0 };
+	bool met[WORKERS] = { false };
+	unsigned strangers = WORKERS;
 
 	(void)state;
-	live(&history, 20, 40, 36);
-	assert_true(when(&history).search > 40);
-	live(&history, 4, 40, 0);
-	assert_true(when(&history).search < FIRST_COUNT);
+	for (uint32_t port = 0; port < WORKERS * ROUNDS; port++) {
+		unsigned number = port % WORKERS;
+		bool accepts = !met[number] && searches(&server, port);
+		bool knocks = !met[number] && searches(&workers[number], port);
+
+		if (accepts)
+			history_add_search(&server);
+		if (knocks)
+			history_add_search(&workers[number]);
+		/* Half of the connections end too soon. */
+		if (accepts && knocks && port % 7 % 2) {
+			history_add_new_peer(&server);
+			met[number] = true;
+			strangers--;
+		}
+		live(&server, 1, 60, met[number] ? 56 : 0);
+		live(&workers[number], 1, 60, met[number] ? 56 : 0);
+	}
+	assert_in_range(strangers, 0, WORKERS / 16);
 }
 
 static void a_server_that_hands_its_streams_on_seldom_answers(void **state)
@@ -167,7 +184,7 @@ int main(void)
 		cmocka_unit_test(streams_move_at_once_only_while_lives_are_long),
 		cmocka_unit_test(a_quiet_service_is_forgotten),
 		cmocka_unit_test(searches_grow_rare_and_both_ends_still_agree),
-		cmocka_unit_test(streams_search_late_while_shortcuts_are_found),
+		cmocka_unit_test(a_server_meets_all_of_its_workers),
 		cmocka_unit_test(a_server_that_hands_its_streams_on_seldom_answers),
 		cmocka_unit_test(remote_streams_move_by_how_long_the_last_ones_lived),
 		cmocka_unit_test(idle_services_do_not_push_out_a_busy_one),
