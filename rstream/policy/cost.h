@@ -13,6 +13,12 @@ enum { COST_SEND = 12, COST_SLEEP = 12, COST_TURN = 4 };
 /* A sleep gives the core to a process that keeps it. On the kernel the two ends overlap, and would seldom sleep. */
 enum { COST_CROWDED_SLEEP = 6 * COST_SLEEP };
 
+/* For a write, the kernel takes a send and a sleep, but a link that takes a send and a turn is already no faster. */
+static inline bool cost_is_losing(struct write_cost cost)
+{
+	return cost.total >= cost.writes * (COST_SEND + COST_TURN - 1);
+}
+
 /* One thread's, since its last write. */
 struct cost_debt {
 	unsigned owed, turns_missed;

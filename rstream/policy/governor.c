@@ -5,8 +5,6 @@ enum { PROMISING_RATE = 6000, PAYING_RATE = 16000 };
 enum { FEWEST_CALLS = 64, MOST_WASTED = 2000 };
 /* Bytes a call, from which the copies cost more than the system calls saved. */
 enum { BULK_CALL = 4 << 10, SURE_BULK_CALL = 8 << 10, SURE_BULK = 1 << 20 };
-/* For a write. The kernel takes a send and a sleep, but a link that takes a send and a turn is already no faster. */
-enum { LOSING_COST = COST_SEND + COST_TURN - 1 };
 enum { MOST_SLOW_PERIODS = 3 };
 
 static const uint64_t PERIOD = 200 * MILLISECOND, SHORTEST_PERIOD = 2 * MILLISECOND, MEMORY = SECOND;
@@ -88,7 +86,7 @@ static void settle(struct account *account, uint64_t now)
 {
 	struct write_cost period = account->period;
 
-	if (period.total < period.writes * LOSING_COST) {
+	if (!cost_is_losing(period)) {
 		account->losing_writes = 0;
 	} else {
 		/* The period may have begun with a long silence. */

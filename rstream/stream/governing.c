@@ -7,6 +7,7 @@ void governing_watch(struct stream *stream, uint64_t now)
 	stream->metering.watched_since = now;
 	stream->metering.counted_heat = stream->heat;
 	stream->metering.first_at = 0;
+	stream->metering.comparison = comparison_begin(stream->heat + stream->link_calls, now);
 	stream->metering.governed = stream->metering.charged = false;
 }
 
@@ -113,6 +114,16 @@ static enum reason review_traffic(struct stream *stream, struct governor *govern
 	return governor_review(governor, traffic);
 }
 
+static enum reason review_cost(struct stream *stream, struct peer *peer, uint64_t now)
+{
+	struct metering *metering = &stream->metering;
+
+	if (comparison_is_lost(&metering->comparison, stream->heat + stream->link_calls, metering->cost, peer->streams,
+			       now))
+		return REASON_UNBATCHED;
+	return governor_charge(&peer->governor, metering->cost, now);
+}
+
 void governing_review(struct stream *stream)
 {
 	struct peer *peer = stream->attachment.peer;
@@ -124,8 +135,7 @@ void governing_review(struct stream *stream)
 
 	lock(&peer->lock);
 
-	enum reason verdict =
-		stream->metering.charged ? governor_charge(&peer->governor, stream->metering.cost, now) : REASON_NONE;
+	enum reason verdict = stream->metering.charged ? review_cost(stream, peer, now) : REASON_NONE;
 
 	if (stream->metering.governed)
 		verdict = review_traffic(stream, &peer->governor, now) ?: verdict;

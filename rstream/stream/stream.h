@@ -10,6 +10,7 @@
 #include "rstream/base/loop.h"
 #include "rstream/base/status.h"
 #include "rstream/holders/share.h"
+#include "rstream/policy/comparison.h"
 #include "rstream/policy/governor.h"
 #include "rstream/protocol/iomap.h"
 #include "rstream/session/io.h"
@@ -107,6 +108,7 @@ struct metering {
 	uint64_t watched_since, counted_heat; /* of the search */
 	uint64_t first_bytes, first_at; /* when a NIC was first considered in this search */
 	struct pace pace;
+	struct comparison comparison;
 	uint64_t judged_heat, judged_bytes; /* of the anchor, at the last verdict */
 	uint64_t link_calls, link_bytes; /* at the last review */
 	struct write_cost cost; /* since then */

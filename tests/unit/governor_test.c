@@ -3,6 +3,7 @@
 #include <stdarg.h>
 
 #include "rstream/base/clock.h"
+#include "rstream/policy/comparison.h"
 #include "rstream/policy/governor.h"
 #include "rstream/policy/sizes.h"
 
@@ -159,6 +160,35 @@ static void a_link_must_save_the_sends_or_the_switches(void **state)
 	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND / 4 + 2 * COST_TURN, 60 * SECOND), REASON_NONE);
 	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND + COST_TURN, SECOND), REASON_UNBATCHED);
 	assert_int_equal(charge(&(struct world){ 0 }, COST_SEND / 2 + COST_SLEEP, SECOND), REASON_UNBATCHED);
+}
+
+/* After 10,000 calls a second on the kernel: for how many milliseconds, of 1,000, a stream stays on its link. */
+static int stay(uint64_t rate, uint64_t cost, unsigned streams, int report_every)
+{
+	struct comparison comparison = comparison_begin(500, SECOND);
+	int time = 0;
+
+	for (; time < 1000; time += report_every) {
+		uint64_t writes = rate * report_every / 2000;
+
+		if (comparison_is_lost(&comparison, 600 + rate * time / 1000,
+				       (struct write_cost){ writes, writes * cost }, streams,
+				       SECOND + (10 + time) * MILLISECOND))
+			break;
+	}
+	return time;
+}
+
+static void few_streams_that_are_dear_and_no_faster_leave_soon(void **state)
+{
+	(void)state;
+	assert_int_equal(stay(5000, COST_SEND + COST_SLEEP, 1, 100), 100);
+	assert_int_equal(stay(10000, COST_SEND + COST_SLEEP, 4, 10), 50);
+	assert_int_equal(stay(15000, COST_SEND + COST_SLEEP, 1, 100), 1000);
+	assert_int_equal(stay(5000, COST_SEND, 1, 100), 1000);
+	assert_int_equal(stay(5000, COST_SEND + COST_SLEEP, 32, 100), 1000);
+	assert_int_equal(stay(100, COST_SEND + COST_SLEEP, 1, 100), 1000);
+	assert_int_equal(stay(5000, COST_SEND + COST_SLEEP, 1, 500), 1000);
 }
 
 static void a_short_loss_is_no_reason_to_leave(void **state)
@@ -334,6 +364,7 @@ int main(void)
 		cmocka_unit_test(sizes_between_the_thresholds_neither_move_nor_leave),
 		cmocka_unit_test(no_steady_rate_flaps),
 		cmocka_unit_test(a_link_must_save_the_sends_or_the_switches),
+		cmocka_unit_test(few_streams_that_are_dear_and_no_faster_leave_soon),
 		cmocka_unit_test(a_short_loss_is_no_reason_to_leave),
 		cmocka_unit_test(a_link_that_lost_is_tried_ever_more_seldom),
 		cmocka_unit_test(a_nic_takes_small_calls_at_once_and_watches_bulk),

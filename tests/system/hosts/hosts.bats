@@ -273,7 +273,7 @@ for serial in itertools.count(1):
     reply = b"".join(sock.recv(1) for _ in range(256))
     assert reply[:8] == struct.pack("=Q", serial) and reply[-1] == serial % 256
     time.sleep(0.0001)' "$ADDRESS" "$PORT"
-	flows_on tcp_side 100000
+	wait_until grep -q "on sockets" client.trace
 	says client reason unbatched
 	says server reason unbatched
 	flows_on anchor 100000
