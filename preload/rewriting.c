@@ -3,11 +3,9 @@
 #include "preload/rewriting.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/auxv.h>
-#include <sys/stat.h>
 
 #include "preload/scan.h"
 #include "rewrite/launcher/request.h"
@@ -64,20 +62,13 @@ static const struct rewriter *load(void)
 	return rewriter;
 }
 
-/* Another library's constructor may have started one. Without /proc it is taken that none has. */
-static bool has_other_threads(void)
-{
-	struct stat tasks = { 0 };
-
-	return !sys(newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0) && tasks.st_nlink > 3;
-}
-
 void rewriting_start(void)
 {
 	const struct rewriter *rewriter;
 
 	PROCESS_GUARDED(rewriter = getauxval(AT_SECURE) ? NULL : load());
-	scan_with_rewriter(rewriter ? rewriter->rewrite : refuse, rewriter && has_other_threads());
+	/* Another library's constructor may have started a thread. Without /proc it is taken that none has. */
+	scan_with_rewriter(rewriter ? rewriter->rewrite : refuse, rewriter && sys_count_threads() > 1);
 }
 
 static __attribute__((noinline)) bool launch(const struct start_request *request, size_t count)

@@ -5,7 +5,34 @@
 
 #include "rewrite/stubs.h"
 
-enum { PAGE = 4096, SHORT_JUMP = 0xeb };
+enum { PAGE = 4096, SHORT_JUMP = 0xeb, MOST_RECORDS = 256 };
+
+/* Objects that may be unloaded, each known by one of its sites. The dynamic linker's lock covers them. */
+static struct record {
+	const uint8_t *site;
+	struct stubs stubs;
+} records[MOST_RECORDS];
+
+/* Other code where a site's jump had been shows that its object has gone. */
+static void free_stubs_of_unloaded(const struct dl_phdr_info *object)
+{
+	for (struct record *record = records; record < records + MOST_RECORDS; record++) {
+		if (record->site && image_holds(object, record->site, 1, PF_X) && *record->site != SHORT_JUMP) {
+			stubs_free(&record->stubs);
+			record->site = NULL;
+		}
+	}
+}
+
+static void keep_record(const struct patch *patch, const struct stubs *stubs)
+{
+	struct record *record = records;
+
+	while (record < records + MOST_RECORDS && record->site)
+		record++;
+	if (record < records + MOST_RECORDS && patch->kind != PATCH_GO)
+		*record = (struct record){ patch->site, *stubs };
+}
 
 /* Code stays executable throughout. So a policy that forbids it to become so again refuses before any change. */
 static bool protect_code(const struct dl_phdr_info *object, int extra)
@@ -38,6 +65,7 @@ enum reason plan_apply(const struct plan *plan, const struct dl_phdr_info *objec
 {
 	if (!plan->count)
 		return REASON_NONE;
+	free_stubs_of_unloaded(object);
 
 	struct stubs stubs;
 	enum reason reason = stubs_make(&stubs, plan);
@@ -51,5 +79,7 @@ enum reason plan_apply(const struct plan *plan, const struct dl_phdr_info *objec
 	}
 	if (reason)
 		stubs_free(&stubs);
+	else
+		keep_record(plan->patches, &stubs);
 	return reason;
 }

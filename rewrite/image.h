@@ -15,14 +15,6 @@ static inline const Elf64_Phdr *image_end(const struct dl_phdr_info *image)
 	return image->dlpi_phdr + image->dlpi_phnum;
 }
 
-static inline const Elf64_Phdr *image_segment(const struct dl_phdr_info *image, Elf64_Word type)
-{
-	for (const Elf64_Phdr *segment = image->dlpi_phdr; segment < image_end(image); segment++)
-		if (segment->p_type == type)
-			return segment;
-	return NULL;
-}
-
 /* Whether these bytes come from the file, in one readable segment that has these flags too. */
 static inline bool image_holds(const struct dl_phdr_info *image, const void *bytes, uint64_t size, Elf64_Word flags)
 {

@@ -82,7 +82,7 @@ static enum reason rewrite_object(const struct dl_phdr_info *object, bool has_st
 
 static enum reason rewrite(const struct dl_phdr_info *object, bool is_program)
 {
-	return rewrite_object(object, is_program && image_segment(object, PT_TLS));
+	return rewrite_object(object, is_program && object_segment(object, PT_TLS));
 }
 
 static enum reason rewrite_launched(const struct dl_phdr_info *program, int fd, const char *path)

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
@@ -18,7 +17,7 @@
 #define EMPTY_FINI "\xfd\x03\x00\x91\xfd\x7b\xc1\xa8" /* mov x29, sp; ldp x29, x30, [sp], 16 */
 #endif
 
-enum { POPULATE_READ = 22, SMALLEST_PAGE = 4096, NO_SUCH_ACTION = -1, FINI_SIZE = 16 };
+enum { POPULATE_READ = 22, FINI_SIZE = 16 };
 
 /* Their system calls are the ones that we stand in front of, or never concern the program's streams. */
 static const char *const TRUSTED[] = {
@@ -96,14 +95,13 @@ static bool is_readable(uintptr_t start, uintptr_t end)
 
 	if (!sys(madvise, page, end - page, POPULATE_READ))
 		return true;
-	/* This call reads the mask before it refuses the action. */
 	for (; page < end; page += SMALLEST_PAGE)
-		if (sys(rt_sigprocmask, NO_SUCH_ACTION, page, NULL, _NSIG / 8) != -EINVAL)
+		if (!sys_page_is_readable(page))
 			return false;
 	return true;
 }
 
-static const Elf64_Phdr *find_segment(const struct dl_phdr_info *object, Elf64_Word type)
+const Elf64_Phdr *object_segment(const struct dl_phdr_info *object, Elf64_Word type)
 {
 	for (int i = 0; i < object->dlpi_phnum; i++)
 		if (object->dlpi_phdr[i].p_type == type)
@@ -113,7 +111,7 @@ static const Elf64_Phdr *find_segment(const struct dl_phdr_info *object, Elf64_W
 
 static struct link_map as_link_map(const struct dl_phdr_info *object)
 {
-	const Elf64_Phdr *dynamic = find_segment(object, PT_DYNAMIC);
+	const Elf64_Phdr *dynamic = object_segment(object, PT_DYNAMIC);
 
 	return (struct link_map){ .l_addr = object->dlpi_addr,
 				  .l_ld = dynamic ? (Elf64_Dyn *)(object->dlpi_addr + dynamic->p_vaddr) : NULL };
@@ -186,7 +184,7 @@ bool code_passes_libc_by(const struct code_segment *segment)
 
 static struct code_segment as_code(const struct dl_phdr_info *object, const Elf64_Phdr *segment)
 {
-	const Elf64_Phdr *unwind = find_segment(object, PT_GNU_EH_FRAME);
+	const Elf64_Phdr *unwind = object_segment(object, PT_GNU_EH_FRAME);
 
 	return (struct code_segment){
 		.bytes = (const uint8_t *)(object->dlpi_addr + segment->p_vaddr),

@@ -7,6 +7,8 @@
 
 #include "scan/sites.h"
 
+/* The first of that type, or NULL. */
+const Elf64_Phdr *object_segment(const struct dl_phdr_info *object, Elf64_Word type);
 /* Its soname, or else the name of its file. */
 const char *object_name(const struct dl_phdr_info *object);
 /* Whether an object of this name needs no scan. `linked`: it was loaded with the program. */

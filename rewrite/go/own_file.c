@@ -8,7 +8,7 @@
 
 #include "rstream/base/sys.h"
 
-enum { LINK_SIZE = 32, SMALLEST_PAGE = 4096, NO_SUCH_ACTION = -1 };
+enum { LINK_SIZE = 32 };
 
 static struct {
 	char path[PATH_MAX]; /* absolute; empty unless the program was launched */
@@ -46,19 +46,11 @@ static int path_argument(const struct site_call *call)
 	}
 }
 
-/* The kernel reads the mask before it refuses the action. */
-static bool is_readable(const char *text)
-{
-	uintptr_t page = (uintptr_t)text / SMALLEST_PAGE * SMALLEST_PAGE;
-
-	return page && sys(rt_sigprocmask, NO_SUCH_ACTION, page, NULL, _NSIG / 8) == -EINVAL;
-}
-
 static bool is_own_link(const char *path)
 {
 	char by_number[LINK_SIZE];
 
-	if (!is_readable(path) || strncmp(path, "/proc/", strlen("/proc/")) != 0)
+	if (!sys_page_is_readable((uintptr_t)path) || strncmp(path, "/proc/", strlen("/proc/")) != 0)
 		return false;
 	snprintf(by_number, sizeof by_number, "/proc/%ld/exe", sys(getpid));
 	return !strcmp(path, "/proc/self/exe") || !strcmp(path, "/proc/thread-self/exe") || !strcmp(path, by_number);

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "rewrite/go/tables.h"
+#include "rstream/base/parse.h"
 #include "rstream/base/sys.h"
 
 static const char UNREADABLE[] = "cannot be read and run";
@@ -55,12 +56,6 @@ static bool is_go(int fd, const struct layout *layout)
 	return false;
 }
 
-/* Such a path leads elsewhere once the launcher runs. */
-static bool is_of_process(const char *path)
-{
-	return !strncmp(path, "/proc/", strlen("/proc/")) || !strncmp(path, "/dev/fd/", strlen("/dev/fd/"));
-}
-
 bool launch_request(char entry[LAUNCH_REQUEST_SIZE], const char *path, enum launch_failure failure)
 {
 	struct layout layout;
@@ -69,7 +64,7 @@ bool launch_request(char entry[LAUNCH_REQUEST_SIZE], const char *path, enum laun
 	if (launch_open(path, &layout, &fd))
 		return false;
 
-	bool wanted = is_go(fd, &layout) && strlen(path) < PATH_MAX && !is_of_process(path);
+	bool wanted = is_go(fd, &layout) && strlen(path) < PATH_MAX && !path_is_of_process(path);
 
 	sys(close, fd);
 	if (wanted) {

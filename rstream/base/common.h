@@ -23,6 +23,8 @@
 #define SECOND UINT64_C(1000000000)
 #define NEVER UINT64_MAX
 
+enum { SMALLEST_PAGE = 4096 };
+
 #define load_relaxed(atomic) atomic_load_explicit(atomic, memory_order_relaxed)
 #define load_acquire(atomic) atomic_load_explicit(atomic, memory_order_acquire)
 #define store_relaxed(atomic, value) atomic_store_explicit(atomic, value, memory_order_relaxed)

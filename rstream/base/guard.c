@@ -135,7 +135,7 @@ static bool is_outside_allocator(const ucontext_t *context)
 	if (to_end != SYSCALL_SIZE)
 		return false;
 #else
-	enum { SVC = (int)0xd4000001, SMALLEST_PAGE = 4096 };
+	enum { SVC = (int)0xd4000001 };
 	const int *next = (const int *)context->uc_mcontext.pc;
 	long number = context->uc_mcontext.regs[8];
 

@@ -148,3 +148,8 @@ bool parse_ports(const char *text, uint16_t *first, uint16_t *last)
 	*last = high;
 	return low <= high;
 }
+
+bool path_is_of_process(const char *path)
+{
+	return !strncmp(path, "/proc/", strlen("/proc/")) || !strncmp(path, "/dev/fd/", strlen("/dev/fd/"));
+}

@@ -23,3 +23,6 @@ bool parse_size(const char *text, uint64_t *bytes);
 bool parse_switch(const char *text, bool *on);
 /* "80" or "8000-8999". */
 bool parse_ports(const char *text, uint16_t *first, uint16_t *last);
+
+/* Such a path means something else in each process, and after an exec. */
+bool path_is_of_process(const char *path);

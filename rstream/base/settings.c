@@ -504,8 +504,7 @@ static const char *own_program(void)
 	errno = saved;
 	if (launched && *launched)
 		return launched + 1;
-	if (path && strncmp(path, "/proc/", strlen("/proc/")) != 0 &&
-	    strncmp(path, "/dev/fd/", strlen("/dev/fd/")) != 0)
+	if (path && !path_is_of_process(path))
 		return path;
 	return program_invocation_name ?: "";
 }

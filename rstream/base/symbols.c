@@ -6,7 +6,7 @@
 
 #include "rstream/base/sys.h"
 
-enum { OLD_VERSION = 0x8000, POPULATE_WRITE = 23, SMALLEST_PAGE = 4096 };
+enum { OLD_VERSION = 0x8000, POPULATE_WRITE = 23 };
 
 bool symbols_same_name(const char *a, const char *b)
 {

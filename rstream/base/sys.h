@@ -5,10 +5,12 @@
 #pragma once
 
 #include <errno.h>
-#include <stdbool.h>
-#include <stdint.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/stat.h>
 #include <time.h>
 
+#include "rstream/base/common.h"
 #include "rstream/base/newer_linux.h"
 
 #define sys(name, ...) SYS_PADDED(SYS_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
@@ -66,6 +68,23 @@ static inline long sys_dawdle(long number)
 static inline void sys_sleep(long nanoseconds)
 {
 	sys(nanosleep, &(struct timespec){ .tv_nsec = nanoseconds }, NULL);
+}
+
+/* The kernel reads the mask before it refuses the action. */
+static inline bool sys_page_is_readable(uintptr_t address)
+{
+	enum { NO_SUCH_ACTION = -1 };
+	uintptr_t page = address / SMALLEST_PAGE * SMALLEST_PAGE;
+
+	return page && sys(rt_sigprocmask, NO_SUCH_ACTION, page, NULL, _NSIG / 8) == -EINVAL;
+}
+
+/* This process's; 0 where /proc does not tell. */
+static inline unsigned sys_count_threads(void)
+{
+	struct stat tasks = { 0 };
+
+	return sys(newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0) || tasks.st_nlink < 2 ? 0 : tasks.st_nlink - 2;
 }
 
 static inline bool sys_lacks_descriptors(long error)

@@ -17,7 +17,6 @@ bool user_copy_recover(void *context);
 /* Reads a byte of each page. */
 static inline bool user_is_readable(const void *memory, size_t length)
 {
-	enum { SMALLEST_PAGE = 4096 };
 	uintptr_t start = (uintptr_t)memory;
 	char byte;
 

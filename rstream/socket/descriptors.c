@@ -345,9 +345,7 @@ static int kernel_dup3(int fd, int target, int flags)
 /* True also where /proc does not tell. */
 static bool has_other_threads(void)
 {
-	struct stat tasks;
-
-	return sys(newfstatat, AT_FDCWD, "/proc/self/task", &tasks, 0) || tasks.st_nlink != 3U + service_is_running();
+	return sys_count_threads() != 1U + service_is_running();
 }
 
 static bool is_open(int fd)

@@ -48,6 +48,18 @@ build() {
 	stays "cannot be rewritten safely" --rewrite /usr/bin/python3 -c 'import ctypes; ctypes.CDLL("./mixed").main()'
 }
 
+@test "a library that is loaded and unloaded again and again leaves no stubs behind" {
+	build -O2 -shared -fPIC
+	is_fast rewritten /usr/bin/python3 -c '
+import _ctypes, ctypes
+def count_mappings(loads):
+    for _ in range(loads):
+        _ctypes.dlclose(ctypes.CDLL("./mixed")._handle)
+    return len(open("/proc/self/maps").readlines())
+assert count_mappings(10) + 10 > count_mappings(1500)
+ctypes.CDLL("./mixed").main()'
+}
+
 @test "Bun serves and fetches on shared memory" {
 	need bun
 	port=$(free_port)
