@@ -2,7 +2,8 @@
 
 /* Calls a second. The kernel is slower, so it takes fewer there to suggest what a link must then prove. */
 enum { PROMISING_RATE = 6000, PAYING_RATE = 16000 };
-enum { FEWEST_CALLS = 64, MOST_WASTED = 2000 };
+/* So many calls at once may be one round over a pool, or a paced program that catches up after a delay. */
+enum { BURST = 128, FEWEST_WRITES = 64, MOST_WASTED = 2000 };
 /* Bytes a call, from which the copies cost more than the system calls saved. */
 enum { BULK_CALL = 4 << 10, SURE_BULK_CALL = 8 << 10, SURE_BULK = 1 << 20 };
 enum { MOST_SLOW_PERIODS = 3 };
@@ -14,6 +15,11 @@ static const uint64_t LONGEST_LOSS = 500 * MILLISECOND, FIRST_BAN = 8 * SECOND, 
 static uint64_t rate_of(const struct governor *governor, uint64_t now)
 {
 	return governor->calls * SECOND / most(now - governor->since, SHORTEST_PERIOD);
+}
+
+static bool is_dense(const struct governor *governor, uint64_t now)
+{
+	return governor->calls >= BURST + most(governor->bar, PROMISING_RATE) * (now - governor->since) / SECOND;
 }
 
 static void end_period(struct governor *governor, uint64_t now)
@@ -44,7 +50,7 @@ void governor_count(struct governor *governor, uint64_t calls, bool on_link, uin
 	   enough after a link has failed. */
 	if ((governor->link_calls || governor->bar) && now - governor->since < PERIOD / 2)
 		return;
-	if (governor->calls >= FEWEST_CALLS && rate_of(governor, now) >= most(governor->bar, PROMISING_RATE)) {
+	if (is_dense(governor, now)) {
 		governor->dense_until = now + MEMORY;
 		governor->sparse = false;
 		governor->kernel_rate = governor->link_calls ? governor->kernel_rate : rate_of(governor, now);
@@ -108,7 +114,7 @@ enum reason governor_charge(struct governor *governor, struct write_cost cost, u
 
 	account->period.writes += cost.writes;
 	account->period.total += cost.total;
-	if (now - account->since >= PERIOD && account->period.writes >= FEWEST_CALLS)
+	if (now - account->since >= PERIOD && account->period.writes >= FEWEST_WRITES)
 		settle(account, now);
 	return now < account->leave_until ? REASON_UNBATCHED : REASON_NONE;
 }

@@ -12,7 +12,7 @@
 #include "rstream/upgrade/sizing.h"
 #include "rstream/wait/progress.h"
 
-enum { MOST_DOUBLINGS = 11 };
+enum { MOST_DOUBLINGS = 11, SPARSE_DOUBLINGS = 6 };
 
 static const uint64_t FIRST_RETRY = 2 * MILLISECOND, UNANSWERED_AFTER = 250 * MILLISECOND;
 static const uint64_t QUIET_AFTER = 2 * SECOND, REQUIRED_WITHIN = 3 * SECOND;
@@ -185,7 +185,11 @@ static uint64_t search_when_due(struct stream *stream, uint64_t now)
 		stream_rest(stream, end);
 		return NEVER;
 	}
-	search->due = now + (FIRST_RETRY << least(search->retries++, MOST_DOUBLINGS));
+
+	/* A stream that has been too sparse is likely to be so again, and then two looks tell as much as many. */
+	unsigned fewest = search->discovery.acquaintance.refusal == REASON_SPARSE ? SPARSE_DOUBLINGS : 0;
+
+	search->due = now + (FIRST_RETRY << least(most(search->retries++, fewest), MOST_DOUBLINGS));
 	return search->due;
 }
 

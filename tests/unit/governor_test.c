@@ -61,6 +61,18 @@ static void sparse_traffic_is_watched_and_then_stays(void **state)
 	assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
 }
 
+static void sparse_calls_that_come_in_bursts_stay(void **state)
+{
+	(void)state;
+	struct world world = { .now = SECOND };
+
+	governor_count(&world.governor, 0, false, world.now);
+	for (int i = 0; i < 100; i++, world.now += 25 * MILLISECOND) {
+		governor_count(&world.governor, 100, false, world.now + MILLISECOND);
+		assert_int_equal(admit(&world, small, NEAR), REASON_SPARSE);
+	}
+}
+
 static void a_burst_is_forgotten(void **state)
 {
 	(void)state;
@@ -358,6 +370,7 @@ int main(void)
 		cmocka_unit_test(dense_small_calls_move_and_stay),
 		cmocka_unit_test(bulk_and_long_paths_stay_however_dense),
 		cmocka_unit_test(sparse_traffic_is_watched_and_then_stays),
+		cmocka_unit_test(sparse_calls_that_come_in_bursts_stay),
 		cmocka_unit_test(a_burst_is_forgotten),
 		cmocka_unit_test(a_link_that_slowed_the_calls_is_not_tried_again_at_their_old_rate),
 		cmocka_unit_test(a_pause_is_no_reason_to_leave),
