@@ -1,6 +1,6 @@
 /*
- * One stream's first moments on a bundled transport, beside its last ones on the kernel. With few streams to a peer only
- * spinning can gain, and whether it does shows long before the governor's account has filled.
+ * One stream's first moments on a bundled transport, beside its last ones on the kernel. With few streams to a peer
+ * only spinning can gain, and whether it does shows long before the governor's account has filled.
  */
 #pragma once
 
@@ -8,7 +8,8 @@
 
 /* Zeroed, it is over. */
 struct comparison {
-	uint64_t since, calls; /* the beginning of the period that is being counted, and the stream's calls until then */
+	uint64_t since,
+		calls; /* the beginning of the period that is being counted, and the stream's calls until then */
 	uint64_t kernel_rate; /* calls a second; 0 while the stream is still there */
 	struct write_cost cost;
 };
