@@ -8,8 +8,7 @@
 
 /* Zeroed, it is over. */
 struct comparison {
-	uint64_t since,
-		calls; /* the beginning of the period that is being counted, and the stream's calls until then */
+	uint64_t since, calls; /* the period that is being counted began then, after so many calls */
 	uint64_t kernel_rate; /* calls a second; 0 while the stream is still there */
 	struct write_cost cost;
 };

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "rstream/base/common.h"
+#include "rstream/base/musl.h"
 
 /* Any beyond these stay open for good. */
 static void *_Atomic devices[64];
