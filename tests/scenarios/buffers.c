@@ -104,16 +104,18 @@ static void expect_bad_arguments_to_fail(int fd)
 
 	FAILS(writev(fd, bad, 1), EFAULT);
 	FAILS(writev(fd, parts, 2), EFAULT);
-	FAILS(sendmsg(fd, bad, 0), EFAULT);
 	FAILS(sendmsg(fd, &(struct msghdr){ .msg_iov = bad, .msg_iovlen = 1 }, 0), EFAULT);
 	FAILS(sendto(fd, "x", 1, 0, bad, sizeof(struct sockaddr_in)), EFAULT);
 	FAILS(sendfile(fd, pattern_file(), bad, 1), EFAULT);
 	load(fd);
 	FAILS(readv(fd, bad, 1), EFAULT);
 	FAILS(readv(fd, parts, 2), EFAULT);
-	FAILS(recvmsg(fd, bad, 0), EFAULT);
 	FAILS(recvmsg(fd, &(struct msghdr){ .msg_iov = bad, .msg_iovlen = 1 }, 0), EFAULT);
+#ifdef __GLIBC__ /* musl reads a header itself, and faults */
+	FAILS(sendmsg(fd, bad, 0), EFAULT);
+	FAILS(recvmsg(fd, bad, 0), EFAULT);
 	FAILS(recvmmsg(fd, bad, 1, 0, NULL), EFAULT);
+#endif
 	FAILS(ioctl(fd, FIONREAD, bad), EFAULT);
 	FAILS(getsockopt(fd, SOL_SOCKET, SO_ERROR, &(int){ 0 }, bad), EFAULT);
 	FAILS(getsockname(fd, &(struct sockaddr){ 0 }, bad), EFAULT);
