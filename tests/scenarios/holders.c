@@ -12,9 +12,8 @@ enum { CUE = 8, LENT = 9 };
 
 static void need_library_in_programs(void)
 {
-#ifndef __GLIBC__
-	skip("the programs that it starts cannot load a library for musl");
-#endif
+	if (getenv("STATIC_SHELL"))
+		skip("the programs that it starts cannot load the library");
 }
 
 static int cue_writer;

@@ -139,6 +139,8 @@ SCENARIO(stopped_peer_that_is_killed_leaves_no_false_end)
 {
 	pid_t samples[7];
 
+	if (access("/bin/bash", X_OK))
+		skip("there is no bash");
 	MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
 	for (size_t i = 0; i < ARRAY_LENGTH(samples); i++)
 		samples[i] = in_child(leave_a_peer_that_is_then_killed, (int)i);
